@@ -1,0 +1,112 @@
+//! What one task gets.
+
+use std::fmt;
+
+use pinfold_topo_model::{CpuSet, DeviceKind, NodeSet, PciAddress};
+use serde::{Deserialize, Serialize};
+
+/// One rank of a plan, and everything that it gets.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Task {
+    /// Its number in the job, from 0.
+    pub rank: u32,
+    /// The index of its host.
+    pub host: u32,
+    /// Its number among the tasks of its host, from 0.
+    pub local_rank: u32,
+    /// The CPUs that it is bound to; `None` for an unbound task.
+    pub cpus: Option<CpuSet>,
+    /// Where its pages go.
+    #[serde(default)]
+    pub memory: Memory,
+    /// Its devices.
+    #[serde(default)]
+    pub devices: Vec<AssignedDevice>,
+}
+
+impl Task {
+    /// A lone task on these CPUs, for placing something without a plan.
+    pub fn new(cpus: Option<CpuSet>, memory: Memory) -> Self {
+        Self {
+            cpus,
+            memory,
+            ..Self::default()
+        }
+    }
+}
+
+/// Where a task's pages go.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Memory {
+    /// How the kernel chooses among `nodes`.
+    pub policy: MemoryPolicy,
+    /// The policy's nodes. For first-touch and local, which take none, where the pages are
+    /// expected to land.
+    pub nodes: NodeSet,
+}
+
+/// How the kernel chooses a node for a new page.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum MemoryPolicy {
+    /// The node of the CPU that first touches the page. No policy call is made, so an inherited
+    /// policy stays in force.
+    #[default]
+    FirstTouch,
+    /// As first-touch, but set explicitly, which replaces an inherited policy.
+    Local,
+    /// Only these nodes, nearest first. A task that outgrows them is killed.
+    Bind,
+    /// These nodes while they have room, then any.
+    Prefer,
+    /// These nodes in turn, page by page.
+    Interleave,
+    /// These nodes in turn, by the machine's interleave weights.
+    Weighted,
+}
+
+impl MemoryPolicy {
+    /// Whether the kernel is given a set of nodes with this policy.
+    pub fn takes_nodes(self) -> bool {
+        !matches!(self, Self::FirstTouch | Self::Local)
+    }
+}
+
+impl fmt::Display for MemoryPolicy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::FirstTouch => "first-touch",
+            Self::Local => "local",
+            Self::Bind => "bind",
+            Self::Prefer => "prefer",
+            Self::Interleave => "interleave",
+            Self::Weighted => "weighted",
+        })
+    }
+}
+
+/// Prints as `bind:0-1`, or as the policy alone where it takes no nodes.
+impl fmt::Display for Memory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.policy.takes_nodes() {
+            write!(f, "{}:{}", self.policy, self.nodes)
+        } else {
+            write!(f, "{}", self.policy)
+        }
+    }
+}
+
+/// A device, or one partition of it, that a task gets.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct AssignedDevice {
+    /// Its address.
+    pub pci: PciAddress,
+    /// Its kind, by PCI class.
+    pub kind: DeviceKind,
+    /// Which of its partitions, where it has several.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub partition: Option<u32>,
+}

@@ -1,0 +1,77 @@
+//! The facts of a machine as a source gives them, before they are checked.
+
+use std::collections::BTreeMap;
+
+use crate::{CpuId, CpuSet, Device, Level, Node, NodeSet};
+
+/// The CPUs that share one core, cache, node, package or the like.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Domain {
+    /// Its online CPUs.
+    pub cpus: CpuSet,
+    /// The kernel's number, where there is one. A core's repeats from package to package.
+    pub os_id: Option<u32>,
+    /// A cache's size.
+    pub bytes: Option<u64>,
+}
+
+impl Domain {
+    /// A domain without a number or a size.
+    pub fn new(cpus: CpuSet) -> Self {
+        Self {
+            cpus,
+            os_id: None,
+            bytes: None,
+        }
+    }
+}
+
+/// What is known of a machine: the input of [`Topology::new`](crate::Topology::new).
+///
+/// Only `cpus` is required. Every other set may name CPUs that are not online.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Description {
+    /// The online CPUs.
+    pub cpus: CpuSet,
+    /// The CPUs that the cgroup permits; `None` for all.
+    pub allowed_cpus: Option<CpuSet>,
+    /// The affinity that the reading process started with; `None` for the allowed CPUs that are
+    /// not isolated.
+    pub inherited_cpus: Option<CpuSet>,
+    /// The CPUs that the kernel's scheduler leaves alone.
+    pub isolated_cpus: CpuSet,
+    /// The nodes that the cgroup permits; `None` for all.
+    pub allowed_nodes: Option<NodeSet>,
+    /// The domains of each level. Those of [`Level::Thread`] follow from `cpus` and those of
+    /// [`Level::Numa`] from `nodes`, so what is given for these two is ignored.
+    pub domains: BTreeMap<Level, Vec<Domain>>,
+    /// The CPUs in logical order; `None` to nest the domains and sort siblings by lowest CPU.
+    pub order: Option<Vec<CpuId>>,
+    /// The NUMA nodes. None at all means one node 0 with every CPU.
+    pub nodes: Vec<Node>,
+    /// Relative latencies, a row and a column for each node by ascending id.
+    pub distances: Option<Vec<Vec<u32>>>,
+    /// CPUs of one core kind each, from slowest to fastest.
+    pub cpu_kinds: Vec<CpuSet>,
+    /// The devices; `None` where they were not read.
+    pub devices: Option<Vec<Device>>,
+    /// What was left out because it contradicted the rest, a sentence each.
+    pub dropped: Vec<String>,
+}
+
+impl Description {
+    /// A flat machine with these CPUs online.
+    pub fn new(cpus: CpuSet) -> Self {
+        Self {
+            cpus,
+            ..Self::default()
+        }
+    }
+
+    /// Adds a domain to a level.
+    pub fn add(&mut self, level: Level, domain: Domain) {
+        self.domains.entry(level).or_default().push(domain);
+    }
+}

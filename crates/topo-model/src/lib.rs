@@ -1,0 +1,39 @@
+//! CPU and node sets, and the topology of a machine.
+//!
+//! Every reader fills a plain [`Description`]; [`Topology::new`] validates it, orders it and
+//! freezes it. Nothing here does I/O.
+//!
+//! ```
+//! use pinfold_topo_model::{CpuId, Description, Domain, Level, Topology};
+//!
+//! let mut machine = Description::new("0-3".parse()?);
+//! machine.add(Level::Core, Domain::new("0,2".parse()?));
+//! machine.add(Level::Core, Domain::new("1,3".parse()?));
+//! let topology = Topology::new(machine)?;
+//!
+//! assert_eq!(topology.order(), [0, 2, 1, 3].map(CpuId));
+//! let core = topology.domain_of(Level::Core, CpuId(3)).unwrap();
+//! assert_eq!(core.cpus.to_string(), "1,3");
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+#![forbid(unsafe_code)]
+
+mod cpulist;
+mod description;
+mod device;
+mod id;
+mod level;
+mod nesting;
+mod node;
+mod set;
+mod topology;
+
+pub use cpulist::ParseSetError;
+pub use description::{Description, Domain};
+pub use device::{Device, DeviceKind, ParsePciError, PciAddress};
+pub use id::{CpuId, Id, LogicalIndex, NodeId};
+pub use level::{Level, ParseLevelError};
+pub use node::{HugePages, MemoryKind, Node};
+pub use set::{CpuSet, IdSet, Ids, NodeSet};
+pub use topology::{Topology, TopologyError};

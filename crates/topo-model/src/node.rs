@@ -1,0 +1,74 @@
+//! NUMA nodes and their memory.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{CpuSet, NodeId};
+
+/// A NUMA node. It may lack CPUs, memory or both.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Node {
+    /// The kernel's id.
+    pub id: NodeId,
+    /// The CPUs to which the node is local. A DRAM node and the HBM beside it have the same.
+    pub cpus: CpuSet,
+    /// The CPUs whose home this node is: first touch puts their pages here. A CPU has at most
+    /// one home. Where a [`Description`](crate::Description) gives no node any, they are inferred.
+    pub home_cpus: CpuSet,
+    /// Its size: `Some(0)` for a node without memory, `None` where the size is unknown.
+    pub bytes: Option<u64>,
+    /// What was free when the machine was read.
+    pub free_bytes: Option<u64>,
+    /// Its huge-page pools, by ascending page size.
+    pub huge_pages: Vec<HugePages>,
+    /// What the memory is made of, where the source says.
+    pub kind: Option<MemoryKind>,
+}
+
+impl Node {
+    /// A node of unknown size and kind that is local to `cpus`.
+    pub fn new(id: NodeId, cpus: CpuSet) -> Self {
+        Self {
+            id,
+            cpus,
+            home_cpus: CpuSet::new(),
+            bytes: None,
+            free_bytes: None,
+            huge_pages: Vec::new(),
+            kind: None,
+        }
+    }
+
+    /// False only for a node that is known to have no memory.
+    pub fn has_memory(&self) -> bool {
+        self.bytes != Some(0)
+    }
+}
+
+/// A node's pool of huge pages of one size.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct HugePages {
+    /// The size of one page.
+    pub page_bytes: u64,
+    /// The pages in the pool.
+    pub total: u64,
+    /// The pages not in use when the machine was read.
+    pub free: u64,
+}
+
+/// What a node's memory is made of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum MemoryKind {
+    /// Ordinary memory.
+    Dram,
+    /// High-bandwidth memory.
+    Hbm,
+    /// Memory behind a CXL link.
+    Cxl,
+    /// Persistent memory used as RAM.
+    Persistent,
+    /// A GPU's memory, which the CPUs can address.
+    Gpu,
+}
