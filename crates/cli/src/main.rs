@@ -1,3 +1,56 @@
-//! The `pinfold` command.
+//! The `pinfold` command. Each subcommand is a module with an `Args` that has a `run` method.
 
-fn main() {}
+mod error;
+mod output;
+
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+use error::{Error, Result};
+use output::Output;
+
+/// Decides which CPUs, memory and devices each task of a job gets, and makes the kernel keep to it.
+#[derive(Parser)]
+#[command(name = "pinfold", version, max_term_width = 100)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+// Only the chosen subcommand's flags are built, which keeps `exec` quick to start. A `///` comment
+// on an `Args` struct would replace the description given here.
+#[derive(Subcommand)]
+#[command(defer = true)]
+enum Command {}
+
+impl Command {
+    fn run(self, out: &mut Output) -> Result<ExitCode> {
+        match self {}
+    }
+}
+
+fn main() -> ExitCode {
+    let result = match Cli::try_parse() {
+        Ok(cli) => {
+            let mut out = Output::new();
+            let result = cli.command.run(&mut out);
+            let flushed = out.finish();
+            result.and_then(|status| Ok(flushed.map(|()| status)?))
+        }
+        Err(help) if !help.use_stderr() => help.exit(),
+        Err(usage) => Err(Error::Usage(usage)),
+    };
+    result.unwrap_or_else(|error| {
+        error.report();
+        error.status(wraps_a_command())
+    })
+}
+
+/// Whether the subcommand gives another program's exit status, even if its flags did not parse.
+fn wraps_a_command() -> bool {
+    Cli::command()
+        .ignore_errors(true)
+        .try_get_matches()
+        .is_ok_and(|matches| matches!(matches.subcommand_name(), Some("run" | "exec")))
+}
