@@ -1,0 +1,42 @@
+//! `cargo xtask bench`: builds and starts the `bench` binary, which links the peers' C libraries
+//! and so stays out of the default build.
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// Run only this benchmark
+    name: Option<String>,
+    /// Print a list of {"case", "subject", "ns"}
+    #[arg(long)]
+    json: bool,
+    /// Build, and time nothing
+    #[arg(long)]
+    build_only: bool,
+}
+
+impl Args {
+    pub(crate) fn run(self) -> Result<ExitCode> {
+        let mut cargo = crate::cargo();
+        cargo.arg(if self.build_only { "build" } else { "run" });
+        cargo.args([
+            "--release",
+            "--package=xtask",
+            "--features=peers",
+            "--bin=bench",
+        ]);
+        if !self.build_only {
+            cargo
+                .args(["--quiet", "--"])
+                .args(self.name)
+                .args(self.json.then_some("--json"));
+        }
+        Ok(if cargo.status()?.success() {
+            ExitCode::SUCCESS
+        } else {
+            ExitCode::FAILURE
+        })
+    }
+}

@@ -1,0 +1,39 @@
+//! Benchmarks of pinfold beside its peers, one module each. `cargo xtask bench` runs them from the
+//! root of the repository.
+
+mod hwloc;
+mod measure;
+mod plan;
+
+use anyhow::Result;
+use clap::Parser;
+use clap::builder::PossibleValuesParser;
+
+use measure::Report;
+
+type Benchmark = fn(&mut Report) -> Result<()>;
+
+const BENCHMARKS: &[(&str, Benchmark)] = &[
+    // One a line.
+    ("plan", plan::run),
+];
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask bench")]
+struct Args {
+    #[arg(value_parser = PossibleValuesParser::new(BENCHMARKS.iter().map(|(name, _)| name)))]
+    name: Option<String>,
+    #[arg(long)]
+    json: bool,
+}
+
+fn main() -> Result<()> {
+    let args = Args::parse();
+    let mut report = Report::new(args.json);
+    for (name, benchmark) in BENCHMARKS {
+        if args.name.as_ref().is_none_or(|only| only == name) {
+            benchmark(&mut report)?;
+        }
+    }
+    report.finish()
+}

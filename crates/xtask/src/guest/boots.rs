@@ -1,0 +1,109 @@
+//! Which modules of `tests/guest` run on which machine.
+
+use anyhow::{Result, bail};
+
+use super::machine::{Machine, System};
+
+/// A boot costs about 20 s, so add a module to one that fits before adding another.
+pub(super) const BOOTS: &[Boot] = &[
+    Boot {
+        name: "v2",
+        set: Set::Smoke,
+        machine: Machine::DEFAULT,
+        modules: &[
+            // One a line.
+            "machine",
+        ],
+    },
+    Boot {
+        name: "v1",
+        set: Set::Smoke,
+        machine: Machine {
+            system: System::CgroupV1,
+            ..Machine::DEFAULT
+        },
+        modules: &[
+            // One a line.
+            "machine",
+        ],
+    },
+    Boot {
+        name: "systemd",
+        set: Set::Full,
+        machine: Machine {
+            system: System::Systemd,
+            ..Machine::DEFAULT
+        },
+        modules: &["machine"],
+    },
+];
+
+pub(super) struct Boot {
+    pub(super) name: &'static str,
+    pub(super) set: Set,
+    pub(super) machine: Machine,
+    /// Paths of modules, such as `cgroups` or `cgroups::v2`.
+    modules: &'static [&'static str],
+}
+
+#[derive(PartialEq)]
+pub(super) enum Set {
+    /// Always run, also by CI.
+    Smoke,
+    /// Run with `--full`.
+    Full,
+}
+
+impl Boot {
+    pub(super) fn runs(&self, test: &str) -> bool {
+        self.modules.iter().any(|module| holds(module, test))
+    }
+}
+
+fn holds(module: &str, test: &str) -> bool {
+    test.strip_prefix(module)
+        .is_some_and(|rest| rest.starts_with("::"))
+}
+
+/// Fails if a test would never run, or a listed module has no test.
+pub(super) fn check_table(boots: &[Boot], tests: &[&str]) -> Result<()> {
+    if let Some(test) = tests
+        .iter()
+        .find(|test| !boots.iter().any(|boot| boot.runs(test)))
+    {
+        bail!("{test} runs on no boot: list its module in {}", file!());
+    }
+    let mut modules = boots.iter().flat_map(|boot| boot.modules);
+    if let Some(module) = modules.find(|module| !tests.iter().any(|test| holds(module, test))) {
+        bail!("{} lists the module {module}, which has no test", file!());
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_table_and_the_tests_must_cover_each_other() {
+        let modules = &["run", "cgroups::v2"];
+        let boots = [Boot {
+            name: "b",
+            set: Set::Smoke,
+            machine: Machine::DEFAULT,
+            modules,
+        }];
+        let fault = |tests| {
+            check_table(&boots, tests)
+                .err()
+                .map(|error| error.to_string())
+        };
+        assert_eq!(fault(&["run::a", "cgroups::v2::b"]), None);
+        assert!(
+            fault(&["run::a", "cgroups::v2::b", "runs::c"])
+                .unwrap()
+                .starts_with("runs::c")
+        );
+        assert!(fault(&["run::a"]).unwrap().contains("cgroups::v2"));
+    }
+}
