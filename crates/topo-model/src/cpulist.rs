@@ -18,6 +18,18 @@ pub enum ParseSetError {
         /// The text between two commas.
         entry: String,
     },
+    /// What follows a range's colon is not a stride.
+    #[error("{entry:?} has no valid stride: 0-15:2/4 takes 2 of every 4, and 0-15:4 every 4th")]
+    Stride {
+        /// The text between two commas.
+        entry: String,
+    },
+    /// A mask holds something other than hexadecimal words.
+    #[error("{word:?} is not a word of a hexadecimal mask")]
+    Mask {
+        /// The text between two commas.
+        word: String,
+    },
     /// A range ends before it starts.
     #[error("the range {first}-{last} runs backwards")]
     Backwards {
@@ -38,6 +50,7 @@ pub enum ParseSetError {
     },
 }
 
+/// Takes the kernel's strides (`0-15:2/4`) and taskset's (`0-15:4`) too.
 impl<I: Id> FromStr for IdSet<I> {
     type Err = ParseSetError;
 
@@ -48,7 +61,9 @@ impl<I: Id> FromStr for IdSet<I> {
             .map(str::trim)
             .filter(|entry| !entry.is_empty())
         {
-            let (first, last) = entry.split_once('-').unwrap_or((entry, entry));
+            let (range, stride) = entry.split_once(':').unzip();
+            let range = range.unwrap_or(entry);
+            let (first, last) = range.split_once('-').unwrap_or((range, range));
             let (first, last) = (parse_id::<I>(first, entry)?, parse_id::<I>(last, entry)?);
             if first > last {
                 return Err(ParseSetError::Backwards {
@@ -56,10 +71,27 @@ impl<I: Id> FromStr for IdSet<I> {
                     last: last.get(),
                 });
             }
-            set.insert_range(first, last);
+            let Some(stride) = stride else {
+                set.insert_range(first, last);
+                continue;
+            };
+            let (used, group) = parse_stride(stride).ok_or_else(|| ParseSetError::Stride {
+                entry: entry.to_owned(),
+            })?;
+            for start in (first.get()..=last.get()).step_by(group as usize) {
+                let end = start.saturating_add(used - 1).min(last.get());
+                set.insert_range(I::new(start), I::new(end));
+            }
         }
         Ok(set)
     }
+}
+
+/// How many ids to take out of how many: the kernel's `2/8`, or taskset's `8` for `1/8`.
+fn parse_stride(stride: &str) -> Option<(u32, u32)> {
+    let (used, group) = stride.split_once('/').unwrap_or(("1", stride));
+    let (used, group) = (used.trim().parse().ok()?, group.trim().parse().ok()?);
+    (1..=group).contains(&used).then_some((used, group))
 }
 
 fn parse_id<I: Id>(digits: &str, entry: &str) -> Result<I, ParseSetError> {
@@ -126,6 +158,17 @@ mod tests {
     fn typed_lists_are_normalised() {
         let set: CpuSet = " 8, 0 - 2,3,\r\n".parse().unwrap();
         assert_eq!(set.to_string(), "0-3,8");
+    }
+
+    #[test]
+    fn strides_take_the_start_of_each_group() {
+        let list = |text: &str| text.parse::<CpuSet>().map(|set| set.to_string());
+        assert_eq!(list("0-1023:2/256").unwrap(), "0-1,256-257,512-513,768-769");
+        assert_eq!(list("1-9:3/4,20").unwrap(), "1-3,5-7,9,20");
+        assert_eq!(list("0-10:4").unwrap(), "0,4,8");
+        for bad in ["0-7:0", "0-7:3/2", "0-7:1/0", "0-7:"] {
+            assert!(list(bad).is_err(), "{bad}");
+        }
     }
 
     #[test]

@@ -1,6 +1,9 @@
 //! The facts of a machine as a source gives them, before they are checked.
 
 use std::collections::BTreeMap;
+use std::num::NonZeroU64;
+
+use serde::{Deserialize, Serialize};
 
 use crate::{CpuId, CpuSet, Device, Level, Node, NodeSet};
 
@@ -27,6 +30,22 @@ impl Domain {
     }
 }
 
+/// A cgroup's limit on CPU time. It throttles tasks, and takes no CPU out of their sets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CpuQuota {
+    /// The microseconds that the tasks may run, in all, during each period.
+    pub runtime_us: u64,
+    /// The length of a period in microseconds.
+    pub period_us: NonZeroU64,
+}
+
+impl CpuQuota {
+    /// How many CPUs the quota keeps busy.
+    pub fn cpus(self) -> f64 {
+        self.runtime_us as f64 / self.period_us.get() as f64
+    }
+}
+
 /// What is known of a machine: the input of [`Topology::new`](crate::Topology::new).
 ///
 /// Only `cpus` is required. Every other set may name CPUs that are not online.
@@ -44,6 +63,10 @@ pub struct Description {
     pub isolated_cpus: CpuSet,
     /// The nodes that the cgroup permits; `None` for all.
     pub allowed_nodes: Option<NodeSet>,
+    /// The CPU time that the cgroup permits; `None` for no quota.
+    pub cpu_quota: Option<CpuQuota>,
+    /// The bytes of memory that the cgroup permits; `None` for no limit.
+    pub memory_limit: Option<u64>,
     /// The domains of each level. Those of [`Level::Thread`] follow from `cpus` and those of
     /// [`Level::Numa`] from `nodes`, so what is given for these two is ignored.
     pub domains: BTreeMap<Level, Vec<Domain>>,

@@ -1,12 +1,10 @@
 //! PCI devices that tasks can be placed beside.
 
-use std::borrow::Cow;
 use std::fmt;
-use std::str::FromStr;
 
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde::{Deserialize, Serialize};
 
-use crate::CpuSet;
+use crate::{CpuSet, PciAddress};
 
 /// One PCI function.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -14,17 +12,73 @@ use crate::CpuSet;
 pub struct Device {
     /// Its address, which is its identity.
     pub pci: PciAddress,
-    /// Its kind, by PCI class.
+    /// Its kind, by PCI class. Whether it is a GPU to compute on is [`computes`](Self::computes).
     pub kind: DeviceKind,
     /// The CPUs to which it is local; all of them where the firmware does not say.
     pub cpus: CpuSet,
+    /// Its PCI class and subclass, such as `0x0302`.
+    pub class: Option<u16>,
+    /// Who made it.
+    pub vendor: Option<Vendor>,
+    /// The vendor's number for the product.
+    pub product: Option<u16>,
+    /// The bridges above it, from the root port down.
+    pub bridges: Vec<PciAddress>,
+    /// What the kernel and the runtimes call it, such as `eth0`, `mlx5_0` or `cuda1`, sorted.
+    pub names: Vec<String>,
+    /// The GPUs that a compute runtime sees in it: one for a whole GPU, several for a partitioned
+    /// one, and none for anything else.
+    pub partitions: Vec<Partition>,
 }
 
 impl Device {
-    /// A device of which nothing more is known.
+    /// A device of which nothing more is known. One of the kind [`DeviceKind::Gpu`] computes.
     pub fn new(pci: PciAddress, kind: DeviceKind, cpus: CpuSet) -> Self {
-        Self { pci, kind, cpus }
+        Self {
+            pci,
+            kind,
+            cpus,
+            class: None,
+            vendor: None,
+            product: None,
+            bridges: Vec::new(),
+            names: Vec::new(),
+            partitions: vec![Partition::default(); usize::from(kind == DeviceKind::Gpu)],
+        }
     }
+
+    /// Whether a task can be given it as a GPU. An MI300A can, though its kind is `accel`. A
+    /// server's or a virtual machine's VGA cannot, nor can an integrated GPU beside a discrete one.
+    pub fn computes(&self) -> bool {
+        !self.partitions.is_empty()
+    }
+
+    /// The PCI domain and bus of the root complex that it hangs from.
+    pub fn root_bus(&self) -> (u32, u8) {
+        let top = self.bridges.first().unwrap_or(&self.pci);
+        (top.domain, top.bus)
+    }
+
+    /// The number of bridges between two devices; `None` if they hang from different root
+    /// complexes, so that their traffic crosses the processor's own fabric.
+    pub fn bridges_to(&self, other: &Self) -> Option<usize> {
+        let pairs = self.bridges.iter().zip(&other.bridges);
+        let common = pairs.take_while(|(ours, theirs)| ours == theirs).count();
+        (self.root_bus() == other.root_bus())
+            .then(|| self.bridges.len() + other.bridges.len() - 2 * common)
+    }
+}
+
+/// One GPU as a compute runtime sees it: a whole device or a part of one.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Partition {
+    /// The number that its vendor's runtime gave it when nothing was hidden: `N` in `cudaN`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub index: Option<u32>,
+    /// Its UUID as that runtime takes it: NVIDIA's and AMD's start with `GPU-`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub uuid: Option<String>,
 }
 
 /// What a device is, by its PCI class.
@@ -42,64 +96,44 @@ pub enum DeviceKind {
     Storage,
 }
 
-/// A PCI address, written `0000:3b:00.0`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct PciAddress {
-    /// The domain, which can take more than four digits.
-    pub domain: u32,
-    /// The bus.
-    pub bus: u8,
-    /// The device on the bus.
-    pub device: u8,
-    /// The function of the device.
-    pub function: u8,
-}
-
-/// Text that is not a [`PciAddress`].
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{0:?} is not a PCI address such as 0000:3b:00.0")]
-pub struct ParsePciError(String);
-
-/// The domain may be left out, as `lspci` does.
-impl FromStr for PciAddress {
-    type Err = ParsePciError;
-
-    fn from_str(text: &str) -> Result<Self, ParsePciError> {
-        let parse = || {
-            let (rest, function) = text.trim().rsplit_once('.')?;
-            let (rest, device) = rest.rsplit_once(':')?;
-            let (domain, bus) = rest.split_once(':').unwrap_or(("0", rest));
-            Some(Self {
-                domain: u32::from_str_radix(domain, 16).ok()?,
-                bus: u8::from_str_radix(bus, 16).ok()?,
-                device: u8::from_str_radix(device, 16).ok()?,
-                function: u8::from_str_radix(function, 16).ok()?,
-            })
-        };
-        parse().ok_or_else(|| ParsePciError(text.to_owned()))
-    }
-}
-
-impl fmt::Display for PciAddress {
+impl fmt::Display for DeviceKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "{:04x}:{:02x}:{:02x}.{:x}",
-            self.domain, self.bus, self.device, self.function
-        )
+        f.pad(match self {
+            Self::Gpu => "gpu",
+            Self::Accel => "accel",
+            Self::Nic => "nic",
+            Self::Storage => "storage",
+        })
     }
 }
 
-impl Serialize for PciAddress {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_str(self)
-    }
+/// A PCI vendor id. It prints as the vendor's name, or as four hexadecimal digits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Vendor(pub u16);
+
+impl Vendor {
+    /// AMD's graphics and Instinct devices.
+    pub const AMD: Self = Self(0x1002);
+    /// Intel.
+    pub const INTEL: Self = Self(0x8086);
+    /// NVIDIA's GPUs.
+    pub const NVIDIA: Self = Self(0x10de);
 }
 
-impl<'de> Deserialize<'de> for PciAddress {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Cow::<str>::deserialize(deserializer)?
-            .parse()
-            .map_err(serde::de::Error::custom)
+impl fmt::Display for Vendor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match *self {
+            Self::AMD => "AMD",
+            Self::INTEL => "Intel",
+            Self::NVIDIA => "NVIDIA",
+            Self(0x1077) => "QLogic",
+            Self(0x144d) => "Samsung",
+            Self(0x14e4) => "Broadcom",
+            Self(0x15b3) => "Mellanox",
+            Self(0x17db) => "Cray",
+            Self(0x1af4) => "virtio",
+            Self(0x1d0f) => "Amazon",
+            Self(id) => return f.pad(&format!("{id:04x}")),
+        })
     }
 }

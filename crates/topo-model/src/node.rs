@@ -1,11 +1,13 @@
 //! NUMA nodes and their memory.
 
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
 
 use crate::{CpuSet, NodeId};
 
 /// A NUMA node. It may lack CPUs, memory or both.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Node {
     /// The kernel's id.
@@ -14,14 +16,21 @@ pub struct Node {
     pub cpus: CpuSet,
     /// The CPUs whose home this node is: first touch puts their pages here. A CPU has at most
     /// one home. Where a [`Description`](crate::Description) gives no node any, they are inferred.
+    #[serde(default)]
     pub home_cpus: CpuSet,
     /// Its size: `Some(0)` for a node without memory, `None` where the size is unknown.
     pub bytes: Option<u64>,
     /// What was free when the machine was read.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub free_bytes: Option<u64>,
+    /// What the kernel's caches held then, and would give up on demand.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reclaimable_bytes: Option<u64>,
     /// Its huge-page pools, by ascending page size.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub huge_pages: Vec<HugePages>,
     /// What the memory is made of, where the source says.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub kind: Option<MemoryKind>,
 }
 
@@ -34,6 +43,7 @@ impl Node {
             home_cpus: CpuSet::new(),
             bytes: None,
             free_bytes: None,
+            reclaimable_bytes: None,
             huge_pages: Vec::new(),
             kind: None,
         }
@@ -42,6 +52,14 @@ impl Node {
     /// False only for a node that is known to have no memory.
     pub fn has_memory(&self) -> bool {
         self.bytes != Some(0)
+    }
+
+    /// What a program could have had when the machine was read: free memory and reclaimable cache.
+    pub fn available_bytes(&self) -> Option<u64> {
+        Some(
+            self.free_bytes?
+                .saturating_add(self.reclaimable_bytes.unwrap_or(0)),
+        )
     }
 }
 
@@ -71,4 +89,16 @@ pub enum MemoryKind {
     Persistent,
     /// A GPU's memory, which the CPUs can address.
     Gpu,
+}
+
+impl fmt::Display for MemoryKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Dram => "DRAM",
+            Self::Hbm => "HBM",
+            Self::Cxl => "CXL",
+            Self::Persistent => "persistent",
+            Self::Gpu => "GPU",
+        })
+    }
 }

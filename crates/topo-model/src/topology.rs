@@ -1,12 +1,10 @@
 //! A machine, checked, ordered and frozen.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 
-use crate::nesting::Nesting;
 use crate::{
-    CpuId, CpuSet, Description, Device, Domain, Id, Level, LogicalIndex, MemoryKind, Node, NodeId,
-    NodeSet,
+    CpuId, CpuQuota, CpuSet, Description, Device, Domain, Level, LogicalIndex, Node, NodeId,
+    NodeSet, PciAddress, settle,
 };
 
 /// Why a [`Description`] is not a machine.
@@ -16,7 +14,7 @@ pub enum TopologyError {
     /// No CPU is online.
     #[error("the machine has no CPU")]
     NoCpus,
-    /// An id is at or above [`Id::LIMIT`].
+    /// An id is at or above [`Id::LIMIT`](crate::Id::LIMIT).
     #[error("{noun} {id} is past the limit: ids must be below {limit}")]
     TooLarge {
         /// What the id names.
@@ -29,6 +27,9 @@ pub enum TopologyError {
     /// Two nodes have one id.
     #[error("node {0} is described twice")]
     DuplicateNode(NodeId),
+    /// Two devices have one address.
+    #[error("device {0} is described twice")]
+    DuplicateDevice(PciAddress),
     /// The given order is not one of the online CPUs.
     #[error("the logical order does not list each online CPU exactly once")]
     IncompleteOrder,
@@ -70,19 +71,6 @@ struct LevelTable {
 
 const ABSENT: u32 = u32::MAX;
 
-/// Where domains straddle each other, the level that comes first here is believed.
-const MOST_TRUSTED_FIRST: [Level; 9] = [
-    Level::Core,
-    Level::Numa,
-    Level::Package,
-    Level::L1,
-    Level::L2,
-    Level::L3,
-    Level::Die,
-    Level::Cluster,
-    Level::Board,
-];
-
 impl Topology {
     /// Checks and orders a description. What contradicts more trusted facts is left out and
     /// listed in [`dropped`](Self::dropped).
@@ -90,9 +78,9 @@ impl Topology {
     /// # Errors
     /// If no machine is left: see [`TopologyError`].
     pub fn new(mut facts: Description) -> Result<Self, TopologyError> {
-        within_limit(facts.cpus.last().ok_or(TopologyError::NoCpus)?)?;
-        settle_nodes(&mut facts)?;
-        let (mut domains, nesting) = nest_domains(&mut facts);
+        settle::within_limit(facts.cpus.last().ok_or(TopologyError::NoCpus)?)?;
+        settle::nodes(&mut facts)?;
+        let (mut domains, nesting) = settle::domains(&mut facts);
         let order = facts
             .order
             .take()
@@ -124,17 +112,8 @@ impl Topology {
         if let Some(nodes) = facts.allowed_nodes.take() {
             allowed_nodes &= &nodes;
         }
-        facts.cpu_kinds.retain_mut(|kind| {
-            *kind &= online;
-            !kind.is_empty()
-        });
-        if facts.cpu_kinds.len() < 2 {
-            facts.cpu_kinds = vec![online.clone()];
-        }
-        if let Some(devices) = &mut facts.devices {
-            devices.sort_by_key(|device| device.pci);
-            devices.iter_mut().for_each(|device| device.cpus &= online);
-        }
+        settle::kinds(&mut facts);
+        settle::devices(&mut facts)?;
         Ok(Self {
             facts,
             allowed_cpus,
@@ -193,6 +172,16 @@ impl Topology {
     #[inline]
     pub fn allowed_nodes(&self) -> &NodeSet {
         &self.allowed_nodes
+    }
+
+    /// The CPU time that the cgroup and its ancestors permit, where they limit it.
+    pub fn cpu_quota(&self) -> Option<CpuQuota> {
+        self.facts.cpu_quota
+    }
+
+    /// The bytes of memory that the cgroup and its ancestors permit, where they limit it.
+    pub fn memory_limit(&self) -> Option<u64> {
+        self.facts.memory_limit
     }
 
     /// The online CPUs in logical order, in which the CPUs of any domain are adjacent.
@@ -272,105 +261,6 @@ fn present(entry: Option<&u32>) -> Option<usize> {
     entry
         .filter(|&&index| index != ABSENT)
         .map(|&index| index as usize)
-}
-
-fn within_limit<I: Id>(id: I) -> Result<(), TopologyError> {
-    if id.get() < I::LIMIT {
-        return Ok(());
-    }
-    Err(TopologyError::TooLarge {
-        noun: I::NOUN,
-        id: id.get(),
-        limit: I::LIMIT,
-    })
-}
-
-fn settle_nodes(facts: &mut Description) -> Result<(), TopologyError> {
-    if facts.nodes.is_empty() {
-        facts.nodes.push(Node::new(NodeId(0), facts.cpus.clone()));
-    }
-    facts.nodes.sort_by_key(|node| node.id);
-    if let Some(pair) = facts.nodes.windows(2).find(|pair| pair[0].id == pair[1].id) {
-        return Err(TopologyError::DuplicateNode(pair[0].id));
-    }
-    for node in &mut facts.nodes {
-        within_limit(node.id)?;
-        node.home_cpus &= &facts.cpus;
-        node.cpus &= &facts.cpus;
-        node.cpus |= &node.home_cpus;
-    }
-    if facts.nodes.iter().all(|node| node.home_cpus.is_empty()) {
-        infer_homes(&mut facts.nodes);
-    }
-    let count = facts.nodes.len();
-    let misshapen =
-        |rows: &mut Vec<Vec<u32>>| rows.len() != count || rows.iter().any(|row| row.len() != count);
-    if facts.distances.take_if(misshapen).is_some() {
-        facts
-            .dropped
-            .push(format!("the distances, which are not {count} by {count}"));
-    }
-    Ok(())
-}
-
-/// Of the nodes local to a CPU, its home is ordinary memory, then the narrowest, then the lowest.
-fn infer_homes(nodes: &mut [Node]) {
-    let mut candidates: Vec<&mut Node> = nodes.iter_mut().collect();
-    candidates.sort_by_key(|node| (node.kind.unwrap_or(MemoryKind::Dram), node.cpus.len()));
-    let mut housed = CpuSet::new();
-    for node in candidates {
-        if node.cpus.is_disjoint(&housed) {
-            node.home_cpus = node.cpus.clone();
-            housed |= &node.cpus;
-        }
-    }
-}
-
-/// Takes the domains out of `facts`, and keeps those that agree with more trusted ones.
-fn nest_domains(facts: &mut Description) -> (BTreeMap<Level, Vec<Domain>>, Nesting) {
-    let mut given = std::mem::take(&mut facts.domains);
-    let homes = facts.nodes.iter().map(|node| Domain {
-        os_id: Some(node.id.0),
-        ..Domain::new(node.home_cpus.clone())
-    });
-    given.insert(Level::Numa, homes.collect());
-
-    let mut nesting = Nesting::new(&facts.cpus);
-    let mut kept = BTreeMap::new();
-    for level in MOST_TRUSTED_FIRST {
-        let mut domains = given.remove(&level).unwrap_or_default();
-        let mut covered = CpuSet::new();
-        domains.retain_mut(|Domain { cpus, .. }| {
-            *cpus &= &facts.cpus;
-            if cpus.is_empty() {
-                return false;
-            }
-            let sound = cpus.is_disjoint(&covered) && nesting.insert(cpus);
-            if sound {
-                covered |= cpus;
-            } else {
-                facts.dropped.push(format!(
-                    "{level} with CPUs {cpus}, which overlaps another domain"
-                ));
-            }
-            sound
-        });
-        kept.insert(level, domains);
-    }
-
-    let housed: NodeSet = kept[&Level::Numa]
-        .iter()
-        .filter_map(|domain| domain.os_id)
-        .map(NodeId)
-        .collect();
-    for node in &mut facts.nodes {
-        if !housed.contains(node.id) {
-            node.home_cpus = CpuSet::new();
-        }
-        // Attached memory groups its CPUs too, where that agrees with everything else.
-        nesting.insert(&node.cpus);
-    }
-    (kept, nesting)
 }
 
 fn positions(order: &[CpuId], cpus: &CpuSet) -> Result<Vec<u32>, TopologyError> {

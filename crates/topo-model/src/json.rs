@@ -1,0 +1,387 @@
+//! Our own JSON, which holds every fact of a [`Topology`].
+
+use std::fmt;
+use std::marker::PhantomData;
+
+use serde::de::{Error as _, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use crate::read::content;
+use crate::{
+    CpuId, CpuQuota, CpuSet, Description, Device, DeviceKind, Domain, Id, Level, Node, NodeId,
+    NodeSet, Partition, PciAddress, ReadError, Topology, Vendor, limits,
+};
+
+const VERSION: u32 = 1;
+
+impl Topology {
+    /// Reads what [`to_json`](Self::to_json) writes. Only `version` and `cpus` are required.
+    ///
+    /// # Errors
+    /// If the text is not such JSON, or contradicts itself. The error names the line or the key.
+    pub fn from_json(text: &str) -> Result<Self, ReadError> {
+        let file: File = serde_json::from_str(content(text)?).map_err(|error| {
+            let place = format!("line {} column {}", error.line(), error.column());
+            let reason = error.to_string();
+            ReadError::invalid(&place, reason.trim_end_matches(&format!(" at {place}")))
+        })?;
+        file.into_topology()
+    }
+
+    /// The machine as JSON, from which [`from_json`](Self::from_json) makes an equal value.
+    pub fn to_json(&self) -> String {
+        serde_json::to_string_pretty(self).expect("every key is a string")
+    }
+}
+
+impl Serialize for Topology {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        File::new(self).serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Topology {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        File::deserialize(deserializer)?
+            .into_topology()
+            .map_err(D::Error::custom)
+    }
+}
+
+type Domains = List<DomainEntry, { CpuId::LIMIT as usize }>;
+type PerNode<T> = List<T, { NodeId::LIMIT as usize }>;
+
+#[derive(Serialize, Deserialize)]
+struct File {
+    #[serde(deserialize_with = "known_version")]
+    version: u32,
+    cpus: CpuSet,
+    allowed_cpus: Option<CpuSet>,
+    allowed_nodes: Option<NodeSet>,
+    inherited_cpus: Option<CpuSet>,
+    #[serde(default)]
+    isolated_cpus: CpuSet,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    cpu_quota: Option<CpuQuota>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    memory_limit: Option<u64>,
+    #[serde(default, skip_serializing_if = "List::is_empty")]
+    boards: Domains,
+    #[serde(default)]
+    packages: Domains,
+    #[serde(default, skip_serializing_if = "List::is_empty")]
+    dies: Domains,
+    #[serde(default)]
+    l3: Domains,
+    #[serde(default, skip_serializing_if = "List::is_empty")]
+    clusters: Domains,
+    #[serde(default)]
+    l2: Domains,
+    #[serde(default)]
+    l1: Domains,
+    #[serde(default)]
+    cores: Domains,
+    #[serde(default)]
+    numa: PerNode<Node>,
+    distances: Option<PerNode<PerNode<u32>>>,
+    cpu_kinds: Option<List<KindEntry, { limits::CPU_KINDS }>>,
+    devices: Option<List<DeviceEntry, { limits::DEVICES }>>,
+    logical_order: Option<Vec<CpuId>>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    dropped: Vec<String>,
+}
+
+fn known_version<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u32, D::Error> {
+    match u32::deserialize(deserializer)? {
+        VERSION => Ok(VERSION),
+        other => Err(D::Error::custom(format!(
+            "this is version {other}, and only version {VERSION} is known"
+        ))),
+    }
+}
+
+impl File {
+    fn new(topology: &Topology) -> Self {
+        let facts = topology.description();
+        let level = |level| {
+            topology
+                .domains(level)
+                .iter()
+                .map(DomainEntry::new)
+                .collect()
+        };
+        let kinds = facts.cpu_kinds.into_iter().map(|cpus| KindEntry { cpus });
+        Self {
+            version: VERSION,
+            cpus: facts.cpus,
+            allowed_cpus: facts.allowed_cpus,
+            allowed_nodes: facts.allowed_nodes,
+            inherited_cpus: facts.inherited_cpus,
+            isolated_cpus: facts.isolated_cpus,
+            cpu_quota: facts.cpu_quota,
+            memory_limit: facts.memory_limit,
+            boards: level(Level::Board),
+            packages: level(Level::Package),
+            dies: level(Level::Die),
+            l3: level(Level::L3),
+            clusters: level(Level::Cluster),
+            l2: level(Level::L2),
+            l1: level(Level::L1),
+            cores: level(Level::Core),
+            numa: List(facts.nodes),
+            distances: facts
+                .distances
+                .map(|rows| rows.into_iter().map(List).collect()),
+            cpu_kinds: Some(kinds.collect()),
+            devices: facts
+                .devices
+                .map(|devices| devices.into_iter().map(DeviceEntry::new).collect()),
+            logical_order: facts.order,
+            dropped: facts.dropped,
+        }
+    }
+
+    fn into_topology(self) -> Result<Topology, ReadError> {
+        let mut facts = Description::new(self.cpus);
+        for (level, key, entries) in [
+            (Level::Board, "boards", self.boards),
+            (Level::Package, "packages", self.packages),
+            (Level::Die, "dies", self.dies),
+            (Level::L3, "l3", self.l3),
+            (Level::Cluster, "clusters", self.clusters),
+            (Level::L2, "l2", self.l2),
+            (Level::L1, "l1", self.l1),
+            (Level::Core, "cores", self.cores),
+        ] {
+            let mut taken = CpuSet::new();
+            for (index, entry) in entries.0.into_iter().enumerate() {
+                let fault = |reason: String| ReadError::invalid(format!("{key}[{index}]"), reason);
+                let cpus = entry
+                    .cpus
+                    .parse::<CpuSet>()
+                    .map_err(|error| fault(error.to_string()))?;
+                online(&cpus, &facts.cpus, key, index)?;
+                if let Some(cpu) = (&cpus & &taken).first() {
+                    return Err(fault(format!("CPU {cpu} is in an earlier entry too")));
+                }
+                taken |= &cpus;
+                facts.add(
+                    level,
+                    Domain {
+                        cpus,
+                        os_id: entry.id,
+                        bytes: entry.bytes,
+                    },
+                );
+            }
+        }
+        facts.allowed_cpus = self.allowed_cpus;
+        facts.allowed_nodes = self.allowed_nodes;
+        facts.inherited_cpus = self.inherited_cpus;
+        facts.isolated_cpus = self.isolated_cpus;
+        facts.cpu_quota = self.cpu_quota;
+        facts.memory_limit = self.memory_limit;
+        facts.nodes = self.numa.0;
+        facts.distances = self
+            .distances
+            .map(|rows| rows.0.into_iter().map(|row| row.0).collect());
+        facts.cpu_kinds = self
+            .cpu_kinds
+            .unwrap_or_default()
+            .0
+            .into_iter()
+            .map(|kind| kind.cpus)
+            .collect();
+        facts.devices = self.devices.map(|devices| {
+            devices
+                .0
+                .into_iter()
+                .map(DeviceEntry::into_device)
+                .collect()
+        });
+        facts.order = self.logical_order;
+        facts.dropped = self.dropped;
+        for (index, node) in facts.nodes.iter().enumerate() {
+            online(&(&node.cpus | &node.home_cpus), &facts.cpus, "numa", index)?;
+        }
+        for (index, kind) in facts.cpu_kinds.iter().enumerate() {
+            online(kind, &facts.cpus, "cpu_kinds", index)?;
+        }
+        for (index, device) in facts.devices.iter().flatten().enumerate() {
+            online(&device.cpus, &facts.cpus, "devices", index)?;
+        }
+
+        // Firmware cannot be corrected, so its faults are dropped. A file can.
+        let known = facts.dropped.len();
+        let topology = Topology::new(facts)?;
+        match topology.dropped().get(known) {
+            Some(fault) => Err(ReadError::invalid("the machine contradicts itself", fault)),
+            None => Ok(topology),
+        }
+    }
+}
+
+fn online(cpus: &CpuSet, online: &CpuSet, key: &str, index: usize) -> Result<(), ReadError> {
+    match (cpus - online).first() {
+        Some(cpu) => Err(ReadError::invalid(
+            format!("{key}[{index}]"),
+            format!("CPU {cpu} is not among the machine's \"cpus\""),
+        )),
+        None => Ok(()),
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct DomainEntry {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    id: Option<u32>,
+    /// Parsed one at a time: five digits can stand for a set of 8 KiB.
+    cpus: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    bytes: Option<u64>,
+}
+
+impl DomainEntry {
+    fn new(domain: &Domain) -> Self {
+        Self {
+            id: domain.os_id,
+            cpus: domain.cpus.to_string(),
+            bytes: domain.bytes,
+        }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct KindEntry {
+    cpus: CpuSet,
+}
+
+#[derive(Serialize, Deserialize)]
+struct DeviceEntry {
+    pci: PciAddress,
+    kind: DeviceKind,
+    cpus: CpuSet,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    class: Option<Hex>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    vendor: Option<Hex>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    product: Option<Hex>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    bridges: Vec<PciAddress>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    names: Vec<String>,
+    computes: Option<bool>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    partitions: Vec<Partition>,
+}
+
+impl DeviceEntry {
+    fn new(device: Device) -> Self {
+        Self {
+            computes: Some(device.computes()),
+            pci: device.pci,
+            kind: device.kind,
+            cpus: device.cpus,
+            class: device.class.map(Hex),
+            vendor: device.vendor.map(|vendor| Hex(vendor.0)),
+            product: device.product.map(Hex),
+            bridges: device.bridges,
+            names: device.names,
+            partitions: device.partitions,
+        }
+    }
+
+    fn into_device(mut self) -> Device {
+        let by_default = self.kind == DeviceKind::Gpu || !self.partitions.is_empty();
+        if !self.computes.unwrap_or(by_default) {
+            self.partitions.clear();
+        } else if self.partitions.is_empty() {
+            self.partitions.push(Partition::default());
+        }
+        self.names.sort();
+        Device {
+            pci: self.pci,
+            kind: self.kind,
+            cpus: self.cpus,
+            class: self.class.map(|class| class.0),
+            vendor: self.vendor.map(|vendor| Vendor(vendor.0)),
+            product: self.product.map(|product| product.0),
+            bridges: self.bridges,
+            names: self.names,
+            partitions: self.partitions,
+        }
+    }
+}
+
+/// A PCI id, written as `lspci -n` writes it.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+struct Hex(u16);
+
+impl From<Hex> for String {
+    fn from(id: Hex) -> Self {
+        format!("{:04x}", id.0)
+    }
+}
+
+impl TryFrom<String> for Hex {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        u16::from_str_radix(text.trim_start_matches("0x"), 16)
+            .map(Self)
+            .map_err(|_| format!("{text:?} is not a PCI id such as \"10de\""))
+    }
+}
+
+/// A list that refuses to grow past `LIMIT` entries while it is read.
+#[derive(Serialize)]
+struct List<T, const LIMIT: usize>(Vec<T>);
+
+impl<T, const LIMIT: usize> List<T, LIMIT> {
+    fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}
+
+impl<T, const LIMIT: usize> Default for List<T, LIMIT> {
+    fn default() -> Self {
+        Self(Vec::new())
+    }
+}
+
+impl<T, const LIMIT: usize> FromIterator<T> for List<T, LIMIT> {
+    fn from_iter<I: IntoIterator<Item = T>>(entries: I) -> Self {
+        Self(entries.into_iter().collect())
+    }
+}
+
+impl<'de, T: Deserialize<'de>, const LIMIT: usize> Deserialize<'de> for List<T, LIMIT> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_seq(ListVisitor(PhantomData))
+    }
+}
+
+struct ListVisitor<T, const LIMIT: usize>(PhantomData<T>);
+
+impl<'de, T: Deserialize<'de>, const LIMIT: usize> Visitor<'de> for ListVisitor<T, LIMIT> {
+    type Value = List<T, LIMIT>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a list")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut entries: A) -> Result<Self::Value, A::Error> {
+        let mut list = Vec::new();
+        while let Some(entry) = entries.next_element()? {
+            if list.len() == LIMIT {
+                return Err(A::Error::custom(format!(
+                    "past the limit of {LIMIT} entries"
+                )));
+            }
+            list.push(entry);
+        }
+        Ok(List(list))
+    }
+}

@@ -1,0 +1,196 @@
+//! Names for sets of CPUs, in the language of `hwloc-calc`.
+
+mod parse;
+mod resolve;
+
+use std::borrow::Cow;
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use crate::{CpuSet, Level, ParseSetError, PciAddress, Topology};
+
+/// A set of CPUs, named in a way that suits many machines.
+///
+/// A location is a list of terms. Each adds its CPUs to those before it, unless it starts with `~`
+/// (remove), `x` (intersect) or `^` (exclusive or). A term is a cpulist of OS ids, a mask that
+/// starts with `0x`, or steps joined by dots, each of which looks inside the one before:
+///
+/// | step | CPUs |
+/// | --- | --- |
+/// | `LEVEL:WHICH` | of these threads, cores, caches, nodes, packages and so on |
+/// | `kind:WHICH`, `kind:performance`, `kind:efficiency` | of these core kinds, slowest first |
+/// | `gpu:WHICH`, `nic:WHICH`, `pci=ADDRESS`, `os=NAME` | local to these devices |
+/// | `all`, `allowed`, `inherited`, `isolated` | the machine's set of that name |
+///
+/// `WHICH` is a logical index, `FIRST-LAST`, `FIRST-`, `FIRST:COUNT`, `all`, `even` or `odd`.
+///
+/// ```
+/// use pinfold_topo_model::{Location, Topology};
+///
+/// let machine = Topology::from_synthetic("pack:2 core:4 pu:2")?;
+/// let location: Location = "package:1 ~core:all.pu:1".parse()?;
+/// assert_eq!(location.resolve(&machine)?.to_string(), "8,10,12,14");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Location {
+    terms: Vec<Term>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Term {
+    text: String,
+    operator: Operator,
+    operand: Operand,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Operator {
+    Add,
+    Remove,
+    Intersect,
+    Toggle,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Operand {
+    Cpus(CpuSet),
+    /// A mask that starts with `0xf...f`, and so names CPUs past the machine's last.
+    Endless(CpuSet),
+    Path(Vec<Step>),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Step {
+    Some(Family, Which),
+    All,
+    Allowed,
+    Inherited,
+    Isolated,
+    Performance,
+    Efficiency,
+    Pci(PciAddress),
+    Named(String),
+}
+
+/// Things that a step can count.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Family {
+    Level(Level),
+    Kind,
+    Gpu,
+    Nic,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Which {
+    All,
+    Parity(u32),
+    /// Both ends are included.
+    Range(u32, Option<u32>),
+    /// Wraps around after the last object.
+    Count(u32, u32),
+}
+
+/// Why a location names no set of CPUs.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum LocationError {
+    /// A term breaks the grammar.
+    #[error("{term:?} is not a location: {reason}")]
+    Malformed {
+        /// The term.
+        term: String,
+        /// What was expected.
+        reason: String,
+    },
+    /// A cpulist or mask is not valid.
+    #[error(transparent)]
+    Set(#[from] ParseSetError),
+    /// A term names something that the machine lacks.
+    #[error("{term} does not exist: {reason}")]
+    Missing {
+        /// The term.
+        term: String,
+        /// What the machine has.
+        reason: String,
+    },
+}
+
+impl Location {
+    /// The CPUs that this names on a machine. Indexes are logical, and count the whole machine,
+    /// whatever the cgroup permits.
+    ///
+    /// # Errors
+    /// [`LocationError::Missing`] if it names an object, a device or a CPU that is not there.
+    pub fn resolve(&self, topology: &Topology) -> Result<CpuSet, LocationError> {
+        resolve::terms(&self.terms, topology, resolve::Indexes::Logical)
+    }
+
+    /// As [`resolve`](Self::resolve), but the indexes of levels are OS ids.
+    ///
+    /// # Errors
+    /// As for [`resolve`](Self::resolve).
+    pub fn resolve_physical(&self, topology: &Topology) -> Result<CpuSet, LocationError> {
+        resolve::terms(&self.terms, topology, resolve::Indexes::Physical)
+    }
+
+    /// Whether it names a device, so that the machine must be read with its devices.
+    pub fn needs_devices(&self) -> bool {
+        let device = |step: &Step| {
+            matches!(
+                step,
+                Step::Pci(_) | Step::Named(_) | Step::Some(Family::Gpu | Family::Nic, _)
+            )
+        };
+        self.terms
+            .iter()
+            .any(|term| matches!(&term.operand, Operand::Path(steps) if steps.iter().any(device)))
+    }
+}
+
+impl From<CpuSet> for Location {
+    fn from(cpus: CpuSet) -> Self {
+        let term = (!cpus.is_empty()).then(|| Term {
+            text: cpus.to_string(),
+            operator: Operator::Add,
+            operand: Operand::Cpus(cpus),
+        });
+        Self {
+            terms: term.into_iter().collect(),
+        }
+    }
+}
+
+impl FromStr for Location {
+    type Err = LocationError;
+
+    fn from_str(text: &str) -> Result<Self, LocationError> {
+        Ok(Self {
+            terms: parse::terms(text)?,
+        })
+    }
+}
+
+impl fmt::Display for Location {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let terms: Vec<_> = self.terms.iter().map(|term| term.text.as_str()).collect();
+        f.pad(&terms.join(" "))
+    }
+}
+
+impl Serialize for Location {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for Location {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Cow::<str>::deserialize(deserializer)?
+            .parse()
+            .map_err(serde::de::Error::custom)
+    }
+}

@@ -1,0 +1,230 @@
+//! What a location means on one machine.
+
+use std::borrow::Cow;
+use std::cmp::Reverse;
+use std::collections::HashSet;
+
+use super::{Family, LocationError, Operand, Operator, Step, Term, Which};
+use crate::{CpuSet, Device, DeviceKind, Level, Topology};
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Indexes {
+    Logical,
+    Physical,
+}
+
+pub(super) fn terms(
+    terms: &[Term],
+    topology: &Topology,
+    indexes: Indexes,
+) -> Result<CpuSet, LocationError> {
+    let resolver = Resolver { topology, indexes };
+    let mut result = CpuSet::new();
+    for term in terms {
+        let cpus = match &term.operand {
+            Operand::Cpus(cpus) if cpus.is_subset(topology.cpus()) => Ok(cpus.clone()),
+            Operand::Cpus(_) => Err(format!("the online CPUs are {}", topology.cpus())),
+            Operand::Endless(cpus) => Ok(cpus & topology.cpus()),
+            Operand::Path(steps) => resolver.path(steps),
+        };
+        let cpus = cpus.map_err(|reason| LocationError::Missing {
+            term: term.text.clone(),
+            reason,
+        })?;
+        match term.operator {
+            Operator::Add => result |= &cpus,
+            Operator::Remove => result -= &cpus,
+            Operator::Intersect => result &= &cpus,
+            Operator::Toggle => result ^= &cpus,
+        }
+    }
+    Ok(result)
+}
+
+struct Resolver<'a> {
+    topology: &'a Topology,
+    indexes: Indexes,
+}
+
+/// An object's OS id, where it has one, and its CPUs.
+type Object<'a> = (Option<u32>, &'a CpuSet);
+
+impl<'a> Resolver<'a> {
+    fn path(&self, steps: &[Step]) -> Result<CpuSet, String> {
+        let mut parents = vec![self.topology.cpus().clone()];
+        for step in steps {
+            parents = match step {
+                Step::Some(family, which) => self.select(*family, *which, &parents)?,
+                _ => {
+                    let cpus = self.named(step)?;
+                    parents.iter().map(|parent| parent & &cpus).collect()
+                }
+            };
+        }
+        Ok(parents.iter().collect())
+    }
+
+    fn named(&self, step: &Step) -> Result<Cow<'a, CpuSet>, String> {
+        let topology = self.topology;
+        let device = |wanted: &dyn Fn(&Device) -> bool| {
+            let found = self.devices()?.iter().find(|device| wanted(device));
+            found
+                .map(|device| &device.cpus)
+                .ok_or_else(|| "the machine has no such device".to_owned())
+        };
+        Ok(Cow::Borrowed(match (step, topology.cpu_kinds()) {
+            (Step::All | Step::Some(..), _) => topology.cpus(),
+            (Step::Allowed, _) => topology.allowed_cpus(),
+            (Step::Inherited, _) => topology.inherited_cpus(),
+            (Step::Isolated, _) => topology.isolated_cpus(),
+            (Step::Performance, [.., fastest]) => fastest,
+            (Step::Efficiency, [slower @ .., _]) if !slower.is_empty() => {
+                return Ok(Cow::Owned(slower.iter().collect()));
+            }
+            (Step::Performance | Step::Efficiency, _) => {
+                return Err("all cores are of one kind".to_owned());
+            }
+            (Step::Pci(address), _) => device(&|device| device.pci == *address)?,
+            (Step::Named(name), _) => device(&|device| device.names.contains(name))?,
+        }))
+    }
+
+    fn devices(&self) -> Result<&'a [Device], String> {
+        self.topology
+            .devices()
+            .ok_or_else(|| "the machine was read without devices".to_owned())
+    }
+
+    /// Picks from each parent. An index may be missing from some parents, as on an asymmetric
+    /// machine, but not from all.
+    fn select(
+        &self,
+        family: Family,
+        which: Which,
+        parents: &[CpuSet],
+    ) -> Result<Vec<CpuSet>, String> {
+        let by_os_id = self.indexes == Indexes::Physical && matches!(family, Family::Level(_));
+        let mut picked = Vec::new();
+        let (mut found, mut most) = (false, 0);
+        for parent in parents {
+            let objects = self.objects(family, parent)?;
+            let count = objects.len() as u32;
+            most = most.max(count);
+            let mut seen = HashSet::new();
+            for (place, (os_id, cpus)) in (0..).zip(objects) {
+                let index = if by_os_id { os_id } else { Some(place) };
+                // Where OS ids repeat, one stands for the first object that has it.
+                let index = index.filter(|&index| seen.insert(index));
+                if which.takes(index, (!by_os_id).then_some(count)) {
+                    picked.push(cpus & parent);
+                }
+            }
+            found |= count > 0 && which.ends().all(|end| seen.contains(&end));
+        }
+        // Devices and nodes can share their CPUs; repeats would multiply at every step.
+        let mut distinct = HashSet::new();
+        picked.retain(|cpus| distinct.insert(cpus.clone()));
+        let noun = family.noun();
+        match most {
+            _ if found => Ok(picked),
+            0 => Err(format!("there is no {noun} there")),
+            _ if by_os_id => Err(format!("no {noun} there has that OS id")),
+            _ => Err(format!("the last there is {noun}:{}", most - 1)),
+        }
+    }
+
+    /// The objects of a family that have CPUs in `parent`, in logical order.
+    fn objects(&self, family: Family, parent: &CpuSet) -> Result<Vec<Object<'a>>, String> {
+        let topology = self.topology;
+        let mut objects: Vec<Object<'a>> = match family {
+            Family::Level(Level::Numa) => self.nodes(),
+            Family::Level(level) => {
+                let mut indexes: Vec<_> = parent
+                    .iter()
+                    .filter_map(|cpu| topology.index_of(level, cpu))
+                    .collect();
+                indexes.sort_unstable();
+                indexes.dedup();
+                let domains = indexes
+                    .into_iter()
+                    .map(|index| &topology.domains(level)[index.0]);
+                return Ok(domains.map(|domain| (domain.os_id, &domain.cpus)).collect());
+            }
+            // A kind keeps its number in a parent that has none of it.
+            Family::Kind => {
+                return Ok(topology
+                    .cpu_kinds()
+                    .iter()
+                    .map(|cpus| (None, cpus))
+                    .collect());
+            }
+            Family::Gpu => {
+                let gpus = self.devices()?.iter();
+                gpus.flat_map(|gpu| gpu.partitions.iter().map(|_| (None, &gpu.cpus)))
+                    .collect()
+            }
+            Family::Nic => {
+                let nics = self
+                    .devices()?
+                    .iter()
+                    .filter(|device| device.kind == DeviceKind::Nic);
+                nics.map(|nic| (None, &nic.cpus)).collect()
+            }
+        };
+        objects.retain(|(_, cpus)| parent == topology.cpus() || !cpus.is_disjoint(parent));
+        Ok(objects)
+    }
+
+    /// Every node in hwloc's order: after those inside it, and last if it has no CPUs.
+    fn nodes(&self) -> Vec<Object<'a>> {
+        let nodes = self.topology.nodes().iter();
+        let mut nodes: Vec<_> = nodes.map(|node| (Some(node.id.0), &node.cpus)).collect();
+        nodes.sort_by_cached_key(|(_, cpus)| {
+            let end = cpus
+                .iter()
+                .filter_map(|cpu| self.topology.position(cpu))
+                .max();
+            (Reverse(end.map(Reverse)), cpus.len())
+        });
+        nodes
+    }
+}
+
+impl Family {
+    fn noun(self) -> String {
+        match self {
+            Self::Level(level) => level.to_string(),
+            Self::Kind => "kind".to_owned(),
+            Self::Gpu => "gpu".to_owned(),
+            Self::Nic => "nic".to_owned(),
+        }
+    }
+}
+
+impl Which {
+    /// Whether this takes the object at `index`, where indexes wrap around after `wrap`.
+    fn takes(self, index: Option<u32>, wrap: Option<u32>) -> bool {
+        match (self, index) {
+            (Self::All, _) => true,
+            (_, None) => false,
+            (Self::Parity(parity), Some(index)) => index % 2 == parity,
+            (Self::Range(first, last), Some(index)) => {
+                (first..=last.unwrap_or(u32::MAX)).contains(&index)
+            }
+            (Self::Count(first, count), Some(index)) if index >= first => index - first < count,
+            (Self::Count(first, count), Some(index)) => {
+                wrap.is_some_and(|wrap| first < wrap && wrap - first + index < count)
+            }
+        }
+    }
+
+    /// The indexes that are named outright, and so must exist.
+    fn ends(self) -> impl Iterator<Item = u32> {
+        let ends = match self {
+            Self::All | Self::Parity(_) => [None, None],
+            Self::Range(first, last) => [Some(first), last],
+            Self::Count(first, _) => [Some(first), None],
+        };
+        ends.into_iter().flatten()
+    }
+}

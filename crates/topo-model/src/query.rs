@@ -1,0 +1,77 @@
+//! Questions about a machine that take more than one look-up.
+
+use crate::{CpuId, CpuSet, Level, LogicalIndex, NodeId, NodeSet, Topology};
+
+impl Topology {
+    /// The first of a level's domains that the kernel gives this number; the other way is
+    /// [`Domain::os_id`](crate::Domain::os_id). Core numbers repeat from package to package, so
+    /// see also [`core_in_package`](Self::core_in_package).
+    pub fn index_of_os_id(&self, level: Level, os_id: u32) -> Option<LogicalIndex> {
+        let mut domains = self.domains(level).iter();
+        domains
+            .position(|domain| domain.os_id == Some(os_id))
+            .map(LogicalIndex)
+    }
+
+    /// The CPUs of a package's core, where cores count from 0 in each package.
+    pub fn core_in_package(&self, package: LogicalIndex, core: usize) -> Option<&CpuSet> {
+        let span = self.spans(Level::Package).get(package.0)?;
+        let index = self.cores_before(span.start).checked_add(core)?;
+        let inside = self.spans(Level::Core).get(index)?.start < span.end;
+        inside.then(|| &self.domains(Level::Core)[index].cpus)
+    }
+
+    /// The inverse of [`core_in_package`](Self::core_in_package).
+    pub fn package_and_core(&self, cpu: CpuId) -> Option<(LogicalIndex, usize)> {
+        let package = self.index_of(Level::Package, cpu)?;
+        let first = self.cores_before(self.spans(Level::Package)[package.0].start);
+        Some((package, self.index_of(Level::Core, cpu)?.0 - first))
+    }
+
+    fn cores_before(&self, position: usize) -> usize {
+        self.spans(Level::Core)
+            .partition_point(|span| span.end <= position)
+    }
+
+    /// The nodes that are local to any of `cpus`.
+    pub fn nodes_local_to(&self, cpus: &CpuSet) -> NodeSet {
+        let local = self
+            .nodes()
+            .iter()
+            .filter(|node| !node.cpus.is_disjoint(cpus));
+        local.map(|node| node.id).collect()
+    }
+
+    /// Every node, from `from` itself to the farthest; none if there is no such node.
+    ///
+    /// Where distances tie or are unknown, nodes that share CPUs with `from` come first, then
+    /// those in its package, then the lower id.
+    pub fn nodes_by_distance(&self, from: NodeId) -> Vec<NodeId> {
+        let Some(origin) = self.node(from) else {
+            return Vec::new();
+        };
+        let package = |cpus: &CpuSet| self.index_of(Level::Package, cpus.first()?);
+        let mut nodes: Vec<_> = self.nodes().iter().collect();
+        nodes.sort_by_cached_key(|node| {
+            (
+                node.id != from,
+                self.distance(from, node.id),
+                node.cpus.is_disjoint(&origin.cpus),
+                package(&node.cpus) != package(&origin.cpus),
+            )
+        });
+        nodes.into_iter().map(|node| node.id).collect()
+    }
+
+    /// Whether an affinity binds a task at all: whether it leaves out a CPU that the task would
+    /// otherwise run on. Isolated CPUs do not count, as no task starts on them.
+    pub fn is_bound(&self, affinity: &CpuSet) -> bool {
+        let ordinary = self.allowed_cpus() - self.isolated_cpus();
+        let unbound = if ordinary.is_empty() {
+            self.allowed_cpus()
+        } else {
+            &ordinary
+        };
+        !unbound.is_subset(affinity)
+    }
+}

@@ -1,0 +1,74 @@
+//! What the readers of machine descriptions have in common.
+
+use std::fmt::Display;
+use std::str::FromStr;
+
+use crate::{Topology, TopologyError, limits};
+
+/// Why a description of a machine could not be read.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum ReadError {
+    /// Part of it is cut short, unreadable, or at odds with the rest.
+    #[error("{place}: {reason}")]
+    Invalid {
+        /// A line, a key, a word or a file.
+        place: String,
+        /// What is wrong there.
+        reason: String,
+    },
+    /// It is past one of the [`limits`].
+    #[error("{place}: past the limit of {limit} {unit}")]
+    TooLarge {
+        /// A line, a key, a word or a file.
+        place: String,
+        /// The limit.
+        limit: usize,
+        /// What the limit counts.
+        unit: &'static str,
+    },
+    /// Its parts do not make a machine.
+    #[error(transparent)]
+    Machine(#[from] TopologyError),
+}
+
+impl ReadError {
+    pub(crate) fn invalid(place: impl Display, reason: impl Display) -> Self {
+        Self::Invalid {
+            place: place.to_string(),
+            reason: reason.to_string(),
+        }
+    }
+
+    pub(crate) fn too_large(place: impl Display, limit: usize, unit: &'static str) -> Self {
+        Self::TooLarge {
+            place: place.to_string(),
+            limit,
+            unit,
+        }
+    }
+}
+
+/// The text of a description without its byte-order mark, if it is not too long.
+pub(crate) fn content(text: &str) -> Result<&str, ReadError> {
+    if text.len() > limits::DESCRIPTION_BYTES {
+        return Err(ReadError::too_large(
+            "the description",
+            limits::DESCRIPTION_BYTES,
+            "bytes",
+        ));
+    }
+    Ok(text.trim_start_matches('\u{feff}'))
+}
+
+/// Reads our JSON or a synthetic description, whichever the text is.
+impl FromStr for Topology {
+    type Err = ReadError;
+
+    fn from_str(text: &str) -> Result<Self, ReadError> {
+        match content(text)?.trim_start().as_bytes().first() {
+            Some(b'{') => Self::from_json(text),
+            _ => Self::from_synthetic(text),
+        }
+    }
+}

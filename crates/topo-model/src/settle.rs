@@ -1,0 +1,151 @@
+//! Brings the parts of a description into agreement with each other.
+
+use std::collections::BTreeMap;
+
+use crate::nesting::Nesting;
+use crate::{
+    CpuSet, Description, Domain, Id, Level, MemoryKind, Node, NodeId, NodeSet, TopologyError,
+};
+
+/// Where domains straddle each other, the level that comes first here is believed.
+const MOST_TRUSTED_FIRST: [Level; 9] = [
+    Level::Core,
+    Level::Numa,
+    Level::Package,
+    Level::L1,
+    Level::L2,
+    Level::L3,
+    Level::Die,
+    Level::Cluster,
+    Level::Board,
+];
+
+pub(crate) fn within_limit<I: Id>(id: I) -> Result<(), TopologyError> {
+    if id.get() < I::LIMIT {
+        return Ok(());
+    }
+    Err(TopologyError::TooLarge {
+        noun: I::NOUN,
+        id: id.get(),
+        limit: I::LIMIT,
+    })
+}
+
+pub(crate) fn nodes(facts: &mut Description) -> Result<(), TopologyError> {
+    if facts.nodes.is_empty() {
+        facts.nodes.push(Node::new(NodeId(0), facts.cpus.clone()));
+    }
+    facts.nodes.sort_by_key(|node| node.id);
+    if let Some(pair) = facts.nodes.windows(2).find(|pair| pair[0].id == pair[1].id) {
+        return Err(TopologyError::DuplicateNode(pair[0].id));
+    }
+    for node in &mut facts.nodes {
+        within_limit(node.id)?;
+        node.home_cpus &= &facts.cpus;
+        node.cpus &= &facts.cpus;
+        node.cpus |= &node.home_cpus;
+        node.huge_pages.sort_by_key(|pool| pool.page_bytes);
+    }
+    if facts.nodes.iter().all(|node| node.home_cpus.is_empty()) {
+        infer_homes(&mut facts.nodes);
+    }
+    let count = facts.nodes.len();
+    let misshapen =
+        |rows: &mut Vec<Vec<u32>>| rows.len() != count || rows.iter().any(|row| row.len() != count);
+    if facts.distances.take_if(misshapen).is_some() {
+        facts
+            .dropped
+            .push(format!("the distances, which are not {count} by {count}"));
+    }
+    // One node is at no distance from anything.
+    facts.distances.take_if(|_| count == 1);
+    Ok(())
+}
+
+/// Of the nodes local to a CPU, its home is ordinary memory, then the narrowest, then the lowest.
+fn infer_homes(nodes: &mut [Node]) {
+    let mut candidates: Vec<&mut Node> = nodes.iter_mut().collect();
+    candidates.sort_by_key(|node| (node.kind.unwrap_or(MemoryKind::Dram), node.cpus.len()));
+    let mut housed = CpuSet::new();
+    for node in candidates {
+        if node.cpus.is_disjoint(&housed) {
+            node.home_cpus = node.cpus.clone();
+            housed |= &node.cpus;
+        }
+    }
+}
+
+/// Takes the domains out of `facts`, and keeps those that agree with more trusted ones.
+pub(crate) fn domains(facts: &mut Description) -> (BTreeMap<Level, Vec<Domain>>, Nesting) {
+    let mut given = std::mem::take(&mut facts.domains);
+    let homes = facts.nodes.iter().map(|node| Domain {
+        os_id: Some(node.id.0),
+        ..Domain::new(node.home_cpus.clone())
+    });
+    given.insert(Level::Numa, homes.collect());
+
+    let mut nesting = Nesting::new(&facts.cpus);
+    let mut kept = BTreeMap::new();
+    for level in MOST_TRUSTED_FIRST {
+        let mut domains = given.remove(&level).unwrap_or_default();
+        let mut covered = CpuSet::new();
+        domains.retain_mut(|Domain { cpus, .. }| {
+            *cpus &= &facts.cpus;
+            if cpus.is_empty() {
+                return false;
+            }
+            let sound = cpus.is_disjoint(&covered) && nesting.insert(cpus);
+            if sound {
+                covered |= cpus;
+            } else {
+                facts.dropped.push(format!(
+                    "{level} with CPUs {cpus}, which overlaps another domain"
+                ));
+            }
+            sound
+        });
+        kept.insert(level, domains);
+    }
+
+    let housed: NodeSet = kept[&Level::Numa]
+        .iter()
+        .filter_map(|domain| domain.os_id)
+        .map(NodeId)
+        .collect();
+    for node in &mut facts.nodes {
+        if !housed.contains(node.id) {
+            node.home_cpus = CpuSet::new();
+        }
+        // Attached memory groups its CPUs too, where that agrees with everything else.
+        nesting.insert(&node.cpus);
+    }
+    (kept, nesting)
+}
+
+/// Leaves each CPU in the slowest kind that names it, and a uniform machine with one kind.
+pub(crate) fn kinds(facts: &mut Description) {
+    let mut unclaimed = facts.cpus.clone();
+    facts.cpu_kinds.retain_mut(|kind| {
+        *kind &= &unclaimed;
+        unclaimed -= kind;
+        !kind.is_empty()
+    });
+    if facts.cpu_kinds.len() < 2 {
+        facts.cpu_kinds = vec![facts.cpus.clone()];
+    }
+}
+
+pub(crate) fn devices(facts: &mut Description) -> Result<(), TopologyError> {
+    let devices = facts.devices.as_deref_mut().unwrap_or_default();
+    devices.sort_by_key(|device| device.pci);
+    if let Some(pair) = devices.windows(2).find(|pair| pair[0].pci == pair[1].pci) {
+        return Err(TopologyError::DuplicateDevice(pair[0].pci));
+    }
+    for device in devices {
+        device.cpus &= &facts.cpus;
+        if device.cpus.is_empty() {
+            device.cpus = facts.cpus.clone();
+        }
+    }
+    Ok(())
+}
