@@ -1,7 +1,42 @@
 //! The pure planner: from a topology and a job to a plan.
+//!
+//! [`plan()`] reads no file, clock or environment, so a scheduler, the node and a CI job all reach
+//! the same [`Plan`]. [`check()`] judges a plan and shares no logic with the planner.
+//!
+//! ```
+//! use pinfold_placement::{JobSpec, check, plan};
+//! use pinfold_topo_model::Topology;
+//!
+//! let machine = Topology::from_synthetic("pack:2 numa:1 core:8 pu:1")?;
+//! let job = JobSpec::tasks(3);
+//! let plan = plan(&machine, &job)?;
+//!
+//! let shares: Vec<String> = plan.tasks.iter().flat_map(|task| &task.cpus).map(|cpus| cpus.to_string()).collect();
+//! assert_eq!(shares, ["0-3", "4-7", "8-15"]);
+//! check(&machine, &job, &plan)?;
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
 
 #![forbid(unsafe_code)]
 
+mod bytes;
+mod check;
+mod host;
+mod job;
+mod note;
+mod plan;
+mod refusal;
+mod stored;
+mod suggest;
 mod task;
+mod text;
 
-pub use task::{AssignedDevice, Memory, MemoryPolicy, Task};
+pub use bytes::ByteSize;
+pub use check::{Fault, Faults, check};
+pub use job::{Binding, Distribution, JobError, JobSpec, MemoryRequest, NodeChoice, Order};
+pub use note::Note;
+pub use plan::{Plan, plan};
+pub use refusal::{Obstacle, Reason, Refusal, Suggestion, Unit};
+pub use stored::FileError;
+pub use task::{AssignedDevice, Charge, Memory, MemoryPolicy, Task};
+pub use text::ParseValueError;

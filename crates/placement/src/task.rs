@@ -2,8 +2,10 @@
 
 use std::fmt;
 
-use pinfold_topo_model::{CpuSet, DeviceKind, NodeSet, PciAddress};
+use pinfold_topo_model::{CpuSet, DeviceKind, NodeId, NodeSet, PciAddress};
 use serde::{Deserialize, Serialize};
+
+use crate::ByteSize;
 
 /// One rank of a plan, and everything that it gets.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -20,6 +22,9 @@ pub struct Task {
     /// Where its pages go.
     #[serde(default)]
     pub memory: Memory,
+    /// Where the memory that the job asked for is counted.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub charges: Vec<Charge>,
     /// Its devices.
     #[serde(default)]
     pub devices: Vec<AssignedDevice>,
@@ -96,6 +101,18 @@ impl fmt::Display for Memory {
             write!(f, "{}", self.policy)
         }
     }
+}
+
+/// Memory that is counted against one node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Charge {
+    /// The node.
+    pub node: NodeId,
+    /// How much.
+    pub bytes: u64,
+    /// The size of the pages, if they are huge.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub page_size: Option<ByteSize>,
 }
 
 /// A device, or one partition of it, that a task gets.

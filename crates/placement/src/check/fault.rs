@@ -1,0 +1,98 @@
+//! The ways in which a plan can be wrong.
+
+use std::fmt;
+
+use pinfold_topo_model::{CpuSet, Level, LocationError, NodeId, NodeSet};
+
+use crate::{ByteSize, JobError, MemoryPolicy, NodeChoice, Unit};
+
+/// Everything that [`check()`](crate::check()) found; never empty. Prints one fault a line.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub struct Faults(pub Vec<Fault>);
+
+impl fmt::Display for Faults {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let lines: Vec<String> = self.0.iter().map(Fault::to_string).collect();
+        f.write_str(&lines.join("\n"))
+    }
+}
+
+/// One thing that is wrong with a plan. `rank` is the task at fault, and `cpus` or `nodes` are
+/// those that it should not have.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "each message says what its fields are")]
+pub enum Fault {
+    /// The job means nothing.
+    #[error("the job is invalid: {0}")]
+    InvalidJob(JobError),
+    /// The job names something that the machine lacks.
+    #[error("the job does not suit this machine: {0}")]
+    NoSuchLocation(LocationError),
+    /// Tasks are missing or surplus.
+    #[error("the job has {asked} tasks and the plan {planned}")]
+    TaskCount { asked: usize, planned: usize },
+    /// Ranks or local ranks do not count up from 0.
+    #[error("task {place} of the plan has rank {rank} and local rank {local_rank}")]
+    Misnumbered { place: u32, rank: u32, local_rank: u32 },
+    /// A task is on a host that is not there.
+    #[error("rank {rank} is on host {host}, which is not there")]
+    NoSuchHost { rank: u32, host: u32 },
+    /// A task is unbound although the job did not ask for that.
+    #[error("rank {rank} is not bound")]
+    Unbound { rank: u32 },
+    /// A task has an empty set.
+    #[error("rank {rank} has no CPU")]
+    NoCpus { rank: u32 },
+    /// A task has CPUs that are offline or absent.
+    #[error("rank {rank} has CPUs {cpus}, which are not online")]
+    Offline { rank: u32, cpus: CpuSet },
+    /// A task has CPUs that the cgroup does not permit.
+    #[error("rank {rank} has CPUs {cpus}, which are outside the cgroup")]
+    OutsideCgroup { rank: u32, cpus: CpuSet },
+    /// A task has CPUs outside `within` or, without it, the inherited affinity.
+    #[error("rank {rank} has CPUs {cpus}, which are outside --within or the inherited affinity")]
+    OutsideAffinity { rank: u32, cpus: CpuSet },
+    /// A task has reserved CPUs.
+    #[error("rank {rank} has CPUs {cpus}, which are reserved")]
+    Reserved { rank: u32, cpus: CpuSet },
+    /// Two tasks share CPUs, or cores that should be whole, unasked.
+    #[error("ranks {other} and {rank} share CPUs {cpus}")]
+    Overlap { rank: u32, other: u32, cpus: CpuSet },
+    /// A task is not the size that the job asks for.
+    #[error("rank {rank} has {} instead of {asked}", unit.count((*planned).into()))]
+    WrongSize { rank: u32, unit: Unit, asked: u32, planned: u32 },
+    /// A task has part of a core where it should have the whole.
+    #[error("rank {rank} has only part of the core with CPUs {core}")]
+    PartialCore { rank: u32, core: CpuSet },
+    /// The job uses more threads of a core than `smt` permits.
+    #[error("the job uses CPUs {cpus} of one core, which is past --smt {limit}")]
+    PastSmt { cpus: CpuSet, limit: u32 },
+    /// A task is bound more narrowly than the job's binding level.
+    #[error("rank {rank} lacks CPUs {missing} of a {level} that it is bound to")]
+    NotWidened { rank: u32, level: Level, missing: CpuSet },
+    /// A task does not have the CPUs of its entry in `cpu_list`.
+    #[error("rank {rank} has CPUs {planned}, and --cpu-list gives it {asked}")]
+    NotAsListed { rank: u32, asked: CpuSet, planned: CpuSet },
+    /// A task has another memory policy than the job.
+    #[error("rank {rank} has the memory policy {planned} instead of {asked}")]
+    WrongPolicy { rank: u32, asked: MemoryPolicy, planned: MemoryPolicy },
+    /// A policy that takes nodes has none.
+    #[error("rank {rank} has a memory policy without nodes")]
+    NoNodes { rank: u32 },
+    /// A task has nodes that are absent, not allowed or without memory.
+    #[error("rank {rank} has nodes {nodes}, which are absent, not allowed or without memory")]
+    UnusableNodes { rank: u32, nodes: NodeSet },
+    /// A task has other nodes than the job names for it.
+    #[error("rank {rank} has nodes {planned}, and the job asks for {asked} nodes")]
+    WrongNodes { rank: u32, asked: NodeChoice, planned: NodeSet },
+    /// The memory counted against a task's nodes is not what the job asks for.
+    #[error("rank {rank} has {planned} counted against its nodes instead of {asked}")]
+    WrongCharge { rank: u32, asked: ByteSize, planned: ByteSize },
+    /// More memory is counted against a node than it has.
+    #[error("{charged:#} is counted against node {node}, which has {capacity:#}")]
+    NodeOverfull { node: NodeId, charged: ByteSize, capacity: ByteSize },
+    /// The tasks of a host need more memory than the cgroup permits.
+    #[error("the tasks need {charged:#}, and the cgroup permits {limit:#}")]
+    PastMemoryLimit { charged: ByteSize, limit: ByteSize },
+}

@@ -1,0 +1,108 @@
+//! Chooses the nodes of each task's memory policy.
+
+use std::cell::OnceCell;
+
+use pinfold_topo_model::{CpuId, CpuSet, Level, MemoryKind, Node, NodeId, NodeSet, Topology};
+
+use super::Context;
+use crate::note::Notes;
+use crate::{Memory, MemoryPolicy, NodeChoice, Note, Reason, Task};
+
+/// Whether a policy can name the node.
+fn is_usable(topology: &Topology, node: &Node) -> bool {
+    node.has_memory() && topology.allowed_nodes().contains(node.id)
+}
+
+/// The usable nodes of a kind or, without one, all but those of GPUs, which are never used unasked.
+pub(super) fn usable_nodes(topology: &Topology, kind: Option<MemoryKind>) -> impl Iterator<Item = &Node> {
+    topology.nodes().iter().filter(move |node| {
+        let its_kind = node.kind.unwrap_or(MemoryKind::Dram);
+        is_usable(topology, node) && kind.map_or(its_kind != MemoryKind::Gpu, |kind| kind == its_kind)
+    })
+}
+
+/// The nearest usable memory of each CPU, worked out when it is first asked for.
+pub(super) struct Nearest<'a> {
+    topology: &'a Topology,
+    kind: Option<MemoryKind>,
+    /// By the logical index of the CPU's home, and last for CPUs without one.
+    by_home: Vec<OnceCell<NodeSet>>,
+}
+
+impl<'a> Nearest<'a> {
+    pub(super) fn new(topology: &'a Topology, kind: Option<MemoryKind>) -> Self {
+        Self { topology, kind, by_home: vec![OnceCell::new(); topology.domains(Level::Numa).len() + 1] }
+    }
+
+    pub(super) fn to_cpu(&self, cpu: CpuId) -> &NodeSet {
+        let home = self.topology.index_of(Level::Numa, cpu).map_or(self.by_home.len() - 1, |index| index.0);
+        self.by_home[home].get_or_init(|| self.search(cpu))
+    }
+
+    pub(super) fn to_cpus(&self, cpus: &CpuSet) -> NodeSet {
+        let Some(first) = cpus.first() else { return NodeSet::new() };
+        let mut nodes = self.to_cpu(first).clone();
+        if !self.topology.domain_of(Level::Numa, first).is_some_and(|home| cpus.is_subset(&home.cpus)) {
+            cpus.iter().for_each(|cpu| nodes |= self.to_cpu(cpu));
+        }
+        nodes
+    }
+
+    fn search(&self, cpu: CpuId) -> NodeSet {
+        let topology = self.topology;
+        let home = topology.domain_of(Level::Numa, cpu).and_then(|home| home.os_id).map(NodeId);
+        let candidates = || usable_nodes(topology, self.kind);
+        if let Some(home) = home.filter(|&home| candidates().any(|node| node.id == home)) {
+            return home.into();
+        }
+        let remoteness = |node: &Node| {
+            let distance = home.and_then(|home| topology.distance(home, node.id));
+            (home.is_some() && !node.cpus.contains(cpu), distance, node.kind.unwrap_or(MemoryKind::Dram))
+        };
+        let least = candidates().map(remoteness).min();
+        candidates().filter(|node| Some(remoteness(node)) == least).map(|node| node.id).collect()
+    }
+}
+
+/// Sets the memory policy of tasks that have their CPUs.
+pub(super) fn set_policies(context: Context, tasks: &mut [Task], notes: &mut Notes) -> Result<(), Reason> {
+    let Context { topology, job, .. } = context;
+    let policy = job.policy();
+    let own = Nearest::new(topology, None);
+    let choice = job.mem_policy.as_ref().map_or(&NodeChoice::Own, |request| &request.nodes);
+    let of_kind = match *choice {
+        NodeChoice::Kind(kind) => Some(Nearest::new(topology, Some(kind))),
+        _ => None,
+    };
+    let usable = || -> NodeSet { topology.nodes().iter().filter(|node| is_usable(topology, node)).map(|node| node.id).collect() };
+    let mut list = job.node_list.iter().cycle();
+
+    for task in tasks {
+        let Some(cpus) = &task.cpus else { continue };
+        let listed = list.next().or(match choice {
+            NodeChoice::Listed(nodes) => Some(nodes),
+            _ => None,
+        });
+        let nodes = match (listed, choice) {
+            (Some(listed), _) => listed & &usable(),
+            (None, NodeChoice::All) => usable_nodes(topology, None).map(|node| node.id).collect(),
+            (None, _) => of_kind.as_ref().unwrap_or(&own).to_cpus(cpus),
+        };
+        let lost = listed.filter(|&listed| *listed != nodes);
+        let emptied = nodes.is_empty() && policy.takes_nodes();
+        if (lost.is_some() || emptied) && !job.best_effort {
+            let asked = listed.map_or_else(|| choice.clone(), |nodes| NodeChoice::Listed(nodes.clone()));
+            return Err(Reason::UnusableNodes { asked, usable: usable() });
+        }
+        if let Some(listed) = lost {
+            notes.add(Note::DroppedNodes { nodes: listed - &nodes });
+        }
+        task.memory = if emptied {
+            notes.add(Note::DroppedPolicy { policy });
+            Memory { policy: MemoryPolicy::FirstTouch, nodes: own.to_cpus(cpus) }
+        } else {
+            Memory { policy, nodes }
+        };
+    }
+    Ok(())
+}

@@ -1,0 +1,162 @@
+//! Chooses the CPUs of a job that has a size.
+
+use std::cmp::Reverse;
+
+use pinfold_topo_model::CpuSet;
+
+use super::cover::{self, Cost, Cover, Offer};
+use super::memory::Stock;
+use super::pool::Pool;
+use super::regions::{Regions, TIERS};
+use super::{Context, deal};
+use crate::{Distribution, Unit};
+
+/// Gives up to `count` tasks exactly their size each; fewer only if the pool runs out.
+pub(super) fn select<'a>(context: Context<'a>, pool: Pool<'a>, count: usize, stock: &mut Stock) -> Vec<CpuSet> {
+    let each = context.job.size().map_or(1, |(each, _)| each as usize);
+    if let Distribution::Levels(orders) = &context.job.distribute {
+        return deal::deal_cpus(context.topology, orders, pool, std::iter::repeat_n(each, count));
+    }
+
+    let rounds_up = context.job.whole_cores && pool.unit == Unit::Cpu;
+    let footprint = if rounds_up { each.next_multiple_of(pool.widest_core()) } else { each };
+    let regions = Regions::new(context.topology, &pool);
+    let mut selection = Selection { context, pool, regions, stock, each, footprint, shares: Vec::with_capacity(count) };
+    match context.job.distribute {
+        Distribution::Spread => selection.spread(Regions::ROOT, count),
+        _ => selection.pack(count),
+    }
+    // Regions that were counted on may have fallen short, where cores differ or memory ran out.
+    while selection.shares.len() < count && selection.place_one(Regions::ROOT) {}
+
+    let mut shares = selection.shares;
+    if count > 1 {
+        shares.sort_by_cached_key(|share| share.iter().map(|cpu| context.topology.position(cpu)).min());
+    }
+    shares
+}
+
+struct Selection<'a, 'b, 'c> {
+    context: Context<'a>,
+    pool: Pool<'a>,
+    regions: Regions,
+    stock: &'b mut Stock<'c>,
+    /// The units that a task gets.
+    each: usize,
+    /// The units that a task uses up, with the idle threads of its whole cores.
+    footprint: usize,
+    shares: Vec<CpuSet>,
+}
+
+impl Selection<'_, '_, '_> {
+    /// Keeps each task inside one domain of as many tiers as it can, going on to the next tier
+    /// only if the job then spans no more domains of the earlier ones.
+    fn pack(&mut self, count: usize) {
+        let mut best = Cover { cost: Cost::default(), parts: vec![(Regions::ROOT, count)] };
+        for tier in (0..TIERS.len()).filter(|_| count > 1) {
+            let offer = |region: usize| {
+                let settled = self.regions.0[region].inside[..=tier].iter().all(|&inside| inside);
+                Offer { cost: self.cost(region, tier), holds: settled.then(|| self.slots(region)) }
+            };
+            match cover::cheapest(&self.regions, Regions::ROOT, count, offer) {
+                Some(finer) if finer.cost.domains[..tier] <= best.cost.domains[..tier] => best = finer,
+                _ => break,
+            }
+        }
+        for (region, tasks) in best.parts {
+            self.fill(region, tasks);
+        }
+    }
+
+    /// Places tasks in a region one by one, each in the fewest domains that are left.
+    fn fill(&mut self, region: usize, tasks: usize) {
+        for _ in 0..tasks {
+            if !self.place_one(region) {
+                break;
+            }
+        }
+    }
+
+    /// Gives each child of a region as many tasks as the others, while it has room for them.
+    fn spread(&mut self, region: usize, tasks: usize) {
+        let goal = self.shares.len() + tasks;
+        let mut children: Vec<_> = self.regions.children(region).map(|child| (child, self.slots(child))).collect();
+        // From the least room to the most, so that what does not divide goes where there is room.
+        children.sort_by_key(|&(child, slots)| (slots, self.regions.0[child].free, Reverse(child)));
+        for (index, &(child, slots)) in children.iter().enumerate() {
+            let quota = slots.min((goal - self.shares.len()) / (children.len() - index));
+            if quota > 0 {
+                self.spread(child, quota);
+            }
+        }
+        self.fill(region, goal - self.shares.len());
+    }
+
+    fn place_one(&mut self, root: usize) -> bool {
+        let Some(cover) = self.cover_with_memory(root).or_else(|| self.cover_one(root, |_| true)) else {
+            return false;
+        };
+        let mut share = CpuSet::new();
+        for (cell, units) in cover.parts {
+            self.pool.take(self.regions.0[cell].cores.clone(), units, &mut share);
+            self.regions.recount(cell, &self.pool);
+        }
+        self.stock.set_aside_for(&share);
+        self.shares.push(share);
+        true
+    }
+
+    /// A cover by cells whose nodes have the memory for the part of the task that they could hold.
+    fn cover_with_memory(&self, root: usize) -> Option<Cover> {
+        self.stock.matters().then_some(())?;
+        let room = |cell: usize| self.stock.room_beside(self.pool.landmark(self.regions.0[cell].cores.start));
+        let part = |cell: usize| self.node_units(cell).min(self.each) as f64 / self.each as f64;
+        let roomy = self.cover_one(root, |cell| room(cell) >= 1.0);
+        let partly = self.cover_one(root, |cell| room(cell) >= part(cell));
+        roomy.into_iter().chain(partly).min_by_key(|cover| cover.cost.domains)
+    }
+
+    /// The free units of the node around a cell.
+    fn node_units(&self, cell: usize) -> usize {
+        let around = self.regions.0[..=cell].iter().find(|region| region.end > cell && region.inside[NODE]);
+        around.map_or(0, |region| region.free)
+    }
+
+    fn cover_one(&self, root: usize, eligible: impl Fn(usize) -> bool) -> Option<Cover> {
+        cover::cheapest(&self.regions, root, self.each, |region| {
+            let units = || if eligible(region) { self.regions.0[region].free } else { 0 };
+            Offer { cost: self.cost(region, TIERS.len() - 1), holds: self.regions.is_cell(region).then(units) }
+        })
+    }
+
+    /// How many tasks a region has the CPUs and the memory for.
+    fn slots(&self, index: usize) -> usize {
+        let region = &self.regions.0[index];
+        let by_cpus = region.free / self.footprint;
+        if !self.stock.matters() {
+            return by_cpus;
+        }
+        if region.inside[NODE] {
+            return by_cpus.min(self.stock.room_beside(self.pool.landmark(region.cores.start)) as usize);
+        }
+        let children = || self.regions.children(index);
+        if children().all(|child| self.regions.0[child].free < self.footprint) {
+            return by_cpus;
+        }
+        children().map(|child| self.slots(child)).sum()
+    }
+
+    /// The cost of opening a region, counting the tiers up to `last`. Of equals the fullest is
+    /// best, which keeps whole domains free for large jobs.
+    fn cost(&self, index: usize, last: usize) -> Cost {
+        let region = &self.regions.0[index];
+        let _ = self.context;
+        Cost {
+            domains: std::array::from_fn(|tier| u32::from(tier <= last && region.opens[tier])),
+            harm: region.free as u64,
+        }
+    }
+}
+
+/// The place of NUMA nodes in [`TIERS`].
+const NODE: usize = 1;

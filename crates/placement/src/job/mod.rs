@@ -1,0 +1,144 @@
+//! What a job asks for.
+
+mod options;
+mod validate;
+
+use pinfold_topo_model::{Location, NodeSet};
+use serde::{Deserialize, Serialize};
+
+pub use self::options::{Binding, Distribution, MemoryRequest, NodeChoice, Order};
+pub use self::validate::JobError;
+use crate::stored::{self, FileError, Version, is_default};
+use crate::{ByteSize, MemoryPolicy, Unit};
+
+/// A job: how many tasks, and what each needs.
+///
+/// Each field is the flag and the job-file key of the same name. The commonest have a method that
+/// sets them:
+///
+/// ```
+/// use pinfold_placement::{Distribution, JobSpec, MemoryPolicy};
+///
+/// let mut job = JobSpec::tasks(4).cores(2).mem_policy(MemoryPolicy::Bind);
+/// job.distribute = Distribution::Spread;
+///
+/// let file = "tasks = 4\ncores = 2\nmem_policy = 'bind'\ndistribute = 'spread'";
+/// assert_eq!(job, JobSpec::parse(file)?);
+/// # Ok::<(), pinfold_placement::FileError>(())
+/// ```
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct JobSpec {
+    version: Version,
+    /// Ranks in all. Without it, one for each entry of `cpu_list`, or else one.
+    #[serde(skip_serializing_if = "is_default")]
+    pub tasks: Option<u32>,
+    /// Whole cores per task. A job with neither `cores` nor `cpus` shares out the machine.
+    #[serde(skip_serializing_if = "is_default")]
+    pub cores: Option<u32>,
+    /// Hardware threads per task.
+    #[serde(skip_serializing_if = "is_default")]
+    pub cpus: Option<u32>,
+    /// No task shares a core with anything else; threads that `cpus` leaves over stay idle.
+    #[serde(alias = "whole-cores", skip_serializing_if = "is_default")]
+    pub whole_cores: bool,
+    /// Use at most this many threads of a core.
+    #[serde(skip_serializing_if = "is_default")]
+    pub smt: Option<u32>,
+    /// The order in which tasks get CPUs.
+    #[serde(skip_serializing_if = "is_default")]
+    pub distribute: Distribution,
+    /// Widen each task's CPUs to this level.
+    #[serde(skip_serializing_if = "is_default")]
+    pub bind: Option<Binding>,
+    /// Use only these CPUs, in place of the inherited affinity.
+    #[serde(skip_serializing_if = "is_default")]
+    pub within: Option<Location>,
+    /// Never use these CPUs.
+    #[serde(skip_serializing_if = "is_default")]
+    pub reserve: Option<Location>,
+    /// Each task's CPUs by local rank, starting over when the list runs out.
+    #[serde(alias = "cpu-list", skip_serializing_if = "is_default")]
+    pub cpu_list: Vec<Location>,
+    /// Memory per task, counted against its nodes.
+    #[serde(skip_serializing_if = "is_default")]
+    pub memory: Option<ByteSize>,
+    /// Memory in huge pages per task, counted against the pools of its nodes.
+    #[serde(alias = "huge-memory", skip_serializing_if = "is_default")]
+    pub huge_memory: Option<ByteSize>,
+    /// The size of those pages; 2 MiB without it.
+    #[serde(alias = "huge-page-size", skip_serializing_if = "is_default")]
+    pub huge_page_size: Option<ByteSize>,
+    /// The memory policy and its nodes; first-touch without it.
+    #[serde(alias = "mem-policy", skip_serializing_if = "is_default")]
+    pub mem_policy: Option<MemoryRequest>,
+    /// The policy's nodes by local rank, starting over when the list runs out.
+    #[serde(alias = "node-list", skip_serializing_if = "is_default")]
+    pub node_list: Vec<NodeSet>,
+    /// Let tasks share CPUs when there are too few.
+    #[serde(skip_serializing_if = "is_default")]
+    pub oversubscribe: bool,
+    /// Go on without what cannot be had, and say what was dropped.
+    #[serde(alias = "best-effort", skip_serializing_if = "is_default")]
+    pub best_effort: bool,
+}
+
+impl JobSpec {
+    /// A job of `count` tasks that share out the machine.
+    pub fn tasks(count: u32) -> Self {
+        Self { tasks: Some(count), ..Self::default() }
+    }
+
+    /// Gives each task `count` whole cores.
+    #[must_use]
+    pub fn cores(self, count: u32) -> Self {
+        Self { cores: Some(count), cpus: None, ..self }
+    }
+
+    /// Gives each task `count` hardware threads.
+    #[must_use]
+    pub fn cpus(self, count: u32) -> Self {
+        Self { cpus: Some(count), cores: None, ..self }
+    }
+
+    /// Counts `size` against the nodes of each task.
+    #[must_use]
+    pub fn memory(self, size: ByteSize) -> Self {
+        Self { memory: Some(size), ..self }
+    }
+
+    /// Sets the memory policy; a bare [`MemoryPolicy`] applies to each task's own nodes.
+    #[must_use]
+    pub fn mem_policy(self, request: impl Into<MemoryRequest>) -> Self {
+        Self { mem_policy: Some(request.into()), ..self }
+    }
+
+    /// Reads a job file: JSON if it starts with a brace, which TOML never does, or else TOML.
+    ///
+    /// # Errors
+    /// On bad syntax, an unknown key, a bad value or a newer format version.
+    pub fn parse(text: &str) -> Result<Self, FileError> {
+        if text.trim_start_matches('\u{feff}').trim_start().starts_with('{') {
+            stored::from_json(text)
+        } else {
+            Ok(toml::from_str(text)?)
+        }
+    }
+
+    /// What each task gets, if the job has a size.
+    pub fn size(&self) -> Option<(u32, Unit)> {
+        self.cores.map(|count| (count, Unit::Core)).or(self.cpus.map(|count| (count, Unit::Cpu)))
+    }
+
+    pub(crate) fn policy(&self) -> MemoryPolicy {
+        self.mem_policy.as_ref().map(|request| request.policy).unwrap_or_default()
+    }
+
+    /// Each kind of memory that a task needs: the size of its pages if they are huge, and the bytes.
+    pub(crate) fn demands(&self) -> impl Iterator<Item = (Option<ByteSize>, u64)> + use<> {
+        let page = self.huge_page_size.unwrap_or(ByteSize::mib(2));
+        let huge = self.huge_memory.map(|size| (Some(page), size.0.checked_next_multiple_of(page.0).unwrap_or(u64::MAX)));
+        self.memory.map(|size| (None, size.0)).into_iter().chain(huge)
+    }
+}

@@ -1,0 +1,78 @@
+//! Where a plan departs from what its job asked for.
+
+use std::fmt;
+
+use pinfold_topo_model::{CpuSet, Level, NodeSet};
+use serde::{Deserialize, Serialize};
+
+use crate::{ByteSize, MemoryPolicy};
+
+/// Something that a job named and its plan goes without. Tasks go by their rank on their host.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "note", rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Note {
+    /// `within` names CPUs that the cgroup does not permit.
+    OutsideCgroup {
+        /// Those CPUs.
+        cpus: CpuSet,
+    },
+    /// Under best effort: `cpu_list` names CPUs that the job cannot use.
+    DroppedCpus {
+        /// Those CPUs.
+        cpus: CpuSet,
+    },
+    /// Under best effort: the machine lacks a level that the job names.
+    DroppedLevel {
+        /// That level.
+        level: Level,
+    },
+    /// Under best effort: the memory policy names nodes that cannot be used.
+    DroppedNodes {
+        /// Those nodes.
+        nodes: NodeSet,
+    },
+    /// Under best effort: no node is left for the memory policy, so first-touch applies.
+    DroppedPolicy {
+        /// The policy that was asked for.
+        policy: MemoryPolicy,
+    },
+    /// Under best effort: a task's own nodes are too small, and its memory takes others too.
+    Spilled {
+        /// The task.
+        local_rank: u32,
+        /// How much lies elsewhere.
+        bytes: ByteSize,
+        /// Where.
+        nodes: NodeSet,
+    },
+}
+
+impl fmt::Display for Note {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::OutsideCgroup { cpus } => write!(f, "CPUs {cpus} of --within are outside the cgroup and not used"),
+            Self::DroppedCpus { cpus } => write!(f, "dropped CPUs {cpus} of --cpu-list, which the job cannot use"),
+            Self::DroppedLevel { level } => write!(f, "dropped the {level} level, which the machine lacks"),
+            Self::DroppedNodes { nodes } => {
+                write!(f, "dropped nodes {nodes} of the memory policy: they are absent, not allowed or without memory")
+            }
+            Self::DroppedPolicy { policy } => write!(f, "dropped the memory policy {policy}: it has no usable node"),
+            Self::Spilled { local_rank, bytes, nodes } => {
+                write!(f, "{bytes:#} of task {local_rank}'s memory spills to node {nodes}")
+            }
+        }
+    }
+}
+
+/// The notes of one plan, each made once however many tasks it concerns.
+#[derive(Default)]
+pub(crate) struct Notes(pub(crate) Vec<Note>);
+
+impl Notes {
+    pub(crate) fn add(&mut self, note: Note) {
+        if !self.0.contains(&note) {
+            self.0.push(note);
+        }
+    }
+}

@@ -1,0 +1,187 @@
+//! Why a job cannot be placed, and what could be.
+
+use std::fmt;
+
+use pinfold_topo_model::{CpuSet, Level, LocationError, NodeSet};
+
+use crate::{ByteSize, JobError, JobSpec, NodeChoice};
+
+/// A job that cannot be placed.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub struct Refusal {
+    /// What was needed, and what there is.
+    pub reason: Box<Reason>,
+    /// The nearest requests that do fit, each of which has been planned.
+    pub suggestions: Vec<Suggestion>,
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.reason.fmt(f)?;
+        for (index, suggestion) in self.suggestions.iter().enumerate() {
+            let lead = if index == 0 { "; it would fit with" } else { ", or with" };
+            write!(f, "{lead} {}", suggestion.flags)?;
+        }
+        Ok(())
+    }
+}
+
+/// A request that fits, close to one that did not.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Suggestion {
+    /// The change as flags, such as `--cores 6`.
+    pub flags: String,
+    /// The changed job.
+    pub job: JobSpec,
+}
+
+/// What a task's size is counted in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unit {
+    /// Whole cores.
+    Core,
+    /// Hardware threads.
+    Cpu,
+}
+
+impl Unit {
+    /// So many of the unit in words, such as `1 CPU` or `4 whole cores`.
+    pub fn count(self, count: u64) -> String {
+        counted(count, match self {
+            Self::Core => "whole core",
+            Self::Cpu => "CPU",
+        })
+    }
+}
+
+pub(crate) fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// What a job needed and could not get.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Reason {
+    /// The job means nothing on any machine.
+    #[error(transparent)]
+    Invalid(#[from] JobError),
+    /// A location names something that the machine lacks.
+    #[error("--{option}: {error}")]
+    NoSuchLocation {
+        /// The option that holds it.
+        option: &'static str,
+        /// What is wrong with it.
+        error: LocationError,
+    },
+    /// More tasks on one host than [`JobSpec::MAX_PER_HOST`].
+    #[error("{tasks} tasks on one host are past the limit of {}", JobSpec::MAX_PER_HOST)]
+    TooManyTasks {
+        /// The tasks on the host.
+        tasks: u32,
+    },
+    /// There are too few cores or CPUs.
+    #[error("the job needs {} ({} x {each}) and can use {available}{}",
+        unit.count(u64::from(*tasks) * u64::from(*each)), counted((*tasks).into(), "task"), passed_over(unusable))]
+    TooFewCpus {
+        /// The tasks on the host.
+        tasks: u32,
+        /// What each needs.
+        each: u32,
+        /// What `each` and `available` count.
+        unit: Unit,
+        /// How many the job can use.
+        available: u32,
+        /// The online CPUs that it cannot use, and why.
+        unusable: Vec<(Obstacle, CpuSet)>,
+    },
+    /// An entry of `cpu_list` names CPUs that the job cannot use.
+    #[error("--cpu-list gives task {local_rank} CPUs that it cannot use{}", passed_over(unusable))]
+    UnusableCpus {
+        /// The task's rank on its host.
+        local_rank: u32,
+        /// Those CPUs, and why.
+        unusable: Vec<(Obstacle, CpuSet)>,
+    },
+    /// An entry of `cpu_list` comes to no CPU at all.
+    #[error("--cpu-list gives task {local_rank} no CPU")]
+    EmptyListEntry {
+        /// The task's rank on its host.
+        local_rank: u32,
+    },
+    /// The machine lacks the level that the job names.
+    #[error("the machine has no {0} level")]
+    NoSuchLevel(Level),
+    /// No node that the job names can hold its memory policy.
+    #[error("the memory policy asks for nodes {asked}, and the allowed nodes with memory are {}",
+        if usable.is_empty() { "none".to_owned() } else { usable.to_string() })]
+    UnusableNodes {
+        /// What the job names.
+        asked: NodeChoice,
+        /// The nodes that a policy could name.
+        usable: NodeSet,
+    },
+    /// A task's nodes cannot hold its memory.
+    #[error("task {local_rank} needs {needed:#}{} on node {nodes}, where {available:#} is left",
+        page_size.map(|size| format!(" in pages of {size}")).unwrap_or_default())]
+    TooLittleMemory {
+        /// The task's rank on its host.
+        local_rank: u32,
+        /// Its nodes.
+        nodes: NodeSet,
+        /// What it needs.
+        needed: ByteSize,
+        /// What other tasks and jobs leave of those nodes.
+        available: ByteSize,
+        /// The size of the pages, if they are huge.
+        page_size: Option<ByteSize>,
+    },
+    /// The job's memory is more than its cgroup permits.
+    #[error("the job needs {needed:#} of memory, and its cgroup leaves it {available:#}")]
+    MemoryLimit {
+        /// What its tasks on the host need together.
+        needed: ByteSize,
+        /// What other jobs leave of the limit.
+        available: ByteSize,
+    },
+}
+
+/// What keeps a job from a CPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Obstacle {
+    /// The cgroup does not permit it.
+    Cgroup,
+    /// It is not in the inherited affinity, and `within` does not name it.
+    Affinity,
+    /// It is not in `within`.
+    Within,
+    /// It is in `reserve`.
+    Reserved,
+    /// Another job holds it.
+    Held,
+    /// The rest of its core cannot be used.
+    PartialCore,
+    /// It is past the `smt` limit of its core.
+    Smt,
+}
+
+impl fmt::Display for Obstacle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Cgroup => "outside the cgroup",
+            Self::Affinity => "outside the inherited affinity, unless --within names them",
+            Self::Within => "outside --within",
+            Self::Reserved => "reserved",
+            Self::Held => "held by other jobs",
+            Self::PartialCore => "not in whole cores",
+            Self::Smt => "past --smt",
+        })
+    }
+}
+
+fn passed_over(unusable: &[(Obstacle, CpuSet)]) -> String {
+    let parts: Vec<String> = unusable.iter().map(|(obstacle, cpus)| format!("CPUs {cpus}: {obstacle}")).collect();
+    if parts.is_empty() { String::new() } else { format!(" ({})", parts.join("; ")) }
+}
