@@ -33,7 +33,11 @@ impl ByteSize {
 
 /// Each unit's prefix and size, largest first.
 fn units() -> impl Iterator<Item = (char, u64)> {
-    PREFIXES.into_iter().enumerate().rev().map(|(index, prefix)| (prefix, 1024 << (10 * index)))
+    PREFIXES
+        .into_iter()
+        .enumerate()
+        .rev()
+        .map(|(index, prefix)| (prefix, 1024 << (10 * index)))
 }
 
 impl FromStr for ByteSize {
@@ -42,7 +46,8 @@ impl FromStr for ByteSize {
     fn from_str(text: &str) -> Result<Self, ParseValueError> {
         let parse = || {
             let word = keyword(text);
-            let (number, suffix) = word.split_at(word.find(char::is_alphabetic).unwrap_or(word.len()));
+            let (number, suffix) =
+                word.split_at(word.find(char::is_alphabetic).unwrap_or(word.len()));
             let unit = match suffix {
                 "" | "b" => 1,
                 _ => units().find_map(|(prefix, unit)| {
@@ -53,9 +58,13 @@ impl FromStr for ByteSize {
             let (whole, fraction) = number.trim().split_once('.').unwrap_or((number.trim(), ""));
             let digits: u64 = format!("{whole}{fraction}").parse().ok()?;
             let scale = 10_u128.checked_pow(fraction.len().try_into().ok()?)?;
-            (u128::from(digits) * u128::from(unit) / scale).try_into().ok()
+            (u128::from(digits) * u128::from(unit) / scale)
+                .try_into()
+                .ok()
         };
-        parse().map(Self).ok_or_else(|| ParseValueError::new(text, "a size such as 512M or 1.5G"))
+        parse()
+            .map(Self)
+            .ok_or_else(|| ParseValueError::new(text, "a size such as 512M or 1.5G"))
     }
 }
 
@@ -79,14 +88,35 @@ mod tests {
 
     #[test]
     fn every_spelling_is_binary() {
-        for text in ["4G", "4g", "4GB", "4GiB", "4Gi", "4096M", " 4 gib ", "4.0G", "4294967296", "0.00390625T"] {
+        for text in [
+            "4G",
+            "4g",
+            "4GB",
+            "4GiB",
+            "4Gi",
+            "4096M",
+            " 4 gib ",
+            "4.0G",
+            "4294967296",
+            "0.00390625T",
+        ] {
             assert_eq!(text.parse(), Ok(ByteSize::gib(4)), "{text}");
         }
     }
 
     #[test]
     fn ambiguous_and_oversized_text_is_refused() {
-        for text in ["", "G", "1,5G", "-1G", "4X", "1e3", "4GG", "99999999P", "1.2.3M"] {
+        for text in [
+            "",
+            "G",
+            "1,5G",
+            "-1G",
+            "4X",
+            "1e3",
+            "4GG",
+            "99999999P",
+            "1.2.3M",
+        ] {
             assert!(text.parse::<ByteSize>().is_err(), "{text}");
         }
     }
@@ -94,6 +124,9 @@ mod tests {
     #[test]
     fn printing_is_exact_unless_asked_to_round() {
         let size = ByteSize::mib(1536);
-        assert_eq!(format!("{size} {size:#} {}", ByteSize(1025)), "1536MiB 1.5GiB 1025B");
+        assert_eq!(
+            format!("{size} {size:#} {}", ByteSize(1025)),
+            "1536MiB 1.5GiB 1025B"
+        );
     }
 }

@@ -51,15 +51,36 @@ pub enum Note {
 impl fmt::Display for Note {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::OutsideCgroup { cpus } => write!(f, "CPUs {cpus} of --within are outside the cgroup and not used"),
-            Self::DroppedCpus { cpus } => write!(f, "dropped CPUs {cpus} of --cpu-list, which the job cannot use"),
-            Self::DroppedLevel { level } => write!(f, "dropped the {level} level, which the machine lacks"),
-            Self::DroppedNodes { nodes } => {
-                write!(f, "dropped nodes {nodes} of the memory policy: they are absent, not allowed or without memory")
+            Self::OutsideCgroup { cpus } => write!(
+                f,
+                "CPUs {cpus} of --within are outside the cgroup and not used"
+            ),
+            Self::DroppedCpus { cpus } => write!(
+                f,
+                "dropped CPUs {cpus} of --cpu-list, which the job cannot use"
+            ),
+            Self::DroppedLevel { level } => {
+                write!(f, "dropped the {level} level, which the machine lacks")
             }
-            Self::DroppedPolicy { policy } => write!(f, "dropped the memory policy {policy}: it has no usable node"),
-            Self::Spilled { local_rank, bytes, nodes } => {
-                write!(f, "{bytes:#} of task {local_rank}'s memory spills to node {nodes}")
+            Self::DroppedNodes { nodes } => {
+                write!(
+                    f,
+                    "dropped nodes {nodes} of the memory policy: they are absent, not allowed or without memory"
+                )
+            }
+            Self::DroppedPolicy { policy } => write!(
+                f,
+                "dropped the memory policy {policy}: it has no usable node"
+            ),
+            Self::Spilled {
+                local_rank,
+                bytes,
+                nodes,
+            } => {
+                write!(
+                    f,
+                    "{bytes:#} of task {local_rank}'s memory spills to node {nodes}"
+                )
             }
         }
     }

@@ -39,7 +39,12 @@ pub fn plan(topology: &Topology, job: &JobSpec) -> Result<Plan, Refusal> {
 
 impl Plan {
     pub(crate) fn new(job: JobSpec, tasks: Vec<Task>, notes: Vec<Note>) -> Self {
-        Self { version: Version, job, tasks, notes }
+        Self {
+            version: Version,
+            job,
+            tasks,
+            notes,
+        }
     }
 
     /// Reads a saved plan. One that another program wrote may lack `job`; it is then taken for a
@@ -62,9 +67,21 @@ struct PlanFile {
 }
 
 impl From<PlanFile> for Plan {
-    fn from(PlanFile { version, job, tasks, notes }: PlanFile) -> Self {
+    fn from(
+        PlanFile {
+            version,
+            job,
+            tasks,
+            notes,
+        }: PlanFile,
+    ) -> Self {
         let job = job.unwrap_or_else(|| apparent_job(&tasks));
-        Self { version, job, tasks, notes }
+        Self {
+            version,
+            job,
+            tasks,
+            notes,
+        }
     }
 }
 

@@ -20,7 +20,11 @@ impl fmt::Display for Refusal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.reason.fmt(f)?;
         for (index, suggestion) in self.suggestions.iter().enumerate() {
-            let lead = if index == 0 { "; it would fit with" } else { ", or with" };
+            let lead = if index == 0 {
+                "; it would fit with"
+            } else {
+                ", or with"
+            };
             write!(f, "{lead} {}", suggestion.flags)?;
         }
         Ok(())
@@ -49,10 +53,13 @@ pub enum Unit {
 impl Unit {
     /// So many of the unit in words, such as `1 CPU` or `4 whole cores`.
     pub fn count(self, count: u64) -> String {
-        counted(count, match self {
-            Self::Core => "whole core",
-            Self::Cpu => "CPU",
-        })
+        counted(
+            count,
+            match self {
+                Self::Core => "whole core",
+                Self::Cpu => "CPU",
+            },
+        )
     }
 }
 
@@ -76,7 +83,10 @@ pub enum Reason {
         error: LocationError,
     },
     /// More tasks on one host than [`JobSpec::MAX_PER_HOST`].
-    #[error("{tasks} tasks on one host are past the limit of {}", JobSpec::MAX_PER_HOST)]
+    #[error(
+        "{tasks} tasks on one host are past the limit of {}",
+        JobSpec::MAX_PER_HOST
+    )]
     TooManyTasks {
         /// The tasks on the host.
         tasks: u32,
@@ -97,7 +107,10 @@ pub enum Reason {
         unusable: Vec<(Obstacle, CpuSet)>,
     },
     /// An entry of `cpu_list` names CPUs that the job cannot use.
-    #[error("--cpu-list gives task {local_rank} CPUs that it cannot use{}", passed_over(unusable))]
+    #[error(
+        "--cpu-list gives task {local_rank} CPUs that it cannot use{}",
+        passed_over(unusable)
+    )]
     UnusableCpus {
         /// The task's rank on its host.
         local_rank: u32,
@@ -182,6 +195,13 @@ impl fmt::Display for Obstacle {
 }
 
 fn passed_over(unusable: &[(Obstacle, CpuSet)]) -> String {
-    let parts: Vec<String> = unusable.iter().map(|(obstacle, cpus)| format!("CPUs {cpus}: {obstacle}")).collect();
-    if parts.is_empty() { String::new() } else { format!(" ({})", parts.join("; ")) }
+    let parts: Vec<String> = unusable
+        .iter()
+        .map(|(obstacle, cpus)| format!("CPUs {cpus}: {obstacle}"))
+        .collect();
+    if parts.is_empty() {
+        String::new()
+    } else {
+        format!(" ({})", parts.join("; "))
+    }
 }

@@ -35,7 +35,9 @@ impl TryFrom<u32> for Version {
         if version == CURRENT {
             return Ok(Self);
         }
-        Err(format!("the file has format version {version}, and this release of pinfold reads version {CURRENT}"))
+        Err(format!(
+            "the file has format version {version}, and this release of pinfold reads version {CURRENT}"
+        ))
     }
 }
 

@@ -7,7 +7,10 @@ impl Refusal {
     pub(crate) fn new(reason: Reason, job: &JobSpec, fits: impl Fn(&JobSpec) -> bool) -> Self {
         let search = Search { job, fits: &fits };
         let suggestions = search.suggestions(&reason).into_iter().flatten().collect();
-        Self { reason: Box::new(reason), suggestions }
+        Self {
+            reason: Box::new(reason),
+            suggestions,
+        }
     }
 }
 
@@ -21,29 +24,53 @@ impl Search<'_> {
     fn suggestions(self, reason: &Reason) -> Vec<Option<Suggestion>> {
         let best_effort = || self.with("--best-effort", |job| job.best_effort = true);
         match reason {
-            Reason::Invalid(_) | Reason::NoSuchLocation { .. } | Reason::EmptyListEntry { .. } => Vec::new(),
+            Reason::Invalid(_) | Reason::NoSuchLocation { .. } | Reason::EmptyListEntry { .. } => {
+                Vec::new()
+            }
             Reason::TooManyTasks { .. } => vec![self.fewer_tasks()],
             Reason::TooFewCpus { unusable, .. } => {
                 let shrunk = [self.smaller_tasks(), self.fewer_tasks()];
-                let both = shrunk.iter().all(Option::is_none).then(|| self.one_smaller_task()).flatten();
+                let both = shrunk
+                    .iter()
+                    .all(Option::is_none)
+                    .then(|| self.one_smaller_task())
+                    .flatten();
                 let oversubscribed = self.with("--oversubscribe", |job| job.oversubscribe = true);
-                shrunk.into_iter().chain([both, self.beyond_affinity(unusable), oversubscribed]).collect()
+                shrunk
+                    .into_iter()
+                    .chain([both, self.beyond_affinity(unusable), oversubscribed])
+                    .collect()
             }
-            Reason::UnusableCpus { unusable, .. } => vec![self.beyond_affinity(unusable), best_effort()],
+            Reason::UnusableCpus { unusable, .. } => {
+                vec![self.beyond_affinity(unusable), best_effort()]
+            }
             Reason::NoSuchLevel(_) | Reason::UnusableNodes { .. } => vec![best_effort()],
-            Reason::TooLittleMemory { page_size, .. } => vec![self.less_memory(page_size.is_some()), self.fewer_tasks(), best_effort()],
+            Reason::TooLittleMemory { page_size, .. } => vec![
+                self.less_memory(page_size.is_some()),
+                self.fewer_tasks(),
+                best_effort(),
+            ],
             Reason::MemoryLimit { .. } => vec![self.less_memory(false), self.fewer_tasks()],
         }
     }
 
-    fn with(self, flags: impl Into<String>, change: impl FnOnce(&mut JobSpec)) -> Option<Suggestion> {
+    fn with(
+        self,
+        flags: impl Into<String>,
+        change: impl FnOnce(&mut JobSpec),
+    ) -> Option<Suggestion> {
         let mut job = self.job.clone();
         change(&mut job);
-        (self.fits)(&job).then(|| Suggestion { flags: flags.into(), job })
+        (self.fits)(&job).then(|| Suggestion {
+            flags: flags.into(),
+            job,
+        })
     }
 
     fn fewer_tasks(self) -> Option<Suggestion> {
-        largest_below(self.job.tasks?, |count| self.with(format!("--tasks {count}"), |job| job.tasks = Some(count)))
+        largest_below(self.job.tasks?, |count| {
+            self.with(format!("--tasks {count}"), |job| job.tasks = Some(count))
+        })
     }
 
     fn smaller_tasks(self) -> Option<Suggestion> {
@@ -58,19 +85,40 @@ impl Search<'_> {
         let mut job = self.job.clone();
         job.tasks = Some(1);
         let Suggestion { flags, job } = Search { job: &job, ..self }.smaller_tasks()?;
-        Some(Suggestion { flags: format!("--tasks 1 {flags}"), job })
-    }
-
-    fn less_memory(self, huge: bool) -> Option<Suggestion> {
-        let (flag, size) = if huge { ("--huge-memory", self.job.huge_memory?) } else { ("--memory", self.job.memory?) };
-        largest_below(u32::try_from(size.0.div_ceil(1 << 20)).unwrap_or(u32::MAX), |mib| {
-            let size = ByteSize::mib(mib.into());
-            self.with(format!("{flag} {size}"), |job| *(if huge { &mut job.huge_memory } else { &mut job.memory }) = Some(size))
+        Some(Suggestion {
+            flags: format!("--tasks 1 {flags}"),
+            job,
         })
     }
 
-    fn beyond_affinity(self, unusable: &[(Obstacle, pinfold_topo_model::CpuSet)]) -> Option<Suggestion> {
-        unusable.iter().find(|(obstacle, _)| *obstacle == Obstacle::Affinity)?;
+    fn less_memory(self, huge: bool) -> Option<Suggestion> {
+        let (flag, size) = if huge {
+            ("--huge-memory", self.job.huge_memory?)
+        } else {
+            ("--memory", self.job.memory?)
+        };
+        largest_below(
+            u32::try_from(size.0.div_ceil(1 << 20)).unwrap_or(u32::MAX),
+            |mib| {
+                let size = ByteSize::mib(mib.into());
+                self.with(format!("{flag} {size}"), |job| {
+                    *(if huge {
+                        &mut job.huge_memory
+                    } else {
+                        &mut job.memory
+                    }) = Some(size)
+                })
+            },
+        )
+    }
+
+    fn beyond_affinity(
+        self,
+        unusable: &[(Obstacle, pinfold_topo_model::CpuSet)],
+    ) -> Option<Suggestion> {
+        unusable
+            .iter()
+            .find(|(obstacle, _)| *obstacle == Obstacle::Affinity)?;
         self.with("--within all", |job| job.within = "all".parse().ok())
     }
 }

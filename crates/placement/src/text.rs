@@ -10,7 +10,10 @@ pub struct ParseValueError {
 
 impl ParseValueError {
     pub(crate) fn new(text: &str, expected: &'static str) -> Self {
-        Self { text: text.trim().to_owned(), expected }
+        Self {
+            text: text.trim().to_owned(),
+            expected,
+        }
     }
 }
 

@@ -27,24 +27,50 @@ struct Judge<'a> {
 
 impl<'a> Judge<'a> {
     fn new(host: Host<'a>) -> Result<Self, LocationError> {
-        let Host { topology, job, tasks } = host;
+        let Host {
+            topology,
+            job,
+            tasks,
+        } = host;
         let resolve = |location: &Location| location.resolve(topology);
-        let within = job.within.as_ref().map_or_else(|| Ok(topology.inherited_cpus().clone()), resolve)?;
-        let reserved = job.reserve.as_ref().map(resolve).transpose()?.unwrap_or_default();
+        let within = job
+            .within
+            .as_ref()
+            .map_or_else(|| Ok(topology.inherited_cpus().clone()), resolve)?;
+        let reserved = job
+            .reserve
+            .as_ref()
+            .map(resolve)
+            .transpose()?
+            .unwrap_or_default();
         let open = &(&within & topology.allowed_cpus()) - &reserved;
-        let widest = topology.domains(Level::Core).iter().map(|core| (&core.cpus & &open).len()).max().unwrap_or(1);
+        let widest = topology
+            .domains(Level::Core)
+            .iter()
+            .map(|core| (&core.cpus & &open).len())
+            .max()
+            .unwrap_or(1);
         Ok(Self {
             host,
             within,
             reserved,
             open,
-            listed: job.cpu_list.iter().take(tasks.len()).map(resolve).collect::<Result<_, _>>()?,
+            listed: job
+                .cpu_list
+                .iter()
+                .take(tasks.len())
+                .map(resolve)
+                .collect::<Result<_, _>>()?,
             threads_per_core: job.smt.map_or(widest, |smt| widest.min(smt as usize)),
         })
     }
 
     fn check(&self, faults: &mut Vec<Fault>) {
-        let Host { topology, job, tasks } = self.host;
+        let Host {
+            topology,
+            job,
+            tasks,
+        } = self.host;
         let mut used = CpuSet::new();
         for (place, task) in tasks.iter().enumerate() {
             let rank = task.rank;
@@ -58,8 +84,15 @@ impl<'a> Judge<'a> {
             faults.extend(misplaced.or_else(|| self.misshapen(rank, place, cpus)));
         }
         if let Some(limit) = job.smt {
-            let crowded = topology.domains(Level::Core).iter().map(|core| &core.cpus & &used);
-            faults.extend(crowded.filter(|cpus| cpus.len() > limit as usize).map(|cpus| Fault::PastSmt { cpus, limit }));
+            let crowded = topology
+                .domains(Level::Core)
+                .iter()
+                .map(|core| &core.cpus & &used);
+            faults.extend(
+                crowded
+                    .filter(|cpus| cpus.len() > limit as usize)
+                    .map(|cpus| Fault::PastSmt { cpus, limit }),
+            );
         }
         if !job.oversubscribe && self.listed.is_empty() && !self.may_widen() {
             self.overlaps(faults);
@@ -78,7 +111,10 @@ impl<'a> Judge<'a> {
         } else if let Some(cpus) = outside(&self.within) {
             Some(Fault::OutsideAffinity { rank, cpus })
         } else {
-            (!cpus.is_disjoint(&self.reserved)).then(|| Fault::Reserved { rank, cpus: cpus & &self.reserved })
+            (!cpus.is_disjoint(&self.reserved)).then(|| Fault::Reserved {
+                rank,
+                cpus: cpus & &self.reserved,
+            })
         }
     }
 
@@ -88,41 +124,78 @@ impl<'a> Judge<'a> {
         if let Some(asked) = self.listed.get(place % self.listed.len().max(1)) {
             let enough = job.best_effort || asked.is_subset(cpus);
             if !enough || !cpus.is_subset(&self.reach(asked)) {
-                return Some(Fault::NotAsListed { rank, asked: asked.clone(), planned: cpus.clone() });
+                return Some(Fault::NotAsListed {
+                    rank,
+                    asked: asked.clone(),
+                    planned: cpus.clone(),
+                });
             }
         }
         if let Some((asked, unit)) = job.size() {
-            let planned = if unit == Unit::Core { cores.len() } else { cpus.len() } as u32;
-            let widens = if unit == Unit::Core { self.may_widen() } else { !matches!(job.bind, None | Some(Binding::To(Level::Thread))) };
+            let planned = if unit == Unit::Core {
+                cores.len()
+            } else {
+                cpus.len()
+            } as u32;
+            let widens = if unit == Unit::Core {
+                self.may_widen()
+            } else {
+                !matches!(job.bind, None | Some(Binding::To(Level::Thread)))
+            };
             if planned < asked || (planned > asked && !widens) {
-                return Some(Fault::WrongSize { rank, unit, asked, planned });
+                return Some(Fault::WrongSize {
+                    rank,
+                    unit,
+                    asked,
+                    planned,
+                });
             }
         }
         if job.cores.is_some() || job.whole_cores {
             // A size in CPUs may leave threads of its cores idle, but they must be the job's to leave.
             let had = if job.cpus.is_some() { &self.open } else { cpus };
-            if let Some(core) = cores.iter().find(|&core| (core & had).len() < core.len().min(self.threads_per_core)) {
-                return Some(Fault::PartialCore { rank, core: core.clone() });
+            if let Some(core) = cores
+                .iter()
+                .find(|&core| (core & had).len() < core.len().min(self.threads_per_core))
+            {
+                return Some(Fault::PartialCore {
+                    rank,
+                    core: core.clone(),
+                });
             }
         }
-        let Some(Binding::To(level)) = job.bind else { return None };
+        let Some(Binding::To(level)) = job.bind else {
+            return None;
+        };
         let missing = &(&self.reach(cpus) & &self.open) - cpus;
         let excused = |cpu: CpuId| {
             let core = self.core_of(cpu);
             let cut = (&core & &self.open).len() < core.len().min(self.threads_per_core);
-            job.smt.is_some_and(|smt| (&core & &self.open).len() > smt as usize) || (cut && (job.cores.is_some() || job.whole_cores))
+            job.smt
+                .is_some_and(|smt| (&core & &self.open).len() > smt as usize)
+                || (cut && (job.cores.is_some() || job.whole_cores))
         };
         let missing: CpuSet = missing.iter().filter(|&cpu| !excused(cpu)).collect();
-        (!missing.is_empty()).then_some(Fault::NotWidened { rank, level, missing })
+        (!missing.is_empty()).then_some(Fault::NotWidened {
+            rank,
+            level,
+            missing,
+        })
     }
 
     /// Whether the binding level lets tasks share what they were given.
     fn may_widen(&self) -> bool {
-        let Host { topology, job, tasks } = self.host;
+        let Host {
+            topology,
+            job,
+            tasks,
+        } = self.host;
         match job.bind {
             None | Some(Binding::To(Level::Thread)) => false,
             Some(Binding::To(Level::Core)) => {
-                let cores_suffice = job.cpus.is_none() && tasks.len() <= topology.domains(Level::Core).len() && self.open == *topology.cpus();
+                let cores_suffice = job.cpus.is_none()
+                    && tasks.len() <= topology.domains(Level::Core).len()
+                    && self.open == *topology.cpus();
                 !(job.cores.is_some() || job.whole_cores || cores_suffice)
             }
             Some(_) => true,
@@ -134,8 +207,14 @@ impl<'a> Judge<'a> {
         let topology = self.host.topology;
         match self.host.job.bind {
             None => cpus.clone(),
-            Some(Binding::To(level)) if level < Level::Package || !topology.domains(level).is_empty() => {
-                let touched = topology.domains(level).iter().map(|domain| &domain.cpus).filter(|domain| !domain.is_disjoint(cpus));
+            Some(Binding::To(level))
+                if level < Level::Package || !topology.domains(level).is_empty() =>
+            {
+                let touched = topology
+                    .domains(level)
+                    .iter()
+                    .map(|domain| &domain.cpus)
+                    .filter(|domain| !domain.is_disjoint(cpus));
                 touched.chain([cpus]).collect()
             }
             Some(_) => topology.cpus().clone(),
@@ -143,7 +222,10 @@ impl<'a> Judge<'a> {
     }
 
     fn core_of(&self, cpu: CpuId) -> CpuSet {
-        self.host.topology.domain_of(Level::Core, cpu).map_or_else(|| cpu.into(), |core| core.cpus.clone())
+        self.host
+            .topology
+            .domain_of(Level::Core, cpu)
+            .map_or_else(|| cpu.into(), |core| core.cpus.clone())
     }
 
     fn cores(&self, cpus: &CpuSet) -> Vec<CpuSet> {
@@ -162,14 +244,22 @@ impl<'a> Judge<'a> {
         let mut owners: BTreeMap<CpuId, u32> = BTreeMap::new();
         for task in self.host.tasks {
             let Some(cpus) = &task.cpus else { continue };
-            let claimed = if self.host.job.whole_cores { self.cores(cpus).iter().collect() } else { cpus.clone() };
+            let claimed = if self.host.job.whole_cores {
+                self.cores(cpus).iter().collect()
+            } else {
+                cpus.clone()
+            };
             let mut shared: BTreeMap<u32, CpuSet> = BTreeMap::new();
             for cpu in &claimed {
                 if let Some(other) = owners.insert(cpu, task.rank) {
                     shared.entry(other).or_default().insert(cpu);
                 }
             }
-            faults.extend(shared.into_iter().map(|(other, cpus)| Fault::Overlap { rank: task.rank, other, cpus }));
+            faults.extend(shared.into_iter().map(|(other, cpus)| Fault::Overlap {
+                rank: task.rank,
+                other,
+                cpus,
+            }));
         }
     }
 }

@@ -34,7 +34,11 @@ pub enum Fault {
     TaskCount { asked: usize, planned: usize },
     /// Ranks or local ranks do not count up from 0.
     #[error("task {place} of the plan has rank {rank} and local rank {local_rank}")]
-    Misnumbered { place: u32, rank: u32, local_rank: u32 },
+    Misnumbered {
+        place: u32,
+        rank: u32,
+        local_rank: u32,
+    },
     /// A task is on a host that is not there.
     #[error("rank {rank} is on host {host}, which is not there")]
     NoSuchHost { rank: u32, host: u32 },
@@ -61,7 +65,12 @@ pub enum Fault {
     Overlap { rank: u32, other: u32, cpus: CpuSet },
     /// A task is not the size that the job asks for.
     #[error("rank {rank} has {} instead of {asked}", unit.count((*planned).into()))]
-    WrongSize { rank: u32, unit: Unit, asked: u32, planned: u32 },
+    WrongSize {
+        rank: u32,
+        unit: Unit,
+        asked: u32,
+        planned: u32,
+    },
     /// A task has part of a core where it should have the whole.
     #[error("rank {rank} has only part of the core with CPUs {core}")]
     PartialCore { rank: u32, core: CpuSet },
@@ -70,13 +79,25 @@ pub enum Fault {
     PastSmt { cpus: CpuSet, limit: u32 },
     /// A task is bound more narrowly than the job's binding level.
     #[error("rank {rank} lacks CPUs {missing} of a {level} that it is bound to")]
-    NotWidened { rank: u32, level: Level, missing: CpuSet },
+    NotWidened {
+        rank: u32,
+        level: Level,
+        missing: CpuSet,
+    },
     /// A task does not have the CPUs of its entry in `cpu_list`.
     #[error("rank {rank} has CPUs {planned}, and --cpu-list gives it {asked}")]
-    NotAsListed { rank: u32, asked: CpuSet, planned: CpuSet },
+    NotAsListed {
+        rank: u32,
+        asked: CpuSet,
+        planned: CpuSet,
+    },
     /// A task has another memory policy than the job.
     #[error("rank {rank} has the memory policy {planned} instead of {asked}")]
-    WrongPolicy { rank: u32, asked: MemoryPolicy, planned: MemoryPolicy },
+    WrongPolicy {
+        rank: u32,
+        asked: MemoryPolicy,
+        planned: MemoryPolicy,
+    },
     /// A policy that takes nodes has none.
     #[error("rank {rank} has a memory policy without nodes")]
     NoNodes { rank: u32 },
@@ -85,13 +106,25 @@ pub enum Fault {
     UnusableNodes { rank: u32, nodes: NodeSet },
     /// A task has other nodes than the job names for it.
     #[error("rank {rank} has nodes {planned}, and the job asks for {asked} nodes")]
-    WrongNodes { rank: u32, asked: NodeChoice, planned: NodeSet },
+    WrongNodes {
+        rank: u32,
+        asked: NodeChoice,
+        planned: NodeSet,
+    },
     /// The memory counted against a task's nodes is not what the job asks for.
     #[error("rank {rank} has {planned} counted against its nodes instead of {asked}")]
-    WrongCharge { rank: u32, asked: ByteSize, planned: ByteSize },
+    WrongCharge {
+        rank: u32,
+        asked: ByteSize,
+        planned: ByteSize,
+    },
     /// More memory is counted against a node than it has.
     #[error("{charged:#} is counted against node {node}, which has {capacity:#}")]
-    NodeOverfull { node: NodeId, charged: ByteSize, capacity: ByteSize },
+    NodeOverfull {
+        node: NodeId,
+        charged: ByteSize,
+        capacity: ByteSize,
+    },
     /// The tasks of a host need more memory than the cgroup permits.
     #[error("the tasks need {charged:#}, and the cgroup permits {limit:#}")]
     PastMemoryLimit { charged: ByteSize, limit: ByteSize },

@@ -9,7 +9,12 @@ use crate::{ByteSize, MemoryPolicy, NodeChoice, Task};
 
 pub(super) fn check(host: Host, faults: &mut Vec<Fault>) {
     let topology = host.topology;
-    let with_memory: NodeSet = topology.nodes().iter().filter(|node| node.bytes != Some(0)).map(|node| node.id).collect();
+    let with_memory: NodeSet = topology
+        .nodes()
+        .iter()
+        .filter(|node| node.bytes != Some(0))
+        .map(|node| node.id)
+        .collect();
     let usable = &with_memory & topology.allowed_nodes();
     for (place, task) in host.tasks.iter().enumerate() {
         faults.extend(policy_fault(host, &usable, place, task));
@@ -22,13 +27,23 @@ fn policy_fault(host: Host, usable: &NodeSet, place: usize, task: &Task) -> Opti
     let job = host.job;
     let request = job.mem_policy.clone().unwrap_or_default();
     let (rank, planned, nodes) = (task.rank, task.memory.policy, &task.memory.nodes);
-    let all: NodeSet = nodes.iter().chain(task.charges.iter().map(|charge| charge.node)).collect();
+    let all: NodeSet = nodes
+        .iter()
+        .chain(task.charges.iter().map(|charge| charge.node))
+        .collect();
     if !all.is_subset(usable) {
-        return Some(Fault::UnusableNodes { rank, nodes: &all - usable });
+        return Some(Fault::UnusableNodes {
+            rank,
+            nodes: &all - usable,
+        });
     }
     if planned != request.policy {
         let dropped = job.best_effort && planned == MemoryPolicy::FirstTouch;
-        return (!dropped).then_some(Fault::WrongPolicy { rank, asked: request.policy, planned });
+        return (!dropped).then_some(Fault::WrongPolicy {
+            rank,
+            asked: request.policy,
+            planned,
+        });
     }
     if !planned.takes_nodes() {
         return None;
@@ -39,30 +54,57 @@ fn policy_fault(host: Host, usable: &NodeSet, place: usize, task: &Task) -> Opti
 
     let listed = job.node_list.get(place % job.node_list.len().max(1));
     let asked = listed.map_or(request.nodes, |nodes| NodeChoice::Listed(nodes.clone()));
-    let kind_of = |id: NodeId| host.topology.node(id).and_then(|node| node.kind).unwrap_or(MemoryKind::Dram);
-    let ordinary: NodeSet = usable.iter().filter(|&id| kind_of(id) != MemoryKind::Gpu).collect();
+    let kind_of = |id: NodeId| {
+        host.topology
+            .node(id)
+            .and_then(|node| node.kind)
+            .unwrap_or(MemoryKind::Dram)
+    };
+    let ordinary: NodeSet = usable
+        .iter()
+        .filter(|&id| kind_of(id) != MemoryKind::Gpu)
+        .collect();
     let as_asked = match &asked {
         NodeChoice::Listed(listed) => nodes == listed,
         NodeChoice::All => *nodes == ordinary,
         NodeChoice::Kind(kind) => nodes.iter().all(|id| kind_of(id) == *kind),
         NodeChoice::Own => {
             let cpus = task.cpus.as_ref().unwrap_or(host.topology.inherited_cpus());
-            let home = |cpu| host.topology.domain_of(Level::Numa, cpu)?.os_id.map(NodeId).filter(|&id| ordinary.contains(id));
+            let home = |cpu| {
+                host.topology
+                    .domain_of(Level::Numa, cpu)?
+                    .os_id
+                    .map(NodeId)
+                    .filter(|&id| ordinary.contains(id))
+            };
             let homes: NodeSet = cpus.iter().filter_map(home).collect();
             let all_housed = cpus.iter().all(|cpu| home(cpu).is_some());
-            if all_housed { *nodes == homes } else { homes.is_subset(nodes) && nodes.is_subset(&ordinary) }
+            if all_housed {
+                *nodes == homes
+            } else {
+                homes.is_subset(nodes) && nodes.is_subset(&ordinary)
+            }
         }
     };
-    (!as_asked && !job.best_effort).then(|| Fault::WrongNodes { rank, asked, planned: nodes.clone() })
+    (!as_asked && !job.best_effort).then(|| Fault::WrongNodes {
+        rank,
+        asked,
+        planned: nodes.clone(),
+    })
 }
 
 fn charge_faults(host: Host, task: &Task) -> impl Iterator<Item = Fault> {
     host.job.demands().filter_map(move |(page_size, asked)| {
         let counted = task.charges.iter().filter(|charge| {
-            charge.page_size == page_size && (host.job.best_effort || task.memory.nodes.contains(charge.node))
+            charge.page_size == page_size
+                && (host.job.best_effort || task.memory.nodes.contains(charge.node))
         });
         let planned = counted.fold(0, |sum: u64, charge| sum.saturating_add(charge.bytes));
-        (planned != asked).then_some(Fault::WrongCharge { rank: task.rank, asked: ByteSize(asked), planned: ByteSize(planned) })
+        (planned != asked).then_some(Fault::WrongCharge {
+            rank: task.rank,
+            asked: ByteSize(asked),
+            planned: ByteSize(planned),
+        })
     })
 }
 
@@ -73,20 +115,48 @@ fn check_capacity(host: Host, faults: &mut Vec<Fault>) {
         *total = total.saturating_add(charge.bytes);
     }
     for (&(node, page_size), &charged) in &totals {
-        let capacity = host.topology.node(node).and_then(|node| capacity(node, page_size));
+        let capacity = host
+            .topology
+            .node(node)
+            .and_then(|node| capacity(node, page_size));
         if let Some(capacity) = capacity.filter(|&capacity| charged > capacity) {
-            faults.push(Fault::NodeOverfull { node, charged: ByteSize(charged), capacity: ByteSize(capacity) });
+            faults.push(Fault::NodeOverfull {
+                node,
+                charged: ByteSize(charged),
+                capacity: ByteSize(capacity),
+            });
         }
     }
-    let charged = host.job.memory.map_or(0, |each| each.0.saturating_mul(host.tasks.len() as u64));
-    if let Some(limit) = host.topology.memory_limit().filter(|&limit| charged > limit) {
-        faults.push(Fault::PastMemoryLimit { charged: ByteSize(charged), limit: ByteSize(limit) });
+    let charged = host
+        .job
+        .memory
+        .map_or(0, |each| each.0.saturating_mul(host.tasks.len() as u64));
+    if let Some(limit) = host
+        .topology
+        .memory_limit()
+        .filter(|&limit| charged > limit)
+    {
+        faults.push(Fault::PastMemoryLimit {
+            charged: ByteSize(charged),
+            limit: ByteSize(limit),
+        });
     }
 }
 
 /// `None` where the node's size is unknown.
 fn capacity(node: &Node, page_size: Option<ByteSize>) -> Option<u64> {
-    let pools = node.huge_pages.iter().filter(|pool| page_size.is_none_or(|size| size.0 == pool.page_bytes));
-    let pooled = pools.map(|pool| pool.total.saturating_mul(pool.page_bytes)).fold(0, u64::saturating_add);
-    node.bytes.map(|bytes| if page_size.is_some() { pooled } else { bytes.saturating_sub(pooled) })
+    let pools = node
+        .huge_pages
+        .iter()
+        .filter(|pool| page_size.is_none_or(|size| size.0 == pool.page_bytes));
+    let pooled = pools
+        .map(|pool| pool.total.saturating_mul(pool.page_bytes))
+        .fold(0, u64::saturating_add);
+    node.bytes.map(|bytes| {
+        if page_size.is_some() {
+            pooled
+        } else {
+            bytes.saturating_sub(pooled)
+        }
+    })
 }

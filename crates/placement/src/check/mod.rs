@@ -23,13 +23,21 @@ pub fn check(topology: &Topology, job: &JobSpec, plan: &Plan) -> Result<(), Faul
         Ok(()) => {
             check_ranks(job, &plan.tasks, &mut faults);
             let tasks: Vec<&Task> = plan.tasks.iter().collect();
-            let host = Host { topology, job, tasks: &tasks };
+            let host = Host {
+                topology,
+                job,
+                tasks: &tasks,
+            };
             cpus::check(host, &mut faults);
             memory::check(host, &mut faults);
         }
         Err(error) => faults.push(Fault::InvalidJob(error)),
     }
-    if faults.is_empty() { Ok(()) } else { Err(Faults(faults)) }
+    if faults.is_empty() {
+        Ok(())
+    } else {
+        Err(Faults(faults))
+    }
 }
 
 /// One host and its tasks, by local rank.
@@ -41,16 +49,28 @@ struct Host<'a> {
 }
 
 fn check_ranks(job: &JobSpec, tasks: &[Task], faults: &mut Vec<Fault>) {
-    let asked = job.tasks.map_or(job.cpu_list.len().max(1), |count| count as usize);
+    let asked = job
+        .tasks
+        .map_or(job.cpu_list.len().max(1), |count| count as usize);
     if tasks.len() != asked {
-        faults.push(Fault::TaskCount { asked, planned: tasks.len() });
+        faults.push(Fault::TaskCount {
+            asked,
+            planned: tasks.len(),
+        });
     }
     for (task, place) in tasks.iter().zip(0..) {
         if task.rank != place || task.local_rank != place {
-            faults.push(Fault::Misnumbered { place, rank: task.rank, local_rank: task.local_rank });
+            faults.push(Fault::Misnumbered {
+                place,
+                rank: task.rank,
+                local_rank: task.local_rank,
+            });
         }
         if task.host != 0 {
-            faults.push(Fault::NoSuchHost { rank: task.rank, host: task.host });
+            faults.push(Fault::NoSuchHost {
+                rank: task.rank,
+                host: task.host,
+            });
         }
     }
 }

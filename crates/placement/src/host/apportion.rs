@@ -18,7 +18,10 @@ pub(super) fn apportion(tasks: usize, parties: &[Party]) -> Vec<usize> {
     let weight: usize = parties.iter().map(|party| party.weight).sum();
     let due = |tasks: usize| -> Vec<usize> {
         let quota = |party: &Party| (party.weight as u64 * tasks as u64 / weight as u64) as usize;
-        parties.iter().map(|party| quota(party).clamp(party.least, party.most)).collect()
+        parties
+            .iter()
+            .map(|party| quota(party).clamp(party.least, party.most))
+            .collect()
     };
     // Starting from the rounded-down quotas leaves only a few to hand out one by one.
     let mut counts = due(tasks);
@@ -32,11 +35,23 @@ pub(super) fn apportion(tasks: usize, parties: &[Party]) -> Vec<usize> {
     }
     let bid = |index: usize, count: usize| {
         let party = parties[index];
-        (count < party.most).then_some((Share { weight: party.weight as u64, tasks: count as u64 + 1 }, Reverse(index)))
+        (count < party.most).then_some((
+            Share {
+                weight: party.weight as u64,
+                tasks: count as u64 + 1,
+            },
+            Reverse(index),
+        ))
     };
-    let mut bids: BinaryHeap<_> = counts.iter().enumerate().filter_map(|(index, &count)| bid(index, count)).collect();
+    let mut bids: BinaryHeap<_> = counts
+        .iter()
+        .enumerate()
+        .filter_map(|(index, &count)| bid(index, count))
+        .collect();
     for _ in 0..missing {
-        let Some((_, Reverse(winner))) = bids.pop() else { break };
+        let Some((_, Reverse(winner))) = bids.pop() else {
+            break;
+        };
         counts[winner] += 1;
         bids.extend(bid(winner, counts[winner]));
     }
@@ -81,7 +96,14 @@ mod tests {
     use super::*;
 
     fn divide(tasks: usize, weights: &[usize]) -> Vec<usize> {
-        let parties: Vec<_> = weights.iter().map(|&weight| Party { weight, least: 1, most: usize::MAX }).collect();
+        let parties: Vec<_> = weights
+            .iter()
+            .map(|&weight| Party {
+                weight,
+                least: 1,
+                most: usize::MAX,
+            })
+            .collect();
         apportion(tasks, &parties)
     }
 

@@ -21,7 +21,10 @@ impl Add for Cost {
     type Output = Self;
 
     fn add(self, other: Self) -> Self {
-        Self { domains: std::array::from_fn(|tier| self.domains[tier] + other.domains[tier]), harm: self.harm + other.harm }
+        Self {
+            domains: std::array::from_fn(|tier| self.domains[tier] + other.domains[tier]),
+            harm: self.harm + other.harm,
+        }
     }
 }
 
@@ -41,20 +44,47 @@ pub(super) struct Cover {
 }
 
 /// The cheapest way to gather `need` under `root`; of equals, the one that comes first.
-pub(super) fn cheapest(regions: &Regions, root: usize, need: usize, offer: impl Fn(usize) -> Offer) -> Option<Cover> {
-    let mut walk = Walk { regions, offer, need, ahead: 0, whole: None, trail: Vec::new() };
+pub(super) fn cheapest(
+    regions: &Regions,
+    root: usize,
+    need: usize,
+    offer: impl Fn(usize) -> Offer,
+) -> Option<Cover> {
+    let mut walk = Walk {
+        regions,
+        offer,
+        need,
+        ahead: 0,
+        whole: None,
+        trail: Vec::new(),
+    };
     walk.survey(root, Cost::default());
     // Nothing is cheaper than one region, and most requests end here.
     if let Some((cost, region)) = walk.whole {
-        return Some(Cover { cost, parts: vec![(region, need)] });
+        return Some(Cover {
+            cost,
+            parts: vec![(region, need)],
+        });
     }
 
-    let start = State { gathered: 0, cost: Cost::default(), last: None };
-    let best = *walk.visit(root, vec![start]).first().filter(|state| state.gathered == need)?;
+    let start = State {
+        gathered: 0,
+        cost: Cost::default(),
+        last: None,
+    };
+    let best = *walk
+        .visit(root, vec![start])
+        .first()
+        .filter(|state| state.gathered == need)?;
     let steps = std::iter::successors(best.last, |&step| walk.trail[step].before);
-    let mut parts: Vec<_> = steps.map(|step| (walk.trail[step].region, walk.trail[step].amount)).collect();
+    let mut parts: Vec<_> = steps
+        .map(|step| (walk.trail[step].region, walk.trail[step].amount))
+        .collect();
     parts.reverse();
-    Some(Cover { cost: best.cost, parts })
+    Some(Cover {
+        cost: best.cost,
+        parts,
+    })
 }
 
 struct Walk<'a, F> {
@@ -87,7 +117,10 @@ impl<F: Fn(usize) -> Offer> Walk<'_, F> {
         let Offer { cost, holds } = (self.offer)(region);
         let cost = above + cost;
         let Some(holds) = holds else {
-            return self.regions.children(region).for_each(|child| self.survey(child, cost));
+            return self
+                .regions
+                .children(region)
+                .for_each(|child| self.survey(child, cost));
         };
         self.ahead += holds;
         if holds >= self.need && self.whole.is_none_or(|(best, _)| cost < best) {
@@ -99,25 +132,41 @@ impl<F: Fn(usize) -> Offer> Walk<'_, F> {
     fn visit(&mut self, region: usize, mut states: Vec<State>) -> Vec<State> {
         let Offer { cost, holds } = (self.offer)(region);
         let unfinished = states.iter().filter(|state| state.gathered < self.need);
-        let mut opened: Vec<State> = unfinished.map(|&state| State { cost: state.cost + cost, ..state }).collect();
+        let mut opened: Vec<State> = unfinished
+            .map(|&state| State {
+                cost: state.cost + cost,
+                ..state
+            })
+            .collect();
         match holds {
             Some(0) => return states,
             Some(holds) => {
                 self.ahead -= holds;
                 for state in &mut opened {
                     let amount = holds.min(self.need - state.gathered);
-                    self.trail.push(Step { region, amount, before: state.last });
-                    (state.gathered, state.last) = (state.gathered + amount, Some(self.trail.len() - 1));
+                    self.trail.push(Step {
+                        region,
+                        amount,
+                        before: state.last,
+                    });
+                    (state.gathered, state.last) =
+                        (state.gathered + amount, Some(self.trail.len() - 1));
                 }
             }
-            None => opened = self.regions.children(region).fold(opened, |states, child| self.visit(child, states)),
+            None => {
+                opened = self
+                    .regions
+                    .children(region)
+                    .fold(opened, |states, child| self.visit(child, states))
+            }
         }
 
         states.append(&mut opened);
         states.sort_by_key(|state| (Reverse(state.gathered), state.cost));
         let mut cheapest = None;
         states.retain(|state| {
-            let useful = state.gathered + self.ahead >= self.need && cheapest.is_none_or(|cost| state.cost < cost);
+            let useful = state.gathered + self.ahead >= self.need
+                && cheapest.is_none_or(|cost| state.cost < cost);
             if useful {
                 cheapest = Some(state.cost);
             }

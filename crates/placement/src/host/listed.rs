@@ -7,7 +7,12 @@ use super::scope::{Scope, resolve};
 use crate::note::Notes;
 use crate::{Note, Reason};
 
-pub(super) fn give(context: Context, scope: &Scope, count: usize, notes: &mut Notes) -> Result<Vec<CpuSet>, Reason> {
+pub(super) fn give(
+    context: Context,
+    scope: &Scope,
+    count: usize,
+    notes: &mut Notes,
+) -> Result<Vec<CpuSet>, Reason> {
     let mut shares = Vec::with_capacity(count);
     let mut dropped = CpuSet::new();
     for (entry, local_rank) in context.job.cpu_list.iter().take(count).zip(0..) {
@@ -18,7 +23,10 @@ pub(super) fn give(context: Context, scope: &Scope, count: usize, notes: &mut No
         let usable = &named & &scope.usable;
         if usable != named {
             if usable.is_empty() || !context.job.best_effort {
-                return Err(Reason::UnusableCpus { local_rank, unusable: scope.obstacles(context, &named) });
+                return Err(Reason::UnusableCpus {
+                    local_rank,
+                    unusable: scope.obstacles(context, &named),
+                });
             }
             dropped |= &(&named - &usable);
         }

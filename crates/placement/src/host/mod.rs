@@ -47,8 +47,17 @@ struct Context<'a> {
 }
 
 /// Places `count` tasks of a valid job, or as many as the job implies, beside what is `held`.
-pub(crate) fn place(topology: &Topology, job: &JobSpec, count: Option<u32>, held: &Holdings) -> Result<Placed, Reason> {
-    let context = Context { topology, job, held };
+pub(crate) fn place(
+    topology: &Topology,
+    job: &JobSpec,
+    count: Option<u32>,
+    held: &Holdings,
+) -> Result<Placed, Reason> {
+    let context = Context {
+        topology,
+        job,
+        held,
+    };
     let count = count.unwrap_or(job.cpu_list.len().max(1) as u32);
     if count > JobSpec::MAX_PER_HOST {
         return Err(Reason::TooManyTasks { tasks: count });
@@ -58,24 +67,38 @@ pub(crate) fn place(topology: &Topology, job: &JobSpec, count: Option<u32>, held
 
     let mut shares = if job.cpu_list.is_empty() {
         let mut stock = Stock::new(context);
-        give_cpus(context, &scope.usable, count as usize, &mut stock).ok_or_else(|| too_few(context, &scope, count))?
+        give_cpus(context, &scope.usable, count as usize, &mut stock)
+            .ok_or_else(|| too_few(context, &scope, count))?
     } else {
         listed::give(context, &scope, count as usize, &mut notes)?
     };
     widen::widen(context, &scope.usable, &mut shares, &mut notes)?;
 
-    let task = |(cpus, rank)| Task { rank, local_rank: rank, cpus: Some(cpus), ..Task::default() };
+    let task = |(cpus, rank)| Task {
+        rank,
+        local_rank: rank,
+        cpus: Some(cpus),
+        ..Task::default()
+    };
     let mut tasks: Vec<Task> = shares.into_iter().zip(0..count).map(task).collect();
     nodes::set_policies(context, &mut tasks, &mut notes)?;
     memory::charge(context, &mut tasks, &mut notes)?;
     if job.bind == Some(Binding::None) && scope.usable == *topology.inherited_cpus() {
         tasks.iter_mut().for_each(|task| task.cpus = None);
     }
-    Ok(Placed { tasks, notes: notes.0 })
+    Ok(Placed {
+        tasks,
+        notes: notes.0,
+    })
 }
 
 /// Gives `count` tasks their CPUs out of `usable`, if there are enough.
-fn give_cpus(context: Context, usable: &CpuSet, count: usize, stock: &mut Stock) -> Option<Vec<CpuSet>> {
+fn give_cpus(
+    context: Context,
+    usable: &CpuSet,
+    count: usize,
+    stock: &mut Stock,
+) -> Option<Vec<CpuSet>> {
     let pool = Pool::new(context, usable);
     let most = pool.tasks_that_fit();
     if most == 0 || (most < count && !context.job.oversubscribe) {
@@ -97,10 +120,18 @@ fn too_few(context: Context, scope: &Scope, tasks: u32) -> Reason {
     let job = context.job;
     let (each, unit) = match job.size() {
         // Idle siblings count: that is what the task keeps from others.
-        Some((each, Unit::Cpu)) if job.whole_cores => (each.next_multiple_of(pool.widest_core() as u32), Unit::Cpu),
+        Some((each, Unit::Cpu)) if job.whole_cores => {
+            (each.next_multiple_of(pool.widest_core() as u32), Unit::Cpu)
+        }
         Some(size) => size,
         None => (1, pool.unit),
     };
     let unusable = scope.obstacles(context, context.topology.cpus());
-    Reason::TooFewCpus { tasks, each, unit, available: pool.units(0..pool.cores.len()) as u32, unusable }
+    Reason::TooFewCpus {
+        tasks,
+        each,
+        unit,
+        available: pool.units(0..pool.cores.len()) as u32,
+        unusable,
+    }
 }

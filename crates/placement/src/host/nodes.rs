@@ -14,10 +14,14 @@ fn is_usable(topology: &Topology, node: &Node) -> bool {
 }
 
 /// The usable nodes of a kind or, without one, all but those of GPUs, which are never used unasked.
-pub(super) fn usable_nodes(topology: &Topology, kind: Option<MemoryKind>) -> impl Iterator<Item = &Node> {
+pub(super) fn usable_nodes(
+    topology: &Topology,
+    kind: Option<MemoryKind>,
+) -> impl Iterator<Item = &Node> {
     topology.nodes().iter().filter(move |node| {
         let its_kind = node.kind.unwrap_or(MemoryKind::Dram);
-        is_usable(topology, node) && kind.map_or(its_kind != MemoryKind::Gpu, |kind| kind == its_kind)
+        is_usable(topology, node)
+            && kind.map_or(its_kind != MemoryKind::Gpu, |kind| kind == its_kind)
     })
 }
 
@@ -31,18 +35,31 @@ pub(super) struct Nearest<'a> {
 
 impl<'a> Nearest<'a> {
     pub(super) fn new(topology: &'a Topology, kind: Option<MemoryKind>) -> Self {
-        Self { topology, kind, by_home: vec![OnceCell::new(); topology.domains(Level::Numa).len() + 1] }
+        Self {
+            topology,
+            kind,
+            by_home: vec![OnceCell::new(); topology.domains(Level::Numa).len() + 1],
+        }
     }
 
     pub(super) fn to_cpu(&self, cpu: CpuId) -> &NodeSet {
-        let home = self.topology.index_of(Level::Numa, cpu).map_or(self.by_home.len() - 1, |index| index.0);
+        let home = self
+            .topology
+            .index_of(Level::Numa, cpu)
+            .map_or(self.by_home.len() - 1, |index| index.0);
         self.by_home[home].get_or_init(|| self.search(cpu))
     }
 
     pub(super) fn to_cpus(&self, cpus: &CpuSet) -> NodeSet {
-        let Some(first) = cpus.first() else { return NodeSet::new() };
+        let Some(first) = cpus.first() else {
+            return NodeSet::new();
+        };
         let mut nodes = self.to_cpu(first).clone();
-        if !self.topology.domain_of(Level::Numa, first).is_some_and(|home| cpus.is_subset(&home.cpus)) {
+        if !self
+            .topology
+            .domain_of(Level::Numa, first)
+            .is_some_and(|home| cpus.is_subset(&home.cpus))
+        {
             cpus.iter().for_each(|cpu| nodes |= self.to_cpu(cpu));
         }
         nodes
@@ -50,31 +67,55 @@ impl<'a> Nearest<'a> {
 
     fn search(&self, cpu: CpuId) -> NodeSet {
         let topology = self.topology;
-        let home = topology.domain_of(Level::Numa, cpu).and_then(|home| home.os_id).map(NodeId);
+        let home = topology
+            .domain_of(Level::Numa, cpu)
+            .and_then(|home| home.os_id)
+            .map(NodeId);
         let candidates = || usable_nodes(topology, self.kind);
         if let Some(home) = home.filter(|&home| candidates().any(|node| node.id == home)) {
             return home.into();
         }
         let remoteness = |node: &Node| {
             let distance = home.and_then(|home| topology.distance(home, node.id));
-            (home.is_some() && !node.cpus.contains(cpu), distance, node.kind.unwrap_or(MemoryKind::Dram))
+            (
+                home.is_some() && !node.cpus.contains(cpu),
+                distance,
+                node.kind.unwrap_or(MemoryKind::Dram),
+            )
         };
         let least = candidates().map(remoteness).min();
-        candidates().filter(|node| Some(remoteness(node)) == least).map(|node| node.id).collect()
+        candidates()
+            .filter(|node| Some(remoteness(node)) == least)
+            .map(|node| node.id)
+            .collect()
     }
 }
 
 /// Sets the memory policy of tasks that have their CPUs.
-pub(super) fn set_policies(context: Context, tasks: &mut [Task], notes: &mut Notes) -> Result<(), Reason> {
+pub(super) fn set_policies(
+    context: Context,
+    tasks: &mut [Task],
+    notes: &mut Notes,
+) -> Result<(), Reason> {
     let Context { topology, job, .. } = context;
     let policy = job.policy();
     let own = Nearest::new(topology, None);
-    let choice = job.mem_policy.as_ref().map_or(&NodeChoice::Own, |request| &request.nodes);
+    let choice = job
+        .mem_policy
+        .as_ref()
+        .map_or(&NodeChoice::Own, |request| &request.nodes);
     let of_kind = match *choice {
         NodeChoice::Kind(kind) => Some(Nearest::new(topology, Some(kind))),
         _ => None,
     };
-    let usable = || -> NodeSet { topology.nodes().iter().filter(|node| is_usable(topology, node)).map(|node| node.id).collect() };
+    let usable = || -> NodeSet {
+        topology
+            .nodes()
+            .iter()
+            .filter(|node| is_usable(topology, node))
+            .map(|node| node.id)
+            .collect()
+    };
     let mut list = job.node_list.iter().cycle();
 
     for task in tasks {
@@ -91,15 +132,24 @@ pub(super) fn set_policies(context: Context, tasks: &mut [Task], notes: &mut Not
         let lost = listed.filter(|&listed| *listed != nodes);
         let emptied = nodes.is_empty() && policy.takes_nodes();
         if (lost.is_some() || emptied) && !job.best_effort {
-            let asked = listed.map_or_else(|| choice.clone(), |nodes| NodeChoice::Listed(nodes.clone()));
-            return Err(Reason::UnusableNodes { asked, usable: usable() });
+            let asked =
+                listed.map_or_else(|| choice.clone(), |nodes| NodeChoice::Listed(nodes.clone()));
+            return Err(Reason::UnusableNodes {
+                asked,
+                usable: usable(),
+            });
         }
         if let Some(listed) = lost {
-            notes.add(Note::DroppedNodes { nodes: listed - &nodes });
+            notes.add(Note::DroppedNodes {
+                nodes: listed - &nodes,
+            });
         }
         task.memory = if emptied {
             notes.add(Note::DroppedPolicy { policy });
-            Memory { policy: MemoryPolicy::FirstTouch, nodes: own.to_cpus(cpus) }
+            Memory {
+                policy: MemoryPolicy::FirstTouch,
+                nodes: own.to_cpus(cpus),
+            }
         } else {
             Memory { policy, nodes }
         };

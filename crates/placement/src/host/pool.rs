@@ -44,12 +44,25 @@ pub(super) fn cores_of(topology: &Topology, cpus: &CpuSet) -> (Vec<CpuId>, Vec<R
 impl<'a> Pool<'a> {
     pub(super) fn new(Context { topology, job, .. }: Context<'a>, usable: &CpuSet) -> Self {
         let (threads, cores) = cores_of(topology, usable);
-        let least = if job.whole_cores { Unit::Core } else { Unit::Cpu };
-        Self { topology, job, unit: job.size().map_or(least, |(_, unit)| unit), threads, cores }
+        let least = if job.whole_cores {
+            Unit::Core
+        } else {
+            Unit::Cpu
+        };
+        Self {
+            topology,
+            job,
+            unit: job.size().map_or(least, |(_, unit)| unit),
+            threads,
+            cores,
+        }
     }
 
     pub(super) fn in_cores(self) -> Self {
-        Self { unit: Unit::Core, ..self }
+        Self {
+            unit: Unit::Core,
+            ..self
+        }
     }
 
     /// The units left in a run of cores.
@@ -62,7 +75,11 @@ impl<'a> Pool<'a> {
     }
 
     pub(super) fn widest_core(&self) -> usize {
-        self.cores.iter().map(ExactSizeIterator::len).max().unwrap_or(1)
+        self.cores
+            .iter()
+            .map(ExactSizeIterator::len)
+            .max()
+            .unwrap_or(1)
     }
 
     /// An upper bound, which is reached unless whole cores leave threads idle.
@@ -97,18 +114,25 @@ impl<'a> Pool<'a> {
         if self.topology.domains(level).is_empty() {
             return cores.end;
         }
-        let domain = |core: &Range<usize>| self.topology.index_of(level, self.threads[core.end - 1]);
+        let domain =
+            |core: &Range<usize>| self.topology.index_of(level, self.threads[core.end - 1]);
         let candidates = &self.cores[cores.clone()];
-        cores.start + match domain(&candidates[0]) {
-            None => candidates.iter().take_while(|core| domain(core).is_none()).count(),
-            first => candidates.partition_point(|core| domain(core) == first),
-        }
+        cores.start
+            + match domain(&candidates[0]) {
+                None => candidates
+                    .iter()
+                    .take_while(|core| domain(core).is_none())
+                    .count(),
+                first => candidates.partition_point(|core| domain(core) == first),
+            }
     }
 
     /// Whether some thread of the core is taken, held or out of the job's reach.
     pub(super) fn is_broken(&self, core: usize) -> bool {
         let index = self.topology.index_of(Level::Core, self.landmark(core));
-        index.is_some_and(|index| self.cores[core].len() < self.topology.spans(Level::Core)[index.0].len())
+        index.is_some_and(|index| {
+            self.cores[core].len() < self.topology.spans(Level::Core)[index.0].len()
+        })
     }
 
     /// Moves `units` from a run of cores into `share`, or all that are left there.
@@ -125,7 +149,9 @@ impl<'a> Pool<'a> {
                 units -= self.take_from(core, units, share);
             }
             while units > 0 {
-                let Some(core) = self.core_for_odd_threads(cores.clone()) else { return };
+                let Some(core) = self.core_for_odd_threads(cores.clone()) else {
+                    return;
+                };
                 units -= self.take_from(core, units, share);
             }
         }
@@ -140,9 +166,13 @@ impl<'a> Pool<'a> {
     fn core_for_odd_threads(&self, cores: Range<usize>) -> Option<usize> {
         let mut open = cores.filter(|&core| !self.cores[core].is_empty());
         if self.job.distribute == Distribution::Spread {
-            return open.rev().max_by_key(|&core| (!self.is_broken(core), self.cores[core].len()));
+            return open
+                .rev()
+                .max_by_key(|&core| (!self.is_broken(core), self.cores[core].len()));
         }
-        open.clone().find(|&core| self.is_broken(core)).or_else(|| open.next())
+        open.clone()
+            .find(|&core| self.is_broken(core))
+            .or_else(|| open.next())
     }
 
     /// Moves up to `units` from one core into `share`, and says how many.
@@ -153,7 +183,11 @@ impl<'a> Pool<'a> {
             Unit::Cpu => (left.len().min(units), left.len().min(units)),
         };
         share.extend(self.threads[left.start..][..threads].iter().copied());
-        self.cores[core].start = if self.job.whole_cores { left.end } else { left.start + threads };
+        self.cores[core].start = if self.job.whole_cores {
+            left.end
+        } else {
+            left.start + threads
+        };
         taken
     }
 }

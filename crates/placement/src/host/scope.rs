@@ -17,19 +17,31 @@ pub(super) struct Scope {
     pub(super) usable: CpuSet,
 }
 
-pub(super) fn resolve(context: Context, option: &'static str, location: &Location) -> Result<CpuSet, Reason> {
-    location.resolve(context.topology).map_err(|error| Reason::NoSuchLocation { option, error })
+pub(super) fn resolve(
+    context: Context,
+    option: &'static str,
+    location: &Location,
+) -> Result<CpuSet, Reason> {
+    location
+        .resolve(context.topology)
+        .map_err(|error| Reason::NoSuchLocation { option, error })
 }
 
 impl Scope {
     pub(super) fn new(context: Context, notes: &mut Notes) -> Result<Self, Reason> {
-        let Context { topology, job, held } = context;
+        let Context {
+            topology,
+            job,
+            held,
+        } = context;
         let mut permitted = topology.inherited_cpus().clone();
         if let Some(within) = &job.within {
             let named = resolve(context, "within", within)?;
             permitted = &named & topology.allowed_cpus();
             if permitted != named && named != *topology.cpus() {
-                notes.add(Note::OutsideCgroup { cpus: &named - &permitted });
+                notes.add(Note::OutsideCgroup {
+                    cpus: &named - &permitted,
+                });
             }
         }
         let reserved = match &job.reserve {
@@ -42,7 +54,12 @@ impl Scope {
         let limit = job.smt.map_or(usize::MAX, |smt| smt as usize);
         let whole_only = job.cores.is_some() || job.whole_cores;
         if !whole_only && job.smt.is_none() {
-            return Ok(Self { permitted, reserved, usable: free.clone(), free });
+            return Ok(Self {
+                permitted,
+                reserved,
+                usable: free.clone(),
+                free,
+            });
         }
 
         // Where the job may use only one thread of every core, as under `taskset` with SMT's
@@ -52,7 +69,9 @@ impl Scope {
         let mut usable = CpuSet::new();
         for core in cores {
             let threads = &threads[core];
-            let online = topology.domain_of(Level::Core, threads[0]).map_or(1, |core| core.cpus.len());
+            let online = topology
+                .domain_of(Level::Core, threads[0])
+                .map_or(1, |core| core.cpus.len());
             let cut = whole_only && threads.len() < online.min(widest).min(limit);
             if cut || threads.iter().any(|&cpu| held.cpus.contains(cpu)) {
                 threads.iter().for_each(|&cpu| _ = free.remove(cpu));
@@ -60,12 +79,21 @@ impl Scope {
                 usable.extend(threads.iter().copied().take(limit));
             }
         }
-        Ok(Self { permitted, reserved, free, usable })
+        Ok(Self {
+            permitted,
+            reserved,
+            free,
+            usable,
+        })
     }
 
     /// Why the job cannot use each unusable one of `cpus`.
     pub(super) fn obstacles(&self, context: Context, cpus: &CpuSet) -> Vec<(Obstacle, CpuSet)> {
-        let outside = if context.job.within.is_some() { Obstacle::Within } else { Obstacle::Affinity };
+        let outside = if context.job.within.is_some() {
+            Obstacle::Within
+        } else {
+            Obstacle::Affinity
+        };
         let hurdles = [
             (Obstacle::Cgroup, context.topology.allowed_cpus()),
             (outside, &(&self.permitted | &self.reserved)),

@@ -12,16 +12,38 @@ use super::{Context, deal};
 use crate::{Distribution, Unit};
 
 /// Gives up to `count` tasks exactly their size each; fewer only if the pool runs out.
-pub(super) fn select<'a>(context: Context<'a>, pool: Pool<'a>, count: usize, stock: &mut Stock) -> Vec<CpuSet> {
+pub(super) fn select<'a>(
+    context: Context<'a>,
+    pool: Pool<'a>,
+    count: usize,
+    stock: &mut Stock,
+) -> Vec<CpuSet> {
     let each = context.job.size().map_or(1, |(each, _)| each as usize);
     if let Distribution::Levels(orders) = &context.job.distribute {
-        return deal::deal_cpus(context.topology, orders, pool, std::iter::repeat_n(each, count));
+        return deal::deal_cpus(
+            context.topology,
+            orders,
+            pool,
+            std::iter::repeat_n(each, count),
+        );
     }
 
     let rounds_up = context.job.whole_cores && pool.unit == Unit::Cpu;
-    let footprint = if rounds_up { each.next_multiple_of(pool.widest_core()) } else { each };
+    let footprint = if rounds_up {
+        each.next_multiple_of(pool.widest_core())
+    } else {
+        each
+    };
     let regions = Regions::new(context.topology, &pool);
-    let mut selection = Selection { context, pool, regions, stock, each, footprint, shares: Vec::with_capacity(count) };
+    let mut selection = Selection {
+        context,
+        pool,
+        regions,
+        stock,
+        each,
+        footprint,
+        shares: Vec::with_capacity(count),
+    };
     match context.job.distribute {
         Distribution::Spread => selection.spread(Regions::ROOT, count),
         _ => selection.pack(count),
@@ -31,7 +53,9 @@ pub(super) fn select<'a>(context: Context<'a>, pool: Pool<'a>, count: usize, sto
 
     let mut shares = selection.shares;
     if count > 1 {
-        shares.sort_by_cached_key(|share| share.iter().map(|cpu| context.topology.position(cpu)).min());
+        shares.sort_by_cached_key(|share| {
+            share.iter().map(|cpu| context.topology.position(cpu)).min()
+        });
     }
     shares
 }
@@ -52,14 +76,24 @@ impl Selection<'_, '_, '_> {
     /// Keeps each task inside one domain of as many tiers as it can, going on to the next tier
     /// only if the job then spans no more domains of the earlier ones.
     fn pack(&mut self, count: usize) {
-        let mut best = Cover { cost: Cost::default(), parts: vec![(Regions::ROOT, count)] };
+        let mut best = Cover {
+            cost: Cost::default(),
+            parts: vec![(Regions::ROOT, count)],
+        };
         for tier in (0..TIERS.len()).filter(|_| count > 1) {
             let offer = |region: usize| {
-                let settled = self.regions.0[region].inside[..=tier].iter().all(|&inside| inside);
-                Offer { cost: self.cost(region, tier), holds: settled.then(|| self.slots(region)) }
+                let settled = self.regions.0[region].inside[..=tier]
+                    .iter()
+                    .all(|&inside| inside);
+                Offer {
+                    cost: self.cost(region, tier),
+                    holds: settled.then(|| self.slots(region)),
+                }
             };
             match cover::cheapest(&self.regions, Regions::ROOT, count, offer) {
-                Some(finer) if finer.cost.domains[..tier] <= best.cost.domains[..tier] => best = finer,
+                Some(finer) if finer.cost.domains[..tier] <= best.cost.domains[..tier] => {
+                    best = finer
+                }
                 _ => break,
             }
         }
@@ -80,7 +114,11 @@ impl Selection<'_, '_, '_> {
     /// Gives each child of a region as many tasks as the others, while it has room for them.
     fn spread(&mut self, region: usize, tasks: usize) {
         let goal = self.shares.len() + tasks;
-        let mut children: Vec<_> = self.regions.children(region).map(|child| (child, self.slots(child))).collect();
+        let mut children: Vec<_> = self
+            .regions
+            .children(region)
+            .map(|child| (child, self.slots(child)))
+            .collect();
         // From the least room to the most, so that what does not divide goes where there is room.
         children.sort_by_key(|&(child, slots)| (slots, self.regions.0[child].free, Reverse(child)));
         for (index, &(child, slots)) in children.iter().enumerate() {
@@ -93,12 +131,16 @@ impl Selection<'_, '_, '_> {
     }
 
     fn place_one(&mut self, root: usize) -> bool {
-        let Some(cover) = self.cover_with_memory(root).or_else(|| self.cover_one(root, |_| true)) else {
+        let Some(cover) = self
+            .cover_with_memory(root)
+            .or_else(|| self.cover_one(root, |_| true))
+        else {
             return false;
         };
         let mut share = CpuSet::new();
         for (cell, units) in cover.parts {
-            self.pool.take(self.regions.0[cell].cores.clone(), units, &mut share);
+            self.pool
+                .take(self.regions.0[cell].cores.clone(), units, &mut share);
             self.regions.recount(cell, &self.pool);
         }
         self.stock.set_aside_for(&share);
@@ -109,23 +151,40 @@ impl Selection<'_, '_, '_> {
     /// A cover by cells whose nodes have the memory for the part of the task that they could hold.
     fn cover_with_memory(&self, root: usize) -> Option<Cover> {
         self.stock.matters().then_some(())?;
-        let room = |cell: usize| self.stock.room_beside(self.pool.landmark(self.regions.0[cell].cores.start));
+        let room = |cell: usize| {
+            self.stock
+                .room_beside(self.pool.landmark(self.regions.0[cell].cores.start))
+        };
         let part = |cell: usize| self.node_units(cell).min(self.each) as f64 / self.each as f64;
         let roomy = self.cover_one(root, |cell| room(cell) >= 1.0);
         let partly = self.cover_one(root, |cell| room(cell) >= part(cell));
-        roomy.into_iter().chain(partly).min_by_key(|cover| cover.cost.domains)
+        roomy
+            .into_iter()
+            .chain(partly)
+            .min_by_key(|cover| cover.cost.domains)
     }
 
     /// The free units of the node around a cell.
     fn node_units(&self, cell: usize) -> usize {
-        let around = self.regions.0[..=cell].iter().find(|region| region.end > cell && region.inside[NODE]);
+        let around = self.regions.0[..=cell]
+            .iter()
+            .find(|region| region.end > cell && region.inside[NODE]);
         around.map_or(0, |region| region.free)
     }
 
     fn cover_one(&self, root: usize, eligible: impl Fn(usize) -> bool) -> Option<Cover> {
         cover::cheapest(&self.regions, root, self.each, |region| {
-            let units = || if eligible(region) { self.regions.0[region].free } else { 0 };
-            Offer { cost: self.cost(region, TIERS.len() - 1), holds: self.regions.is_cell(region).then(units) }
+            let units = || {
+                if eligible(region) {
+                    self.regions.0[region].free
+                } else {
+                    0
+                }
+            };
+            Offer {
+                cost: self.cost(region, TIERS.len() - 1),
+                holds: self.regions.is_cell(region).then(units),
+            }
         })
     }
 
@@ -137,7 +196,10 @@ impl Selection<'_, '_, '_> {
             return by_cpus;
         }
         if region.inside[NODE] {
-            return by_cpus.min(self.stock.room_beside(self.pool.landmark(region.cores.start)) as usize);
+            return by_cpus.min(
+                self.stock
+                    .room_beside(self.pool.landmark(region.cores.start)) as usize,
+            );
         }
         let children = || self.regions.children(index);
         if children().all(|child| self.regions.0[child].free < self.footprint) {

@@ -6,7 +6,12 @@ use super::Context;
 use crate::note::Notes;
 use crate::{Binding, Note, Reason};
 
-pub(super) fn widen(context: Context, usable: &CpuSet, shares: &mut [CpuSet], notes: &mut Notes) -> Result<(), Reason> {
+pub(super) fn widen(
+    context: Context,
+    usable: &CpuSet,
+    shares: &mut [CpuSet],
+    notes: &mut Notes,
+) -> Result<(), Reason> {
     let Context { topology, job, .. } = context;
     let level = match job.bind {
         None | Some(Binding::To(Level::Thread)) => return Ok(()),

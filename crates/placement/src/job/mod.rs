@@ -87,31 +87,48 @@ pub struct JobSpec {
 impl JobSpec {
     /// A job of `count` tasks that share out the machine.
     pub fn tasks(count: u32) -> Self {
-        Self { tasks: Some(count), ..Self::default() }
+        Self {
+            tasks: Some(count),
+            ..Self::default()
+        }
     }
 
     /// Gives each task `count` whole cores.
     #[must_use]
     pub fn cores(self, count: u32) -> Self {
-        Self { cores: Some(count), cpus: None, ..self }
+        Self {
+            cores: Some(count),
+            cpus: None,
+            ..self
+        }
     }
 
     /// Gives each task `count` hardware threads.
     #[must_use]
     pub fn cpus(self, count: u32) -> Self {
-        Self { cpus: Some(count), cores: None, ..self }
+        Self {
+            cpus: Some(count),
+            cores: None,
+            ..self
+        }
     }
 
     /// Counts `size` against the nodes of each task.
     #[must_use]
     pub fn memory(self, size: ByteSize) -> Self {
-        Self { memory: Some(size), ..self }
+        Self {
+            memory: Some(size),
+            ..self
+        }
     }
 
     /// Sets the memory policy; a bare [`MemoryPolicy`] applies to each task's own nodes.
     #[must_use]
     pub fn mem_policy(self, request: impl Into<MemoryRequest>) -> Self {
-        Self { mem_policy: Some(request.into()), ..self }
+        Self {
+            mem_policy: Some(request.into()),
+            ..self
+        }
     }
 
     /// Reads a job file: JSON if it starts with a brace, which TOML never does, or else TOML.
@@ -119,7 +136,11 @@ impl JobSpec {
     /// # Errors
     /// On bad syntax, an unknown key, a bad value or a newer format version.
     pub fn parse(text: &str) -> Result<Self, FileError> {
-        if text.trim_start_matches('\u{feff}').trim_start().starts_with('{') {
+        if text
+            .trim_start_matches('\u{feff}')
+            .trim_start()
+            .starts_with('{')
+        {
             stored::from_json(text)
         } else {
             Ok(toml::from_str(text)?)
@@ -128,17 +149,39 @@ impl JobSpec {
 
     /// What each task gets, if the job has a size.
     pub fn size(&self) -> Option<(u32, Unit)> {
-        self.cores.map(|count| (count, Unit::Core)).or(self.cpus.map(|count| (count, Unit::Cpu)))
+        self.cores
+            .map(|count| (count, Unit::Core))
+            .or(self.cpus.map(|count| (count, Unit::Cpu)))
+    }
+
+    /// Whether planning it takes a topology whose devices were read.
+    pub fn needs_devices(&self) -> bool {
+        self.within
+            .iter()
+            .chain(&self.reserve)
+            .chain(&self.cpu_list)
+            .any(Location::needs_devices)
     }
 
     pub(crate) fn policy(&self) -> MemoryPolicy {
-        self.mem_policy.as_ref().map(|request| request.policy).unwrap_or_default()
+        self.mem_policy
+            .as_ref()
+            .map(|request| request.policy)
+            .unwrap_or_default()
     }
 
     /// Each kind of memory that a task needs: the size of its pages if they are huge, and the bytes.
     pub(crate) fn demands(&self) -> impl Iterator<Item = (Option<ByteSize>, u64)> + use<> {
         let page = self.huge_page_size.unwrap_or(ByteSize::mib(2));
-        let huge = self.huge_memory.map(|size| (Some(page), size.0.checked_next_multiple_of(page.0).unwrap_or(u64::MAX)));
-        self.memory.map(|size| (None, size.0)).into_iter().chain(huge)
+        let huge = self.huge_memory.map(|size| {
+            (
+                Some(page),
+                size.0.checked_next_multiple_of(page.0).unwrap_or(u64::MAX),
+            )
+        });
+        self.memory
+            .map(|size| (None, size.0))
+            .into_iter()
+            .chain(huge)
     }
 }

@@ -48,12 +48,17 @@ impl FromStr for Distribution {
         }
         let mut orders = BTreeMap::new();
         for entry in text.split(',') {
-            let (level, order) = entry
-                .split_once('=')
-                .ok_or_else(|| ParseValueError::new(entry, "pack, spread or LEVEL=ORDER such as numa=cyclic"))?;
-            let level = level.parse().map_err(|_| ParseValueError::new(level, "a level such as package, numa, l3 or core"))?;
+            let (level, order) = entry.split_once('=').ok_or_else(|| {
+                ParseValueError::new(entry, "pack, spread or LEVEL=ORDER such as numa=cyclic")
+            })?;
+            let level = level.parse().map_err(|_| {
+                ParseValueError::new(level, "a level such as package, numa, l3 or core")
+            })?;
             if orders.insert(level, order.parse()?).is_some() {
-                return Err(ParseValueError::new(text, "a list that names each level once"));
+                return Err(ParseValueError::new(
+                    text,
+                    "a list that names each level once",
+                ));
             }
         }
         Ok(Self::Levels(orders))
@@ -66,7 +71,11 @@ impl fmt::Display for Distribution {
             Self::Pack => f.write_str("pack"),
             Self::Spread => f.write_str("spread"),
             Self::Levels(orders) => {
-                let entries: Vec<String> = orders.iter().rev().map(|(level, order)| format!("{level}={order}")).collect();
+                let entries: Vec<String> = orders
+                    .iter()
+                    .rev()
+                    .map(|(level, order)| format!("{level}={order}"))
+                    .collect();
                 f.write_str(&entries.join(","))
             }
         }
@@ -113,7 +122,9 @@ impl FromStr for Binding {
             return Ok(Self::None);
         }
         let expected = "none or a level such as thread, core, l2, l3, numa, package or board";
-        text.parse().map(Self::To).map_err(|_| ParseValueError::new(text, expected))
+        text.parse()
+            .map(Self::To)
+            .map_err(|_| ParseValueError::new(text, expected))
     }
 }
 
@@ -160,7 +171,10 @@ const KINDS: [(&str, MemoryKind); 5] = [
 
 impl From<MemoryPolicy> for MemoryRequest {
     fn from(policy: MemoryPolicy) -> Self {
-        Self { policy, nodes: NodeChoice::Own }
+        Self {
+            policy,
+            nodes: NodeChoice::Own,
+        }
     }
 }
 
@@ -169,7 +183,10 @@ impl FromStr for MemoryRequest {
 
     fn from_str(text: &str) -> Result<Self, ParseValueError> {
         match text.split_once(':') {
-            Some((policy, nodes)) => Ok(Self { policy: policy.parse()?, nodes: nodes.parse()? }),
+            Some((policy, nodes)) => Ok(Self {
+                policy: policy.parse()?,
+                nodes: nodes.parse()?,
+            }),
             None => text.parse::<MemoryPolicy>().map(Self::from),
         }
     }
@@ -189,12 +206,19 @@ impl FromStr for NodeChoice {
 
     fn from_str(text: &str) -> Result<Self, ParseValueError> {
         let word = keyword(text);
-        match (word.as_str(), KINDS.iter().find(|(name, _)| *name == word), text.parse::<NodeSet>()) {
+        match (
+            word.as_str(),
+            KINDS.iter().find(|(name, _)| *name == word),
+            text.parse::<NodeSet>(),
+        ) {
             ("own", ..) => Ok(Self::Own),
             ("all", ..) => Ok(Self::All),
             (_, Some(&(_, kind)), _) => Ok(Self::Kind(kind)),
             (.., Ok(nodes)) if !nodes.is_empty() => Ok(Self::Listed(nodes)),
-            _ => Err(ParseValueError::new(text, "a list of nodes such as 0-1, all, or a kind such as hbm")),
+            _ => Err(ParseValueError::new(
+                text,
+                "a list of nodes such as 0-1, all, or a kind such as hbm",
+            )),
         }
     }
 }
@@ -221,7 +245,10 @@ impl FromStr for MemoryPolicy {
             "prefer" | "preferred" => Ok(Self::Prefer),
             "interleave" => Ok(Self::Interleave),
             "weighted" => Ok(Self::Weighted),
-            _ => Err(ParseValueError::new(text, "first-touch, local, bind, prefer, interleave or weighted")),
+            _ => Err(ParseValueError::new(
+                text,
+                "first-touch, local, bind, prefer, interleave or weighted",
+            )),
         }
     }
 }

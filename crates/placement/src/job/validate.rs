@@ -51,7 +51,11 @@ impl JobSpec {
         ];
         for (option, value, limit) in counts {
             if let Some(value) = value.filter(|value| !(1..=limit).contains(value)) {
-                return Err(JobError::OutOfRange { option, value, limit });
+                return Err(JobError::OutOfRange {
+                    option,
+                    value,
+                    limit,
+                });
             }
         }
         for (option, size) in [("memory", self.memory), ("huge-memory", self.huge_memory)] {
@@ -61,14 +65,25 @@ impl JobSpec {
         }
 
         let listed = !self.cpu_list.is_empty();
-        let names_nodes = self.mem_policy.as_ref().is_some_and(|request| request.nodes != NodeChoice::Own);
+        let names_nodes = self
+            .mem_policy
+            .as_ref()
+            .is_some_and(|request| request.nodes != NodeChoice::Own);
         let conflicts = [
             ("cores", "cpus", self.cores.is_some() && self.cpus.is_some()),
             ("cpu-list", "cores", listed && self.cores.is_some()),
             ("cpu-list", "cpus", listed && self.cpus.is_some()),
-            ("cpu-list", "distribute", listed && self.distribute != Distribution::Pack),
+            (
+                "cpu-list",
+                "distribute",
+                listed && self.distribute != Distribution::Pack,
+            ),
             ("cpu-list", "whole-cores", listed && self.whole_cores),
-            ("node-list", "mem-policy with nodes", names_nodes && !self.node_list.is_empty()),
+            (
+                "node-list",
+                "mem-policy with nodes",
+                names_nodes && !self.node_list.is_empty(),
+            ),
         ];
         if let Some((one, other, _)) = conflicts.into_iter().find(|&(.., found)| found) {
             return Err(JobError::Conflict(one, other));
@@ -79,10 +94,27 @@ impl JobSpec {
         let needs = [
             ("mem-policy with nodes", policy, nodeless && names_nodes),
             ("node-list", policy, nodeless && !self.node_list.is_empty()),
-            ("node-list", "a node in each entry", self.node_list.iter().any(|nodes| nodes.is_empty())),
-            ("huge-page-size", "--huge-memory", self.huge_page_size.is_some() && self.huge_memory.is_none()),
-            ("huge-page-size", "a power of two", self.huge_page_size.is_some_and(|size| !size.0.is_power_of_two())),
-            ("distribute", "a level", matches!(&self.distribute, Distribution::Levels(orders) if orders.is_empty())),
+            (
+                "node-list",
+                "a node in each entry",
+                self.node_list.iter().any(|nodes| nodes.is_empty()),
+            ),
+            (
+                "huge-page-size",
+                "--huge-memory",
+                self.huge_page_size.is_some() && self.huge_memory.is_none(),
+            ),
+            (
+                "huge-page-size",
+                "a power of two",
+                self.huge_page_size
+                    .is_some_and(|size| !size.0.is_power_of_two()),
+            ),
+            (
+                "distribute",
+                "a level",
+                matches!(&self.distribute, Distribution::Levels(orders) if orders.is_empty()),
+            ),
         ];
         match needs.into_iter().find(|&(.., missing)| missing) {
             Some((option, what, _)) => Err(JobError::Needs(option, what)),

@@ -1,0 +1,129 @@
+//! The flags that describe a job.
+
+use std::fs;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use pinfold::{Binding, ByteSize, Distribution, JobSpec, Location, MemoryRequest, NodeSet, Plan, Reason, Refusal};
+
+use crate::error::{Error, Result, note};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Job")]
+pub(crate) struct JobArgs {
+    /// Read the job from a TOML or JSON file; flags override it
+    #[arg(long, value_name = "FILE")]
+    job: Option<PathBuf>,
+    /// Ranks in all
+    #[arg(short = 'n', long, value_name = "N")]
+    tasks: Option<u32>,
+    /// Whole cores per task [default: share out the machine]
+    #[arg(short = 'c', long, value_name = "N", conflicts_with = "cpus")]
+    cores: Option<u32>,
+    /// Hardware threads per task
+    #[arg(long, value_name = "N")]
+    cpus: Option<u32>,
+    /// Never share a core; threads that --cpus leaves over stay idle
+    #[arg(long)]
+    whole_cores: bool,
+    /// Use at most N threads of a core
+    #[arg(long, value_name = "N")]
+    smt: Option<u32>,
+    /// pack, spread, or LEVEL=block|cyclic|fcyclic,... [default: pack]
+    #[arg(long, value_name = "HOW")]
+    distribute: Option<Distribution>,
+    /// Widen each task to this level: none, thread, core, l2, l3, numa, package or board
+    #[arg(long, value_name = "LEVEL")]
+    bind: Option<Binding>,
+    /// Use only these CPUs: a cpulist or a location such as package:1
+    #[arg(long, value_name = "SET")]
+    within: Option<Location>,
+    /// Never use these CPUs
+    #[arg(long, value_name = "SET")]
+    reserve: Option<Location>,
+    /// Each task's CPUs by local rank, such as 0-3/8,10/core:7
+    #[arg(long, value_name = "SET/...", value_delimiter = '/')]
+    cpu_list: Vec<Location>,
+    /// Memory per task, counted against its nodes, such as 4G
+    #[arg(long, value_name = "SIZE")]
+    memory: Option<ByteSize>,
+    /// Memory in huge pages per task, counted against its nodes' pools
+    #[arg(long, value_name = "SIZE")]
+    huge_memory: Option<ByteSize>,
+    /// The size of those pages [default: 2M]
+    #[arg(long, value_name = "SIZE")]
+    huge_page_size: Option<ByteSize>,
+    /// first-touch, local, bind, prefer, interleave or weighted; NODES is a list, all, or a kind
+    /// such as hbm [default: first-touch, and the task's own nodes]
+    #[arg(long, value_name = "POLICY[:NODES]")]
+    mem_policy: Option<MemoryRequest>,
+    /// The policy's nodes by local rank, such as 0/1/2-3
+    #[arg(long, value_name = "NODES/...", value_delimiter = '/')]
+    node_list: Vec<NodeSet>,
+    /// Let tasks share CPUs when there are too few
+    #[arg(long)]
+    oversubscribe: bool,
+    /// Go on without what cannot be had, and say what was dropped
+    #[arg(long)]
+    best_effort: bool,
+}
+
+impl JobArgs {
+    /// The job file, if there is one, under the flags.
+    pub(crate) fn job(self) -> Result<JobSpec> {
+        let mut job = match &self.job {
+            Some(path) => JobSpec::parse(&read_text(path, MAX_JOB_FILE)?).map_err(|error| Error::file(path, error))?,
+            None => JobSpec::default(),
+        };
+        // A flag that sizes the tasks replaces whichever way the file did.
+        if self.cores.is_some() || self.cpus.is_some() || !self.cpu_list.is_empty() {
+            (job.cores, job.cpus, job.cpu_list) = (self.cores, self.cpus, self.cpu_list);
+        }
+        job.tasks = self.tasks.or(job.tasks);
+        job.whole_cores |= self.whole_cores;
+        job.smt = self.smt.or(job.smt);
+        job.distribute = self.distribute.unwrap_or(job.distribute);
+        job.bind = self.bind.or(job.bind);
+        job.within = self.within.or(job.within);
+        job.reserve = self.reserve.or(job.reserve);
+        job.memory = self.memory.or(job.memory);
+        job.huge_memory = self.huge_memory.or(job.huge_memory);
+        job.huge_page_size = self.huge_page_size.or(job.huge_page_size);
+        job.mem_policy = self.mem_policy.or(job.mem_policy);
+        if !self.node_list.is_empty() {
+            job.node_list = self.node_list;
+        }
+        job.oversubscribe |= self.oversubscribe;
+        job.best_effort |= self.best_effort;
+        job.validate().map_err(Error::input)?;
+        Ok(job)
+    }
+}
+
+const MAX_JOB_FILE: ByteSize = ByteSize::mib(16);
+
+/// Reads a text file of at most `limit`, which may be a pipe.
+pub(crate) fn read_text(path: &Path, limit: ByteSize) -> Result<String> {
+    let mut text = String::new();
+    fs::File::open(path)
+        .and_then(|file| file.take(limit.0 + 1).read_to_string(&mut text))
+        .map_err(|error| Error::file(path, error))?;
+    if text.len() as u64 > limit.0 {
+        return Err(Error::file(path, format!("the file is past the limit of {limit}")));
+    }
+    Ok(text)
+}
+
+/// Tells the user where a plan departs from its job.
+pub(crate) fn show_notes(plan: &Plan) {
+    plan.notes.iter().for_each(note);
+}
+
+impl From<Refusal> for Error {
+    fn from(refusal: Refusal) -> Self {
+        match *refusal.reason {
+            Reason::Invalid(_) | Reason::NoSuchLocation { .. } => Self::input(refusal),
+            _ => Self::refused(refusal),
+        }
+    }
+}
