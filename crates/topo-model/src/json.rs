@@ -267,8 +267,8 @@ struct DeviceEntry {
     vendor: Option<Hex>,
     #[serde(skip_serializing_if = "Option::is_none")]
     product: Option<Hex>,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    bridges: Vec<PciAddress>,
+    #[serde(default, skip_serializing_if = "List::is_empty")]
+    bridges: List<PciAddress, { limits::DEPTH }>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     names: Vec<String>,
     computes: Option<bool>,
@@ -286,7 +286,7 @@ impl DeviceEntry {
             class: device.class.map(Hex),
             vendor: device.vendor.map(|vendor| Hex(vendor.0)),
             product: device.product.map(Hex),
-            bridges: device.bridges,
+            bridges: List(device.bridges),
             names: device.names,
             partitions: device.partitions,
         }
@@ -307,7 +307,7 @@ impl DeviceEntry {
             class: self.class.map(|class| class.0),
             vendor: self.vendor.map(|vendor| Vendor(vendor.0)),
             product: self.product.map(|product| product.0),
-            bridges: self.bridges,
+            bridges: self.bridges.0,
             names: self.names,
             partitions: self.partitions,
         }

@@ -19,6 +19,7 @@
 
 #![forbid(unsafe_code)]
 
+mod classify;
 mod cpulist;
 mod description;
 mod device;
@@ -37,7 +38,9 @@ mod read;
 mod set;
 mod settle;
 mod synthetic;
+mod sysfs;
 mod topology;
+mod xml;
 
 pub use cpulist::ParseSetError;
 pub use description::{CpuQuota, Description, Domain};
@@ -51,4 +54,5 @@ pub use node::{HugePages, MemoryKind, Node};
 pub use pci::{ParsePciError, PciAddress};
 pub use read::ReadError;
 pub use set::{CpuSet, IdSet, Ids, NodeSet};
+pub use sysfs::{Devices, Entry, FileTree, Snapshot};
 pub use topology::{Topology, TopologyError};

@@ -61,12 +61,13 @@ pub(crate) fn content(text: &str) -> Result<&str, ReadError> {
     Ok(text.trim_start_matches('\u{feff}'))
 }
 
-/// Reads our JSON or a synthetic description, whichever the text is.
+/// Reads hwloc's XML, our JSON or a synthetic description, whichever the text is.
 impl FromStr for Topology {
     type Err = ReadError;
 
     fn from_str(text: &str) -> Result<Self, ReadError> {
         match content(text)?.trim_start().as_bytes().first() {
+            Some(b'<') => Self::from_xml(text),
             Some(b'{') => Self::from_json(text),
             _ => Self::from_synthetic(text),
         }

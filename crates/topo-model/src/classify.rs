@@ -1,0 +1,75 @@
+//! Judgements that the sysfs and XML readers must make alike.
+
+use std::collections::BTreeMap;
+
+use crate::{CpuSet, Device, DeviceKind, Partition, Vendor};
+
+/// The makers of the display chips in servers' management controllers.
+const BMC_VENDORS: [Vendor; 2] = [Vendor(0x102b), Vendor(0x1a03)];
+
+/// The kind of a PCI function; `None` for one that no task is placed beside.
+pub(crate) fn device_kind(class: u16, vendor: Option<Vendor>) -> Option<DeviceKind> {
+    let bmc = vendor.is_some_and(|vendor| BMC_VENDORS.contains(&vendor));
+    match class {
+        0x0300 | 0x0302 | 0x0380 if !bmc => Some(DeviceKind::Gpu),
+        0x0200..=0x02ff | 0x0c06 => Some(DeviceKind::Nic),
+        0x1200..=0x12ff | 0x0b40 => Some(DeviceKind::Accel),
+        0x0108 => Some(DeviceKind::Storage),
+        _ => None,
+    }
+}
+
+/// Decides which devices compute. On entry, only those that a driver or runtime vouched for have
+/// partitions; a source may name no driver at all, so the rest are judged by their ids.
+pub(crate) fn mark_gpus(devices: &mut [Device]) {
+    for device in devices.iter_mut() {
+        if !device.computes() && is_compute_model(device) {
+            device.partitions.push(Partition::default());
+        }
+    }
+    if devices
+        .iter()
+        .any(|device| device.computes() && !is_integrated(device))
+    {
+        let integrated = devices.iter_mut().filter(|device| is_integrated(device));
+        integrated.for_each(|device| device.partitions.clear());
+    }
+}
+
+fn is_compute_model(device: &Device) -> bool {
+    match (device.kind, device.vendor) {
+        // The Rage and Radeon chips in this range only drive the consoles of old servers.
+        (DeviceKind::Gpu, Some(Vendor::AMD)) => !matches!(device.product, Some(0x4000..=0x5fff)),
+        (DeviceKind::Gpu, Some(Vendor::NVIDIA | Vendor::INTEL)) => true,
+        // A 3D controller has no display to serve. Emulated VGA never claims this class.
+        (DeviceKind::Gpu, _) => device.class == Some(0x0302),
+        (DeviceKind::Accel, Some(Vendor::AMD)) => true,
+        _ => false,
+    }
+}
+
+fn is_integrated(device: &Device) -> bool {
+    let pci = device.pci;
+    device.kind == DeviceKind::Gpu
+        && match device.vendor {
+            Some(Vendor::INTEL) => (pci.domain, pci.bus, pci.device) == (0, 0, 2),
+            // AMD numbers the graphics of its APUs apart from its cards.
+            Some(Vendor::AMD) => matches!(device.product, Some(0x1100..=0x1fff | 0x9600..=0x99ff)),
+            _ => false,
+        }
+}
+
+/// Orders CPUs into kinds by a figure that differs a little between identical cores, such as the
+/// highest frequency. Only a gap of more than a twentieth starts a new kind.
+pub(crate) fn kinds_by_noisy_figure(figures: BTreeMap<u64, CpuSet>) -> Vec<CpuSet> {
+    let mut kinds: Vec<CpuSet> = Vec::new();
+    let mut previous = 0;
+    for (figure, cpus) in figures {
+        match kinds.last_mut() {
+            Some(kind) if figure - previous <= previous / 20 => *kind |= &cpus,
+            _ => kinds.push(cpus),
+        }
+        previous = figure;
+    }
+    kinds
+}

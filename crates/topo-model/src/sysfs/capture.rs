@@ -1,0 +1,127 @@
+//! Copies what describes a machine, and nothing that identifies it.
+
+use std::cell::RefCell;
+use std::io;
+
+use super::devices::NVIDIA_GPUS;
+use super::files::STATUS;
+use super::{Devices, Entry, FileTree, Snapshot, cpus};
+use crate::{CpuSet, ReadError, Topology};
+
+/// The lines of AMD's compute nodes that are needed. Others hold serial numbers.
+const AMD_PROPERTIES: [&str; 3] = ["simd_count ", "location_id ", "domain "];
+
+impl Snapshot {
+    /// Copies the files from which [`Topology::from_sysfs`] reads the same machine again, but for
+    /// the UUIDs of GPUs, which are serial numbers.
+    ///
+    /// The mount table and the cgroup's path can name hosts, users and jobs. In their place comes
+    /// a nameless cgroup with the same limits.
+    ///
+    /// # Errors
+    /// If a file is malformed or unreadable, as for [`Topology::from_sysfs`].
+    pub fn capture(tree: &dyn FileTree, affinity: Option<&CpuSet>) -> Result<Self, ReadError> {
+        let recorder = Recorder {
+            tree,
+            copy: RefCell::default(),
+        };
+        let machine = Topology::from_sysfs(&recorder, affinity, Devices::Read)?;
+        let mut copy = recorder.copy.into_inner();
+        let mut write = |path: &str, text: String| copy.insert(path, Entry::File(text + "\n"));
+
+        write(
+            STATUS,
+            format!("Cpus_allowed_list:\t{}", machine.inherited_cpus()),
+        );
+        write("proc/self/cgroup", "0::/".into());
+        write(
+            "proc/mounts",
+            "cgroup2 /sys/fs/cgroup cgroup2 rw 0 0".into(),
+        );
+        write(
+            "sys/fs/cgroup/cgroup.controllers",
+            "cpuset cpu memory".into(),
+        );
+        write(
+            "sys/fs/cgroup/cpuset.cpus.effective",
+            machine.allowed_cpus().to_string(),
+        );
+        write(
+            "sys/fs/cgroup/cpuset.mems.effective",
+            machine.allowed_nodes().to_string(),
+        );
+        if let Some(quota) = machine.cpu_quota() {
+            write(
+                "sys/fs/cgroup/cpu.max",
+                format!("{} {}", quota.runtime_us, quota.period_us),
+            );
+        }
+        if let Some(limit) = machine.memory_limit() {
+            write("sys/fs/cgroup/memory.max", limit.to_string());
+        }
+        let online = format!("{}/online", cpus::DIRECTORY);
+        if !copy.contains(&online) {
+            copy.insert(&online, Entry::File(format!("{}\n", machine.cpus())));
+        }
+        Ok(copy)
+    }
+}
+
+/// A tree that keeps a copy of the hardware's description as it is read.
+struct Recorder<'a> {
+    tree: &'a dyn FileTree,
+    copy: RefCell<Snapshot>,
+}
+
+fn describes_hardware(path: &str) -> bool {
+    let kept = [
+        "sys/devices/",
+        "sys/bus/",
+        "sys/kernel/mm/",
+        "proc/meminfo",
+        NVIDIA_GPUS,
+    ];
+    kept.iter().any(|prefix| path.starts_with(prefix)) && !path.ends_with("/information")
+}
+
+impl FileTree for Recorder<'_> {
+    fn read(&self, path: &str) -> io::Result<Option<String>> {
+        let text = self.tree.read(path)?;
+        if let Some(text) = text.as_ref().filter(|_| describes_hardware(path)) {
+            let needed = |line: &&str| {
+                !path.ends_with("/properties")
+                    || AMD_PROPERTIES.iter().any(|key| line.starts_with(key))
+            };
+            let kept = text.split_inclusive('\n').filter(needed).collect();
+            self.copy.borrow_mut().insert(path, Entry::File(kept));
+        }
+        Ok(text)
+    }
+
+    fn list(&self, path: &str) -> io::Result<Option<Vec<String>>> {
+        let names = self.tree.list(path)?;
+        if let Some(names) = names.as_ref().filter(|_| describes_hardware(path)) {
+            let mut copy = self.copy.borrow_mut();
+            copy.insert(path, Entry::Directory);
+            for entry in names.iter().map(|name| format!("{path}/{name}")) {
+                // Only the name counts until more is read, and plain files have no telling names.
+                let telling = || {
+                    self.tree.link(&entry).is_some()
+                        || matches!(self.tree.list(&entry), Ok(Some(_)))
+                };
+                if !copy.contains(&entry) && telling() {
+                    copy.insert(&entry, Entry::Directory);
+                }
+            }
+        }
+        Ok(names)
+    }
+
+    fn link(&self, path: &str) -> Option<String> {
+        let target = self.tree.link(path)?;
+        self.copy
+            .borrow_mut()
+            .insert(path, Entry::Link(target.clone()));
+        Some(target)
+    }
+}

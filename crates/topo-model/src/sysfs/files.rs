@@ -1,0 +1,156 @@
+//! Typed reads from a [`FileTree`].
+
+use std::cell::{Cell, OnceCell};
+use std::fmt::Display;
+use std::str::FromStr;
+
+use super::FileTree;
+use crate::{CpuSet, Id, IdSet, ReadError};
+
+/// Nearly every file is optional, so reads give an `Option`. The first fault is kept for
+/// [`finish`](Self::finish), and after it nothing more is read.
+pub(super) struct Files<'a> {
+    tree: &'a dyn FileTree,
+    fault: OnceCell<ReadError>,
+}
+
+impl<'a> Files<'a> {
+    pub(super) fn new(tree: &'a dyn FileTree) -> Self {
+        Self {
+            tree,
+            fault: OnceCell::new(),
+        }
+    }
+
+    pub(super) fn finish(self) -> Result<(), ReadError> {
+        self.fault.into_inner().map_or(Ok(()), Err)
+    }
+
+    pub(super) fn fail(&self, fault: ReadError) {
+        self.fault.get_or_init(|| fault);
+    }
+
+    pub(super) fn check<T>(&self, path: &str, result: Result<T, impl Display>) -> Option<T> {
+        result
+            .map_err(|error| self.fail(ReadError::invalid(path, error)))
+            .ok()
+    }
+
+    pub(super) fn text(&self, path: &str) -> Option<String> {
+        if self.fault.get().is_some() {
+            return None;
+        }
+        let mut text = self.check(path, self.tree.read(path))??;
+        // Some old kernels end a file with a NUL.
+        text.truncate(text.trim_end_matches(['\0', '\n', '\r', ' ']).len());
+        Some(text)
+    }
+
+    /// Drivers write such things as `-1` and `<unknown>` for a number that they lack.
+    pub(super) fn number<T: FromStr>(&self, path: &str) -> Option<T> {
+        self.text(path)?.parse().ok()
+    }
+
+    pub(super) fn hexadecimal(&self, path: &str) -> Option<u64> {
+        u64::from_str_radix(self.text(path)?.trim_start_matches("0x"), 16).ok()
+    }
+
+    pub(super) fn cpulist<I: Id>(&self, path: &str) -> Option<IdSet<I>> {
+        self.check(path, self.text(path)?.parse())
+    }
+
+    /// A set in `proc/self/status`.
+    pub(super) fn status<I: Id>(&self, key: &str) -> Option<IdSet<I>> {
+        self.check(STATUS, field(&self.text(STATUS)?, key)?.parse())
+    }
+
+    /// The names in a directory, sorted.
+    pub(super) fn list(&self, path: &str) -> Option<Vec<String>> {
+        let mut names = self.check(path, self.tree.list(path))??;
+        names.sort_unstable();
+        Some(names)
+    }
+
+    /// Every `N` for which a directory has an entry `{prefix}N`.
+    pub(super) fn numbered<I: Id>(&self, path: &str, prefix: &str) -> Option<IdSet<I>> {
+        let mut ids = IdSet::new();
+        for name in self.check(path, self.tree.list(path))?? {
+            match name
+                .strip_prefix(prefix)
+                .and_then(|digits| digits.parse::<u64>().ok())
+            {
+                Some(id) if id < I::LIMIT.into() => _ = ids.insert(I::new(id as u32)),
+                Some(_) => self.fail(ReadError::too_large(
+                    format!("{path}/{name}"),
+                    I::LIMIT as usize,
+                    "ids",
+                )),
+                None => {}
+            }
+        }
+        Some(ids)
+    }
+
+    /// Where the link `name` in `directory` leads, or its own path if it is no link.
+    pub(super) fn follow(&self, directory: &str, name: &str) -> String {
+        let path = format!("{directory}/{name}");
+        let Some(target) = self.tree.link(&path) else {
+            return path;
+        };
+        let mut parts: Vec<_> = directory
+            .split('/')
+            .filter(|_| !target.starts_with('/'))
+            .collect();
+        for part in target.split('/') {
+            match part {
+                "" | "." => {}
+                ".." => _ = parts.pop(),
+                _ => parts.push(part),
+            }
+        }
+        parts.join("/")
+    }
+}
+
+pub(super) const STATUS: &str = "proc/self/status";
+
+/// What follows `key` on its line, in files of `key: value` or `key value` lines.
+pub(super) fn field<'a>(text: &'a str, key: &str) -> Option<&'a str> {
+    text.lines()
+        .find_map(|line| Some(line.strip_prefix(key)?.strip_prefix([':', ' '])?.trim()))
+}
+
+/// A set of CPUs that kernels keep under several names, as a mask or as a list.
+pub(super) struct SetFile {
+    names: &'static [&'static str],
+    /// The name that worked last time is tried first.
+    favourite: Cell<usize>,
+}
+
+impl SetFile {
+    pub(super) fn new(names: &'static [&'static str]) -> Self {
+        Self {
+            names,
+            favourite: Cell::new(0),
+        }
+    }
+
+    pub(super) fn read(&self, files: &Files<'_>, directory: &str) -> Option<CpuSet> {
+        let favourite = self.favourite.get();
+        let others = (0..self.names.len()).filter(|&index| index != favourite);
+        [favourite].into_iter().chain(others).find_map(|index| {
+            let path = [directory, self.names[index]].join("/");
+            let text = files.text(&path)?;
+            self.favourite.set(index);
+            let list = path.ends_with("list");
+            files.check(
+                &path,
+                if list {
+                    text.parse()
+                } else {
+                    CpuSet::from_mask(&text)
+                },
+            )
+        })
+    }
+}

@@ -1,0 +1,95 @@
+//! Reads a machine from Linux's `sys/` and `proc/`.
+
+mod caches;
+mod capture;
+mod cgroup;
+mod cpus;
+mod devices;
+mod files;
+mod kinds;
+mod nodes;
+mod snapshot;
+
+use std::io;
+
+use crate::{CpuSet, Description, ReadError, Topology};
+use files::Files;
+pub use snapshot::{Entry, Snapshot};
+
+/// A file system root that holds `sys/` and `proc/`.
+///
+/// Paths are relative to the root, as in `sys/devices/system/cpu/online`. What is missing or
+/// forbidden is `None`; an error means that the answer would be wrong without the file.
+pub trait FileTree {
+    /// A file's text.
+    ///
+    /// # Errors
+    /// If the file is there but cannot be read, or is past
+    /// [`SYSFS_FILE_BYTES`](crate::limits::SYSFS_FILE_BYTES).
+    fn read(&self, path: &str) -> io::Result<Option<String>>;
+
+    /// The names in a directory, in any order.
+    ///
+    /// # Errors
+    /// If the directory is there but cannot be read.
+    fn list(&self, path: &str) -> io::Result<Option<Vec<String>>>;
+
+    /// What a symbolic link says.
+    fn link(&self, path: &str) -> Option<String>;
+}
+
+/// Whether to read a machine's PCI devices, which can take longer than all the rest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Devices {
+    /// Leave them out.
+    Skip,
+    /// Read them.
+    Read,
+}
+
+impl Topology {
+    /// Reads a machine from its `sys/` and `proc/`.
+    ///
+    /// `affinity` is that of the reading process if the tree is live, and stands for the whole
+    /// machine if there is no `sys/`. Without it, the one in `proc/self/status` is taken.
+    ///
+    /// # Errors
+    /// If a file is malformed or unreadable, or no CPU is found. The error names the file.
+    pub fn from_sysfs(
+        tree: &dyn FileTree,
+        affinity: Option<&CpuSet>,
+        devices: Devices,
+    ) -> Result<Self, ReadError> {
+        let files = Files::new(tree);
+        let facts = describe(&files, affinity, devices);
+        files.finish()?;
+        if facts.cpus.is_empty() {
+            return Err(ReadError::invalid(
+                cpus::DIRECTORY,
+                "no online CPU is described there",
+            ));
+        }
+        Ok(Self::new(facts)?)
+    }
+}
+
+fn describe(files: &Files<'_>, affinity: Option<&CpuSet>, devices: Devices) -> Description {
+    let affinity = affinity
+        .cloned()
+        .or_else(|| files.status("Cpus_allowed_list"));
+    let mut facts = Description::new(cpus::online(files));
+    if facts.cpus.is_empty() {
+        facts.cpus = affinity.clone().unwrap_or_default();
+    } else {
+        cpus::describe(files, &mut facts);
+    }
+    nodes::describe(files, &mut facts);
+    cgroup::describe(files, &mut facts);
+    // An affinity that the cgroup has since left behind says nothing any more.
+    let allowed = facts.allowed_cpus.as_ref().unwrap_or(&facts.cpus);
+    facts.inherited_cpus = affinity.filter(|cpus| !cpus.is_disjoint(allowed));
+    if devices == Devices::Read {
+        facts.devices = devices::read(files);
+    }
+    facts
+}

@@ -1,0 +1,137 @@
+//! A file tree held in memory.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use super::{FileTree, cpus};
+
+/// As many symbolic links as Linux follows in one path.
+const MOST_LINKS: usize = 40;
+/// Linux's `PATH_MAX`.
+const LONGEST_PATH: usize = 4096;
+
+/// One thing in a [`Snapshot`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Entry {
+    /// A file and its text.
+    File(String),
+    /// A symbolic link and what it says.
+    Link(String),
+    /// A directory. Those that hold anything need no entry.
+    Directory,
+}
+
+/// A [`FileTree`] in memory: an archive's contents, a captured machine, or a test's own.
+///
+/// ```
+/// use pinfold_topo_model::{Devices, Entry, Snapshot, Topology};
+///
+/// let mut tree = Snapshot::default();
+/// tree.insert("sys/devices/system/cpu/online", Entry::File("0,3-5\n".into()));
+/// let machine = Topology::from_sysfs(&tree, None, Devices::Skip)?;
+/// assert_eq!(machine.cpus().len(), 4);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Snapshot {
+    entries: BTreeMap<String, Entry>,
+}
+
+impl Snapshot {
+    /// Puts an entry at `path`, in place of any that is there.
+    pub fn insert(&mut self, path: &str, entry: Entry) {
+        let parts: Vec<_> = path
+            .split('/')
+            .filter(|part| !["", "."].contains(part))
+            .collect();
+        if !parts.is_empty() {
+            self.entries.insert(parts.join("/"), entry);
+        }
+    }
+
+    /// Every entry, sorted by path.
+    pub fn entries(&self) -> impl Iterator<Item = (&str, &Entry)> {
+        self.entries
+            .iter()
+            .map(|(path, entry)| (path.as_str(), entry))
+    }
+
+    /// The part of the tree that holds `sys/`: an archive often wraps it in a directory.
+    pub fn into_machine_root(self) -> Self {
+        let roots = self
+            .entries
+            .keys()
+            .filter_map(|path| Some(&path[..path.find(cpus::DIRECTORY)?]));
+        let roots = roots.filter(|root| root.is_empty() || root.ends_with('/'));
+        let root = roots
+            .min_by_key(|root| root.len())
+            .unwrap_or_default()
+            .to_owned();
+        let inside =
+            |(path, entry): (String, Entry)| Some((path.strip_prefix(&root)?.to_owned(), entry));
+        Self {
+            entries: self.entries.into_iter().filter_map(inside).collect(),
+        }
+    }
+
+    pub(super) fn contains(&self, path: &str) -> bool {
+        self.entries.contains_key(path)
+    }
+
+    /// The same place without links. None leads out of the tree.
+    fn resolve(&self, path: &str) -> io::Result<String> {
+        let mut pending: Vec<&str> = path.rsplit('/').collect();
+        let mut resolved = String::new();
+        let mut links = 0;
+        while let Some(part) = pending.pop() {
+            let parent = resolved.len();
+            match part {
+                "" | "." => continue,
+                ".." => resolved.truncate(resolved.rfind('/').unwrap_or(0)),
+                _ => resolved.extend([if parent == 0 { "" } else { "/" }, part]),
+            }
+            if let Some(Entry::Link(target)) = self.entries.get(&resolved) {
+                links += 1;
+                if links > MOST_LINKS || resolved.len() + target.len() > LONGEST_PATH {
+                    return Err(io::Error::other("its symbolic links form a loop"));
+                }
+                resolved.truncate(if target.starts_with('/') { 0 } else { parent });
+                pending.extend(target.rsplit('/'));
+            }
+        }
+        Ok(resolved)
+    }
+}
+
+impl FileTree for Snapshot {
+    fn read(&self, path: &str) -> io::Result<Option<String>> {
+        Ok(match self.entries.get(&self.resolve(path)?) {
+            Some(Entry::File(text)) => Some(text.clone()),
+            _ => None,
+        })
+    }
+
+    fn list(&self, path: &str) -> io::Result<Option<Vec<String>>> {
+        let path = self.resolve(path)?;
+        let prefix = format!("{path}/");
+        let below = self.entries.range(prefix.clone()..);
+        let below = below.map_while(|(path, _)| path.strip_prefix(&prefix)?.split('/').next());
+        let mut names: Vec<&str> = below.collect();
+        // `a-b` sorts between `a` and `a/b`, so repeats need not be adjacent.
+        names.sort_unstable();
+        names.dedup();
+        let exists = !names.is_empty() || self.entries.get(&path) == Some(&Entry::Directory);
+        Ok(exists.then(|| names.into_iter().map(str::to_owned).collect()))
+    }
+
+    fn link(&self, path: &str) -> Option<String> {
+        let (directory, name) = path.rsplit_once('/')?;
+        match self
+            .entries
+            .get(&format!("{}/{name}", self.resolve(directory).ok()?))?
+        {
+            Entry::Link(target) => Some(target.clone()),
+            _ => None,
+        }
+    }
+}

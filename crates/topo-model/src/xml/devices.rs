@@ -1,0 +1,192 @@
+//! The bridges, PCI functions and OS devices of hwloc's XML.
+
+use super::attributes::Attributes;
+use crate::classify::{device_kind, mark_gpus};
+use crate::{CpuSet, Device, DeviceKind, Partition, PciAddress, Vendor, limits};
+
+#[derive(Default)]
+pub(super) struct Pci {
+    /// `None` until anything of PCI is seen.
+    devices: Option<Vec<Device>>,
+    open: Vec<Open>,
+    /// What is known of the device that is open, by the names that runtimes gave it.
+    names: Vec<Name>,
+}
+
+enum Open {
+    Bridge(PciAddress),
+    Device,
+    Name(usize),
+    Other,
+}
+
+struct Name {
+    text: String,
+    uuid: Option<String>,
+}
+
+impl Pci {
+    pub(super) fn open(
+        &mut self,
+        kind: &str,
+        attributes: &Attributes<'_>,
+        near: Option<&CpuSet>,
+    ) -> Result<(), String> {
+        let address = attributes
+            .raw("pci_busid")
+            .map(str::parse::<PciAddress>)
+            .transpose();
+        let address = address.map_err(|error| error.to_string())?;
+        if kind != "OSDev" {
+            self.devices.get_or_insert_default();
+        }
+        let open = match (kind, address, self.open.last()) {
+            ("Bridge", Some(address), _) => Open::Bridge(address),
+            ("PCIDev", Some(address), _) => self.function(address, attributes, near)?,
+            ("PCIDev", None, _) => return Err("a PCIDev has no pci_busid".into()),
+            ("OSDev", _, Some(Open::Device | Open::Name(_))) => {
+                let text = attributes.text("name")?.unwrap_or_default();
+                self.names.push(Name { text, uuid: None });
+                Open::Name(self.names.len() - 1)
+            }
+            _ => Open::Other,
+        };
+        self.open.push(open);
+        Ok(())
+    }
+
+    fn function(
+        &mut self,
+        pci: PciAddress,
+        attributes: &Attributes<'_>,
+        near: Option<&CpuSet>,
+    ) -> Result<Open, String> {
+        // As in "0302 [10de:2330] [10de:16c1] a1".
+        let ids = attributes.raw("pci_type").unwrap_or_default();
+        let mut ids = ids.split([' ', '[', ':', ']']).filter(|id| !id.is_empty());
+        let mut next = || u16::from_str_radix(ids.next()?, 16).ok();
+        let class = next().ok_or_else(|| format!("device {pci} has no class in its pci_type"))?;
+        let (vendor, product) = (
+            next().filter(|&id| id != 0 && id != u16::MAX),
+            next().filter(|&id| id != 0),
+        );
+        let Some(kind) = device_kind(class, vendor.map(Vendor)) else {
+            return Ok(Open::Other);
+        };
+        let devices = self.devices.get_or_insert_default();
+        if devices.len() == limits::DEVICES {
+            return Err(format!("past the limit of {} devices", limits::DEVICES));
+        }
+        if self.open.iter().any(|open| matches!(open, Open::Device)) {
+            return Err(format!("device {pci} is inside another device"));
+        }
+        let bridges = self.open.iter().filter_map(|open| match open {
+            Open::Bridge(address) => Some(*address),
+            _ => None,
+        });
+        devices.push(Device {
+            pci,
+            kind,
+            cpus: near.cloned().unwrap_or_default(),
+            class: Some(class),
+            vendor: vendor.map(Vendor),
+            product,
+            bridges: bridges.collect(),
+            names: Vec::new(),
+            partitions: Vec::new(),
+        });
+        Ok(Open::Device)
+    }
+
+    pub(super) fn info(&mut self, attributes: &Attributes<'_>) -> Result<(), String> {
+        if let Some(&Open::Name(index)) = self.open.last() {
+            let uuid = &mut self.names[index].uuid;
+            match attributes.raw("name") {
+                Some("NVIDIAUUID" | "LevelZeroUUID") => *uuid = attributes.text("value")?,
+                Some("AMDUUID") => {
+                    let id = attributes
+                        .raw("value")
+                        .and_then(|id| u64::from_str_radix(id, 16).ok());
+                    *uuid = id.filter(|&id| id != 0).map(|id| format!("GPU-{id:016x}"));
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn close(&mut self) {
+        if let (Some(Open::Device), Some([.., device])) =
+            (self.open.pop(), self.devices.as_deref_mut())
+        {
+            let names = std::mem::take(&mut self.names);
+            if matches!(device.kind, DeviceKind::Gpu | DeviceKind::Accel) {
+                device.partitions = partitions(&names, device.kind);
+            }
+            device.names = names.into_iter().map(|name| name.text).collect();
+            device.names.sort();
+        }
+    }
+
+    pub(super) fn finish(mut self) -> Option<Vec<Device>> {
+        mark_gpus(self.devices.as_mut()?);
+        self.devices
+    }
+}
+
+/// The GPUs that runtimes reported on one PCI function.
+fn partitions(names: &[Name], kind: DeviceKind) -> Vec<Partition> {
+    let numbered = |prefix: &str| -> Vec<Partition> {
+        let partition = |name: &Name| {
+            let index = name.text.strip_prefix(prefix)?.parse().ok()?;
+            Some(Partition {
+                index: Some(index),
+                uuid: name.uuid.clone(),
+            })
+        };
+        let mut partitions: Vec<_> = names.iter().filter_map(partition).collect();
+        partitions.sort_by_key(|partition| partition.index);
+        partitions
+    };
+    let (cuda, nvml, rsmi, level_zero) = (
+        numbered("cuda"),
+        numbered("nvml"),
+        numbered("rsmi"),
+        numbered("ze"),
+    );
+    match (&cuda[..], &nvml[..], &level_zero[..]) {
+        // NVML knows the UUID, but counts in an order of its own.
+        ([] | [_], [managed], _) => {
+            let index = cuda.first().and_then(|gpu| gpu.index);
+            vec![Partition {
+                index,
+                ..managed.clone()
+            }]
+        }
+        ([_, ..], _, _) => cuda,
+        _ if !rsmi.is_empty() => rsmi,
+        // Level Zero shows each tile of a card as a device, and counts across cards.
+        (
+            _,
+            _,
+            [
+                Partition {
+                    index: Some(card), ..
+                },
+            ],
+        ) => {
+            let mut tiles = numbered(&format!("ze{card}."));
+            let before = card.checked_mul(tiles.len() as u32);
+            tiles.iter_mut().for_each(|tile| {
+                tile.index = before.and_then(|before| before.checked_add(tile.index?))
+            });
+            if tiles.is_empty() { level_zero } else { tiles }
+        }
+        _ => {
+            // OpenCL also drives accelerators that are no GPUs.
+            let opencl =
+                kind == DeviceKind::Gpu && names.iter().any(|name| name.text.starts_with("opencl"));
+            vec![Partition::default(); usize::from(opencl)]
+        }
+    }
+}

@@ -1,0 +1,311 @@
+//! Turns the tree of `<object>` elements into a description.
+
+use quick_xml::events::BytesStart;
+
+use super::attributes::Attributes;
+use super::devices::Pci;
+use super::tables::{Kinds, Matrix};
+use crate::{
+    CpuId, CpuSet, Description, Domain, HugePages, Level, MemoryKind, Node, NodeId, NodeSet,
+};
+
+/// What has been read so far.
+#[derive(Default)]
+pub(super) struct Machine {
+    facts: Description,
+    order: Vec<CpuId>,
+    version_1: bool,
+    /// What each open element is.
+    open: Vec<Element>,
+    /// The open objects that have CPUs.
+    scopes: Vec<Scope>,
+    /// Memory of the root object, for a file without nodes.
+    root_memory: Option<Node>,
+    node_ids: NodeSet,
+    /// How many objects enclose the deepest node.
+    node_depth: usize,
+    pci: Pci,
+    kinds: Kinds,
+    matrices: Vec<Matrix>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Element {
+    Root,
+    Cpus,
+    Node(usize),
+    Io,
+    Kind,
+    Matrix,
+    Indexes,
+    Values,
+    Other,
+}
+
+struct Scope {
+    cpus: CpuSet,
+    /// The CPUs of its children so far.
+    claimed: CpuSet,
+}
+
+impl Machine {
+    pub(super) fn open(&mut self, name: &[u8], tag: &BytesStart<'_>) -> Result<(), String> {
+        let parent = self.open.last().copied();
+        let attributes = || Attributes::new(tag);
+        let element = match (name, parent) {
+            (b"object", _) => self.object(&attributes()?)?,
+            (b"topology", None) => self.version(&attributes()?)?,
+            (b"info", Some(Element::Io)) => {
+                self.pci.info(&attributes()?).map(|()| Element::Other)?
+            }
+            (b"info", Some(Element::Kind)) => {
+                self.kinds.info(&attributes()?).map(|()| Element::Other)?
+            }
+            (b"info", Some(Element::Node(index))) => {
+                let attributes = attributes()?;
+                if matches!(attributes.raw("name"), Some("Type" | "DAXType")) {
+                    let kind = &mut self.facts.nodes[index].kind;
+                    *kind = kind.or(attributes.raw("value").and_then(memory_kind));
+                }
+                Element::Other
+            }
+            (b"page_type", Some(parent)) => self.page_type(parent, &attributes()?)?,
+            (b"cpukind", _) => self.kinds.add(&attributes()?).map(|()| Element::Kind)?,
+            (b"distances", Some(Element::Root)) | (b"distances2", _) => {
+                match Matrix::new(name, &attributes()?)? {
+                    Some(matrix) => {
+                        self.matrices.push(matrix);
+                        Element::Matrix
+                    }
+                    None => Element::Other,
+                }
+            }
+            (b"indexes", Some(Element::Matrix)) => Element::Indexes,
+            (b"u64values", Some(Element::Matrix)) => Element::Values,
+            (b"latency", Some(Element::Matrix)) => {
+                let attributes = attributes()?;
+                self.matrices
+                    .last_mut()
+                    .map(|matrix| matrix.add_latency(&attributes))
+                    .transpose()?;
+                Element::Other
+            }
+            _ => Element::Other,
+        };
+        self.open.push(element);
+        Ok(())
+    }
+
+    pub(super) fn text(&mut self, text: &[u8]) -> Result<(), String> {
+        match (self.open.last(), self.matrices.last_mut()) {
+            (Some(Element::Indexes), Some(matrix)) => matrix.add_indexes(text),
+            (Some(Element::Values), Some(matrix)) => matrix.add_values(text),
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn close(&mut self) -> Result<(), String> {
+        match self.open.pop() {
+            Some(Element::Root | Element::Cpus | Element::Node(_)) => _ = self.scopes.pop(),
+            Some(Element::Io) => self.pci.close(),
+            Some(Element::Matrix) => self.matrices.last().map_or(Ok(()), Matrix::check)?,
+            _ => {}
+        }
+        Ok(())
+    }
+
+    pub(super) fn finish(self) -> Description {
+        let mut facts = self.facts;
+        facts.order = Some(self.order);
+        let node_depth = self.node_depth;
+        facts.distances = self
+            .matrices
+            .iter()
+            .find_map(|matrix| matrix.between(&facts.nodes, node_depth));
+        if facts.nodes.is_empty() {
+            facts.allowed_nodes = None;
+            facts.nodes.extend(self.root_memory);
+        }
+        for node in &mut facts.nodes {
+            // The smallest pages are the ordinary ones.
+            let ordinary = node.huge_pages.iter().map(|pool| pool.page_bytes).min();
+            node.huge_pages
+                .retain(|pool| Some(pool.page_bytes) != ordinary);
+        }
+        facts.cpu_kinds = self.kinds.finish();
+        facts.devices = self.pci.finish();
+        facts
+    }
+
+    fn version(&mut self, attributes: &Attributes<'_>) -> Result<Element, String> {
+        let version = attributes.raw("version").unwrap_or("1");
+        match version.split('.').next() {
+            Some("1") => self.version_1 = true,
+            Some("2" | "3") => {}
+            _ => {
+                return Err(format!(
+                    "version {version:.20} is not known: 1, 2 and 3 are"
+                ));
+            }
+        }
+        Ok(Element::Other)
+    }
+
+    fn object(&mut self, attributes: &Attributes<'_>) -> Result<Element, String> {
+        let kind = attributes.raw("type").ok_or("an object has no type")?;
+        if matches!(kind, "Bridge" | "PCIDev" | "OSDev") {
+            let near = self.scopes.last().map(|scope| &scope.cpus);
+            self.pci.open(kind, attributes, near)?;
+            return Ok(Element::Io);
+        }
+        let cpus = match attributes.set("cpuset")? {
+            Some(cpus) => cpus,
+            None if kind == "Misc" => return Ok(Element::Other),
+            None => return Err(format!("a {kind:.20} has no cpuset")),
+        };
+        // From version 2 on, memory hangs beside the objects whose CPUs it names.
+        let beside = !self.version_1 && matches!(kind, "NUMANode" | "MemCache") || kind == "Misc";
+        if let Some(parent) = self.scopes.last_mut() {
+            if !cpus.is_subset(&parent.cpus) {
+                return Err(format!("a {kind:.20} has CPUs that its parent lacks"));
+            }
+            if !beside {
+                if !cpus.is_disjoint(&parent.claimed) {
+                    return Err(format!("a {kind:.20} has CPUs of an object before it"));
+                }
+                parent.claimed |= &cpus;
+            }
+        }
+
+        let mut element = Element::Cpus;
+        if self.scopes.is_empty() {
+            self.root(attributes, &cpus)?;
+            element = Element::Root;
+        } else if kind == "PU" {
+            let cpu = attributes.id()?;
+            if !cpus.contains(cpu) || !self.facts.cpus.insert(cpu) {
+                return Err(format!(
+                    "PU {cpu} is described twice, or is not in its own cpuset"
+                ));
+            }
+            self.order.push(cpu);
+        } else if kind == "NUMANode" {
+            element = self.node(attributes, &cpus)?;
+        } else if let Some(level) = level(kind, attributes) {
+            // hwloc writes -1, signed or not, for an id that it does not know.
+            let os_id = attributes
+                .number("os_index")
+                .ok()
+                .flatten()
+                .filter(|&id| id != u32::MAX);
+            let bytes = attributes.number("cache_size")?.filter(|&bytes| bytes > 0);
+            self.facts.add(
+                level,
+                Domain {
+                    cpus: cpus.clone(),
+                    os_id,
+                    bytes,
+                },
+            );
+        }
+        self.scopes.push(Scope {
+            cpus,
+            claimed: CpuSet::new(),
+        });
+        Ok(element)
+    }
+
+    fn root(&mut self, attributes: &Attributes<'_>, cpus: &CpuSet) -> Result<(), String> {
+        if self.root_memory.is_some() {
+            return Err("there is a second root object".into());
+        }
+        self.facts.allowed_cpus = attributes.set("allowed_cpuset")?;
+        self.facts.allowed_nodes = attributes.set("allowed_nodeset")?;
+        let bytes = attributes.number("local_memory")?;
+        self.root_memory = Some(Node {
+            bytes,
+            ..Node::new(NodeId(0), cpus.clone())
+        });
+        Ok(())
+    }
+
+    fn node(&mut self, attributes: &Attributes<'_>, cpus: &CpuSet) -> Result<Element, String> {
+        let mut node = Node::new(attributes.id()?, cpus.clone());
+        if !self.node_ids.insert(node.id) {
+            return Err(format!("node {} is described twice", node.id));
+        }
+        // hwloc omits a size of 0 like an unknown one; only an empty nodeset tells them apart.
+        let memoryless = attributes
+            .set("nodeset")?
+            .is_some_and(|nodes: NodeSet| nodes.is_empty());
+        node.bytes = attributes
+            .number("local_memory")?
+            .or(memoryless.then_some(0));
+        node.kind = attributes.raw("subtype").and_then(memory_kind);
+        if let [_, .., group] = &self.scopes[..]
+            && self.version_1
+            && node.cpus.is_empty()
+        {
+            // Version 1 shows what a node without CPUs is near by putting both in a group.
+            node.cpus = group.cpus.clone();
+        }
+        self.node_depth = self.node_depth.max(self.scopes.len());
+        self.facts.nodes.push(node);
+        Ok(Element::Node(self.facts.nodes.len() - 1))
+    }
+
+    fn page_type(
+        &mut self,
+        parent: Element,
+        attributes: &Attributes<'_>,
+    ) -> Result<Element, String> {
+        let node = match parent {
+            Element::Node(index) => self.facts.nodes.get_mut(index),
+            Element::Root => self.root_memory.as_mut(),
+            _ => None,
+        };
+        if let (Some(node), Some(page_bytes), Some(total)) = (
+            node,
+            attributes.number("size")?,
+            attributes.number("count")?,
+        ) {
+            node.huge_pages.push(HugePages {
+                page_bytes,
+                total,
+                free: total,
+            });
+        }
+        Ok(Element::Other)
+    }
+}
+
+fn level(kind: &str, attributes: &Attributes<'_>) -> Option<Level> {
+    let name = match kind {
+        "Cache" if attributes.raw("cache_type") != Some("2") => attributes.raw("depth")?,
+        // Knights Landing's "clusters" are its NUMA nodes.
+        "Group" if attributes.raw("kind") != Some("100") => attributes.raw("subtype")?,
+        _ => kind,
+    };
+    Some(match name {
+        "Core" => Level::Core,
+        "L1Cache" | "1" => Level::L1,
+        "L2Cache" | "2" => Level::L2,
+        "L3Cache" | "3" => Level::L3,
+        "Cluster" | "Module" => Level::Cluster,
+        "Die" => Level::Die,
+        "Package" | "Socket" => Level::Package,
+        "Board" | "Book" => Level::Board,
+        _ => return None,
+    })
+}
+
+fn memory_kind(subtype: &str) -> Option<MemoryKind> {
+    Some(match subtype {
+        "DRAM" => MemoryKind::Dram,
+        "HBM" | "MCDRAM" => MemoryKind::Hbm,
+        "NVM" => MemoryKind::Persistent,
+        "GPUMemory" => MemoryKind::Gpu,
+        _ if subtype.starts_with("CXL") => MemoryKind::Cxl,
+        _ => return None,
+    })
+}
