@@ -1,7 +1,11 @@
 //! The `pinfold` command. Each subcommand is a module with an `Args` that has a `run` method.
 
+mod capture;
+mod cpus;
 mod error;
 mod output;
+mod source;
+mod topo;
 
 use std::process::ExitCode;
 
@@ -22,11 +26,22 @@ struct Cli {
 // on an `Args` struct would replace the description given here.
 #[derive(Subcommand)]
 #[command(defer = true)]
-enum Command {}
+enum Command {
+    /// Show a machine
+    Topo(topo::Args),
+    /// Save this machine as a small archive that -t reads
+    Capture(capture::Args),
+    /// Print the CPUs that a location names
+    Cpus(cpus::Args),
+}
 
 impl Command {
     fn run(self, out: &mut Output) -> Result<ExitCode> {
-        match self {}
+        match self {
+            Self::Topo(args) => args.run(out),
+            Self::Capture(args) => args.run(out),
+            Self::Cpus(args) => args.run(out),
+        }
     }
 }
 

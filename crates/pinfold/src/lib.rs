@@ -2,5 +2,8 @@
 
 #![forbid(unsafe_code)]
 
+mod source;
+
 pub use pinfold_placement::*;
 pub use pinfold_topo_model::*;
+pub use source::{LoadError, capture, load};

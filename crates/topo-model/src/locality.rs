@@ -1,5 +1,7 @@
 //! What two CPUs, two sets of CPUs or two ranks have in common.
 
+use std::fmt;
+
 use crate::{CpuId, CpuSet, Level, Topology};
 
 bitflags::bitflags! {
@@ -113,6 +115,29 @@ impl Locality {
         self.shared.set(thing, shared == Some(true));
         self.apart.set(thing, shared == Some(false));
         self
+    }
+}
+
+/// Such as `l3 numa package host (unknown: die board)`. What one host implies is left out.
+impl fmt::Display for Locality {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let implied = if self.shared.contains(Shared::HOST) {
+            Shared::RACK | Shared::CLUSTER
+        } else {
+            Shared::empty()
+        };
+        let names = |things: Shared| {
+            let names: Vec<_> = things.iter_names().map(|(name, _)| name).collect();
+            names.join(" ").to_lowercase().replace('_', "-")
+        };
+        match names(self.shared - implied).as_str() {
+            "" => f.write_str("nothing")?,
+            shared => f.write_str(shared)?,
+        }
+        match names(self.unknown()).as_str() {
+            "" => Ok(()),
+            unknown => write!(f, " (unknown: {unknown})"),
+        }
     }
 }
 

@@ -13,6 +13,17 @@ impl Topology {
             .map(LogicalIndex)
     }
 
+    /// Which of a level's domains hold any of `cpus`, in logical order.
+    pub fn indexes_in(&self, level: Level, cpus: &CpuSet) -> Vec<LogicalIndex> {
+        let mut indexes: Vec<_> = cpus
+            .iter()
+            .filter_map(|cpu| self.index_of(level, cpu))
+            .collect();
+        indexes.sort_unstable();
+        indexes.dedup();
+        indexes
+    }
+
     /// The CPUs of a package's core, where cores count from 0 in each package.
     pub fn core_in_package(&self, package: LogicalIndex, core: usize) -> Option<&CpuSet> {
         let span = self.spans(Level::Package).get(package.0)?;

@@ -1,6 +1,7 @@
 //! Development tasks, run as `cargo xtask TASK`.
 
 mod bench;
+mod conformance;
 mod guest;
 
 use std::path::Path;
@@ -14,6 +15,8 @@ use clap::Parser;
 enum Task {
     /// Time pinfold beside its peers
     Bench(bench::Args),
+    /// Compare what is read from real machines with hwloc's answers
+    Conformance(conformance::Args),
     /// Run the guest tests on a real kernel with several NUMA nodes, under QEMU
     Guest(guest::Args),
 }
@@ -21,6 +24,7 @@ enum Task {
 fn main() -> Result<ExitCode> {
     match Task::parse() {
         Task::Bench(args) => args.run(),
+        Task::Conformance(args) => args.run(),
         Task::Guest(args) => args.run(),
     }
 }

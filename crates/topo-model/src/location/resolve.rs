@@ -139,12 +139,7 @@ impl<'a> Resolver<'a> {
         let mut objects: Vec<Object<'a>> = match family {
             Family::Level(Level::Numa) => self.nodes(),
             Family::Level(level) => {
-                let mut indexes: Vec<_> = parent
-                    .iter()
-                    .filter_map(|cpu| topology.index_of(level, cpu))
-                    .collect();
-                indexes.sort_unstable();
-                indexes.dedup();
+                let indexes = topology.indexes_in(level, parent);
                 let domains = indexes
                     .into_iter()
                     .map(|index| &topology.domains(level)[index.0]);

@@ -47,6 +47,13 @@ pub enum Devices {
     Read,
 }
 
+impl Devices {
+    /// [`Read`](Self::Read) if they are needed, and otherwise [`Skip`](Self::Skip).
+    pub fn read_if(needed: bool) -> Self {
+        if needed { Self::Read } else { Self::Skip }
+    }
+}
+
 impl Topology {
     /// Reads a machine from its `sys/` and `proc/`.
     ///

@@ -1,0 +1,46 @@
+//! `pinfold capture`: saves this machine for `-t`.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use crate::error::{Error, Result};
+use crate::output::Output;
+
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  pinfold capture node7.tar.gz && pinfold topo -t node7.tar.gz")]
+pub(crate) struct Args {
+    /// Capture the machine whose sys/ and proc/ are in this directory
+    #[arg(long, value_name = "DIR", default_value = "/")]
+    root: PathBuf,
+    /// The archive to write, or - for standard output
+    #[arg(value_name = "FILE.tar.gz")]
+    file: PathBuf,
+}
+
+impl Args {
+    pub(crate) fn run(self, out: &mut Output) -> Result<ExitCode> {
+        let archive = pinfold::capture(&self.root).map_err(Error::input)?;
+        if self.file.as_os_str() == "-" {
+            out.write_all(&archive)?;
+        } else {
+            save(&self.file, &archive).map_err(|error| Error::file(&self.file, error))?;
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+/// Replaces an earlier archive, but nothing else that a slip of the hand might name.
+fn save(path: &Path, archive: &[u8]) -> io::Result<()> {
+    let mut magic = Vec::new();
+    if path.is_file() {
+        File::open(path)?.take(2).read_to_end(&mut magic)?;
+    }
+    if !archive.starts_with(&magic) {
+        return Err(io::Error::other(
+            "it exists and is not a .tar.gz, so it is left alone",
+        ));
+    }
+    fs::write(path, archive)
+}

@@ -1,0 +1,127 @@
+//! `pinfold cpus`: turns a location into a set of CPUs.
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use pinfold::{CpuSet, Devices, Level, Location, MaskStyle};
+
+use crate::error::{Error, Result};
+use crate::output::Output;
+use crate::source::SourceArgs;
+
+const EXAMPLES: &str = "\
+Examples:
+  pinfold cpus package:1.core:0-3          the first four cores of the second package
+  pinfold cpus all '~core:0'               everything but the first core
+  pinfold cpus core:all.pu:0 xallowed      one thread of each core that the cgroup permits
+  pinfold cpus kind:performance            the fast cores of a hybrid processor
+  pinfold cpus os=eth0 --format taskset    the CPUs near a NIC, as a mask
+  pinfold cpus gpu:0 --index numa          the nodes of the CPUs near a GPU
+  pinfold cpus 0 --shares 64               what two CPUs have in common";
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub(crate) struct Args {
+    #[command(flatten)]
+    source: SourceArgs,
+    /// Read the indexes in locations as OS ids
+    #[arg(long, visible_alias = "pi", overrides_with = "logical_input")]
+    physical_input: bool,
+    /// Read them as logical indexes, which is the default
+    #[arg(long, visible_alias = "li")]
+    logical_input: bool,
+    /// Keep only the lowest CPU
+    #[arg(long)]
+    single: bool,
+    /// How to print the set
+    #[arg(long, value_enum, default_value = "list", group = "answer")]
+    format: Format,
+    /// Print how many objects of this level the set touches
+    #[arg(long, value_name = "LEVEL", group = "answer")]
+    count: Option<Level>,
+    /// Print their logical indexes
+    #[arg(long, value_name = "LEVEL", group = "answer")]
+    index: Option<Level>,
+    /// Print their OS ids
+    #[arg(long, value_name = "LEVEL", group = "answer")]
+    os_id: Option<Level>,
+    /// Print what the set shares with another
+    #[arg(long, value_name = "LOCATION", group = "answer")]
+    shares: Option<Location>,
+    /// A cpulist, a 0x mask, or steps such as numa:1.core:0-3; ~ before one removes it, x
+    /// intersects and ^ toggles
+    #[arg(value_name = "LOCATION", required = true)]
+    locations: Vec<String>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Format {
+    /// A cpulist: 0-3,8
+    List,
+    /// A kernel mask: 0000010f
+    Mask,
+    /// One number: 0x10f
+    Taskset,
+    /// An hwloc bitmap: 0x0000010f
+    Hwloc,
+}
+
+impl Args {
+    pub(crate) fn run(self, out: &mut Output) -> Result<ExitCode> {
+        let location: Location = self.locations.join(" ").parse().map_err(Error::input)?;
+        let needs_devices = self
+            .shares
+            .iter()
+            .chain([&location])
+            .any(Location::needs_devices);
+        let topology = self.source.load(Devices::read_if(needs_devices))?;
+        let resolve = |location: &Location| {
+            let cpus = if self.physical_input {
+                location.resolve_physical(&topology)
+            } else {
+                location.resolve(&topology)
+            };
+            cpus.map_err(Error::input)
+        };
+        let mut cpus = resolve(&location)?;
+        if self.single {
+            cpus = cpus.first().into_iter().collect::<CpuSet>();
+        }
+
+        let answer =
+            if let Some(level) = self.count {
+                topology.indexes_in(level, &cpus).len().to_string()
+            } else if let Some(level) = self.index {
+                joined(topology.indexes_in(level, &cpus))
+            } else if let Some(level) = self.os_id {
+                let indexes = topology.indexes_in(level, &cpus).into_iter();
+                let ids: Option<Vec<u32>> = indexes
+                    .map(|index| topology.domains(level)[index.0].os_id)
+                    .collect();
+                joined(ids.ok_or_else(|| {
+                    Error::input(format!("this machine gives no OS id to a {level}"))
+                })?)
+            } else if let Some(other) = &self.shares {
+                topology
+                    .locality_of_sets(&cpus, &resolve(other)?)
+                    .to_string()
+            } else {
+                match self.format {
+                    Format::List => cpus.to_string(),
+                    Format::Mask => cpus.to_mask(MaskStyle::Kernel),
+                    Format::Taskset => cpus.to_mask(MaskStyle::Taskset),
+                    Format::Hwloc => cpus.to_mask(MaskStyle::Hwloc),
+                }
+            };
+        writeln!(out, "{answer}")?;
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+fn joined(numbers: Vec<impl ToString>) -> String {
+    numbers
+        .iter()
+        .map(ToString::to_string)
+        .collect::<Vec<_>>()
+        .join(",")
+}

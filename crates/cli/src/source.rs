@@ -1,0 +1,31 @@
+//! The `-t` flag, which names the machine to work on.
+
+use std::ffi::OsString;
+
+use pinfold::{Devices, Topology};
+
+use crate::error::{Error, Result};
+
+/// The help of `-t`, for commands that declare it themselves in order to take several.
+pub(crate) const HELP: &str = "A directory that holds sys/, a .tar.gz of one, hwloc XML, pinfold's JSON, \
+    or a description such as 'pack:2 numa:2 core:8 pu:2' [default: this machine]";
+
+#[derive(clap::Args)]
+pub(crate) struct SourceArgs {
+    #[arg(short = 't', long, value_name = "SOURCE", help = HELP)]
+    topology: Option<OsString>,
+}
+
+impl SourceArgs {
+    pub(crate) fn load(&self, devices: Devices) -> Result<Topology> {
+        load(self.topology.as_ref(), devices)
+    }
+}
+
+/// The machine that `source` describes, or else this one.
+pub(crate) fn load(source: Option<&OsString>, devices: Devices) -> Result<Topology> {
+    match source {
+        Some(source) => pinfold::load(source, devices).map_err(Error::input),
+        None => pinfold::load("/", devices).map_err(Error::input),
+    }
+}

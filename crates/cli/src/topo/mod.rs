@@ -1,0 +1,51 @@
+//! `pinfold topo`: shows a machine.
+
+mod shape;
+mod summary;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use pinfold::Devices;
+
+use crate::error::Result;
+use crate::output::Output;
+use crate::source::SourceArgs;
+
+const EXAMPLES: &str = "\
+Examples:
+  pinfold topo
+  pinfold topo -t 'pack:2 numa:2 l3:2 core:8 pu:2'
+  pinfold topo -t node7.tar.gz --format xml > node7.xml";
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub(crate) struct Args {
+    #[command(flatten)]
+    source: SourceArgs,
+    /// How to show it
+    #[arg(long, value_enum, default_value = "text", ignore_case = true)]
+    format: Format,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Format {
+    /// A summary, with identical parts folded
+    Text,
+    /// Every fact, which -t reads back
+    Json,
+    /// What lstopo and the rest of hwloc read
+    Xml,
+}
+
+impl Args {
+    pub(crate) fn run(self, out: &mut Output) -> Result<ExitCode> {
+        let topology = self.source.load(Devices::Read)?;
+        match self.format {
+            Format::Text => summary::write(out, &topology)?,
+            Format::Json => out.json(&topology)?,
+            Format::Xml => out.write_all(topology.to_xml().as_bytes())?,
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}

@@ -1,0 +1,321 @@
+//! A machine on one screen.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{self, Write};
+
+use pinfold::{ByteSize, Device, DeviceKind, Level, Node, NodeSet, Topology};
+
+use super::shape;
+
+const WIDTH: usize = 80;
+const HEADING: usize = 9;
+/// More nodes than this are folded, and their distances with them.
+const LISTED_NODES: usize = 8;
+
+pub(super) fn write(out: &mut impl Write, topology: &Topology) -> io::Result<()> {
+    let sections = [
+        ("Machine", vec![totals(topology)]),
+        ("Shape", shape::lines(topology)),
+        ("CPUs", cpus(topology)),
+        ("Limits", limits(topology)),
+        ("Nodes", nodes(topology)),
+        ("Devices", devices(topology)),
+        ("Dropped", topology.dropped().to_vec()),
+    ];
+    for (heading, mut lines) in sections {
+        if heading == "Dropped" && lines.len() > 4 {
+            let more = lines.split_off(3).len();
+            lines.push(format!("and {more} more: see --format json"));
+        }
+        for (index, line) in lines.iter().enumerate() {
+            let heading = if index == 0 { heading } else { "" };
+            writeln!(out, "{heading:HEADING$}{}", fit(line, WIDTH - HEADING))?;
+        }
+    }
+    Ok(())
+}
+
+/// Cuts a line to `width`, and keeps a file's names from steering the terminal.
+fn fit(line: &str, width: usize) -> String {
+    let line = line.trim_end().replace(char::is_control, "?");
+    if line.chars().count() <= width {
+        return line;
+    }
+    let kept: String = line.chars().take(width - 3).collect();
+    // Half a number would be a wrong number.
+    let end = kept
+        .rfind([',', ' '])
+        .map_or(kept.len(), |separator| separator + 1);
+    format!("{}...", &kept[..end])
+}
+
+fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+fn size(bytes: u64) -> String {
+    format!("{:#}", ByteSize(bytes))
+}
+
+fn totals(topology: &Topology) -> String {
+    let devices = topology.devices().unwrap_or_default();
+    let counts = [
+        (topology.domains(Level::Package).len(), "package"),
+        (topology.nodes().len(), "node"),
+        (topology.domains(Level::Core).len(), "core"),
+        (topology.cpus().len(), "CPU"),
+        (
+            devices.iter().map(|device| device.partitions.len()).sum(),
+            "GPU",
+        ),
+    ];
+    let present = counts.into_iter().filter(|&(count, _)| count > 0);
+    let mut parts: Vec<_> = present.map(|(count, noun)| counted(count, noun)).collect();
+    let mut sizes = topology.nodes().iter().map(|node| node.bytes);
+    parts.extend(
+        sizes
+            .try_fold(0u64, |sum, bytes| sum.checked_add(bytes?))
+            .map(size),
+    );
+    parts.join(", ")
+}
+
+fn cpus(topology: &Topology) -> Vec<String> {
+    let (online, allowed, isolated) = (
+        topology.cpus(),
+        topology.allowed_cpus(),
+        topology.isolated_cpus(),
+    );
+    let mut lines = vec![format!("online     {online}")];
+    if allowed != online {
+        lines.push(format!("allowed    {allowed}"));
+    }
+    if *topology.inherited_cpus() != allowed - isolated {
+        lines.push(format!("inherited  {}", topology.inherited_cpus()));
+    }
+    if !isolated.is_empty() {
+        lines.push(format!("isolated   {isolated}"));
+    }
+    if let kinds @ [_, _, ..] = topology.cpu_kinds() {
+        for (index, cpus) in kinds.iter().enumerate() {
+            let speed = match index {
+                0 => " (slowest)",
+                _ if index + 1 == kinds.len() => " (fastest)",
+                _ => "",
+            };
+            lines.push(format!("kind {index:<5} {cpus}{speed}"));
+        }
+    }
+    lines
+}
+
+fn limits(topology: &Topology) -> Vec<String> {
+    let allowed = topology.allowed_nodes();
+    let forbidden = topology
+        .nodes()
+        .iter()
+        .any(|node| node.has_memory() && !allowed.contains(node.id));
+    let limits = [
+        topology
+            .cpu_quota()
+            .map(|quota| format!("the time of {:.2} CPUs", quota.cpus())),
+        topology
+            .memory_limit()
+            .map(|bytes| format!("{} of memory", size(bytes))),
+        forbidden.then(|| format!("only the memory of nodes {allowed}")),
+    ];
+    let limits: Vec<_> = limits.into_iter().flatten().collect();
+    Vec::from_iter((!limits.is_empty()).then(|| limits.join("; ")))
+}
+
+fn nodes(topology: &Topology) -> Vec<String> {
+    let nodes = topology.nodes();
+    let distances = |from: &Node| -> Vec<u32> {
+        nodes
+            .iter()
+            .filter_map(|to| topology.distance(from.id, to.id))
+            .collect()
+    };
+    let listed = nodes.len() <= LISTED_NODES;
+    let mut groups: Vec<Vec<&Node>> = Vec::new();
+    for node in nodes {
+        match groups
+            .iter_mut()
+            .find(|group| !listed && alike(group[0], node))
+        {
+            Some(group) => group.push(node),
+            None => groups.push(vec![node]),
+        }
+    }
+
+    let mut rows = vec![["id", "memory", "free", "huge", "CPUs", "distances"].map(String::from)];
+    for group in groups {
+        let first = group[0];
+        let times = if group.len() > 1 {
+            format!("{} x ", group.len())
+        } else {
+            String::new()
+        };
+        let memory = match (first.bytes, first.kind) {
+            (Some(0), _) => "none".to_owned(),
+            (bytes, kind) => {
+                let kind = kind.map(|kind| format!(" {kind}")).unwrap_or_default();
+                format!("{times}{}{kind}", bytes.map_or("unknown".to_owned(), size))
+            }
+        };
+        let free = group
+            .iter()
+            .filter_map(|node| node.free_bytes)
+            .reduce(u64::saturating_add);
+        let pools = group.iter().flat_map(|node| &node.huge_pages);
+        let huge = pools
+            .map(|pool| pool.total.saturating_mul(pool.page_bytes))
+            .fold(0, u64::saturating_add);
+        let near = if first.home_cpus.is_empty() {
+            "near "
+        } else {
+            ""
+        };
+        let cpus = match &group[..] {
+            _ if first.cpus.is_empty() => "none".to_owned(),
+            [only] => format!("{near}{}", only.cpus),
+            _ => format!("{near}{} each, from {}", first.cpus.len(), first.cpus),
+        };
+        let distances = if listed {
+            distances(first)
+        } else {
+            let distinct: BTreeSet<u32> = group.iter().flat_map(|node| distances(node)).collect();
+            distinct.into_iter().collect()
+        };
+        rows.push([
+            fit(
+                &group
+                    .iter()
+                    .map(|node| node.id)
+                    .collect::<NodeSet>()
+                    .to_string(),
+                16,
+            ),
+            memory,
+            free.filter(|_| first.has_memory())
+                .map(size)
+                .unwrap_or_default(),
+            if huge > 0 { size(huge) } else { String::new() },
+            fit(&cpus, 30),
+            distances
+                .iter()
+                .map(u32::to_string)
+                .collect::<Vec<_>>()
+                .join(if listed { " " } else { "/" }),
+        ]);
+    }
+    table(&rows)
+}
+
+/// Firmware keeps a little of some nodes for itself, which should not set them apart.
+fn alike(a: &Node, b: &Node) -> bool {
+    let same_size = match (a.bytes, b.bytes) {
+        (Some(a), Some(b)) => a.abs_diff(b) <= a / 16,
+        (a, b) => a == b,
+    };
+    same_size
+        && (a.kind, a.cpus.len(), a.home_cpus.len()) == (b.kind, b.cpus.len(), b.home_cpus.len())
+}
+
+/// Aligns cells under their headings, without the columns that are empty.
+fn table<const N: usize>(rows: &[[String; N]]) -> Vec<String> {
+    let mut lines = vec![String::new(); rows.len()];
+    for column in (0..N).filter(|&column| rows[1..].iter().any(|row| !row[column].is_empty())) {
+        let width = rows.iter().map(|row| row[column].len()).max().unwrap_or(0);
+        for (line, row) in lines.iter_mut().zip(rows) {
+            *line += &format!("{:width$}  ", row[column]);
+        }
+    }
+    lines
+}
+
+/// A line or a few for each model of device, saying which are near which nodes.
+fn devices(topology: &Topology) -> Vec<String> {
+    let mut models: BTreeMap<_, Vec<&Device>> = BTreeMap::new();
+    for device in topology.devices().unwrap_or_default() {
+        let model = (
+            !device.computes(),
+            device.kind,
+            device.vendor,
+            device.partitions.len(),
+        );
+        models.entry(model).or_default().push(device);
+    }
+    let mut lines = Vec::new();
+    for ((_, kind, vendor, partitions), devices) in models {
+        let noun = match (kind, partitions) {
+            (_, 1) => "GPU".to_owned(),
+            (_, 2..) => format!("GPU in {partitions} parts"),
+            (DeviceKind::Gpu, _) => "display".to_owned(),
+            (DeviceKind::Nic, _) => "NIC".to_owned(),
+            (DeviceKind::Storage, _) => "NVMe".to_owned(),
+            _ => "accelerator".to_owned(),
+        };
+        let vendor = vendor
+            .map(|vendor| format!(" ({vendor})"))
+            .unwrap_or_default();
+        lines.push(format!("{} x {noun}{vendor}:", devices.len()));
+        for place in places(topology, &devices) {
+            match lines.last_mut() {
+                Some(line) if line.len() + 1 + place.len() <= WIDTH - HEADING => {
+                    *line += &format!(" {place}")
+                }
+                _ => lines.push(format!("  {place}")),
+            }
+        }
+    }
+    lines
+}
+
+/// Such as `eth0 eth1 on node 0;`, for each set of nodes that has any of `devices` near it.
+fn places(topology: &Topology, devices: &[&Device]) -> Vec<String> {
+    let mut near: BTreeMap<Vec<_>, Vec<&Device>> = BTreeMap::new();
+    for device in devices {
+        let homes = topology
+            .nodes()
+            .iter()
+            .filter(|node| !node.home_cpus.is_disjoint(&device.cpus));
+        near.entry(homes.map(|node| node.id).collect())
+            .or_default()
+            .push(device);
+    }
+    let count = near.len();
+    let places = near
+        .into_iter()
+        .enumerate()
+        .map(|(index, (nodes, devices))| {
+            let names = match &devices[..] {
+                [first, _, _, _, .., last] => format!("{} ... {}", name(first), name(last)),
+                few => few
+                    .iter()
+                    .map(|device| name(device))
+                    .collect::<Vec<_>>()
+                    .join(" "),
+            };
+            let nodes = NodeSet::from_iter(nodes);
+            let place = if topology.nodes().len() > 1 && !nodes.is_empty() {
+                format!(" on node {nodes}")
+            } else {
+                String::new()
+            };
+            format!("{names}{place}{}", if index + 1 < count { ";" } else { "" })
+        });
+    places.collect()
+}
+
+/// GPUs go by address, as their numbers depend on who is counting.
+fn name(device: &Device) -> String {
+    match device.names.first() {
+        Some(name) if matches!(device.kind, DeviceKind::Nic | DeviceKind::Storage) => name.clone(),
+        _ => device
+            .pci
+            .to_string()
+            .trim_start_matches("0000:")
+            .to_owned(),
+    }
+}
