@@ -21,10 +21,14 @@
 
 mod bytes;
 mod check;
+mod cluster;
+mod groups;
 mod host;
 mod job;
 mod note;
+mod outline;
 mod plan;
+mod ranks;
 mod refusal;
 mod stored;
 mod suggest;
@@ -33,8 +37,14 @@ mod text;
 
 pub use bytes::ByteSize;
 pub use check::{Fault, Faults, check};
-pub use job::{Binding, Distribution, JobError, JobSpec, MemoryRequest, NodeChoice, Order};
+pub use cluster::{Cluster, ClusterError, Host, Hosts};
+pub use groups::{Group, Groups, Tier, TreeNode};
+pub use job::{
+    Binding, Distribution, HostLists, HostOrder, HostSet, JobError, JobSpec, MemoryRequest,
+    NodeChoice, Order, Runs,
+};
 pub use note::Note;
+pub use outline::Outline;
 pub use plan::{Plan, plan};
 pub use refusal::{Obstacle, Reason, Refusal, Suggestion, Unit};
 pub use stored::FileError;

@@ -1,11 +1,9 @@
 //! The planner's entry point and its result.
 
-use pinfold_topo_model::Topology;
 use serde::{Deserialize, Serialize};
 
-use crate::host::{self, Holdings};
 use crate::stored::{self, FileError, Version, is_default};
-use crate::{Binding, JobSpec, Note, Refusal, Task};
+use crate::{Binding, HostOrder, Hosts, JobSpec, Note, Outline, Refusal, Task};
 
 /// What every task of a job gets. Store it with serde; read it with [`from_json`](Self::from_json).
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -15,6 +13,9 @@ pub struct Plan {
     version: Version,
     /// The job that was planned.
     pub job: JobSpec,
+    /// The names of the hosts, by index; empty for a lone machine.
+    #[serde(skip_serializing_if = "is_default")]
+    pub hosts: Vec<String>,
     /// The tasks by rank.
     pub tasks: Vec<Task>,
     /// What the job named and does not get. Show these to the user.
@@ -22,19 +23,13 @@ pub struct Plan {
     pub notes: Vec<Note>,
 }
 
-/// Places a job on a machine. The same input always gives the same plan.
+/// Places a job on a [`Topology`](pinfold_topo_model::Topology) or a [`Cluster`](crate::Cluster).
+/// The same input always gives the same plan.
 ///
 /// # Errors
 /// A [`Refusal`] says what was needed, what there is, and the nearest requests that fit.
-pub fn plan(topology: &Topology, job: &JobSpec) -> Result<Plan, Refusal> {
-    let attempt = |job: &JobSpec| {
-        job.validate()?;
-        host::place(topology, job, job.tasks, &Holdings::default())
-    };
-    match attempt(job) {
-        Ok(placed) => Ok(Plan::new(job.clone(), placed.tasks, placed.notes)),
-        Err(reason) => Err(Refusal::new(reason, job, |job| attempt(job).is_ok())),
-    }
+pub fn plan<'a>(hosts: impl Into<Hosts<'a>>, job: &JobSpec) -> Result<Plan, Refusal> {
+    Outline::new(hosts, job).map(Outline::into_plan)
 }
 
 impl Plan {
@@ -42,13 +37,14 @@ impl Plan {
         Self {
             version: Version,
             job,
+            hosts: Vec::new(),
             tasks,
             notes,
         }
     }
 
     /// Reads a saved plan. One that another program wrote may lack `job`; it is then taken for a
-    /// job with as many tasks, and with the memory policy and binding of the first.
+    /// job with as many tasks on the same hosts, and with the memory policy and binding of the first.
     ///
     /// # Errors
     /// On bad syntax, a bad value or a newer format version.
@@ -61,6 +57,8 @@ impl Plan {
 struct PlanFile {
     version: Version,
     job: Option<JobSpec>,
+    #[serde(default)]
+    hosts: Vec<String>,
     tasks: Vec<Task>,
     #[serde(default)]
     notes: Vec<Note>,
@@ -71,6 +69,7 @@ impl From<PlanFile> for Plan {
         PlanFile {
             version,
             job,
+            hosts,
             tasks,
             notes,
         }: PlanFile,
@@ -79,6 +78,7 @@ impl From<PlanFile> for Plan {
         Self {
             version,
             job,
+            hosts,
             tasks,
             notes,
         }
@@ -87,6 +87,9 @@ impl From<PlanFile> for Plan {
 
 fn apparent_job(tasks: &[Task]) -> JobSpec {
     let mut job = JobSpec::tasks(tasks.len() as u32);
+    if !tasks.is_sorted_by_key(|task| task.host) {
+        job.host_order = HostOrder::Listed(tasks.iter().map(|task| task.host).collect());
+    }
     if let Some(first) = tasks.first() {
         job.mem_policy = Some(first.memory.policy.into());
         job.bind = first.cpus.is_none().then_some(Binding::None);

@@ -91,6 +91,36 @@ pub enum Reason {
         /// The tasks on the host.
         tasks: u32,
     },
+    /// More tasks in all than [`JobSpec::MAX_TASKS`].
+    #[error("{tasks} tasks are past the limit of {}", JobSpec::MAX_TASKS)]
+    TooManyRanks {
+        /// The tasks of all hosts.
+        tasks: u64,
+    },
+    /// The hosts' slots, or `tasks_per_host`, leave no room for the tasks.
+    #[error("the job has {} and its hosts take {slots}", counted((*tasks).into(), "task"))]
+    TooFewSlots {
+        /// The job's tasks.
+        tasks: u32,
+        /// How many the hosts take together.
+        slots: u64,
+    },
+    /// The job names a host that is not there.
+    #[error("the job names host {host}, and the {hosts} that are given count from 0")]
+    NoSuchHost {
+        /// Its index.
+        host: u32,
+        /// How many hosts there are.
+        hosts: usize,
+    },
+    /// One host of several cannot take its tasks.
+    #[error("on {host}, {reason}")]
+    OnHost {
+        /// Its name.
+        host: String,
+        /// Why not.
+        reason: Box<Reason>,
+    },
     /// There are too few cores or CPUs.
     #[error("the job needs {} ({} x {each}) and can use {available}{}",
         unit.count(u64::from(*tasks) * u64::from(*each)), counted((*tasks).into(), "task"), passed_over(unusable))]

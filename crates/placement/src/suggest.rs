@@ -27,6 +27,12 @@ impl Search<'_> {
             Reason::Invalid(_) | Reason::NoSuchLocation { .. } | Reason::EmptyListEntry { .. } => {
                 Vec::new()
             }
+            Reason::OnHost { reason, .. } => self.suggestions(reason),
+            Reason::NoSuchHost { .. } | Reason::TooManyRanks { .. } => Vec::new(),
+            Reason::TooFewSlots { .. } => vec![
+                self.fewer_tasks(),
+                self.with("--oversubscribe", |job| job.oversubscribe = true),
+            ],
             Reason::TooManyTasks { .. } => vec![self.fewer_tasks()],
             Reason::TooFewCpus { unusable, .. } => {
                 let shrunk = [self.smaller_tasks(), self.fewer_tasks()];

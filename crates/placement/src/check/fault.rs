@@ -42,6 +42,16 @@ pub enum Fault {
     /// A task is on a host that is not there.
     #[error("rank {rank} is on host {host}, which is not there")]
     NoSuchHost { rank: u32, host: u32 },
+    /// A host has more tasks than the job or its slots permit.
+    #[error("host {host} has {planned} tasks, and takes {limit}")]
+    CrowdedHost {
+        host: u32,
+        limit: usize,
+        planned: usize,
+    },
+    /// A task is not on the host that the job's order gives it.
+    #[error("rank {rank} is on host {host}, against --host-order")]
+    OutOfOrder { rank: u32, host: u32 },
     /// A task is unbound although the job did not ask for that.
     #[error("rank {rank} is not bound")]
     Unbound { rank: u32 },

@@ -5,32 +5,23 @@
 mod cpus;
 mod fault;
 mod memory;
+mod ranks;
 
 use pinfold_topo_model::Topology;
 
 pub use self::fault::{Fault, Faults};
-use crate::{JobSpec, Plan, Task};
+use crate::{Hosts, JobSpec, Plan, Task};
 
-/// Checks that `plan` gives `job` what it asks for on this machine, and nothing that it may not have.
+/// Checks that `plan` gives `job` what it asks for on this machine or cluster, and nothing that it may not have.
 ///
 /// It judges whether a plan is valid, not whether it is the best.
 ///
 /// # Errors
 /// Every [`Fault`] that it finds, each naming the task and what is wrong.
-pub fn check(topology: &Topology, job: &JobSpec, plan: &Plan) -> Result<(), Faults> {
+pub fn check<'a>(hosts: impl Into<Hosts<'a>>, job: &JobSpec, plan: &Plan) -> Result<(), Faults> {
     let mut faults = Vec::new();
     match job.validate() {
-        Ok(()) => {
-            check_ranks(job, &plan.tasks, &mut faults);
-            let tasks: Vec<&Task> = plan.tasks.iter().collect();
-            let host = Host {
-                topology,
-                job,
-                tasks: &tasks,
-            };
-            cpus::check(host, &mut faults);
-            memory::check(host, &mut faults);
-        }
+        Ok(()) => check_hosts(hosts.into(), job, &plan.tasks, &mut faults),
         Err(error) => faults.push(Fault::InvalidJob(error)),
     }
     if faults.is_empty() {
@@ -48,29 +39,49 @@ struct Host<'a> {
     tasks: &'a [&'a Task],
 }
 
-fn check_ranks(job: &JobSpec, tasks: &[Task], faults: &mut Vec<Fault>) {
-    let asked = job
-        .tasks
-        .map_or(job.cpu_list.len().max(1), |count| count as usize);
+fn check_hosts(hosts: Hosts, job: &JobSpec, tasks: &[Task], faults: &mut Vec<Fault>) {
+    let by_host = ranks::by_host(hosts, tasks, faults);
+    let listed_jobs = job.by_host_lists();
+    let host = |index: u32| {
+        let entry = job
+            .host_lists
+            .iter()
+            .rposition(|lists| lists.hosts.contains(index));
+        Host {
+            topology: &hosts.machines()[hosts.list()[index as usize].machine],
+            job: entry.map_or(job, |entry| &listed_jobs[entry]),
+            tasks: &by_host[index as usize],
+        }
+    };
+
+    let asked = ranks::check_counts(
+        hosts,
+        job,
+        &by_host,
+        |index| implied_tasks(host(index)),
+        faults,
+    );
     if tasks.len() != asked {
         faults.push(Fault::TaskCount {
             asked,
             planned: tasks.len(),
         });
     }
-    for (task, place) in tasks.iter().zip(0..) {
-        if task.rank != place || task.local_rank != place {
-            faults.push(Fault::Misnumbered {
-                place,
-                rank: task.rank,
-                local_rank: task.local_rank,
-            });
-        }
-        if task.host != 0 {
-            faults.push(Fault::NoSuchHost {
-                rank: task.rank,
-                host: task.host,
-            });
-        }
+    faults.extend(ranks::out_of_order(job, tasks));
+    for host in (0..by_host.len() as u32)
+        .map(host)
+        .filter(|host| !host.tasks.is_empty())
+    {
+        check_host(host, faults);
     }
+}
+
+fn check_host(host: Host, faults: &mut Vec<Fault>) {
+    cpus::check(host, faults);
+    memory::check(host, faults);
+}
+
+/// How many tasks a job that names no number means on a host.
+fn implied_tasks(host: Host) -> usize {
+    host.job.cpu_list.len().max(1)
 }

@@ -1,11 +1,13 @@
 //! What a job asks for.
 
+mod hosts;
 mod options;
 mod validate;
 
 use pinfold_topo_model::{Location, NodeSet};
 use serde::{Deserialize, Serialize};
 
+pub use self::hosts::{HostLists, HostOrder, HostSet, Runs};
 pub use self::options::{Binding, Distribution, MemoryRequest, NodeChoice, Order};
 pub use self::validate::JobError;
 use crate::stored::{self, FileError, Version, is_default};
@@ -31,9 +33,15 @@ use crate::{ByteSize, MemoryPolicy, Unit};
 #[non_exhaustive]
 pub struct JobSpec {
     version: Version,
-    /// Ranks in all. Without it, one for each entry of `cpu_list`, or else one.
+    /// Ranks in all. Without it, on each host one for each entry of `cpu_list`, or else one.
     #[serde(skip_serializing_if = "is_default")]
     pub tasks: Option<u32>,
+    /// Each host's tasks, starting over when the list runs out. With `tasks`, the most that each takes.
+    #[serde(alias = "tasks-per-host", skip_serializing_if = "is_default")]
+    pub tasks_per_host: Runs,
+    /// The order in which hosts get ranks.
+    #[serde(alias = "host-order", skip_serializing_if = "is_default")]
+    pub host_order: HostOrder,
     /// Whole cores per task. A job with neither `cores` nor `cpus` shares out the machine.
     #[serde(skip_serializing_if = "is_default")]
     pub cores: Option<u32>,
@@ -76,6 +84,9 @@ pub struct JobSpec {
     /// The policy's nodes by local rank, starting over when the list runs out.
     #[serde(alias = "node-list", skip_serializing_if = "is_default")]
     pub node_list: Vec<NodeSet>,
+    /// Other values of `cpu_list` and `node_list` for some hosts.
+    #[serde(alias = "host-lists", skip_serializing_if = "is_default")]
+    pub host_lists: Vec<HostLists>,
     /// Let tasks share CPUs when there are too few.
     #[serde(skip_serializing_if = "is_default")]
     pub oversubscribe: bool,
@@ -160,6 +171,7 @@ impl JobSpec {
             .iter()
             .chain(&self.reserve)
             .chain(&self.cpu_list)
+            .chain(self.host_lists.iter().flat_map(|lists| &lists.cpu_list))
             .any(Location::needs_devices)
     }
 

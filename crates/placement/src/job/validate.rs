@@ -43,6 +43,7 @@ impl JobSpec {
     /// # Errors
     /// The first thing that is wrong.
     pub fn validate(&self) -> Result<(), JobError> {
+        self.validate_hosts()?;
         let counts = [
             ("tasks", self.tasks, Self::MAX_TASKS),
             ("cores", self.cores, Self::MAX_PER_HOST),

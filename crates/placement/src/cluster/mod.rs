@@ -1,0 +1,237 @@
+//! The hosts that a job is placed on.
+
+mod names;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::slice;
+use std::sync::Arc;
+
+use pinfold_topo_model::{Locality, Topology};
+
+use crate::Task;
+
+/// One host of a [`Cluster`].
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Host {
+    /// Its name.
+    pub name: String,
+    /// Which of the cluster's machines it is.
+    pub machine: usize,
+    /// The most tasks that it takes, unless the job oversubscribes.
+    pub slots: Option<u32>,
+    /// What else is known of it. `rack` and `cluster` count in locality and in groups.
+    pub labels: BTreeMap<String, String>,
+}
+
+impl Host {
+    /// A host of the cluster's first machine, without labels or a limit on tasks.
+    pub fn new(name: impl Into<String>) -> Self {
+        Self {
+            name: name.into(),
+            ..Self::default()
+        }
+    }
+
+    /// The hosts `n0`, `n1` and so on.
+    ///
+    /// # Errors
+    /// If `count` is past [`Cluster::MAX_HOSTS`].
+    pub fn numbered(count: u32) -> Result<Vec<Self>, ClusterError> {
+        if count > Cluster::MAX_HOSTS {
+            return Err(ClusterError::TooManyHosts);
+        }
+        Ok((0..count)
+            .map(|index| Self::new(format!("n{index}")))
+            .collect())
+    }
+
+    pub(crate) fn label(&self, key: &str) -> Option<&str> {
+        self.labels.get(key).map(String::as_str)
+    }
+}
+
+/// Why hosts make no cluster.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum ClusterError {
+    /// There is no host.
+    #[error("there is no host")]
+    NoHosts,
+    /// There are more hosts than [`Cluster::MAX_HOSTS`].
+    #[error("the hosts are past the limit of {}", Cluster::MAX_HOSTS)]
+    TooManyHosts,
+    /// Two hosts have one name.
+    #[error("host {0} is named twice")]
+    DuplicateName(String),
+    /// A host is a machine that the cluster lacks.
+    #[error("host {host} is machine {machine}, and the {machines} that are given count from 0")]
+    NoSuchMachine {
+        /// The host's name.
+        host: String,
+        /// Its machine.
+        machine: usize,
+        /// How many machines there are.
+        machines: usize,
+    },
+    /// A list of hosts or a hostfile breaks the grammar.
+    #[error("{text:?} is not {expected}")]
+    Malformed {
+        /// The part that does.
+        text: String,
+        /// What should stand there.
+        expected: &'static str,
+    },
+}
+
+/// Named hosts, each of which is one of a few machines.
+///
+/// ```
+/// use pinfold_placement::{Cluster, Host, JobSpec, plan};
+/// use pinfold_topo_model::Topology;
+///
+/// let machine = Topology::from_synthetic("pack:2 core:4 pu:1")?;
+/// let cluster = Cluster::new(vec![machine], Host::parse_list("node[01-03]")?)?;
+///
+/// let plan = plan(&cluster, &JobSpec::tasks(5))?;
+/// let hosts: Vec<u32> = plan.tasks.iter().map(|task| task.host).collect();
+/// assert_eq!(hosts, [0, 0, 1, 1, 2]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Cluster {
+    machines: Vec<Topology>,
+    hosts: Vec<Host>,
+}
+
+impl Cluster {
+    /// The most hosts that a cluster can have.
+    pub const MAX_HOSTS: u32 = 1 << 20;
+
+    /// Hosts, in the order in which they get ranks, and the machines that they are.
+    ///
+    /// # Errors
+    /// If there is no host or too many, two have one name, or one's machine is missing.
+    pub fn new(machines: Vec<Topology>, mut hosts: Vec<Host>) -> Result<Self, ClusterError> {
+        if hosts.is_empty() {
+            return Err(ClusterError::NoHosts);
+        }
+        if hosts.len() > Self::MAX_HOSTS as usize {
+            return Err(ClusterError::TooManyHosts);
+        }
+        let mut names = BTreeSet::new();
+        for host in &hosts {
+            if !names.insert(&host.name) {
+                return Err(ClusterError::DuplicateName(host.name.clone()));
+            }
+            if host.machine >= machines.len() {
+                return Err(ClusterError::NoSuchMachine {
+                    host: host.name.clone(),
+                    machine: host.machine,
+                    machines: machines.len(),
+                });
+            }
+        }
+
+        // Equal machines become one, so that their hosts are planned once.
+        let mut distinct: Vec<Topology> = Vec::new();
+        let keep = |machine| {
+            distinct
+                .iter()
+                .position(|kept| *kept == machine)
+                .unwrap_or_else(|| {
+                    distinct.push(machine);
+                    distinct.len() - 1
+                })
+        };
+        let indexes: Vec<usize> = machines.into_iter().map(keep).collect();
+        hosts
+            .iter_mut()
+            .for_each(|host| host.machine = indexes[host.machine]);
+        Ok(Self {
+            machines: distinct,
+            hosts,
+        })
+    }
+}
+
+/// A view of a [`Cluster`], or of a lone [`Topology`] as the host `localhost`.
+///
+/// Whatever takes `impl Into<Hosts>` takes a reference to either.
+#[derive(Clone, Copy, Debug)]
+pub struct Hosts<'a> {
+    machines: &'a [Topology],
+    hosts: &'a [Host],
+}
+
+impl<'a> Hosts<'a> {
+    /// The name of a lone machine.
+    pub const LONE: &'static str = "localhost";
+
+    /// The hosts, by index; at least one.
+    pub fn list(self) -> &'a [Host] {
+        self.hosts
+    }
+
+    /// The distinct machines, as [`Host::machine`] counts them.
+    pub fn machines(self) -> &'a [Topology] {
+        self.machines
+    }
+
+    /// The machine that the host with this index is.
+    pub fn topology(self, host: u32) -> Option<&'a Topology> {
+        self.machines.get(self.hosts.get(host as usize)?.machine)
+    }
+
+    /// What two tasks of a plan for these hosts share.
+    pub fn locality(self, a: &Task, b: &Task) -> Locality {
+        let (Some(ours), Some(theirs)) = (
+            self.hosts.get(a.host as usize),
+            self.hosts.get(b.host as usize),
+        ) else {
+            return Locality::UNKNOWN;
+        };
+        if a.host != b.host {
+            let same = |key| Some(ours.label(key)? == theirs.label(key)?);
+            return Locality::across_hosts(same("rack"), same("cluster"));
+        }
+        match (&a.cpus, &b.cpus) {
+            (Some(a), Some(b)) => self.machines[ours.machine].locality_of_sets(a, b),
+            _ => Locality::SAME_HOST,
+        }
+    }
+
+    /// The names that a plan records: none for a lone machine.
+    pub(crate) fn names(self) -> Vec<String> {
+        match self.hosts {
+            [lone] if lone.name == Self::LONE => Vec::new(),
+            hosts => hosts.iter().map(|host| host.name.clone()).collect(),
+        }
+    }
+}
+
+impl<'a> From<&'a Cluster> for Hosts<'a> {
+    fn from(cluster: &'a Cluster) -> Self {
+        Self {
+            machines: &cluster.machines,
+            hosts: &cluster.hosts,
+        }
+    }
+}
+
+impl<'a> From<&'a Topology> for Hosts<'a> {
+    fn from(topology: &'a Topology) -> Self {
+        static LONE: std::sync::LazyLock<Host> =
+            std::sync::LazyLock::new(|| Host::new(Hosts::LONE));
+        Self {
+            machines: slice::from_ref(topology),
+            hosts: slice::from_ref(&LONE),
+        }
+    }
+}
+
+impl<'a> From<&'a Arc<Topology>> for Hosts<'a> {
+    fn from(topology: &'a Arc<Topology>) -> Self {
+        Self::from(&**topology)
+    }
+}

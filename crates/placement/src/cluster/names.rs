@@ -1,0 +1,163 @@
+//! Reads lists of hosts and hostfiles.
+
+use std::collections::BTreeMap;
+
+use super::{Cluster, ClusterError, Host};
+
+const LONGEST_NAME: usize = 255;
+
+impl Host {
+    /// Reads names with commas or spaces between them, in Slurm's notation: `gpu[01-16,20],login`.
+    /// `name:4` has four slots. A name that is repeated comes back each time.
+    ///
+    /// # Errors
+    /// On bad syntax, or past [`Cluster::MAX_HOSTS`].
+    pub fn parse_list(text: &str) -> Result<Vec<Self>, ClusterError> {
+        let mut hosts = Vec::new();
+        let mut bracketed = false;
+        let separates = |letter: char| {
+            bracketed = letter == '[' || (bracketed && letter != ']');
+            !bracketed && (letter == ',' || letter.is_whitespace())
+        };
+        for entry in text.split(separates).filter(|entry| !entry.is_empty()) {
+            let (pattern, slots) = match entry.split_once(':') {
+                Some((pattern, slots)) => (pattern, Some(number(slots)?)),
+                None => (entry, None),
+            };
+            let names = expand(pattern, Cluster::MAX_HOSTS as usize - hosts.len())?;
+            hosts.extend(names.into_iter().map(|name| Self {
+                slots,
+                ..Self::new(name)
+            }));
+        }
+        Ok(hosts)
+    }
+
+    /// Reads a hostfile. A line holds a [list](Self::parse_list) and then any of `slots=N`,
+    /// `machine=INDEX` and labels such as `rack=r1`; `#` starts a comment. Repeated names are
+    /// [merged](Self::merge).
+    ///
+    /// # Errors
+    /// On bad syntax, or past [`Cluster::MAX_HOSTS`].
+    pub fn parse_file(text: &str) -> Result<Vec<Self>, ClusterError> {
+        let mut hosts = Vec::new();
+        for line in text.trim_start_matches('\u{feff}').lines() {
+            let line = line.split('#').next().unwrap_or_default();
+            let line = line.split('=').map(str::trim).collect::<Vec<_>>().join("=");
+            let (settings, names): (Vec<&str>, Vec<&str>) =
+                line.split_whitespace().partition(|word| word.contains('='));
+            let mut named = Self::parse_list(&names.join(" "))?;
+            if named.is_empty() && !settings.is_empty() {
+                return Err(malformed(&line, "a line that starts with a host's name"));
+            }
+            for (key, value) in settings
+                .iter()
+                .filter_map(|setting| setting.split_once('='))
+            {
+                let key = key.to_ascii_lowercase();
+                for host in &mut named {
+                    match key.as_str() {
+                        "slots" | "cpu" | "count" => host.slots = Some(number(value)?),
+                        "machine" => host.machine = number(value)? as usize,
+                        _ => _ = host.labels.insert(key.clone(), value.to_owned()),
+                    }
+                }
+            }
+            hosts.append(&mut named);
+            if hosts.len() > Cluster::MAX_HOSTS as usize {
+                return Err(ClusterError::TooManyHosts);
+            }
+        }
+        Ok(Self::merge(hosts))
+    }
+
+    /// Makes one host of those with one name, as launchers do: each mention adds its slots, or
+    /// one slot if it gives no number.
+    pub fn merge(hosts: Vec<Self>) -> Vec<Self> {
+        let mut places = BTreeMap::new();
+        let mut merged: Vec<Self> = Vec::new();
+        for mut host in hosts {
+            let place = *places.entry(host.name.clone()).or_insert(merged.len());
+            match merged.get_mut(place) {
+                Some(first) => {
+                    first.slots = Some(
+                        first
+                            .slots
+                            .unwrap_or(1)
+                            .saturating_add(host.slots.unwrap_or(1)),
+                    );
+                    first.machine = first.machine.max(host.machine);
+                    first.labels.append(&mut host.labels);
+                }
+                None => merged.push(host),
+            }
+        }
+        merged
+    }
+}
+
+/// The names that `rack[1-2]n[01-04]` stands for, if they are at most `limit`.
+fn expand(pattern: &str, limit: usize) -> Result<Vec<String>, ClusterError> {
+    let bad = || malformed(pattern, "a host's name such as node01 or node[01-16]");
+    let plain = |text: &str| {
+        text.bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || b"-_.@+".contains(&byte))
+    };
+    if pattern.is_empty() || pattern.starts_with('-') {
+        return Err(bad());
+    }
+    let mut names = vec![String::new()];
+    let mut rest = pattern;
+    loop {
+        let (stem, after) = rest
+            .split_once('[')
+            .map_or((rest, None), |(stem, after)| (stem, Some(after)));
+        if !plain(stem)
+            || names
+                .iter()
+                .any(|name| name.len() + stem.len() > LONGEST_NAME)
+        {
+            return Err(bad());
+        }
+        names.iter_mut().for_each(|name| name.push_str(stem));
+        let Some(after) = after else {
+            return if names.len() > limit {
+                Err(ClusterError::TooManyHosts)
+            } else {
+                Ok(names)
+            };
+        };
+        let ranges;
+        (ranges, rest) = after.split_once(']').ok_or_else(bad)?;
+
+        let mut numbers = Vec::new();
+        for range in ranges.split(',').map(str::trim) {
+            let (from, to) = range.split_once('-').unwrap_or((range, range));
+            let (first, last, width) = (number(from)?, number(to)?, from.len());
+            if first > last || width > LONGEST_NAME {
+                return Err(bad());
+            }
+            if (numbers.len() as u64 + u64::from(last - first) + 1) * names.len() as u64
+                > limit as u64
+            {
+                return Err(ClusterError::TooManyHosts);
+            }
+            numbers.extend((first..=last).map(|number| format!("{number:0width$}")));
+        }
+        names = names
+            .iter()
+            .flat_map(|name| numbers.iter().map(move |number| format!("{name}{number}")))
+            .collect();
+    }
+}
+
+fn number(text: &str) -> Result<u32, ClusterError> {
+    text.parse().map_err(|_| malformed(text, "a number"))
+}
+
+fn malformed(text: &str, expected: &'static str) -> ClusterError {
+    ClusterError::Malformed {
+        text: text.to_owned(),
+        expected,
+    }
+}

@@ -1,0 +1,249 @@
+//! What a job says about hosts, and how that is written.
+
+use std::fmt;
+use std::iter;
+use std::ops::RangeInclusive;
+use std::str::FromStr;
+
+use pinfold_topo_model::{Location, NodeSet};
+use serde::{Deserialize, Serialize};
+
+use crate::stored::is_default;
+use crate::text::{ParseValueError, keyword, stored_as_text};
+use crate::{JobError, JobSpec};
+
+stored_as_text!(Runs, HostOrder, HostSet);
+
+/// A list of numbers that stays short where they repeat: `4*3,2` is 4, 4, 4, 2.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Runs(Vec<(u32, u32)>);
+
+impl Runs {
+    /// The numbers, one by one.
+    pub fn iter(&self) -> impl Iterator<Item = u32> + Clone {
+        self.0
+            .iter()
+            .flat_map(|&(number, times)| iter::repeat_n(number, times as usize))
+    }
+
+    /// Whether there is no number.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    fn push(&mut self, number: u32, times: u32) {
+        match self.0.last_mut() {
+            Some((last, so_far)) if *last == number => *so_far = so_far.saturating_add(times),
+            _ => self.0.push((number, times)),
+        }
+    }
+}
+
+impl FromIterator<u32> for Runs {
+    fn from_iter<I: IntoIterator<Item = u32>>(numbers: I) -> Self {
+        let mut runs = Self::default();
+        numbers.into_iter().for_each(|number| runs.push(number, 1));
+        runs
+    }
+}
+
+impl FromStr for Runs {
+    type Err = ParseValueError;
+
+    fn from_str(text: &str) -> Result<Self, ParseValueError> {
+        let mut runs = Self::default();
+        let mut room = JobSpec::MAX_TASKS;
+        for entry in text.split(',') {
+            let (number, times) = entry.split_once('*').unwrap_or((entry, "1"));
+            let (Ok(number), Ok(times @ 1..)) = (number.trim().parse(), times.trim().parse())
+            else {
+                return Err(ParseValueError::new(entry, "a number, or NUMBER*TIMES"));
+            };
+            room = room
+                .checked_sub(times)
+                .ok_or_else(|| ParseValueError::new(entry, "within the limit on a job's tasks"))?;
+            runs.push(number, times);
+        }
+        Ok(runs)
+    }
+}
+
+impl fmt::Display for Runs {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (index, &(number, times)) in self.0.iter().enumerate() {
+            write!(f, "{}{number}", if index == 0 { "" } else { "," })?;
+            if times > 1 {
+                write!(f, "*{times}")?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The order in which hosts get ranks, written `block`, `cyclic`, `plane=4` or `0,1,1,0`.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum HostOrder {
+    /// Each host's ranks follow one another.
+    #[default]
+    Block,
+    /// So many ranks to each host in turn, passing over those that are full. `cyclic` is `plane=1`.
+    Plane(u32),
+    /// The index of each rank's host, starting over when the list runs out.
+    Listed(Runs),
+}
+
+impl FromStr for HostOrder {
+    type Err = ParseValueError;
+
+    fn from_str(text: &str) -> Result<Self, ParseValueError> {
+        let word = keyword(text);
+        let order = match (word.as_str(), word.strip_prefix("plane=")) {
+            ("block", _) => Some(Self::Block),
+            ("cyclic", _) => Some(Self::Plane(1)),
+            (_, Some(size)) => size.parse().ok().map(Self::Plane),
+            _ => text.parse().ok().map(Self::Listed),
+        };
+        order.ok_or_else(|| {
+            ParseValueError::new(
+                text,
+                "block, cyclic, plane=N or each rank's host, such as 0,1,1,0",
+            )
+        })
+    }
+}
+
+impl fmt::Display for HostOrder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Block => f.write_str("block"),
+            Self::Plane(1) => f.write_str("cyclic"),
+            Self::Plane(size) => write!(f, "plane={size}"),
+            Self::Listed(hosts) => hosts.fmt(f),
+        }
+    }
+}
+
+/// Hosts by index, written `0-15,20`.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct HostSet(Vec<RangeInclusive<u32>>);
+
+impl HostSet {
+    /// Whether it holds the host with this index.
+    pub fn contains(&self, host: u32) -> bool {
+        self.0.iter().any(|range| range.contains(&host))
+    }
+
+    /// The indexes, one by one.
+    pub fn iter(&self) -> impl Iterator<Item = u32> {
+        self.0.iter().cloned().flatten()
+    }
+}
+
+impl FromIterator<u32> for HostSet {
+    fn from_iter<I: IntoIterator<Item = u32>>(hosts: I) -> Self {
+        let mut ranges: Vec<RangeInclusive<u32>> = Vec::new();
+        for host in hosts {
+            match ranges.last_mut() {
+                Some(last) if last.end().checked_add(1) == Some(host) => {
+                    *last = *last.start()..=host
+                }
+                _ => ranges.push(host..=host),
+            }
+        }
+        Self(ranges)
+    }
+}
+
+impl FromStr for HostSet {
+    type Err = ParseValueError;
+
+    fn from_str(text: &str) -> Result<Self, ParseValueError> {
+        let range = |entry: &str| {
+            let (first, last) = entry.split_once('-').unwrap_or((entry, entry));
+            match (first.trim().parse(), last.trim().parse()) {
+                (Ok(first), Ok(last)) if first <= last => Ok(first..=last),
+                _ => Err(ParseValueError::new(
+                    entry,
+                    "a host's index, or a range such as 0-15",
+                )),
+            }
+        };
+        text.split(',')
+            .map(range)
+            .collect::<Result<_, _>>()
+            .map(Self)
+    }
+}
+
+impl fmt::Display for HostSet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (index, range) in self.0.iter().enumerate() {
+            write!(f, "{}{}", if index == 0 { "" } else { "," }, range.start())?;
+            if range.end() > range.start() {
+                write!(f, "-{}", range.end())?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Lists that take the place of the job's own on some hosts. An empty one changes nothing.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct HostLists {
+    /// The hosts. Where several entries name one, the last counts.
+    pub hosts: HostSet,
+    /// As [`JobSpec::cpu_list`].
+    #[serde(default, alias = "cpu-list", skip_serializing_if = "is_default")]
+    pub cpu_list: Vec<Location>,
+    /// As [`JobSpec::node_list`].
+    #[serde(default, alias = "node-list", skip_serializing_if = "is_default")]
+    pub node_list: Vec<NodeSet>,
+}
+
+impl JobSpec {
+    /// The job as the hosts of each entry of `host_lists` see it.
+    pub(crate) fn by_host_lists(&self) -> Vec<Self> {
+        if self.host_lists.is_empty() {
+            return Vec::new();
+        }
+        let common = Self {
+            tasks_per_host: Runs::default(),
+            host_order: HostOrder::Block,
+            host_lists: Vec::new(),
+            ..self.clone()
+        };
+        let with = |lists: &HostLists| {
+            let mut job = common.clone();
+            if !lists.cpu_list.is_empty() {
+                job.cpu_list.clone_from(&lists.cpu_list);
+            }
+            if !lists.node_list.is_empty() {
+                job.node_list.clone_from(&lists.node_list);
+            }
+            job
+        };
+        self.host_lists.iter().map(with).collect()
+    }
+
+    pub(super) fn validate_hosts(&self) -> Result<(), JobError> {
+        match &self.host_order {
+            HostOrder::Plane(0) => {
+                return Err(JobError::Needs("host-order plane", "a size of at least 1"));
+            }
+            HostOrder::Listed(hosts) if hosts.is_empty() => {
+                return Err(JobError::Needs("host-order", "a host"));
+            }
+            HostOrder::Listed(_) if !self.tasks_per_host.is_empty() => {
+                return Err(JobError::Conflict(
+                    "host-order with a list",
+                    "tasks-per-host",
+                ));
+            }
+            _ => {}
+        }
+        self.by_host_lists().iter().try_for_each(Self::validate)
+    }
+}
