@@ -2,8 +2,14 @@
 
 #![forbid(unsafe_code)]
 
+mod backend;
 mod source;
 
+pub use backend::{backend, bind_to_node, native_backend, place_thread};
+pub use pinfold_backend::*;
+#[cfg(target_os = "linux")]
+pub use pinfold_os_linux::Linux;
+pub use pinfold_os_sim::*;
 pub use pinfold_placement::*;
 pub use pinfold_topo_model::*;
 pub use source::{LoadError, capture, load};

@@ -1,0 +1,124 @@
+//! Finding the group that the hierarchy is made in, and making it fit for that.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::name::{LAUNCHERS, parent};
+use super::pins::{Pins, if_alive};
+use super::tree::{Result, Tree, explain, if_present};
+use super::{CgroupError, mounts};
+use crate::Backend;
+use crate::journal::{Journal, Undo};
+use crate::kernel::{Errno, Mount, Version};
+
+/// The caller's own cgroup, or a delegated scope where a service manager owns that.
+pub(super) fn own(backend: &dyn Backend) -> Result<PathBuf> {
+    let mounts = mounts(backend)?;
+    let locate = || -> Result<(Version, PathBuf)> {
+        let memberships = backend.memberships(backend.current_process())?;
+        let (mount, own) =
+            mounts::resolve(&mounts, &memberships, "cpuset").ok_or(CgroupError::NotMounted)?;
+        Ok((mount.version, own))
+    };
+    match locate()? {
+        (Version::V2, own) if own.ends_with(LAUNCHERS) => Ok(parent(&own).to_owned()),
+        (Version::V2, own)
+            if backend
+                .seek_delegation(&own)
+                .map_err(CgroupError::NotDelegated)? =>
+        {
+            Ok(locate()?.1)
+        }
+        (_, own) => Ok(own),
+    }
+}
+
+fn mounts(backend: &dyn Backend) -> Result<Vec<Mount>> {
+    backend.cgroup_mounts().map_err(|error| match error.errno {
+        Errno::ENOSYS => CgroupError::NotMounted.into(),
+        _ => error.into(),
+    })
+}
+
+pub(super) fn open(backend: Arc<dyn Backend>, base: &Path) -> Result<Tree> {
+    let mounts = mounts(&*backend)?;
+    let mount = match mounts::holding(&mounts, base) {
+        Some(mount) if if_present(backend.is_marked(base))?.is_some() => mount.clone(),
+        _ => return Err(CgroupError::NotACgroup(base.to_owned()).into()),
+    };
+    let has_memory = |mount: &Mount| {
+        mount.version == Version::V2 || mount.options.iter().any(|option| option == "memory")
+    };
+    let memory_mount = mounts
+        .into_iter()
+        .find(|other| !has_memory(&mount) && other.version == Version::V1 && has_memory(other));
+    let mut tree = Tree {
+        backend,
+        mount,
+        memory_mount,
+        base: base.components().collect(),
+        home: Vec::new(),
+    };
+    if tree.is_v2() {
+        let _lock = tree.lock()?;
+        tree.transact(|journal| tree.prepare_base(journal))?;
+    }
+    tree.home = tree.whereabouts(tree.backend.current_process())?;
+    Ok(tree)
+}
+
+impl Tree {
+    fn prepare_base(&self, journal: &mut Journal) -> Result<()> {
+        if !self.lists(&self.base.join("cgroup.controllers"), "cpuset")? {
+            let cgroup = self.base.clone();
+            return Err(CgroupError::MissingController {
+                cgroup,
+                controller: "cpuset",
+            }
+            .into());
+        }
+        // Only the machine's root, which has no type, may have both processes and children.
+        let is_root =
+            if_present(self.backend.read_control(&self.base.join("cgroup.type")))?.is_none();
+        let pins = if is_root {
+            Pins::save(journal, &[self.backend.current_process()])?
+        } else {
+            self.evacuate(journal)?
+        };
+        self.enable(journal, &self.base, "cpuset")?;
+        Ok(pins.restore(&*self.backend, Clone::clone)?)
+    }
+
+    /// Moves the base's processes to a leaf. Others than the caller are moved only at the top of
+    /// a container's tree, which has no other manager.
+    fn evacuate(&self, journal: &mut Journal) -> Result<Pins> {
+        let occupied = || Err(CgroupError::Occupied(self.base.clone()).into());
+        let members = self.members(&self.base)?;
+        let caller = self.backend.current_process();
+        if members
+            .iter()
+            .any(|&process| process != caller && (self.base != self.mount.point || process.0 == 0))
+        {
+            return occupied();
+        }
+        let pins = Pins::save(journal, &members)?;
+        let leaf = self.base.join(LAUNCHERS);
+        for process in &members {
+            self.make(journal, &leaf)?;
+            if_alive(
+                self.backend
+                    .write_control(&leaf.join("cgroup.procs"), &process.to_string()),
+            )
+            .map_err(explain)?;
+            journal.record(Undo::Write(
+                self.base.join("cgroup.procs"),
+                process.to_string(),
+            ));
+        }
+        if self.members(&self.base)?.is_empty() {
+            Ok(pins)
+        } else {
+            occupied()
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! Why the hierarchy refused.
+
+use std::path::PathBuf;
+
+use pinfold_topo_model::{CpuSet, NodeSet};
+
+use super::Limits;
+use crate::kernel::OsError;
+
+const DELEGATE: &str = "run as root, or inside a cgroup that is delegated to you with the cpuset controller (systemd: Delegate=yes; a container: a writable /sys/fs/cgroup)";
+
+/// Why a cgroup could not be found, made, changed or removed.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum CgroupError {
+    /// No mounted tree that could have cpusets holds this process.
+    #[error("no mounted cgroup tree holds this process; mount cgroup2 on /sys/fs/cgroup")]
+    NotMounted,
+    /// The directory that was named is not in a tree that could have cpusets.
+    #[error("{} is not a cgroup in a tree with cpusets; name one by its full path", .0.display())]
+    NotACgroup(PathBuf),
+    /// The caller may not change the tree.
+    #[error("no permission to manage cgroups ({0}); {DELEGATE}")]
+    Forbidden(OsError),
+    /// The service manager did not give the caller a scope.
+    #[error(
+        "systemd owns the cgroup tree and gave no delegated scope ({0}); start under `systemd-run --scope -p Delegate=yes`, or {DELEGATE}"
+    )]
+    NotDelegated(OsError),
+    /// The base's parent withholds a controller.
+    #[error("{} has no {controller} controller; have it enabled in the parent's cgroup.subtree_control (for a systemd user session: Delegate={controller} in user@.service), or run as root", .cgroup.display())]
+    MissingController {
+        /// The base.
+        cgroup: PathBuf,
+        /// `cpuset` or `memory`.
+        controller: &'static str,
+    },
+    /// A group cannot have both processes and cpusets below it.
+    #[error("{} holds other processes, so it cannot be divided; start in a cgroup of your own, or name an empty one", .0.display())]
+    Occupied(PathBuf),
+    /// Processes of a step that has task groups belong in those.
+    #[error("{} is divided into tasks; place processes in those", .0.display())]
+    Divided(PathBuf),
+    /// The name cannot be part of a directory's name.
+    #[error(
+        "{0:?} cannot name a cgroup: use 1 to 200 bytes, without slashes or control characters"
+    )]
+    BadName(String),
+    /// A live step or task has this name.
+    #[error("{} is in use", .0.display())]
+    InUse(PathBuf),
+    /// The job to join is not running.
+    #[error("there is no live job at {}", .0.display())]
+    NoSuchJob(PathBuf),
+    /// A live job has this name and other limits.
+    #[error("{} is already running with {granted}", .cgroup.display())]
+    OtherLimits {
+        /// The job.
+        cgroup: PathBuf,
+        /// What it has.
+        granted: Limits,
+    },
+    /// A group that pinfold did not make is in the way, and has been left alone.
+    #[error("{} was not made by pinfold, and is left alone", .0.display())]
+    Foreign(PathBuf),
+    /// The limits ask for more than the parent has.
+    #[error("asked for {asked}, but {} has only CPUs {cpus} and nodes {nodes}", .parent.display())]
+    ExceedsParent {
+        /// What was asked for.
+        asked: Limits,
+        /// The parent.
+        parent: PathBuf,
+        /// Its CPUs.
+        cpus: CpuSet,
+        /// Its nodes.
+        nodes: NodeSet,
+    },
+    /// The kernel accepted the limits, but grants something else.
+    #[error("asked for {asked}, but the kernel grants {} {granted}", .cgroup.display())]
+    NotGranted {
+        /// The group.
+        cgroup: PathBuf,
+        /// What was asked for.
+        asked: Limits,
+        /// What reads back.
+        granted: Limits,
+    },
+    /// A resize would leave a step or a task without a CPU or a node.
+    #[error("the new limits leave {} with no CPU or no node; resize or end it first", .0.display())]
+    Stranded(PathBuf),
+    /// Lowering the memory limit would kill a process.
+    #[error("{} uses {used} bytes, more than the new limit of {limit}", .cgroup.display())]
+    BelowUsage {
+        /// The group.
+        cgroup: PathBuf,
+        /// What it uses.
+        used: u64,
+        /// The new limit.
+        limit: u64,
+    },
+    /// On version 1, processes that started without a memory limit are outside the memory tree.
+    #[error("on cgroup version 1, {} cannot be given its first memory limit while it has processes", .0.display())]
+    LateMemoryLimit(PathBuf),
+    /// The CPUs cannot be had exclusively.
+    #[error("cannot make {} a partition: {reason}", .cgroup.display())]
+    Partition {
+        /// The group.
+        cgroup: PathBuf,
+        /// Why not, in the kernel's words where it gave any.
+        reason: String,
+    },
+    /// Another process holds the hierarchy's lock and does not let go.
+    #[error("another process has kept {} locked for {seconds} s; it may be stopped", .cgroup.display())]
+    Locked {
+        /// The base.
+        cgroup: PathBuf,
+        /// How long the caller waited.
+        seconds: u64,
+    },
+    /// Processes neither died nor moved in time. A later collection tries again.
+    #[error("{} still has processes after {seconds} s", .cgroup.display())]
+    StillPopulated {
+        /// The group.
+        cgroup: PathBuf,
+        /// How long the caller waited.
+        seconds: u64,
+    },
+    /// A control file does not hold what its documentation says.
+    #[error("cannot understand {text:?} in {}", .file.display())]
+    Garbled {
+        /// The file.
+        file: PathBuf,
+        /// Its text.
+        text: String,
+    },
+}

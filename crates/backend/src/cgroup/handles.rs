@@ -1,0 +1,296 @@
+//! Live jobs and steps, and the leaves that hold processes.
+
+use std::ops::Deref;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use pinfold_topo_model::{CpuSet, NodeSet};
+
+use super::name::{self, parent};
+use super::tree::{Result, Tree};
+use super::{CgroupError, Leftovers, Limits, Partition, partition, patience};
+use crate::Pid;
+use crate::journal::Journal;
+use crate::kernel::{CgroupLock, OsResult};
+
+/// A handle on a live job. The job lasts until its last handle and its last step, in whichever
+/// process, have ended or been dropped.
+#[derive(Debug)]
+pub struct Job(Arc<Tenancy>);
+
+/// One hold on a job, which its steps share.
+#[derive(Debug)]
+struct Tenancy {
+    tree: Arc<Tree>,
+    path: PathBuf,
+    hold: Option<Box<dyn CgroupLock>>,
+}
+
+impl Job {
+    pub(super) fn new(tree: Arc<Tree>, path: PathBuf, hold: Box<dyn CgroupLock>) -> Self {
+        let hold = Some(hold);
+        Self(Arc::new(Tenancy { tree, path, hold }))
+    }
+
+    /// Its directory.
+    pub fn path(&self) -> &Path {
+        &self.0.path
+    }
+
+    /// What the kernel grants it now, which hotplug or an administrator may have changed.
+    ///
+    /// # Errors
+    /// If its files cannot be read.
+    pub fn granted(&self) -> Result<Limits> {
+        self.0.tree.granted(self.path())
+    }
+
+    /// Starts a step within the job's limits. An abandoned step of that name is collected first.
+    ///
+    /// # Errors
+    /// If the name is unusable or in use, or the limits cannot be had exactly.
+    pub fn start_step(&self, step: &str, limits: &Limits) -> Result<Step> {
+        let tree = &self.0.tree;
+        let path = name::child(self.path(), "step", step)?;
+        let limits = leaf_limits(tree, &path, limits)?;
+        let _lock = tree.lock()?;
+        let hold = tree.transact(|journal| {
+            tree.require_within(self.path(), &limits)?;
+            if !tree.make(journal, &path)? {
+                if tree.is_held(&path)? {
+                    return Err(CgroupError::InUse(path.clone()).into());
+                }
+                tree.reap(&path)?;
+                tree.make(journal, &path)?;
+            }
+            furnish(tree, journal, &path, &limits)?;
+            tree.hold(&path)
+        })?;
+        Ok(Step {
+            cgroup: Cgroup::new(tree.clone(), path),
+            owner: Some((hold, self.0.clone())),
+        })
+    }
+
+    /// Changes the limits of the running job.
+    ///
+    /// A step, task or thread that had all of its parent's CPUs or nodes gets all of the new ones.
+    /// Any other keeps what is left of its share; a thread with nothing left gets its group's.
+    ///
+    /// # Errors
+    /// If the limits cannot be had exactly, would leave a step or task with nothing, or are below
+    /// the memory in use. Everything is then as before, but for pages that have moved.
+    pub fn resize(&self, limits: &Limits) -> Result<()> {
+        let tree = &self.0.tree;
+        tree.resize_job(self.path(), &limits.validated(tree.backend.page_size())?)
+    }
+
+    /// Lets go of the job, as dropping it does, but reports a failure.
+    ///
+    /// # Errors
+    /// If this was the last hold and the job cannot be removed. A later collection tries again.
+    pub fn end(self) -> Result<()> {
+        Tenancy::leave(self.0)
+    }
+}
+
+impl Tenancy {
+    fn leave(this: Arc<Self>) -> Result<()> {
+        Arc::into_inner(this).map_or(Ok(()), |mut last| last.release())
+    }
+
+    fn release(&mut self) -> Result<()> {
+        let Some(hold) = self.hold.take() else {
+            return Ok(());
+        };
+        let tree = &self.tree;
+        let _lock = tree.lock()?;
+        drop(hold);
+        if tree.is_held(&self.path)? {
+            return Ok(());
+        }
+        tree.reap(&self.path)?;
+        tree.tidy(parent(&self.path))?;
+        tree.tidy(&tree.root())
+    }
+}
+
+impl Drop for Tenancy {
+    fn drop(&mut self) {
+        // What stays is abandoned, and so collected.
+        let _ = self.release();
+    }
+}
+
+/// A live step, which is also the [`Cgroup`] that its processes are placed in. Dropping it ends it
+/// and kills what is left.
+#[derive(Debug)]
+pub struct Step {
+    cgroup: Cgroup,
+    owner: Option<(Box<dyn CgroupLock>, Arc<Tenancy>)>,
+}
+
+impl Step {
+    /// Adds a group for one task, which lasts as long as the step. From then on, processes are
+    /// placed in the step's tasks and not in the step itself.
+    ///
+    /// # Errors
+    /// If the name is unusable or in use, the step has processes of its own, or the limits cannot
+    /// be had exactly.
+    pub fn add_task(&self, task: &str, limits: &Limits) -> Result<Cgroup> {
+        let Cgroup {
+            tree,
+            path: step,
+            divided,
+        } = &self.cgroup;
+        let path = name::child(step, "task", task)?;
+        let limits = leaf_limits(tree, &path, limits)?;
+        let _lock = tree.lock()?;
+        tree.transact(|journal| {
+            if !tree.members(step)?.is_empty() {
+                return Err(CgroupError::Occupied(step.clone()).into());
+            }
+            tree.require_within(step, &limits)?;
+            tree.enable(journal, step, "cpuset")?;
+            if !tree.make(journal, &path)? {
+                return Err(CgroupError::InUse(path.clone()).into());
+            }
+            furnish(tree, journal, &path, &limits)
+        })?;
+        divided.store(true, Ordering::Relaxed);
+        Ok(Cgroup::new(tree.clone(), path))
+    }
+
+    /// Changes the limits of the running step, within its job's, as [`Job::resize`] does.
+    ///
+    /// # Errors
+    /// As for [`Job::resize`].
+    pub fn resize(&self, limits: &Limits) -> Result<()> {
+        let Cgroup { tree, path, .. } = &self.cgroup;
+        tree.resize_step(path, &leaf_limits(tree, path, limits)?)
+    }
+
+    /// Kills or moves the processes that are left, waits until they have gone, and removes the
+    /// step's groups.
+    ///
+    /// # Errors
+    /// If processes remain, or someone else has made a group in the step. A later collection tries
+    /// again, and kills.
+    pub fn end(mut self, leftovers: Leftovers) -> Result<()> {
+        self.release(leftovers)
+    }
+
+    fn release(&mut self, leftovers: Leftovers) -> Result<()> {
+        let Some((hold, job)) = self.owner.take() else {
+            return Ok(());
+        };
+        let Cgroup { tree, path, .. } = &self.cgroup;
+        let removed = tree.drain(path, leftovers, patience::DRAIN).and_then(|()| {
+            let _lock = tree.lock()?;
+            tree.remove(path)
+        });
+        drop(hold);
+        removed.and(Tenancy::leave(job))
+    }
+}
+
+impl Drop for Step {
+    fn drop(&mut self) {
+        // What stays is abandoned, and so collected.
+        let _ = self.release(Leftovers::Kill);
+    }
+}
+
+impl Deref for Step {
+    type Target = Cgroup;
+
+    fn deref(&self) -> &Cgroup {
+        &self.cgroup
+    }
+}
+
+fn leaf_limits(tree: &Tree, path: &Path, limits: &Limits) -> Result<Limits> {
+    if limits.partition != Partition::Shared {
+        return Err(partition::refusal(path, "only a job can be one"));
+    }
+    limits.validated(tree.backend.page_size())
+}
+
+fn furnish(tree: &Tree, journal: &mut Journal, path: &Path, limits: &Limits) -> Result<()> {
+    tree.fill(journal, path, limits)?;
+    tree.verify(path, limits)
+}
+
+/// A step or a task: a group that [`Placement::cgroup`](crate::Placement::cgroup) puts processes in.
+#[derive(Clone, Debug)]
+pub struct Cgroup {
+    tree: Arc<Tree>,
+    path: PathBuf,
+    divided: Arc<AtomicBool>,
+}
+
+impl Cgroup {
+    fn new(tree: Arc<Tree>, path: PathBuf) -> Self {
+        let divided = Arc::default();
+        Self {
+            tree,
+            path,
+            divided,
+        }
+    }
+
+    /// Its directory.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// What the kernel grants it now, which hotplug or an administrator may have changed.
+    ///
+    /// # Errors
+    /// If it has ended.
+    pub fn granted(&self) -> Result<Limits> {
+        self.tree.granted(&self.path)
+    }
+
+    /// The live processes in it and below it, in ascending order.
+    ///
+    /// # Errors
+    /// If its files cannot be read.
+    pub fn processes(&self) -> Result<Vec<Pid>> {
+        self.tree.processes(&self.path)
+    }
+
+    pub(crate) fn entrance(&self) -> Result<Entrance> {
+        if self.divided.load(Ordering::Relaxed) {
+            return Err(CgroupError::Divided(self.path.clone()).into());
+        }
+        let sets = self.tree.effective(&self.path)?;
+        Ok(Entrance {
+            cgroups: [self.path.clone()]
+                .into_iter()
+                .chain(self.tree.nearest_twin(&self.path)?)
+                .collect(),
+            cpus: sets.cpus,
+            nodes: sets.nodes,
+            tree: self.tree.clone(),
+        })
+    }
+}
+
+/// The directories that a process joins to enter a [`Cgroup`], and what it finds there.
+pub(crate) struct Entrance {
+    pub(crate) cgroups: Vec<PathBuf>,
+    pub(crate) cpus: CpuSet,
+    pub(crate) nodes: NodeSet,
+    tree: Arc<Tree>,
+}
+
+impl Entrance {
+    /// Where a process is, in the trees of `cgroups`.
+    pub(crate) fn whereabouts(&self, process: Pid) -> OsResult<Vec<PathBuf>> {
+        let mut cgroups = self.tree.whereabouts(process)?;
+        cgroups.truncate(self.cgroups.len());
+        Ok(cgroups)
+    }
+}

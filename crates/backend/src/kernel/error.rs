@@ -1,0 +1,119 @@
+//! A failed call: which one, on what, and the kernel's answer.
+
+use std::fmt;
+
+/// The result of a raw call.
+pub type OsResult<T> = Result<T, OsError>;
+
+/// A call that the kernel refused.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{call}{}{subject}: {errno}", if subject.is_empty() { "" } else { " " })]
+pub struct OsError {
+    /// The call.
+    pub call: Call,
+    /// What it was made on: a thread, a path, a policy or a program.
+    pub subject: String,
+    /// The kernel's answer.
+    pub errno: Errno,
+}
+
+impl OsError {
+    /// The failure of `call` on `subject`.
+    pub fn new(call: Call, subject: impl fmt::Display, errno: Errno) -> Self {
+        Self {
+            call,
+            subject: subject.to_string(),
+            errno,
+        }
+    }
+}
+
+macro_rules! calls {
+    ($($variant:ident $name:literal $changes:literal,)*) => {
+        /// A kind of raw call, named as on Linux.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum Call {
+            $(#[doc = concat!("`", $name, "`")] $variant,)*
+        }
+
+        impl Call {
+            /// False for a call that only reads, waits or locks.
+            pub fn changes_state(self) -> bool {
+                match self { $(Self::$variant => $changes,)* }
+            }
+        }
+
+        impl fmt::Display for Call {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(match self { $(Self::$variant => $name,)* })
+            }
+        }
+    };
+}
+
+calls! {
+    GetAffinity "sched_getaffinity" false,
+    SetAffinity "sched_setaffinity" true,
+    GetCpu "getcpu" false,
+    GetPolicy "get_mempolicy" false,
+    SetPolicy "set_mempolicy" true,
+    BindRange "mbind" true,
+    Populate "populate" true,
+    MovePages "move_pages" true,
+    MigratePages "migrate_pages" true,
+    Fork "fork" true,
+    DieWithParent "set_pdeathsig" true,
+    Exec "exec" true,
+    Wait "wait" false,
+    Kill "kill" true,
+    Read "read" false,
+    Write "write" true,
+    List "list" false,
+    Mkdir "mkdir" true,
+    Rmdir "rmdir" true,
+    Lock "flock" false,
+    Delegate "delegate" true,
+}
+
+macro_rules! errnos {
+    ($($name:ident $meaning:literal,)*) => {
+        /// Why a call failed. The numbers differ between systems, so these go by name.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum Errno {
+            $(#[doc = $meaning] $name,)*
+            /// Any other, by the system's own number.
+            Other(i32),
+        }
+
+        impl fmt::Display for Errno {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                match self {
+                    $(Self::$name => f.write_str(concat!($meaning, " (", stringify!($name), ")")),)*
+                    Self::Other(number) => std::io::Error::from_raw_os_error(*number).fmt(f),
+                }
+            }
+        }
+    };
+}
+
+errnos! {
+    EACCES "permission denied",
+    EAGAIN "temporarily unavailable",
+    EBUSY "busy",
+    EEXIST "already exists",
+    EFAULT "bad address",
+    EINVAL "invalid argument",
+    EIO "input/output error",
+    ENODEV "no such device",
+    ENOENT "no such file or directory",
+    ENOMEM "out of memory",
+    ENOSPC "no space left",
+    ENOSYS "not supported on this system",
+    EOPNOTSUPP "operation not supported",
+    EPERM "operation not permitted",
+    ERANGE "out of range",
+    EROFS "read-only file system",
+    ESRCH "no such process",
+}

@@ -1,0 +1,20 @@
+//! The raw calls that a [`Backend`](crate::Backend) implements.
+//!
+//! They behave as Linux does: a call may succeed and grant less than was asked. Each fails with
+//! `ENOSYS` unless it is implemented, so a backend writes only those that its system has.
+
+mod cgroup_fs;
+mod error;
+mod paging;
+mod processes;
+mod threads;
+
+pub use cgroup_fs::{Access, CgroupFs, CgroupLock, Membership, Mount, Version};
+pub use error::{Call, Errno, OsError, OsResult};
+pub use paging::{NodeMemory, PageSize, Paging, Region, Resident};
+pub use processes::{Demand, Pipes, Process, Processes, Readback, Setup, Started};
+pub use threads::Threads;
+
+fn unsupported<T>(call: Call) -> OsResult<T> {
+    Err(OsError::new(call, "", Errno::ENOSYS))
+}

@@ -1,0 +1,144 @@
+//! Starting a process that is placed before it execs, and signalling one.
+
+use std::fmt;
+use std::io::{Read, Write};
+use std::path::PathBuf;
+use std::process::Command;
+
+use pinfold_placement::Memory;
+use pinfold_topo_model::CpuSet;
+
+use super::{Call, OsError, OsResult, unsupported};
+use crate::{Exit, Pid, Signal};
+
+/// What a child does to itself before it execs, in this order.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Setup {
+    /// Whether it is killed when the calling process ends.
+    pub die_with_parent: bool,
+    /// The directories of the cgroups that it joins.
+    pub cgroups: Option<Demand<Vec<PathBuf>>>,
+    /// Its affinity.
+    pub cpus: Option<Demand<CpuSet>>,
+    /// Its memory policy.
+    pub memory: Option<Demand<Memory>>,
+}
+
+/// One step of a [`Setup`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Demand<T> {
+    /// What to set.
+    pub value: T,
+    /// Whether the child gives up, without running the program, if the call fails or something
+    /// else reads back.
+    pub required: bool,
+}
+
+/// What came of setting something and reading it back.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Readback<T> {
+    /// Setting it failed.
+    Failed(OsError),
+    /// It was set, and reading it failed.
+    Unread(OsError),
+    /// It was set, and this is in force.
+    Got(T),
+}
+
+impl<T> Readback<T> {
+    /// Reads back if `set` succeeded.
+    pub fn after(set: OsResult<()>, read: impl FnOnce() -> OsResult<T>) -> Self {
+        match set {
+            Ok(()) => read().map_or_else(Self::Unread, Self::Got),
+            Err(error) => Self::Failed(error),
+        }
+    }
+}
+
+impl<T: PartialEq> Demand<T> {
+    /// Whether the child must give up after this answer.
+    pub fn is_stopped_by(&self, readback: &Readback<T>) -> bool {
+        self.required
+            && match readback {
+                Readback::Failed(_) => true,
+                Readback::Unread(_) => false,
+                Readback::Got(value) => *value != self.value,
+            }
+    }
+}
+
+/// What a child reported. A step is `None` if it was not asked for or not reached.
+#[derive(Debug, Default)]
+pub struct Started {
+    /// The running program; `None` if the child gave up, and has been reaped.
+    pub process: Option<Box<dyn Process>>,
+    /// Whether it joined its cgroups.
+    pub cgroups: Option<OsResult<()>>,
+    /// Its affinity.
+    pub cpus: Option<Readback<CpuSet>>,
+    /// Its memory policy.
+    pub memory: Option<Readback<Memory>>,
+}
+
+/// The parent's ends of a child's standard streams, where they are piped.
+#[derive(Default)]
+pub struct Pipes {
+    /// Its input.
+    pub stdin: Option<Box<dyn Write + Send + Sync>>,
+    /// Its output.
+    pub stdout: Option<Box<dyn Read + Send + Sync>>,
+    /// Its error output.
+    pub stderr: Option<Box<dyn Read + Send + Sync>>,
+}
+
+impl fmt::Debug for Pipes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pipes").finish_non_exhaustive()
+    }
+}
+
+/// A backend's handle on a child. Users get it as a [`Child`](crate::Child).
+pub trait Process: fmt::Debug + Send + Sync {
+    /// Its id.
+    fn pid(&self) -> Pid;
+
+    /// The pipes that have not been taken yet.
+    fn pipes(&mut self) -> &mut Pipes;
+
+    /// Waits until it has ended, and reaps it.
+    ///
+    /// # Errors
+    /// If something else has reaped it.
+    fn wait(&self) -> OsResult<Exit>;
+
+    /// Reaps it if it has ended.
+    ///
+    /// # Errors
+    /// If something else has reaped it.
+    fn try_wait(&self) -> OsResult<Option<Exit>>;
+
+    /// Signals it, unless it has been reaped and its id may be another's.
+    ///
+    /// # Errors
+    /// `EINVAL` if there is no such signal.
+    fn signal(&self, signal: Signal) -> OsResult<()>;
+}
+
+/// Starting and signalling processes.
+pub trait Processes {
+    /// Forks a child that carries out `setup`, reports, and execs `command`.
+    ///
+    /// # Errors
+    /// With [`Call::Exec`] if the program cannot be run, with another call if no child can be made.
+    fn start(&self, _command: Command, _setup: &Setup) -> OsResult<Started> {
+        unsupported(Call::Fork)
+    }
+
+    /// Signals exactly one process, never a group.
+    ///
+    /// # Errors
+    /// `ESRCH` if there is no such process, `EPERM` for another user's.
+    fn signal(&self, _process: Pid, _signal: Signal) -> OsResult<()> {
+        unsupported(Call::Kill)
+    }
+}

@@ -1,0 +1,59 @@
+//! Placing a child before it execs.
+
+use std::process::Command;
+
+use super::attach::Target;
+use super::judge::{self, settle};
+use crate::kernel::{Call, Demand, Errno, OsError, Setup};
+use crate::{Backend, BackendError, Child, Outcome, Part, Placement, Report};
+
+pub(super) fn spawn(
+    backend: &dyn Backend,
+    placement: &Placement,
+    command: Command,
+) -> Result<Child, BackendError> {
+    let target = Target::of(placement)?;
+    let required = !placement.best_effort;
+    let policy = placement.policy();
+    let allowed = policy
+        .as_ref()
+        .and_then(|_| target.allowed_nodes(backend, &Outcome::Applied));
+    let setup = Setup {
+        die_with_parent: placement.die_with_parent,
+        cgroups: target.entrance.as_ref().map(|entrance| Demand {
+            value: entrance.cgroups.clone(),
+            required,
+        }),
+        cpus: target.cpus.clone().map(|value| Demand { value, required }),
+        memory: policy.map(|value| Demand {
+            required: required && !judge::changes_nothing(&value, allowed.as_ref()),
+            value,
+        }),
+    };
+    let started = backend.start(command, &setup)?;
+
+    let mut report = Report::new(backend.is_simulated());
+    if let Some(joined) = started.cgroups {
+        let verdict = joined.map_or_else(judge::short, |()| Ok(Outcome::Applied));
+        report.cgroup = settle(placement, Part::Cgroup, verdict)?;
+    }
+    if let Some((asked, readback)) = setup.cpus.zip(started.cpus) {
+        report.cpus = settle(
+            placement,
+            Part::Cpus,
+            judge::cpus(backend, &asked.value, readback),
+        )?;
+    }
+    if let Some((asked, readback)) = setup.memory.zip(started.memory) {
+        let allowed = match report.cgroup {
+            Outcome::Dropped(_) => backend.allowed_nodes().ok(),
+            _ => allowed,
+        };
+        let verdict = judge::memory(&asked.value, allowed.as_ref(), readback);
+        report.memory = settle(placement, Part::Memory, verdict)?;
+    }
+    let process = started
+        .process
+        .ok_or_else(|| OsError::new(Call::Fork, "", Errno::ESRCH))?;
+    Ok(Child { process, report })
+}

@@ -1,0 +1,257 @@
+//! What a child does between `fork` and `exec`.
+//!
+//! The parent allocates and opens everything. The child sets, reads back, and writes what it found
+//! to a pipe, so it needs nothing that a fork of a threaded process forbids.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::unix::process::parent_id;
+
+use libc::{c_int, c_ulong};
+use pinfold_backend::kernel::{Call, Demand, OsError, OsResult, Readback, Setup, Started};
+
+use crate::errno::{During, named, number};
+use crate::policy::{NODE_WORDS, Policy};
+use crate::{cgroup_fs, mask, sys};
+
+/// The words of a report. The affinity takes all from `CPUS` on.
+mod word {
+    pub(super) const GAVE_UP: usize = 0;
+    pub(super) const CGROUPS: usize = 1;
+    pub(super) const FAILED_CGROUP: usize = 3;
+    pub(super) const AFFINITY: usize = 4;
+    pub(super) const POLICY: usize = 6;
+    pub(super) const MODE: usize = 8;
+    pub(super) const NODES: usize = 9;
+    pub(super) const CPUS: usize = NODES + super::NODE_WORDS;
+}
+
+/// The first of a step's two words; the second is its errno.
+mod state {
+    pub(super) const FAILED: libc::c_ulong = 1;
+    pub(super) const UNREAD: libc::c_ulong = 2;
+    pub(super) const DONE: libc::c_ulong = 3;
+}
+
+/// The child's side.
+pub(crate) struct Script {
+    parent: Option<u32>,
+    cgroups: Option<Demand<Vec<Result<File, i32>>>>,
+    cpus: Option<Demand<Vec<c_ulong>>>,
+    memory: Option<Demand<Result<Policy, i32>>>,
+    report: Vec<c_ulong>,
+    bytes: Vec<u8>,
+    pipe: File,
+}
+
+/// The parent's side.
+pub(crate) struct Listener {
+    pipe: File,
+    words: usize,
+}
+
+pub(crate) fn prepare(setup: &Setup) -> OsResult<(Script, Listener)> {
+    fn convert<T, U>(
+        demand: &Option<Demand<T>>,
+        convert: impl FnOnce(&T) -> U,
+    ) -> Option<Demand<U>> {
+        demand.as_ref().map(|demand| Demand {
+            value: convert(&demand.value),
+            required: demand.required,
+        })
+    }
+    let width = mask::grow_until_filled(|mask| sys::sched_getaffinity(0, mask))
+        .map_or(0, |mask| mask.len());
+    let cpus = convert(&setup.cpus, |cpus| mask::from_set(cpus, width));
+    let words = word::CPUS + cpus.as_ref().map_or(0, |cpus| cpus.value.len());
+    let (reader, writer) = sys::pipe().during(Call::Fork, "")?;
+    let open = |cgroup: &std::path::PathBuf| {
+        cgroup_fs::open_control(&cgroup.join("cgroup.procs")).map_err(|error| number(&error))
+    };
+    let script = Script {
+        parent: setup.die_with_parent.then(std::process::id),
+        cgroups: convert(&setup.cgroups, |cgroups| cgroups.iter().map(open).collect()),
+        cpus,
+        memory: convert(&setup.memory, |memory| {
+            Policy::encode(memory).map_err(|error| number(&error))
+        }),
+        report: vec![0; words],
+        bytes: vec![0; words * size_of::<c_ulong>()],
+        pipe: writer,
+    };
+    Ok((
+        script,
+        Listener {
+            pipe: reader,
+            words,
+        },
+    ))
+}
+
+impl Script {
+    pub(crate) fn run(&mut self) -> io::Result<()> {
+        if let Some(parent) = self.parent {
+            sys::die_with_parent_thread()?;
+            // The parent may have died first. One in another pid namespace shows as 0.
+            if ![parent, 0].contains(&parent_id()) {
+                return Err(io::Error::from_raw_os_error(libc::ESRCH));
+            }
+        }
+        let goes_on = self.join_cgroups() && self.bind_cpus() && self.bind_memory();
+        self.report[word::GAVE_UP] = (!goes_on).into();
+        for (bytes, word) in self.bytes.as_chunks_mut().0.iter_mut().zip(&self.report) {
+            *bytes = word.to_ne_bytes();
+        }
+        self.pipe.write_all(&self.bytes)?;
+        if goes_on {
+            Ok(())
+        } else {
+            Err(io::Error::from_raw_os_error(libc::ECANCELED))
+        }
+    }
+
+    fn join_cgroups(&mut self) -> bool {
+        let Some(Demand {
+            value: files,
+            required,
+        }) = &mut self.cgroups
+        else {
+            return true;
+        };
+        for (index, file) in files.iter_mut().enumerate() {
+            let opened = file
+                .as_mut()
+                .map_err(|errno| io::Error::from_raw_os_error(*errno));
+            if let Err(error) = opened.and_then(|file| file.write_all(b"0\n")) {
+                self.report[word::FAILED_CGROUP] = index as c_ulong;
+                note(&mut self.report, word::CGROUPS, state::FAILED, &error);
+                return !*required;
+            }
+        }
+        self.report[word::CGROUPS] = state::DONE;
+        true
+    }
+
+    fn bind_cpus(&mut self) -> bool {
+        let Some(Demand {
+            value: asked,
+            required,
+        }) = &self.cpus
+        else {
+            return true;
+        };
+        if let Err(error) = sys::sched_setaffinity(0, asked) {
+            note(&mut self.report, word::AFFINITY, state::FAILED, &error);
+            return !required;
+        }
+        if let Err(error) = sys::sched_getaffinity(0, &mut self.report[word::CPUS..]) {
+            note(&mut self.report, word::AFFINITY, state::UNREAD, &error);
+            return true;
+        }
+        self.report[word::AFFINITY] = state::DONE;
+        !required || self.report[word::CPUS..] == *asked
+    }
+
+    fn bind_memory(&mut self) -> bool {
+        let Some(Demand {
+            value: asked,
+            required,
+        }) = self.memory
+        else {
+            return true;
+        };
+        let encoded = asked.map_err(io::Error::from_raw_os_error);
+        if let Err(error) =
+            encoded.and_then(|policy| sys::set_mempolicy(policy.mode, &policy.nodes))
+        {
+            note(&mut self.report, word::POLICY, state::FAILED, &error);
+            return !required;
+        }
+        match Policy::read(None) {
+            Ok(granted) => {
+                self.report[word::POLICY] = state::DONE;
+                self.report[word::MODE] = granted.mode as c_ulong;
+                self.report[word::NODES..word::CPUS].copy_from_slice(&granted.nodes);
+                !required || asked == Ok(granted)
+            }
+            Err(error) => {
+                note(&mut self.report, word::POLICY, state::UNREAD, &error);
+                true
+            }
+        }
+    }
+}
+
+fn note(report: &mut [c_ulong], step: usize, state: c_ulong, error: &io::Error) {
+    report[step] = state;
+    report[step + 1] = number(error) as c_ulong;
+}
+
+impl Listener {
+    /// Once the child has exec'd or ended: what it found and whether it gave up, if it got that far.
+    pub(crate) fn hear(mut self, setup: &Setup) -> Option<(Started, bool)> {
+        let mut bytes = vec![0; self.words * size_of::<c_ulong>()];
+        self.pipe.read_exact(&mut bytes).ok()?;
+        let report: Vec<c_ulong> = bytes
+            .as_chunks()
+            .0
+            .iter()
+            .copied()
+            .map(c_ulong::from_ne_bytes)
+            .collect();
+
+        let cgroups = setup.cgroups.as_ref().and_then(|cgroups| {
+            let file = cgroups
+                .value
+                .get(report[word::FAILED_CGROUP] as usize)?
+                .join("cgroup.procs");
+            match readback(
+                &report,
+                word::CGROUPS,
+                [Call::Write; 2],
+                file.display(),
+                || Ok(()),
+            )? {
+                Readback::Got(()) => Some(Ok(())),
+                Readback::Failed(error) | Readback::Unread(error) => Some(Err(error)),
+            }
+        });
+        let calls = [Call::SetAffinity, Call::GetAffinity];
+        let cpus = readback(&report, word::AFFINITY, calls, "", || {
+            Ok(mask::to_set(&report[word::CPUS..]))
+        });
+        let granted = Policy {
+            mode: report[word::MODE] as c_int,
+            nodes: std::array::from_fn(|index| report[word::NODES + index]),
+        };
+        let calls = [Call::SetPolicy, Call::GetPolicy];
+        let memory = setup.memory.as_ref().and_then(|asked| {
+            readback(&report, word::POLICY, calls, &asked.value, || {
+                granted.decode()
+            })
+        });
+        let started = Started {
+            process: None,
+            cgroups,
+            cpus,
+            memory,
+        };
+        Some((started, report[word::GAVE_UP] != 0))
+    }
+}
+
+fn readback<T>(
+    report: &[c_ulong],
+    step: usize,
+    [set, get]: [Call; 2],
+    subject: impl std::fmt::Display,
+    value: impl FnOnce() -> io::Result<T>,
+) -> Option<Readback<T>> {
+    let errno = named(report[step + 1] as i32);
+    match report[step] {
+        state::FAILED => Some(Readback::Failed(OsError::new(set, subject, errno))),
+        state::UNREAD => Some(Readback::Unread(OsError::new(get, "", errno))),
+        state::DONE => Some(Readback::after(Ok(()), || value().during(get, ""))),
+        _ => None,
+    }
+}

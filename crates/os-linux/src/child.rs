@@ -1,0 +1,145 @@
+//! Starting, waiting for and signalling children.
+
+use std::os::unix::process::ExitStatusExt;
+use std::process::{self, Command, ExitStatus};
+use std::sync::{Mutex, MutexGuard, PoisonError, mpsc};
+use std::{io, thread};
+
+use pinfold_backend::kernel::{
+    Call, Errno, OsError, OsResult, Pipes, Process, Processes, Setup, Started, Threads,
+};
+use pinfold_backend::{Exit, Pid, Signal};
+
+use crate::errno::During;
+use crate::threads::exactly;
+use crate::{Linux, before_exec, sys};
+
+impl Processes for Linux {
+    fn start(&self, mut command: Command, setup: &Setup) -> OsResult<Started> {
+        let program = command.get_program().display().to_string();
+        if *setup == Setup::default() {
+            // With nothing to do in the child, the standard library can avoid the fork.
+            let child = command.spawn().during(Call::Exec, program)?;
+            return Ok(Started {
+                process: Some(Child::adopt(child)),
+                ..Started::default()
+            });
+        }
+        let (script, listener) = before_exec::prepare(setup)?;
+        sys::run_before_exec(&mut command, script);
+        let spawned = if setup.die_with_parent && self.current_thread() != self.current_process() {
+            spawn_from_lasting_thread(command)
+        } else {
+            command.spawn()
+        };
+        match (spawned, listener.hear(setup)) {
+            (Ok(child), Some((started, false))) => Ok(Started {
+                process: Some(Child::adopt(child)),
+                ..started
+            }),
+            (Err(_), Some((started, true))) => Ok(started),
+            (Err(error), Some(_)) => Err(error).during(Call::Exec, program),
+            (Err(error), None) => Err(error).during(Call::Fork, program),
+            // It was killed before it could exec.
+            (Ok(mut child), _) => {
+                child.wait().during(Call::Wait, &program)?;
+                Err(OsError::new(Call::Fork, program, Errno::ESRCH))
+            }
+        }
+    }
+
+    fn signal(&self, process: Pid, signal: Signal) -> OsResult<()> {
+        exactly(process)
+            .and_then(|id| sys::kill(id, signal.0))
+            .during(Call::Kill, process)
+    }
+}
+
+/// The kernel kills the child when the thread that forked it ends, and a pool's threads come and
+/// go. This thread inherits the caller's placement, and lasts as long as the child.
+fn spawn_from_lasting_thread(mut command: Command) -> io::Result<process::Child> {
+    let (sender, receiver) = mpsc::channel();
+    thread::Builder::new()
+        .name("pinfold-parent".into())
+        .spawn(move || {
+            let spawned = command.spawn();
+            drop(command);
+            let id = spawned.as_ref().ok().map(process::Child::id);
+            if let (Ok(()), Some(id)) = (sender.send(spawned), id) {
+                // It fails only once the child has been reaped.
+                let _ = sys::await_exit(id);
+            }
+        })?;
+    receiver.recv().map_err(io::Error::other)?
+}
+
+#[derive(Debug)]
+struct Child {
+    pid: Pid,
+    pipes: Pipes,
+    /// Reaping and signalling both hold the lock, so no signal goes to a reused id.
+    inner: Mutex<process::Child>,
+}
+
+impl Child {
+    fn adopt(mut child: process::Child) -> Box<dyn Process> {
+        Box::new(Self {
+            pid: Pid(child.id()),
+            pipes: Pipes {
+                stdin: child.stdin.take().map(|pipe| Box::new(pipe) as _),
+                stdout: child.stdout.take().map(|pipe| Box::new(pipe) as _),
+                stderr: child.stderr.take().map(|pipe| Box::new(pipe) as _),
+            },
+            inner: Mutex::new(child),
+        })
+    }
+
+    fn lock(&self) -> MutexGuard<'_, process::Child> {
+        self.inner.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+fn exit(status: ExitStatus) -> Exit {
+    match status.signal() {
+        Some(signal) => Exit::Signal(Signal(signal)),
+        None => Exit::Code(status.code().unwrap_or_default() as u8),
+    }
+}
+
+impl Process for Child {
+    fn pid(&self) -> Pid {
+        self.pid
+    }
+
+    fn pipes(&mut self) -> &mut Pipes {
+        &mut self.pipes
+    }
+
+    fn wait(&self) -> OsResult<Exit> {
+        loop {
+            if let Some(exit) = self.try_wait()? {
+                return Ok(exit);
+            }
+            // If another waiter has reaped it meanwhile, `try_wait` has the answer.
+            if let Err(error) = sys::await_exit(self.pid.0) {
+                return self.try_wait()?.ok_or(error).during(Call::Wait, self.pid);
+            }
+        }
+    }
+
+    fn try_wait(&self) -> OsResult<Option<Exit>> {
+        Ok(self
+            .lock()
+            .try_wait()
+            .during(Call::Wait, self.pid)?
+            .map(exit))
+    }
+
+    fn signal(&self, signal: Signal) -> OsResult<()> {
+        let mut child = self.lock();
+        match child.try_wait().during(Call::Wait, self.pid)? {
+            Some(_) => Ok(()),
+            None => Linux(()).signal(self.pid, signal),
+        }
+    }
+}

@@ -1,0 +1,281 @@
+//! Memory policies and page placement.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use libc::{c_int, c_ulong};
+use pinfold_backend::Pid;
+use pinfold_backend::kernel::{
+    Call, Errno, NodeMemory, OsResult, PageSize, Paging, Region, Resident,
+};
+use pinfold_placement::Memory;
+use pinfold_topo_model::{HugePages, NodeId, NodeSet};
+
+use crate::errno::{During, of_process};
+use crate::policy::{self, Policy, node_mask};
+use crate::threads::exactly;
+use crate::{Linux, files, mask, sys};
+
+const STRICT: c_ulong = 1 << 0;
+const MOVE: c_ulong = 1 << 1;
+
+/// Pages in one `move_pages` call.
+const BATCH: usize = 4096;
+/// The most pages that one range may have: 16 TiB of ordinary ones.
+const MOST_PAGES: u64 = 1 << 32;
+
+impl Paging for Linux {
+    fn page_size(&self) -> usize {
+        sys::page_size()
+    }
+
+    fn allowed_nodes(&self) -> OsResult<NodeSet> {
+        if let Ok(allowed) = policy::allowed_nodes() {
+            return Ok(mask::to_set(&allowed));
+        }
+        let status = files::read("/proc/thread-self/status")?;
+        let listed = status
+            .lines()
+            .find_map(|line| line.strip_prefix("Mems_allowed_list:")?.parse().ok());
+        let with_memory = || files::parse("/sys/devices/system/node/has_memory").ok();
+        Ok(listed
+            .or_else(with_memory)
+            .unwrap_or_else(|| NodeId(0).into()))
+    }
+
+    fn node_memory(&self, node: NodeId) -> OsResult<NodeMemory> {
+        let directory = format!("/sys/devices/system/node/node{node}");
+        let (meminfo, pools) = match files::read(format!("{directory}/meminfo")) {
+            Ok(meminfo) => (meminfo, format!("{directory}/hugepages")),
+            // A kernel without NUMA support has one implied node.
+            Err(_)
+                if node == NodeId(0) && files::read("/sys/devices/system/node/online").is_err() =>
+            {
+                (
+                    files::read("/proc/meminfo")?,
+                    "/sys/kernel/mm/hugepages".to_owned(),
+                )
+            }
+            Err(error) => return Err(error),
+        };
+        Ok(NodeMemory {
+            available_bytes: available_bytes(&meminfo),
+            huge_pages: huge_pages(&pools)?,
+        })
+    }
+
+    fn interleave_weight(&self, node: NodeId) -> OsResult<u8> {
+        files::parse(format!(
+            "/sys/kernel/mm/mempolicy/weighted_interleave/node{node}"
+        ))
+    }
+
+    fn policy(&self) -> OsResult<Memory> {
+        Policy::read(None)
+            .and_then(|policy| policy.decode())
+            .during(Call::GetPolicy, "")
+    }
+
+    fn set_policy(&self, memory: &Memory) -> OsResult<()> {
+        Policy::encode(memory)
+            .and_then(|policy| sys::set_mempolicy(policy.mode, &policy.nodes))
+            .during(Call::SetPolicy, memory)
+    }
+
+    fn range_policy(&self, address: usize) -> OsResult<Memory> {
+        let policy = Policy::read(Some(address)).and_then(|policy| policy.decode());
+        policy.during(Call::GetPolicy, format_args!("{address:#x}"))
+    }
+
+    fn bind_range(&self, region: Region, memory: &Memory, resident: Resident) -> OsResult<()> {
+        let flags = match resident {
+            Resident::Leave => 0,
+            Resident::Refuse => STRICT,
+            Resident::Move => MOVE,
+            Resident::MoveOrFail => MOVE | STRICT,
+        };
+        let bind = |policy: Policy| {
+            sys::mbind(
+                region.address,
+                whole_len(region)?,
+                policy.mode,
+                &policy.nodes,
+                flags,
+            )
+        };
+        Policy::encode(memory)
+            .and_then(bind)
+            .during(Call::BindRange, format_args!("{region} {memory}"))
+    }
+
+    fn populate(&self, region: Region) -> OsResult<()> {
+        populate(region).during(Call::Populate, region)
+    }
+
+    fn locate(&self, region: Region) -> OsResult<Vec<Option<NodeId>>> {
+        move_pages(region, None).during(Call::MovePages, region)
+    }
+
+    fn move_pages(&self, region: Region, node: NodeId) -> OsResult<()> {
+        let target = c_int::try_from(node.0).unwrap_or(c_int::MAX);
+        move_pages(region, Some(target))
+            .map(drop)
+            .during(Call::MovePages, format_args!("{region} to node {node}"))
+    }
+
+    fn resident_bytes(&self, process: Pid) -> OsResult<BTreeMap<NodeId, u64>> {
+        let maps = files::read(format!("/proc/{process}/numa_maps")).map_err(|mut error| {
+            if error.errno == Errno::ENOENT && files::read(format!("/proc/{process}/stat")).is_ok()
+            {
+                error.errno = Errno::ENOSYS;
+            }
+            of_process(error)
+        })?;
+        Ok(bytes_per_node(&maps))
+    }
+
+    fn migrate_pages(&self, process: Pid, from: &NodeSet, to: &NodeSet) -> OsResult<()> {
+        exactly(process)
+            .and_then(|id| sys::migrate_pages(id, &node_mask(from)?, &node_mask(to)?))
+            .during(Call::MigratePages, process)
+    }
+}
+
+/// A range's length in whole pages' bytes, if it starts a page and is not absurdly long.
+fn whole_len(region: Region) -> io::Result<usize> {
+    let (base, page) = (sys::page_size(), region.page_bytes(sys::page_size()));
+    let len = region.len.checked_next_multiple_of(page).filter(|&len| {
+        region.address.is_multiple_of(page)
+            && region.address.checked_add(len).is_some()
+            && (len / base) as u64 <= MOST_PAGES
+    });
+    len.ok_or_else(|| io::Error::from_raw_os_error(libc::EINVAL))
+}
+
+fn populate(region: Region) -> io::Result<()> {
+    let len = whole_len(region)?;
+    match sys::populate(region.address, len) {
+        // A kernel that rejects even an empty range does not know the advice.
+        Err(_) if sys::populate(0, 0).is_err() => touch_each_page(region, len),
+        result => result,
+    }
+}
+
+fn touch_each_page(region: Region, len: usize) -> io::Result<()> {
+    let stride = match region.pages {
+        PageSize::Huge(_) => region.page_bytes(sys::page_size()),
+        _ => sys::page_size(),
+    };
+    (region.address..region.address + len)
+        .step_by(stride)
+        .try_for_each(sys::touch)
+}
+
+fn move_pages(region: Region, target: Option<c_int>) -> io::Result<Vec<Option<NodeId>>> {
+    let end = region.address + whole_len(region)?;
+    let mut addresses = (region.address..end).step_by(region.page_bytes(sys::page_size()));
+    let targets = target.map(|node| vec![node; BATCH]);
+    let mut nodes = Vec::new();
+    loop {
+        let pages: Vec<usize> = addresses.by_ref().take(BATCH).collect();
+        // The kernel leaves statuses unwritten when it stops early.
+        let mut statuses = vec![-libc::ENOENT; pages.len()];
+        sys::move_pages(&pages, targets.as_deref(), &mut statuses)?;
+        nodes.extend(
+            statuses
+                .iter()
+                .map(|&status| status.try_into().ok().map(NodeId)),
+        );
+        if pages.len() < BATCH {
+            return Ok(nodes);
+        }
+    }
+}
+
+fn available_bytes(meminfo: &str) -> Option<u64> {
+    let bytes = |key: &str| {
+        let kibibytes: u64 = meminfo
+            .split_whitespace()
+            .skip_while(|word| *word != key)
+            .nth(1)?
+            .parse()
+            .ok()?;
+        Some(kibibytes * 1024)
+    };
+    let reclaimable = ["Active(file):", "Inactive(file):", "SReclaimable:"];
+    Some(bytes("MemFree:")? + reclaimable.into_iter().filter_map(bytes).sum::<u64>())
+}
+
+fn huge_pages(directory: &str) -> OsResult<Vec<HugePages>> {
+    let mut pools = Vec::new();
+    for entry in files::list(directory).unwrap_or_default() {
+        let name = entry.file_name();
+        let size = name.to_str().and_then(|name| {
+            name.strip_prefix("hugepages-")?
+                .strip_suffix("kB")?
+                .parse::<u64>()
+                .ok()
+        });
+        if let Some(kibibytes) = size {
+            pools.push(HugePages {
+                page_bytes: kibibytes * 1024,
+                total: files::parse(entry.path().join("nr_hugepages"))?,
+                free: files::parse(entry.path().join("free_hugepages"))?,
+            });
+        }
+    }
+    pools.sort_by_key(|pool| pool.page_bytes);
+    Ok(pools)
+}
+
+fn bytes_per_node(numa_maps: &str) -> BTreeMap<NodeId, u64> {
+    let mut bytes = BTreeMap::new();
+    for line in numa_maps.lines() {
+        let fields = || line.split(' ').filter_map(|field| field.split_once('='));
+        let page = fields()
+            .find(|(key, _)| *key == "kernelpagesize_kB")
+            .and_then(|(_, size)| size.parse::<u64>().ok());
+        for (key, pages) in fields() {
+            if let (Some(Ok(node)), Ok(pages)) =
+                (key.strip_prefix('N').map(str::parse), pages.parse::<u64>())
+            {
+                *bytes.entry(NodeId(node)).or_default() +=
+                    pages * page.map_or(sys::page_size() as u64, |size| size * 1024);
+            }
+        }
+    }
+    bytes
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn numa_maps_counts_pages_of_every_size() {
+        let maps = "55d0 prefer (many):0-1 file=/opt/a\\040N1\\0759 mapped=3 N0=2 N1=1 kernelpagesize_kB=4\n\
+                    7f00 weighted interleave=static:1,64 huge anon=2 N64=2 kernelpagesize_kB=2048\n\
+                    7fff default";
+        let expected = [(NodeId(0), 8192), (NodeId(1), 4096), (NodeId(64), 4 << 20)];
+        assert_eq!(bytes_per_node(maps), expected.into());
+    }
+
+    #[test]
+    fn reclaimable_cache_is_available() {
+        let meminfo = "Node 1 MemTotal: 900 kB\nNode 1 MemFree:  10 kB\nNode 1 Active(anon): 500 kB\n\
+                       Node 1 Active(file): 20 kB\nNode 1 Inactive(file): 30 kB\nNode 1 SReclaimable: 4 kB";
+        assert_eq!(available_bytes(meminfo), Some(64 * 1024));
+        assert_eq!(available_bytes(""), None);
+    }
+
+    #[test]
+    fn touching_keeps_contents_and_refuses_holes() {
+        let page = sys::page_size();
+        let bytes = vec![7u8; 4 * page];
+        let region = Region::new(bytes.as_ptr().addr().next_multiple_of(page), 2 * page);
+        touch_each_page(region, region.len).unwrap();
+        assert!(std::hint::black_box(bytes).iter().all(|&byte| byte == 7));
+        let hole = touch_each_page(Region::new(0, page), page).unwrap_err();
+        assert_eq!(hole.raw_os_error(), Some(libc::EFAULT));
+    }
+}

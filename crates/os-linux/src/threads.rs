@@ -1,0 +1,58 @@
+//! Affinity.
+
+use std::io;
+
+use libc::pid_t;
+use pinfold_backend::Pid;
+use pinfold_backend::kernel::{Call, OsResult, Threads};
+use pinfold_topo_model::{CpuId, CpuSet};
+
+use crate::errno::{During, of_process};
+use crate::{Linux, files, mask, sys};
+
+/// To the kernel, 0 means the caller or its whole group, and a negative id a group or everyone.
+pub(crate) fn exactly(id: Pid) -> io::Result<pid_t> {
+    let single = pid_t::try_from(id.0).ok().filter(|&id| id > 0);
+    single.ok_or_else(|| io::Error::from_raw_os_error(libc::ESRCH))
+}
+
+impl Threads for Linux {
+    fn current_process(&self) -> Pid {
+        Pid(std::process::id())
+    }
+
+    fn current_thread(&self) -> Pid {
+        Pid(sys::gettid().unsigned_abs())
+    }
+
+    fn current_cpu(&self) -> OsResult<CpuId> {
+        sys::getcpu().map(CpuId).during(Call::GetCpu, "")
+    }
+
+    fn online_cpus(&self) -> OsResult<CpuSet> {
+        files::parse("/sys/devices/system/cpu/online")
+    }
+
+    fn threads(&self, process: Pid) -> OsResult<Vec<Pid>> {
+        let entries = files::list(format!("/proc/{process}/task")).map_err(of_process)?;
+        let ids = entries
+            .iter()
+            .filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+        let mut threads: Vec<Pid> = ids.map(Pid).collect();
+        threads.sort_unstable();
+        Ok(threads)
+    }
+
+    fn affinity(&self, thread: Pid) -> OsResult<CpuSet> {
+        exactly(thread)
+            .and_then(|id| mask::grow_until_filled(|mask| sys::sched_getaffinity(id, mask)))
+            .map(|mask| mask::to_set(&mask))
+            .during(Call::GetAffinity, thread)
+    }
+
+    fn set_affinity(&self, thread: Pid, cpus: &CpuSet) -> OsResult<()> {
+        exactly(thread)
+            .and_then(|id| sys::sched_setaffinity(id, &mask::from_set(cpus, 0)))
+            .during(Call::SetAffinity, thread)
+    }
+}

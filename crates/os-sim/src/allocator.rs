@@ -1,0 +1,325 @@
+//! What each node has left, and which node a policy picks.
+
+use std::collections::BTreeMap;
+
+use pinfold_backend::Pid;
+use pinfold_backend::kernel::Errno;
+use pinfold_placement::{Memory, MemoryPolicy};
+use pinfold_topo_model::{HugePages, Id, Node, NodeId, NodeSet};
+
+use crate::kernel::{Kernel, OWN};
+use crate::space::Page;
+
+pub(crate) const PAGE: usize = 4096;
+
+/// One node's memory.
+#[derive(Clone, Debug)]
+pub(crate) struct Bank {
+    /// A node of unknown size is never full.
+    pub(crate) available: Option<u64>,
+    pub(crate) pools: Vec<HugePages>,
+    pub(crate) weight: u8,
+}
+
+impl Bank {
+    pub(crate) fn of(node: &Node) -> Self {
+        let pooled: u64 = node
+            .huge_pages
+            .iter()
+            .map(|pool| pool.page_bytes.saturating_mul(pool.total))
+            .fold(0, u64::saturating_add);
+        Self {
+            available: node
+                .available_bytes()
+                .or(node.bytes.map(|bytes| bytes.saturating_sub(pooled))),
+            pools: node.huge_pages.clone(),
+            weight: 1,
+        }
+    }
+
+    /// Brings the figures that a node has up to date.
+    pub(crate) fn describe(&self, node: &mut Node) {
+        if let Some((free, available)) = node.free_bytes.zip(self.available) {
+            node.free_bytes = Some(free.min(available));
+            node.reclaimable_bytes = node
+                .reclaimable_bytes
+                .map(|_| available.saturating_sub(free));
+        }
+        node.huge_pages.clone_from(&self.pools);
+    }
+
+    /// What is left of ordinary memory or of one pool, and what a page takes of it.
+    fn stock(&mut self, bytes: u64, pooled: bool) -> Option<(&mut u64, u64)> {
+        if pooled {
+            Some((
+                &mut self
+                    .pools
+                    .iter_mut()
+                    .find(|pool| pool.page_bytes == bytes)?
+                    .free,
+                1,
+            ))
+        } else {
+            Some((self.available.as_mut()?, bytes))
+        }
+    }
+}
+
+/// A policy worked out for one thread: for each slot of a cycle, the nodes to try in order.
+pub(crate) struct Route {
+    orders: Vec<Vec<NodeId>>,
+    cycle: Vec<usize>,
+}
+
+impl Route {
+    pub(crate) fn nodes(&self, page_number: usize) -> &[NodeId] {
+        let slot = page_number.checked_rem(self.cycle.len());
+        slot.map_or(&[], |slot| &self.orders[self.cycle[slot]])
+    }
+}
+
+impl Kernel {
+    pub(crate) fn take(&mut self, node: NodeId, bytes: u64, pooled: bool) -> bool {
+        match self
+            .banks
+            .get_mut(&node)
+            .and_then(|bank| bank.stock(bytes, pooled))
+        {
+            Some((left, cost)) => left.checked_sub(cost).map(|rest| *left = rest).is_some(),
+            None => !pooled,
+        }
+    }
+
+    pub(crate) fn give_back(&mut self, node: NodeId, bytes: u64, pooled: bool) {
+        if let Some((left, cost)) = self
+            .banks
+            .get_mut(&node)
+            .and_then(|bank| bank.stock(bytes, pooled))
+        {
+            *left += cost;
+        }
+    }
+
+    /// Takes a page from the first of `nodes` that has one.
+    pub(crate) fn take_first(
+        &mut self,
+        nodes: &[NodeId],
+        bytes: usize,
+        pooled: bool,
+    ) -> Option<NodeId> {
+        nodes
+            .iter()
+            .copied()
+            .find(|&node| self.take(node, bytes as u64, pooled))
+    }
+
+    /// Moves one of the real process's pages, and returns false if `nodes` are all full.
+    pub(crate) fn relocate(&mut self, address: usize, page: Page, nodes: &[NodeId]) -> bool {
+        let Some(node) = self.take_first(nodes, page.bytes, page.pooled) else {
+            return false;
+        };
+        self.give_back(page.node, page.bytes as u64, page.pooled);
+        self.space.pages.insert(address, Page { node, ..page });
+        true
+    }
+
+    pub(crate) fn require_policy_support(&self, memory: &Memory) -> Result<(), Errno> {
+        let since = match memory.policy {
+            MemoryPolicy::Prefer if memory.nodes.len() != 1 => (5, 15),
+            MemoryPolicy::Weighted => (6, 9),
+            _ => (0, 0),
+        };
+        let too_wide = memory.policy.takes_nodes()
+            && memory
+                .nodes
+                .last()
+                .is_some_and(|node| node.0 >= NodeId::LIMIT);
+        if self.release < since || too_wide {
+            Err(Errno::EINVAL)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// What the kernel stores of a policy: a preference is narrowed once and for all, while the
+    /// others remember the request.
+    pub(crate) fn admit(&self, thread: Pid, memory: &Memory) -> Result<Memory, Errno> {
+        self.require_policy_support(memory)?;
+        let usable = &memory.nodes & &self.process_of(thread)?.1.cpuset.nodes;
+        let nodes = match memory.policy {
+            policy if !policy.takes_nodes() => NodeSet::new(),
+            _ if usable.is_empty() => return Err(Errno::EINVAL),
+            MemoryPolicy::Prefer => usable,
+            _ => memory.nodes.clone(),
+        };
+        Ok(Memory {
+            policy: memory.policy,
+            nodes,
+        })
+    }
+
+    pub(crate) fn in_force(&self, thread: Pid, stored: &Memory) -> Result<Memory, Errno> {
+        let allowed = &self.process_of(thread)?.1.cpuset.nodes;
+        let nodes = match stored.policy {
+            MemoryPolicy::FirstTouch | MemoryPolicy::Local | MemoryPolicy::Prefer => {
+                stored.nodes.clone()
+            }
+            _ if stored.nodes.is_disjoint(allowed) => allowed.clone(),
+            _ => &stored.nodes & allowed,
+        };
+        Ok(Memory {
+            policy: stored.policy,
+            nodes,
+        })
+    }
+
+    pub(crate) fn policy(&self, thread: Pid) -> Result<Memory, Errno> {
+        self.in_force(thread, &self.thread(thread)?.policy)
+    }
+
+    pub(crate) fn set_policy(&mut self, thread: Pid, memory: &Memory) -> Result<(), Errno> {
+        let stored = self.admit(thread, memory)?;
+        self.threads
+            .entry(thread)
+            .and_modify(|thread| thread.policy = stored);
+        Ok(())
+    }
+
+    fn by_distance(&self, from: NodeId, nodes: &NodeSet) -> Vec<NodeId> {
+        let mut nodes: Vec<NodeId> = nodes.iter().collect();
+        // Among equals, Linux goes on from the node itself and wraps around.
+        nodes.sort_by_key(|&to| (to != from, self.machine.distance(from, to), to < from));
+        nodes
+    }
+
+    pub(crate) fn route(&self, thread: Pid, stored: &Memory) -> Result<Route, Errno> {
+        let Memory { policy, nodes } = self.in_force(thread, stored)?;
+        let allowed = &self.process_of(thread)?.1.cpuset.nodes;
+        let cpu = self.cpu_of(thread);
+        let housed = self
+            .machine
+            .nodes()
+            .iter()
+            .find(|node| cpu.is_some_and(|cpu| node.home_cpus.contains(cpu)));
+        let home = housed.unwrap_or(&self.machine.nodes()[0]).id;
+        let orders = match policy {
+            MemoryPolicy::Bind => vec![self.by_distance(home, &nodes)],
+            MemoryPolicy::Prefer if nodes.len() > 1 => {
+                vec![
+                    [&nodes & allowed, allowed - &nodes]
+                        .iter()
+                        .flat_map(|part| self.by_distance(home, part))
+                        .collect(),
+                ]
+            }
+            _ if policy.takes_nodes() => nodes
+                .iter()
+                .map(|node| self.by_distance(node, allowed))
+                .collect(),
+            _ => vec![self.by_distance(home, allowed)],
+        };
+        let cycle = match policy {
+            MemoryPolicy::Weighted => {
+                let weights = nodes.iter().map(|node| self.banks[&node].weight.into());
+                weights
+                    .enumerate()
+                    .flat_map(|(slot, weight)| std::iter::repeat_n(slot, weight))
+                    .collect()
+            }
+            _ => (0..orders.len()).collect(),
+        };
+        Ok(Route { orders, cycle })
+    }
+
+    pub(crate) fn resident(&self, process: Pid) -> BTreeMap<NodeId, u64> {
+        let mut resident = self
+            .processes
+            .get(&process)
+            .map(|process| process.resident.clone())
+            .unwrap_or_default();
+        if process == OWN {
+            for page in self.space.pages.values() {
+                *resident.entry(page.node).or_default() += page.bytes as u64;
+            }
+        }
+        resident.retain(|_, bytes| *bytes > 0);
+        resident
+    }
+
+    /// Moves pages from the n-th node of `from` to the n-th of `to`, wrapping around. Between sets
+    /// of different sizes, pages that are already within `to` stay.
+    pub(crate) fn migrate(&mut self, process: Pid, from: &NodeSet, to: &NodeSet) {
+        let stays = |node| from.len() != to.len() && to.contains(node);
+        let pairs = from.iter().zip(to.iter().cycle());
+        let moves = pairs.filter(|&(source, target)| source != target && !stays(source));
+        self.shift(
+            process,
+            &moves
+                .map(|(source, target)| (source, vec![target]))
+                .collect(),
+        );
+    }
+
+    /// Empties a node that has gone offline into the nearest others.
+    pub(crate) fn evacuate(&mut self, node: NodeId) {
+        let processes: Vec<Pid> = self.processes.keys().copied().collect();
+        for process in processes {
+            let targets = self.by_distance(node, &self.processes[&process].cpuset.nodes);
+            self.shift(process, &[(node, targets)].into());
+        }
+    }
+
+    fn shift(&mut self, id: Pid, targets: &BTreeMap<NodeId, Vec<NodeId>>) {
+        if id == OWN {
+            for (address, page) in self.space.pages_in(0..usize::MAX) {
+                targets
+                    .get(&page.node)
+                    .map(|nodes| self.relocate(address, page, nodes));
+            }
+        }
+        let mut after = BTreeMap::<NodeId, u64>::new();
+        for (source, mut bytes) in self.processes[&id].resident.clone() {
+            for &target in targets.get(&source).into_iter().flatten() {
+                let moved = self.take_up_to(target, bytes);
+                self.give_back(source, moved, false);
+                *after.entry(target).or_default() += moved;
+                bytes -= moved;
+            }
+            *after.entry(source).or_default() += bytes;
+        }
+        self.processes
+            .entry(id)
+            .and_modify(|process| process.resident = after);
+    }
+
+    pub(crate) fn take_up_to(&mut self, node: NodeId, bytes: u64) -> u64 {
+        let taken = self.banks[&node]
+            .available
+            .map_or(bytes, |left| bytes.min(left - left % PAGE as u64));
+        self.take(node, taken, false);
+        taken
+    }
+
+    /// Gives a process memory that has no addresses, and returns false if there is too little.
+    pub(crate) fn grow(&mut self, thread: Pid, bytes: u64) -> Result<bool, Errno> {
+        let route = self.route(thread, &self.thread(thread)?.policy)?;
+        let (id, _) = self.process_of(thread)?;
+        let (pages, slots) = (bytes.div_ceil(PAGE as u64), route.cycle.len() as u64);
+        for slot in 0..slots {
+            let mut needed =
+                (pages / slots + u64::from(slot < pages % slots)).saturating_mul(PAGE as u64);
+            for &node in route.nodes(slot as usize) {
+                let taken = self.take_up_to(node, needed);
+                needed -= taken;
+                self.processes.entry(id).and_modify(|process| {
+                    let resident = process.resident.entry(node).or_default();
+                    *resident = resident.saturating_add(taken);
+                });
+            }
+            if needed > 0 {
+                return Ok(false);
+            }
+        }
+        Ok(!self.exceeds_memory_limit(id))
+    }
+}

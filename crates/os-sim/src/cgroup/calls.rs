@@ -1,0 +1,171 @@
+//! The cgroup calls, and locks on directories.
+
+use std::path::{Path, PathBuf};
+use std::sync::PoisonError;
+use std::time::Duration;
+
+use pinfold_backend::Pid;
+use pinfold_backend::kernel::{
+    Access, Call, CgroupFs, CgroupLock, Errno, Membership, Mount, OsResult,
+};
+
+use super::{Cgroups, MOUNT_POINT};
+use crate::Sim;
+use crate::kernel::OWN;
+
+impl CgroupFs for Sim {
+    fn cgroup_mounts(&self) -> OsResult<Vec<Mount>> {
+        self.call(Call::Read, "cgroup mounts", |kernel, _| {
+            Ok(kernel.cgroups.mounts.clone())
+        })
+    }
+
+    fn memberships(&self, process: Pid) -> OsResult<Vec<Membership>> {
+        self.call(
+            Call::Read,
+            format_args!("cgroups of {process}"),
+            |kernel, _| {
+                let membership = |(mount, cgroup): (&Mount, &PathBuf)| Membership {
+                    controllers: mount.options.iter().take(1).cloned().collect(),
+                    path: mount
+                        .root
+                        .components()
+                        .chain(cgroup.components().skip(mount.point.components().count()))
+                        .collect(),
+                };
+                Ok(kernel
+                    .cgroups
+                    .mounts
+                    .iter()
+                    .zip(&kernel.process_of(process)?.1.cgroups)
+                    .map(membership)
+                    .collect())
+            },
+        )
+    }
+
+    fn make_cgroup(&self, cgroup: &Path, marked: bool) -> OsResult<()> {
+        self.call(Call::Mkdir, cgroup.display(), |kernel, _| {
+            kernel.mkdir(cgroup, marked)
+        })
+    }
+
+    fn is_marked(&self, cgroup: &Path) -> OsResult<bool> {
+        self.call(
+            Call::Read,
+            format_args!("mark of {}", cgroup.display()),
+            |kernel, _| Ok(kernel.cgroups.get(cgroup)?.marked),
+        )
+    }
+
+    fn remove_cgroup(&self, cgroup: &Path) -> OsResult<()> {
+        self.call(Call::Rmdir, cgroup.display(), |kernel, _| {
+            kernel.rmdir(cgroup)
+        })
+    }
+
+    fn child_cgroups(&self, cgroup: &Path) -> OsResult<Vec<PathBuf>> {
+        self.call(Call::List, cgroup.display(), |kernel, _| {
+            kernel.cgroups.get(cgroup)?;
+            Ok(kernel
+                .cgroups
+                .children(cgroup)
+                .map(|(child, _)| child.to_owned())
+                .collect())
+        })
+    }
+
+    fn read_control(&self, file: &Path) -> OsResult<String> {
+        self.call(Call::Read, file.display(), |kernel, _| {
+            kernel.read_file(file)
+        })
+    }
+
+    fn write_control(&self, file: &Path, text: &str) -> OsResult<()> {
+        let mut kernel = self.kernel();
+        let caller = kernel.caller();
+        kernel.write_as(caller, file, text)
+    }
+
+    fn lock_cgroup(
+        &self,
+        cgroup: &Path,
+        access: Access,
+        patience: Duration,
+    ) -> OsResult<Box<dyn CgroupLock>> {
+        // Real threads contend for these locks, so this is the one place where real time passes.
+        let waited = self
+            .0
+            .unlocked
+            .wait_timeout_while(self.kernel(), patience, |kernel| {
+                kernel.cgroups.is_locked(cgroup, access)
+            });
+        let (mut kernel, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        let caller = kernel.caller();
+        let arguments = format_args!(
+            "{} {}",
+            cgroup.display(),
+            if access == Access::Shared {
+                "shared"
+            } else {
+                "exclusive"
+            }
+        );
+        let id = kernel.call(caller, Call::Lock, arguments, |kernel| {
+            kernel.cgroups.lock(cgroup, access)
+        })?;
+        Ok(Box::new(Lock {
+            sim: self.clone(),
+            id,
+        }))
+    }
+
+    fn seek_delegation(&self, cgroup: &Path) -> OsResult<bool> {
+        let root = Path::new(MOUNT_POINT);
+        let scope = root.join(format!("pinfold-{OWN}.scope"));
+        if !self.kernel().cgroups.systemd || cgroup.starts_with(&scope) {
+            return Ok(false);
+        }
+        self.call(Call::Delegate, scope.display(), |kernel, caller| {
+            kernel.control_subtree(root, "+cpuset +cpu +memory")?;
+            kernel.mkdir(&scope, false)?;
+            kernel.attach(caller, &scope, "0").map(|()| true)
+        })
+    }
+}
+
+impl Cgroups {
+    fn is_locked(&self, cgroup: &Path, wanted: Access) -> bool {
+        let excludes = |held| held == Access::Exclusive || wanted == Access::Exclusive;
+        self.get(cgroup).is_ok_and(|group| {
+            self.locks
+                .values()
+                .any(|&(id, held)| id == group.id && excludes(held))
+        })
+    }
+
+    fn lock(&mut self, cgroup: &Path, access: Access) -> Result<u64, Errno> {
+        if self.is_locked(cgroup, access) {
+            return Err(Errno::EAGAIN);
+        }
+        self.last_id += 1;
+        self.locks
+            .insert(self.last_id, (self.get(cgroup)?.id, access));
+        Ok(self.last_id)
+    }
+}
+
+#[derive(Debug)]
+struct Lock {
+    sim: Sim,
+    id: u64,
+}
+
+impl CgroupLock for Lock {}
+
+impl Drop for Lock {
+    fn drop(&mut self) {
+        self.sim.kernel().cgroups.locks.remove(&self.id);
+        self.sim.0.unlocked.notify_all();
+    }
+}

@@ -1,0 +1,210 @@
+//! The cgroup file system of both versions, with the cpuset, memory and cpu controllers.
+
+mod calls;
+mod core;
+mod cpuset;
+mod files;
+mod partition;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound;
+use std::path::{Path, PathBuf};
+
+use pinfold_backend::kernel::{Access, Errno, Mount, Version};
+use pinfold_topo_model::{CpuSet, NodeSet, Topology};
+
+use crate::SimCgroups;
+
+pub(crate) use cpuset::Cpuset;
+use partition::Partition;
+
+const MOUNT_POINT: &str = "/sys/fs/cgroup";
+/// Those of version 2, in the kernel's order.
+const CONTROLLERS: [&str; 3] = ["cpuset", "cpu", "memory"];
+
+#[derive(Clone, Debug, Default)]
+struct Group {
+    /// Stands for the inode: a group made again under the same name is not locked.
+    id: u64,
+    marked: bool,
+    /// The controllers that its children have.
+    enabled: BTreeSet<&'static str>,
+    cpuset: Settings,
+    memory_limit: Option<u64>,
+    cpu_max: Option<String>,
+}
+
+/// What has been written to the cpuset controller.
+#[derive(Clone, Debug, Default)]
+struct Settings {
+    cpus: CpuSet,
+    nodes: NodeSet,
+    claim: CpuSet,
+    partition: Partition,
+    migrate: bool,
+    clone_children: bool,
+}
+
+pub(crate) struct Cgroups {
+    /// The one with cpusets comes first.
+    mounts: Vec<Mount>,
+    groups: BTreeMap<PathBuf, Group>,
+    /// Each lock's group and kind, by the lock's id.
+    locks: BTreeMap<u64, (u64, Access)>,
+    last_id: u64,
+    systemd: bool,
+}
+
+impl Cgroups {
+    /// The roots carry the machine's limits, as those of a container do.
+    pub(crate) fn new(setup: SimCgroups, machine: &Topology) -> Self {
+        let mount = |version, point: PathBuf, options: &[&str]| Mount {
+            point,
+            root: "/".into(),
+            version,
+            options: options.iter().map(ToString::to_string).collect(),
+        };
+        let v1 = |options: &[&str]| {
+            mount(
+                Version::V1,
+                Path::new(MOUNT_POINT).join(options[0]),
+                options,
+            )
+        };
+        let mounts = match setup {
+            SimCgroups::V2 | SimCgroups::Systemd => {
+                vec![mount(Version::V2, MOUNT_POINT.into(), &[])]
+            }
+            SimCgroups::V1 => vec![v1(&["cpuset"]), v1(&["memory"])],
+            SimCgroups::V1NoPrefix => vec![v1(&["cpuset", "noprefix"]), v1(&["memory"])],
+            SimCgroups::Unmounted => Vec::new(),
+        };
+        let root = |(id, mount): (u64, &Mount)| {
+            (
+                mount.point.clone(),
+                Group {
+                    id,
+                    memory_limit: machine.memory_limit(),
+                    cpu_max: machine
+                        .cpu_quota()
+                        .map(|quota| format!("{} {}", quota.runtime_us, quota.period_us)),
+                    ..Group::default()
+                },
+            )
+        };
+        Self {
+            groups: (0..).zip(&mounts).map(root).collect(),
+            last_id: mounts.len() as u64,
+            mounts,
+            locks: BTreeMap::new(),
+            systemd: setup == SimCgroups::Systemd,
+        }
+    }
+
+    pub(crate) fn roots(&self) -> Vec<PathBuf> {
+        self.mounts
+            .iter()
+            .map(|mount| mount.point.clone())
+            .collect()
+    }
+
+    /// A line for each group but the roots, with whatever is set in it.
+    pub(crate) fn describe(&self) -> impl Iterator<Item = String> {
+        self.groups
+            .iter()
+            .filter(|(path, _)| !self.is_root(path))
+            .map(|(path, group)| {
+                let Settings {
+                    cpus,
+                    nodes,
+                    claim,
+                    partition,
+                    ..
+                } = &group.cpuset;
+                let facts = [
+                    ("cpus", cpus.to_string()),
+                    ("mems", nodes.to_string()),
+                    ("exclusive", claim.to_string()),
+                    ("partition", partition.to_string().replace("member", "")),
+                    (
+                        "memory",
+                        group
+                            .memory_limit
+                            .map(|bytes| bytes.to_string())
+                            .unwrap_or_default(),
+                    ),
+                    (
+                        "enables",
+                        Vec::from_iter(group.enabled.iter().copied()).join(","),
+                    ),
+                ];
+                let set = facts.iter().filter(|(_, value)| !value.is_empty());
+                let text: String = set
+                    .map(|(name, value)| format!(" {name}={value}"))
+                    .collect();
+                format!("cgroup {}{text}\n", path.display())
+            })
+    }
+
+    fn is_v2(&self) -> bool {
+        self.mounts
+            .first()
+            .is_some_and(|mount| mount.version == Version::V2)
+    }
+
+    fn is_root(&self, path: &Path) -> bool {
+        self.mounts.iter().any(|mount| mount.point == path)
+    }
+
+    /// The index of the mount that holds an existing group.
+    fn tree_of(&self, path: &Path) -> usize {
+        self.mounts
+            .iter()
+            .position(|mount| path.starts_with(&mount.point))
+            .unwrap_or(0)
+    }
+
+    fn get(&self, path: &Path) -> Result<&Group, Errno> {
+        self.groups.get(path).ok_or(Errno::ENOENT)
+    }
+
+    fn get_mut(&mut self, path: &Path) -> Result<&mut Group, Errno> {
+        self.groups.get_mut(path).ok_or(Errno::ENOENT)
+    }
+
+    fn parent<'p>(&self, path: &'p Path) -> Option<&'p Path> {
+        path.parent().filter(|_| !self.is_root(path))
+    }
+
+    fn descendants<'c>(&'c self, path: &'c Path) -> impl Iterator<Item = (&'c Path, &'c Group)> {
+        let after = self
+            .groups
+            .range::<Path, _>((Bound::Excluded(path), Bound::Unbounded));
+        after
+            .map(|(below, group)| (below.as_path(), group))
+            .take_while(move |(below, _)| below.starts_with(path))
+    }
+
+    fn children<'c>(&'c self, path: &'c Path) -> impl Iterator<Item = (&'c Path, &'c Group)> {
+        self.descendants(path)
+            .filter(move |(below, _)| below.parent() == Some(path))
+    }
+
+    fn siblings<'c>(&'c self, path: &'c Path) -> impl Iterator<Item = (&'c Path, &'c Group)> {
+        let family = self
+            .parent(path)
+            .into_iter()
+            .flat_map(|parent| self.children(parent));
+        family.filter(move |(other, _)| *other != path)
+    }
+
+    /// Whether an existing group has a controller's files.
+    fn has(&self, path: &Path, controller: &str) -> bool {
+        if self.is_v2() {
+            self.parent(path)
+                .is_none_or(|parent| self.groups[parent].enabled.contains(controller))
+        } else {
+            self.mounts[self.tree_of(path)].options[0] == controller
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! All simulated state, and the gate that every call goes through.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::fmt;
+
+use pinfold_backend::Pid;
+use pinfold_backend::kernel::{Call, Errno, OsError, OsResult};
+use pinfold_topo_model::{CpuSet, Devices, NodeId, NodeSet, Topology, TopologyError};
+
+use crate::allocator::Bank;
+use crate::cgroup::Cgroups;
+use crate::fault::Faults;
+use crate::log::Answer;
+use crate::space::AddressSpace;
+use crate::tasks::{Callers, Process, Thread};
+use crate::{LoggedCall, SimOptions};
+
+/// The real process.
+pub(crate) const OWN: Pid = Pid(100);
+const LOG_LIMIT: usize = 1_000_000;
+
+pub(crate) struct Kernel {
+    /// The machine as it was at the start.
+    pub(crate) machine: Topology,
+    pub(crate) release: (u32, u32),
+    pub(crate) online: CpuSet,
+    /// The nodes that are online and have memory.
+    pub(crate) memory_nodes: NodeSet,
+    pub(crate) banks: BTreeMap<NodeId, Bank>,
+    pub(crate) processes: BTreeMap<Pid, Process>,
+    pub(crate) threads: BTreeMap<Pid, Thread>,
+    pub(crate) callers: Callers,
+    pub(crate) last_pid: u32,
+    pub(crate) space: AddressSpace,
+    pub(crate) cgroups: Cgroups,
+    pub(crate) faults: Faults,
+    pub(crate) log: VecDeque<LoggedCall>,
+}
+
+impl Kernel {
+    pub(crate) fn new(machine: Topology, options: SimOptions) -> Self {
+        let with_memory = machine.nodes().iter().filter(|node| node.has_memory());
+        let mut kernel = Self {
+            release: options.release,
+            online: machine.cpus().clone(),
+            memory_nodes: with_memory.map(|node| node.id).collect(),
+            banks: machine
+                .nodes()
+                .iter()
+                .map(|node| (node.id, Bank::of(node)))
+                .collect(),
+            processes: BTreeMap::new(),
+            threads: BTreeMap::new(),
+            callers: Callers::default(),
+            last_pid: OWN.0,
+            space: AddressSpace::default(),
+            cgroups: Cgroups::new(options.cgroups, &machine),
+            faults: Faults::default(),
+            log: VecDeque::new(),
+            machine,
+        };
+        kernel.boot();
+        kernel
+    }
+
+    /// Runs `body` unless a fault intervenes, and logs the result.
+    pub(crate) fn call<T: Answer>(
+        &mut self,
+        caller: Pid,
+        call: Call,
+        arguments: impl fmt::Display,
+        body: impl FnOnce(&mut Self) -> Result<T, Errno>,
+    ) -> OsResult<T> {
+        let result = self.pass_faults(call).and_then(|()| body(self));
+        let arguments = arguments.to_string();
+        if self.log.len() == LOG_LIMIT {
+            self.log.pop_front();
+        }
+        self.log.push_back(LoggedCall {
+            caller,
+            call,
+            arguments: arguments.clone(),
+            result: result.as_ref().map(T::show).map_err(|errno| *errno),
+        });
+        result.map_err(|errno| OsError::new(call, arguments, errno))
+    }
+
+    /// The machine as the real process would discover it now.
+    pub(crate) fn topology(&self, devices: Devices) -> Result<Topology, TopologyError> {
+        let mut machine = self.machine.description();
+        let cpuset = &self.processes[&OWN].cpuset;
+        machine.devices.take_if(|_| devices == Devices::Skip);
+        machine.cpus = self.online.clone();
+        if let Some(order) = &mut machine.order {
+            order.retain(|&cpu| self.online.contains(cpu));
+        }
+        if cpuset.cpus.is_disjoint(self.machine.inherited_cpus()) {
+            machine.inherited_cpus = None;
+        }
+        machine.allowed_cpus = Some(cpuset.cpus.clone());
+        let without_memory = self
+            .machine
+            .nodes()
+            .iter()
+            .filter(|node| !node.has_memory())
+            .map(|node| node.id);
+        machine.allowed_nodes =
+            Some(&cpuset.nodes | &(&without_memory.collect() & self.machine.allowed_nodes()));
+        for node in &mut machine.nodes {
+            if node.has_memory() && !self.memory_nodes.contains(node.id) {
+                node.bytes = Some(0);
+            }
+            self.banks[&node.id].describe(node);
+        }
+        Topology::new(machine)
+    }
+}

@@ -1,0 +1,52 @@
+//! Which kernel to simulate.
+
+/// Which kernel a [`Sim`](crate::Sim) plays.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct SimOptions {
+    pub(crate) release: (u32, u32),
+    pub(crate) cgroups: SimCgroups,
+}
+
+/// How cgroups are mounted, at `/sys/fs/cgroup`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum SimCgroups {
+    /// Version 2.
+    V2,
+    /// Version 2, owned by systemd, which hands out delegated scopes.
+    Systemd,
+    /// Version 1, with trees for `cpuset` and `memory`.
+    V1,
+    /// The same, with the cpuset files named `cpus` and `mems`.
+    V1NoPrefix,
+    /// Not at all.
+    Unmounted,
+}
+
+impl Default for SimOptions {
+    fn default() -> Self {
+        Self {
+            release: (6, 12),
+            cgroups: SimCgroups::V2,
+        }
+    }
+}
+
+impl SimOptions {
+    /// Behaves as this release of Linux, instead of 6.12. What differs: `cgroup.kill` (from 5.14),
+    /// preferring several nodes (5.15), an affinity that survives a change of cpuset (6.2),
+    /// partitions below ordinary groups (6.7) and weighted interleave (6.9).
+    #[must_use]
+    pub fn release(mut self, major: u32, minor: u32) -> Self {
+        self.release = (major, minor);
+        self
+    }
+
+    /// Mounts cgroups this way, instead of as version 2.
+    #[must_use]
+    pub fn cgroups(mut self, cgroups: SimCgroups) -> Self {
+        self.cgroups = cgroups;
+        self
+    }
+}

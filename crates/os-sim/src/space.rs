@@ -1,0 +1,72 @@
+//! The books on the real process's addresses: range policies, and which node each page is on.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use pinfold_placement::{Memory, MemoryPolicy};
+use pinfold_topo_model::NodeId;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Page {
+    pub(crate) node: NodeId,
+    pub(crate) bytes: usize,
+    /// Whether it came from a huge-page pool.
+    pub(crate) pooled: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct AddressSpace {
+    /// Disjoint ranges, each with its end, by start.
+    pub(crate) policies: BTreeMap<usize, (usize, Memory)>,
+    /// By address.
+    pub(crate) pages: BTreeMap<usize, Page>,
+}
+
+impl AddressSpace {
+    pub(crate) fn policy_at(&self, address: usize) -> Option<&Memory> {
+        let (_, (end, memory)) = self.policies.range(..=address).next_back()?;
+        (address < *end).then_some(memory)
+    }
+
+    pub(crate) fn set_policy(&mut self, range: Range<usize>, memory: Memory) {
+        if range.is_empty() {
+            return;
+        }
+        self.split(range.start);
+        self.split(range.end);
+        self.policies
+            .extract_if(range.clone(), |_, _| true)
+            .for_each(drop);
+        if memory.policy != MemoryPolicy::FirstTouch {
+            self.policies.insert(range.start, (range.end, memory));
+        }
+    }
+
+    fn split(&mut self, at: usize) {
+        if let Some((_, (end, memory))) = self.policies.range_mut(..at).next_back()
+            && *end > at
+        {
+            let upper = (std::mem::replace(end, at), memory.clone());
+            self.policies.insert(at, upper);
+        }
+    }
+
+    pub(crate) fn page_at(&self, address: usize) -> Option<(usize, Page)> {
+        let (&start, &page) = self.pages.range(..=address).next_back()?;
+        (address - start < page.bytes).then_some((start, page))
+    }
+
+    /// The pages that overlap a range.
+    pub(crate) fn pages_in(&self, range: Range<usize>) -> Vec<(usize, Page)> {
+        if range.is_empty() {
+            return Vec::new();
+        }
+        let first = self
+            .page_at(range.start)
+            .map_or(range.start, |(start, _)| start);
+        self.pages
+            .range(first..range.end)
+            .map(|(&start, &page)| (start, page))
+            .collect()
+    }
+}

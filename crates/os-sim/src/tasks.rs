@@ -1,0 +1,288 @@
+//! Processes, threads, and how their affinity follows their cpuset.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::{Arc, Weak};
+
+use pinfold_backend::kernel::{Call, Errno, OsResult, Threads};
+use pinfold_backend::{Exit, Pid};
+use pinfold_placement::Memory;
+use pinfold_topo_model::{CpuId, CpuSet, NodeId};
+
+use crate::Sim;
+use crate::cgroup::Cpuset;
+use crate::kernel::{Kernel, OWN};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Process {
+    /// Its group in each mounted tree.
+    pub(crate) cgroups: Vec<PathBuf>,
+    /// The cpuset that its threads were last fitted to.
+    pub(crate) cpuset: Cpuset,
+    /// Its bytes on each node. The real process has an address space instead.
+    pub(crate) resident: BTreeMap<NodeId, u64>,
+    /// Set while it is a zombie.
+    pub(crate) exit: Option<Exit>,
+    /// Whether a handle will reap it. Any other is reaped as it ends.
+    pub(crate) awaited: bool,
+    pub(crate) foreign: bool,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Thread {
+    pub(crate) process: Pid,
+    /// What it last asked for, which Linux remembers from 6.2.
+    pub(crate) request: Option<CpuSet>,
+    /// What it has. In the root cpuset that may include offline CPUs.
+    pub(crate) mask: CpuSet,
+    pub(crate) policy: Memory,
+}
+
+thread_local! {
+    /// Lives as long as a real thread does.
+    static ALIVE: Arc<()> = Arc::default();
+}
+
+/// The real threads that have called, and who they are here.
+#[derive(Default)]
+pub(crate) struct Callers(Vec<(Weak<()>, Pid)>);
+
+impl Kernel {
+    /// Makes the real process, with the calling thread as its first.
+    pub(crate) fn boot(&mut self) {
+        let cgroups = self.cgroups.roots();
+        let process = Process {
+            cpuset: self.cpuset_of(&cgroups),
+            cgroups,
+            resident: BTreeMap::new(),
+            exit: None,
+            awaited: false,
+            foreign: false,
+        };
+        let mask = self.machine.inherited_cpus().clone();
+        let thread = Thread {
+            process: OWN,
+            request: (mask != process.cpuset.cpus).then(|| mask.clone()),
+            mask,
+            policy: Memory::default(),
+        };
+        self.processes.insert(OWN, process);
+        self.threads.insert(OWN, thread);
+        self.callers
+            .0
+            .extend(ALIVE.try_with(|alive| (Arc::downgrade(alive), OWN)));
+    }
+
+    /// The calling thread. One that calls while its thread-locals are being destroyed counts as
+    /// the first.
+    pub(crate) fn caller(&mut self) -> Pid {
+        let threads = &mut self.threads;
+        self.callers.0.retain(|(alive, thread)| {
+            let ended = alive.strong_count() == 0 && *thread != OWN;
+            if ended {
+                threads.remove(thread);
+            }
+            !ended
+        });
+        let Ok(alive) = ALIVE.try_with(Arc::downgrade) else {
+            return OWN;
+        };
+        if let Some((_, thread)) = self
+            .callers
+            .0
+            .iter()
+            .find(|(known, _)| known.ptr_eq(&alive))
+        {
+            return *thread;
+        }
+        let thread = self.clone_thread(OWN).unwrap_or(OWN);
+        self.callers.0.push((alive, thread));
+        thread
+    }
+
+    pub(crate) fn thread(&self, thread: Pid) -> Result<&Thread, Errno> {
+        self.threads.get(&thread).ok_or(Errno::ESRCH)
+    }
+
+    /// The process that a process id or a thread id belongs to.
+    pub(crate) fn process_of(&self, id: Pid) -> Result<(Pid, &Process), Errno> {
+        let process = self.thread(id)?.process;
+        Ok((process, &self.processes[&process]))
+    }
+
+    fn copy_thread(&mut self, parent: Pid) -> Result<(Pid, Thread), Errno> {
+        if self.process_of(parent)?.1.exit.is_some() {
+            return Err(Errno::ESRCH);
+        }
+        self.last_pid += 1;
+        Ok((Pid(self.last_pid), self.thread(parent)?.clone()))
+    }
+
+    pub(crate) fn clone_thread(&mut self, parent: Pid) -> Result<Pid, Errno> {
+        let (id, thread) = self.copy_thread(parent)?;
+        self.threads.insert(id, thread);
+        Ok(id)
+    }
+
+    pub(crate) fn fork(&mut self, parent: Pid, awaited: bool) -> Result<Pid, Errno> {
+        let (id, thread) = self.copy_thread(parent)?;
+        let process = Process {
+            resident: BTreeMap::new(),
+            awaited,
+            ..self.processes[&thread.process].clone()
+        };
+        self.processes.insert(id, process);
+        self.threads.insert(
+            id,
+            Thread {
+                process: id,
+                ..thread
+            },
+        );
+        Ok(id)
+    }
+
+    /// Ends a live process other than the real one.
+    pub(crate) fn end_process(&mut self, id: Pid, exit: Exit) {
+        let Some(process) = self
+            .processes
+            .get_mut(&id)
+            .filter(|process| id != OWN && process.exit.is_none())
+        else {
+            return;
+        };
+        process.exit = Some(exit);
+        let (awaited, resident) = (process.awaited, std::mem::take(&mut process.resident));
+        for (node, bytes) in resident {
+            self.give_back(node, bytes, false);
+        }
+        self.threads
+            .retain(|&tid, thread| thread.process != id || tid == id);
+        if !awaited {
+            self.reap(id);
+        }
+    }
+
+    pub(crate) fn reap(&mut self, id: Pid) {
+        self.processes.remove(&id);
+        self.threads.remove(&id);
+    }
+
+    pub(crate) fn affinity(&self, thread: Pid) -> Result<CpuSet, Errno> {
+        Ok(&self.thread(thread)?.mask & &self.online)
+    }
+
+    pub(crate) fn set_affinity(&mut self, id: Pid, cpus: &CpuSet) -> Result<(), Errno> {
+        let (_, process) = self.process_of(id)?;
+        if process.foreign {
+            return Err(Errno::EPERM);
+        }
+        let mask = cpus & &process.cpuset.cpus;
+        if mask.is_disjoint(&self.online) {
+            return Err(Errno::EINVAL);
+        }
+        let thread = self.threads.get_mut(&id).ok_or(Errno::ESRCH)?;
+        (thread.mask, thread.request) = (mask, Some(cpus.clone()));
+        Ok(())
+    }
+
+    /// A thread runs on the first CPU that it may.
+    pub(crate) fn cpu_of(&self, thread: Pid) -> Option<CpuId> {
+        self.affinity(thread).ok()?.first()
+    }
+
+    pub(crate) fn refresh_all(&mut self) {
+        let processes: Vec<Pid> = self.processes.keys().copied().collect();
+        processes
+            .into_iter()
+            .for_each(|process| self.refresh(process));
+    }
+
+    /// Fits a process's threads and pages to its cpuset, if that has changed.
+    pub(crate) fn refresh(&mut self, id: Pid) {
+        let Some(process) = self
+            .processes
+            .get(&id)
+            .filter(|process| process.exit.is_none())
+        else {
+            return;
+        };
+        let (old, new) = (process.cpuset.clone(), self.cpuset_of(&process.cgroups));
+        if (&old.owner, &old.cpus) != (&new.owner, &new.cpus) {
+            let remembers = self.release >= (6, 2);
+            for thread in self
+                .threads
+                .values_mut()
+                .filter(|thread| thread.process == id)
+            {
+                let kept = thread
+                    .request
+                    .as_ref()
+                    .filter(|_| remembers)
+                    .map(|request| request & &new.cpus);
+                thread.mask = kept
+                    .filter(|kept| !kept.is_disjoint(&self.online))
+                    .unwrap_or_else(|| new.cpus.clone());
+            }
+        }
+        if new.migrates && old.nodes != new.nodes {
+            self.migrate(id, &old.nodes, &new.nodes);
+        }
+        self.processes
+            .entry(id)
+            .and_modify(|process| process.cpuset = new);
+    }
+}
+
+impl Threads for Sim {
+    fn current_process(&self) -> Pid {
+        OWN
+    }
+
+    fn current_thread(&self) -> Pid {
+        self.kernel().caller()
+    }
+
+    /// Not logged, as an allocator asks all the time.
+    fn current_cpu(&self) -> OsResult<CpuId> {
+        let mut kernel = self.kernel();
+        let caller = kernel.caller();
+        let nowhere = || pinfold_backend::kernel::OsError::new(Call::GetCpu, "", Errno::EINVAL);
+        kernel.cpu_of(caller).ok_or_else(nowhere)
+    }
+
+    fn online_cpus(&self) -> OsResult<CpuSet> {
+        self.call(Call::Read, "online CPUs", |kernel, _| {
+            Ok(kernel.online.clone())
+        })
+    }
+
+    fn threads(&self, process: Pid) -> OsResult<Vec<Pid>> {
+        self.call(
+            Call::List,
+            format_args!("threads of {process}"),
+            |kernel, _| {
+                let (process, _) = kernel.process_of(process)?;
+                let own = kernel
+                    .threads
+                    .iter()
+                    .filter(|(_, thread)| thread.process == process);
+                Ok(own.map(|(&id, _)| id).collect())
+            },
+        )
+    }
+
+    fn affinity(&self, thread: Pid) -> OsResult<CpuSet> {
+        self.call(Call::GetAffinity, thread, |kernel, _| {
+            kernel.affinity(thread)
+        })
+    }
+
+    fn set_affinity(&self, thread: Pid, cpus: &CpuSet) -> OsResult<()> {
+        self.call(
+            Call::SetAffinity,
+            format_args!("{thread} {cpus}"),
+            |kernel, _| kernel.set_affinity(thread, cpus),
+        )
+    }
+}

@@ -1,0 +1,90 @@
+//! Choosing a backend, and one-line helpers on the chosen one.
+
+use std::env;
+use std::sync::{Arc, LazyLock};
+
+use pinfold_backend::{Backend, BackendError, Place, Placed, Placement};
+use pinfold_os_sim::Sim;
+use pinfold_topo_model::{Devices, NodeId};
+
+const BACKEND: &str = "PINFOLD_BACKEND";
+const TOPOLOGY: &str = "PINFOLD_TOPOLOGY";
+
+static CHOSEN: LazyLock<Result<Arc<dyn Backend>, BackendError>> = LazyLock::new(choose);
+
+/// The process's backend: this system's, or with `PINFOLD_BACKEND=sim` a simulator of the machine
+/// that `PINFOLD_TOPOLOGY` names (of this one, if it names none).
+///
+/// The choice is made once, so all callers share one simulator.
+///
+/// # Errors
+/// If the variables name no backend or no machine. It never falls back to the real system.
+pub fn backend() -> Result<Arc<dyn Backend>, BackendError> {
+    CHOSEN.clone()
+}
+
+/// This system's backend, whatever the environment says: Linux, or else one that reports
+/// everything as unsupported.
+pub fn native_backend() -> Arc<dyn Backend> {
+    #[cfg(target_os = "linux")]
+    let native = pinfold_os_linux::Linux::new();
+    #[cfg(not(target_os = "linux"))]
+    let native = {
+        let cpus = std::thread::available_parallelism().map_or(1, usize::from);
+        pinfold_backend::Unsupported::new(cpus.try_into().unwrap_or(u16::MAX))
+    };
+    Arc::new(native)
+}
+
+/// Places the calling thread with [`backend`]: see [`Place::place_thread`].
+///
+/// # Errors
+/// If there is no backend, or a part is not granted.
+pub fn place_thread(placement: impl Into<Placement>) -> Result<Placed<'static>, BackendError> {
+    chosen()?.place_thread(placement)
+}
+
+/// Binds the calling thread to a node's CPUs and memory with [`backend`], until [`Placed::undo`].
+///
+/// # Errors
+/// If there is no backend or no such node, or its CPUs or memory are not granted.
+pub fn bind_to_node(node: NodeId) -> Result<Placed<'static>, BackendError> {
+    chosen()?.bind_to_node(node)
+}
+
+fn chosen() -> Result<&'static dyn Backend, BackendError> {
+    CHOSEN.as_deref().map_err(Clone::clone)
+}
+
+fn choose() -> Result<Arc<dyn Backend>, BackendError> {
+    let native = native_backend();
+    let name = env::var_os(BACKEND).unwrap_or_default();
+    match name.to_string_lossy().trim().to_lowercase().as_str() {
+        "sim" => {}
+        name if ["", "auto", native.name()].contains(&name) => return Ok(native),
+        _ => {
+            return Err(BackendError::Environment {
+                variable: BACKEND,
+                problem: format!("{name:?} is none of auto, {} and sim", native.name()),
+            });
+        }
+    }
+    let machine = match env::var_os(TOPOLOGY).filter(|source| !source.is_empty()) {
+        Some(source) => {
+            crate::load(&source, Devices::Read).map_err(|error| BackendError::Environment {
+                variable: TOPOLOGY,
+                problem: with_causes(&error),
+            })?
+        }
+        None => native.topology(Devices::Read)?,
+    };
+    Ok(Arc::new(Sim::new(machine)))
+}
+
+fn with_causes(error: &dyn std::error::Error) -> String {
+    let chain = std::iter::successors(Some(error), |error| error.source());
+    chain
+        .map(ToString::to_string)
+        .collect::<Vec<_>>()
+        .join(": ")
+}
