@@ -99,9 +99,7 @@ impl Groups {
         for tasks in tasks.chunk_by(|a, b| a.host == b.host) {
             if let Some(topology) = hosts.topology(tasks[0].host) {
                 for level in inner_first(topology) {
-                    groups.extend(gather(Tier::Domain(level), tasks, |task| {
-                        Some(reach(topology, level, task))
-                    }));
+                    groups.extend(at_level(topology, level, tasks));
                 }
             }
             groups.extend(gather(Tier::Host, tasks, |_| Some(())));
@@ -158,6 +156,13 @@ impl Groups {
         }
         tree
     }
+}
+
+/// The groups that the tasks of one host, given by rank, form at any level.
+pub(crate) fn at_level(topology: &Topology, level: Level, tasks: &[&Task]) -> Vec<Group> {
+    gather(Tier::Domain(level), tasks, |task| {
+        Some(reach(topology, level, task))
+    })
 }
 
 /// An L3 can hold several nodes as well as the other way round.

@@ -25,6 +25,7 @@ mod cluster;
 mod groups;
 mod host;
 mod job;
+mod layout;
 mod note;
 mod outline;
 mod plan;
@@ -39,10 +40,12 @@ pub use bytes::ByteSize;
 pub use check::{Fault, Faults, check};
 pub use cluster::{Cluster, ClusterError, Host, Hosts};
 pub use groups::{Group, Groups, Tier, TreeNode};
+pub use job::{ArenaMemory, ArenaScope, ArenaSpec, BankSpec, Budget, HugePageChoice};
 pub use job::{
     Binding, Distribution, HostLists, HostOrder, HostSet, JobError, JobSpec, MemoryRequest,
     NodeChoice, Order, Runs,
 };
+pub use layout::{Arena, BankSet, Layout, LayoutError, LayoutFault};
 pub use note::Note;
 pub use outline::Outline;
 pub use plan::{Plan, plan};

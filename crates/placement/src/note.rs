@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use pinfold_topo_model::{CpuSet, Level, NodeSet};
+use pinfold_topo_model::{CpuSet, Level, MemoryKind, NodeSet};
 use serde::{Deserialize, Serialize};
 
 use crate::{ByteSize, MemoryPolicy};
@@ -12,6 +12,18 @@ use crate::{ByteSize, MemoryPolicy};
 #[serde(tag = "note", rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Note {
+    /// No allowed node has the kind of memory that arenas would rather have.
+    DroppedMemoryKind {
+        /// That kind.
+        kind: MemoryKind,
+    },
+    /// Under best effort: the job's own nodes are too small, and its arenas take others too.
+    ArenasSpilled {
+        /// How much lies elsewhere.
+        bytes: ByteSize,
+        /// Where.
+        nodes: NodeSet,
+    },
     /// `within` names CPUs that the cgroup does not permit.
     OutsideCgroup {
         /// Those CPUs.
@@ -51,6 +63,13 @@ pub enum Note {
 impl fmt::Display for Note {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
+            Self::DroppedMemoryKind { kind } => write!(
+                f,
+                "no allowed node has {kind} memory, so the arenas are in ordinary memory"
+            ),
+            Self::ArenasSpilled { bytes, nodes } => {
+                write!(f, "{bytes:#} of the arenas spills to node {nodes}")
+            }
             Self::OutsideCgroup { cpus } => write!(
                 f,
                 "CPUs {cpus} of --within are outside the cgroup and not used"

@@ -8,7 +8,7 @@ use serde::{Serialize, Serializer};
 use crate::host::{self, Holdings, Placed};
 use crate::ranks::deal;
 use crate::stored::Version;
-use crate::{HostOrder, Hosts, JobSpec, Note, Plan, Reason, Refusal, Task};
+use crate::{HostOrder, Hosts, JobSpec, Layout, Note, Plan, Reason, Refusal, Task};
 
 /// A [`Plan`] whose tasks are not built until they are asked for, so that its size follows the
 /// hosts and not the ranks. It serialises as the plan would.
@@ -33,6 +33,7 @@ pub struct Outline<'a> {
     patterns: Vec<Vec<Task>>,
     pattern_of: Vec<usize>,
     counts: Vec<u32>,
+    layouts: Vec<Layout>,
     notes: Vec<Note>,
 }
 
@@ -61,6 +62,11 @@ impl<'a> Outline<'a> {
             .map(|(rank, place)| self.build(rank, place))
     }
 
+    /// As [`Plan::layouts`].
+    pub fn layouts(&self) -> &[Layout] {
+        &self.layouts
+    }
+
     /// As [`Plan::notes`].
     pub fn notes(&self) -> &[Note] {
         &self.notes
@@ -77,6 +83,7 @@ impl<'a> Outline<'a> {
         };
         let mut plan = Plan::new(self.job, tasks, self.notes);
         plan.hosts = self.hosts.names();
+        plan.layouts = self.layouts;
         plan
     }
 
@@ -101,6 +108,8 @@ impl Serialize for Outline<'_> {
             #[serde(serialize_with = "one_by_one")]
             tasks: &'a Outline<'a>,
             #[serde(skip_serializing_if = "<[_]>::is_empty")]
+            layouts: &'a [Layout],
+            #[serde(skip_serializing_if = "<[_]>::is_empty")]
             notes: &'a [Note],
         }
 
@@ -114,6 +123,7 @@ impl Serialize for Outline<'_> {
             job: &self.job,
             hosts,
             tasks: self,
+            layouts: &self.layouts,
             notes: &self.notes,
         }
         .serialize(serializer)
@@ -216,6 +226,7 @@ impl<'a, 'j> Planner<'a, 'j> {
         counts: impl Iterator<Item = Option<u32>>,
     ) -> Result<Outline<'a>, Reason> {
         let mut known = BTreeMap::new();
+        let mut layouts = BTreeMap::new();
         let (mut patterns, mut pattern_of, mut notes) = (Vec::new(), Vec::new(), Vec::new());
         for ((count, &kind), host) in counts.zip(&self.kinds).zip(self.hosts.list()) {
             pattern_of.push(match known.entry((kind, count)) {
@@ -236,10 +247,16 @@ impl<'a, 'j> Planner<'a, 'j> {
                             })?;
                     placed.notes.retain(|note| !notes.contains(note));
                     notes.append(&mut placed.notes);
+                    layouts.extend(placed.layout.map(|layout| (patterns.len(), layout)));
                     patterns.push(placed.tasks);
                     *pattern.insert(patterns.len() - 1)
                 }
             });
+        }
+        for (pattern, host) in pattern_of.iter().zip(0..) {
+            if let Some(layout) = layouts.get_mut(pattern) {
+                layout.add_host(host);
+            }
         }
         let counts: Vec<u32> = pattern_of
             .iter()
@@ -254,6 +271,7 @@ impl<'a, 'j> Planner<'a, 'j> {
                 patterns,
                 pattern_of,
                 counts,
+                layouts: layouts.into_values().collect(),
                 notes,
             }),
         }

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::stored::{self, FileError, Version, is_default};
-use crate::{Binding, HostOrder, Hosts, JobSpec, Note, Outline, Refusal, Task};
+use crate::{Binding, HostOrder, Hosts, JobSpec, Layout, Note, Outline, Refusal, Task};
 
 /// What every task of a job gets. Store it with serde; read it with [`from_json`](Self::from_json).
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -18,6 +18,9 @@ pub struct Plan {
     pub hosts: Vec<String>,
     /// The tasks by rank.
     pub tasks: Vec<Task>,
+    /// The arenas and banks of each distinct host, if the job asks for any.
+    #[serde(skip_serializing_if = "is_default")]
+    pub layouts: Vec<Layout>,
     /// What the job named and does not get. Show these to the user.
     #[serde(skip_serializing_if = "is_default")]
     pub notes: Vec<Note>,
@@ -39,6 +42,7 @@ impl Plan {
             job,
             hosts: Vec::new(),
             tasks,
+            layouts: Vec::new(),
             notes,
         }
     }
@@ -61,6 +65,8 @@ struct PlanFile {
     hosts: Vec<String>,
     tasks: Vec<Task>,
     #[serde(default)]
+    layouts: Vec<Layout>,
+    #[serde(default)]
     notes: Vec<Note>,
 }
 
@@ -71,6 +77,7 @@ impl From<PlanFile> for Plan {
             job,
             hosts,
             tasks,
+            layouts,
             notes,
         }: PlanFile,
     ) -> Self {
@@ -80,6 +87,7 @@ impl From<PlanFile> for Plan {
             job,
             hosts,
             tasks,
+            layouts,
             notes,
         }
     }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use pinfold_topo_model::{CpuSet, Level, LocationError, NodeSet};
 
-use crate::{ByteSize, JobError, JobSpec, NodeChoice};
+use crate::{ByteSize, JobError, JobSpec, LayoutError, NodeChoice};
 
 /// A job that cannot be placed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -74,6 +74,9 @@ pub enum Reason {
     /// The job means nothing on any machine.
     #[error(transparent)]
     Invalid(#[from] JobError),
+    /// The arenas or banks do not fit.
+    #[error(transparent)]
+    Layout(#[from] LayoutError),
     /// A location names something that the machine lacks.
     #[error("--{option}: {error}")]
     NoSuchLocation {

@@ -1,6 +1,6 @@
 //! Finds the nearest requests that fit, by trying them.
 
-use crate::{ByteSize, JobSpec, Obstacle, Reason, Refusal, Suggestion, Unit};
+use crate::{ArenaSpec, Budget, ByteSize, JobSpec, Obstacle, Reason, Refusal, Suggestion, Unit};
 
 impl Refusal {
     /// Refuses `job`, and suggests the nearest jobs for which `fits` holds.
@@ -33,6 +33,7 @@ impl Search<'_> {
                 self.fewer_tasks(),
                 self.with("--oversubscribe", |job| job.oversubscribe = true),
             ],
+            Reason::Layout(_) => vec![self.smaller_arenas(), best_effort()],
             Reason::TooManyTasks { .. } => vec![self.fewer_tasks()],
             Reason::TooFewCpus { unusable, .. } => {
                 let shrunk = [self.smaller_tasks(), self.fewer_tasks()];
@@ -116,6 +117,28 @@ impl Search<'_> {
                 })
             },
         )
+    }
+
+    fn smaller_arenas(self) -> Option<Suggestion> {
+        let spec = self.job.arenas.as_ref()?;
+        let Budget::Bytes(size) = spec.budget else {
+            return None;
+        };
+        // The least that fits is a page for each task, so the search is from the top down.
+        let attempt = |mib: u32| {
+            let budget = Budget::Bytes(ByteSize::mib(mib.into()));
+            self.with(format!("--arenas {budget}"), |job| {
+                job.arenas = Some(ArenaSpec {
+                    budget,
+                    ..spec.clone()
+                })
+            })
+        };
+        let asked = u32::try_from(size.0.div_ceil(1 << 20)).unwrap_or(u32::MAX);
+        let fits = (1..u32::BITS)
+            .map(|halvings| asked >> halvings)
+            .find(|&mib| attempt(mib).is_some())?;
+        largest_below(asked - fits + 1, |more| attempt(fits + more - 1))
     }
 
     fn beyond_affinity(

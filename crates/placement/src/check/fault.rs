@@ -4,7 +4,7 @@ use std::fmt;
 
 use pinfold_topo_model::{CpuSet, Level, LocationError, NodeId, NodeSet};
 
-use crate::{ByteSize, JobError, MemoryPolicy, NodeChoice, Unit};
+use crate::{ByteSize, JobError, LayoutFault, MemoryPolicy, NodeChoice, Unit};
 
 /// Everything that [`check()`](crate::check()) found; never empty. Prints one fault a line.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -29,6 +29,9 @@ pub enum Fault {
     /// The job names something that the machine lacks.
     #[error("the job does not suit this machine: {0}")]
     NoSuchLocation(LocationError),
+    /// A host's arenas or banks are wrong.
+    #[error("host {host}: {fault}")]
+    Layout { host: u32, fault: LayoutFault },
     /// Tasks are missing or surplus.
     #[error("the job has {asked} tasks and the plan {planned}")]
     TaskCount { asked: usize, planned: usize },

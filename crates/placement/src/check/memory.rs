@@ -144,7 +144,7 @@ fn check_capacity(host: Host, faults: &mut Vec<Fault>) {
 }
 
 /// `None` where the node's size is unknown.
-fn capacity(node: &Node, page_size: Option<ByteSize>) -> Option<u64> {
+pub(super) fn capacity(node: &Node, page_size: Option<ByteSize>) -> Option<u64> {
     let pools = node
         .huge_pages
         .iter()

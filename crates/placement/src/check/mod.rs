@@ -4,6 +4,7 @@
 
 mod cpus;
 mod fault;
+mod layout;
 mod memory;
 mod ranks;
 
@@ -21,7 +22,7 @@ use crate::{Hosts, JobSpec, Plan, Task};
 pub fn check<'a>(hosts: impl Into<Hosts<'a>>, job: &JobSpec, plan: &Plan) -> Result<(), Faults> {
     let mut faults = Vec::new();
     match job.validate() {
-        Ok(()) => check_hosts(hosts.into(), job, &plan.tasks, &mut faults),
+        Ok(()) => check_hosts(hosts.into(), job, plan, &mut faults),
         Err(error) => faults.push(Fault::InvalidJob(error)),
     }
     if faults.is_empty() {
@@ -39,7 +40,8 @@ struct Host<'a> {
     tasks: &'a [&'a Task],
 }
 
-fn check_hosts(hosts: Hosts, job: &JobSpec, tasks: &[Task], faults: &mut Vec<Fault>) {
+fn check_hosts(hosts: Hosts, job: &JobSpec, plan: &Plan, faults: &mut Vec<Fault>) {
+    let tasks = &plan.tasks;
     let by_host = ranks::by_host(hosts, tasks, faults);
     let listed_jobs = job.by_host_lists();
     let host = |index: u32| {
@@ -73,6 +75,7 @@ fn check_hosts(hosts: Hosts, job: &JobSpec, tasks: &[Task], faults: &mut Vec<Fau
         .filter(|host| !host.tasks.is_empty())
     {
         check_host(host, faults);
+        layout::check(host, &plan.layouts, faults);
     }
 }
 

@@ -69,7 +69,7 @@ impl<'a> Stock<'a> {
     }
 
     /// A node of unknown size never runs out.
-    fn left(&self, id: NodeId, page_size: Option<ByteSize>) -> u64 {
+    pub(super) fn left(&self, id: NodeId, page_size: Option<ByteSize>) -> u64 {
         let Some(node) = self.context.topology.node(id) else {
             return 0;
         };
@@ -107,7 +107,7 @@ impl<'a> Stock<'a> {
     }
 
     /// Takes `bytes` from `nodes`, as evenly as they allow, and says how much is still missing.
-    fn take(
+    pub(super) fn take(
         &mut self,
         nodes: &NodeSet,
         page_size: Option<ByteSize>,

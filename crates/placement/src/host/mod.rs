@@ -3,6 +3,7 @@
 mod apportion;
 mod cover;
 mod deal;
+mod layout;
 mod listed;
 mod memory;
 mod nodes;
@@ -21,7 +22,7 @@ use self::memory::Stock;
 use self::pool::Pool;
 use self::scope::Scope;
 use crate::note::Notes;
-use crate::{Binding, ByteSize, JobSpec, Note, Reason, Task, Unit};
+use crate::{Binding, ByteSize, JobSpec, Layout, Note, Reason, Task, Unit};
 
 /// What other jobs hold of a host.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -35,6 +36,7 @@ pub(crate) struct Holdings {
 pub(crate) struct Placed {
     /// By local rank, which is also their rank so far.
     pub(crate) tasks: Vec<Task>,
+    pub(crate) layout: Option<Layout>,
     pub(crate) notes: Vec<Note>,
 }
 
@@ -83,11 +85,13 @@ pub(crate) fn place(
     let mut tasks: Vec<Task> = shares.into_iter().zip(0..count).map(task).collect();
     nodes::set_policies(context, &mut tasks, &mut notes)?;
     memory::charge(context, &mut tasks, &mut notes)?;
+    let layout = layout::lay_out(context, &tasks, &mut notes)?;
     if job.bind == Some(Binding::None) && scope.usable == *topology.inherited_cpus() {
         tasks.iter_mut().for_each(|task| task.cpus = None);
     }
     Ok(Placed {
         tasks,
+        layout,
         notes: notes.0,
     })
 }

@@ -1,5 +1,6 @@
 //! What a job asks for.
 
+mod arenas;
 mod hosts;
 mod options;
 mod validate;
@@ -7,6 +8,7 @@ mod validate;
 use pinfold_topo_model::{Location, NodeSet};
 use serde::{Deserialize, Serialize};
 
+pub use self::arenas::{ArenaMemory, ArenaScope, ArenaSpec, BankSpec, Budget, HugePageChoice};
 pub use self::hosts::{HostLists, HostOrder, HostSet, Runs};
 pub use self::options::{Binding, Distribution, MemoryRequest, NodeChoice, Order};
 pub use self::validate::JobError;
@@ -93,6 +95,12 @@ pub struct JobSpec {
     /// Go on without what cannot be had, and say what was dropped.
     #[serde(alias = "best-effort", skip_serializing_if = "is_default")]
     pub best_effort: bool,
+    /// A budget of memory on each host, cut into arenas.
+    #[serde(skip_serializing_if = "is_default")]
+    pub arenas: Option<ArenaSpec>,
+    /// Payload banks for each locality group.
+    #[serde(skip_serializing_if = "is_default")]
+    pub banks: Option<BankSpec>,
 }
 
 impl JobSpec {
@@ -138,6 +146,15 @@ impl JobSpec {
     pub fn mem_policy(self, request: impl Into<MemoryRequest>) -> Self {
         Self {
             mem_policy: Some(request.into()),
+            ..self
+        }
+    }
+
+    /// Gives each host arenas; a bare size is cut into one for each node.
+    #[must_use]
+    pub fn arenas(self, spec: impl Into<ArenaSpec>) -> Self {
+        Self {
+            arenas: Some(spec.into()),
             ..self
         }
     }

@@ -1,6 +1,6 @@
 //! Finds what makes a job meaningless on any machine.
 
-use crate::{ByteSize, Distribution, JobSpec, NodeChoice};
+use crate::{ArenaSpec, BankSpec, ByteSize, Distribution, JobSpec, NodeChoice};
 
 /// Why a job means nothing, whatever the machine. Options go by their flags' names.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -64,6 +64,9 @@ impl JobSpec {
                 return Err(JobError::TooLittle { option, size });
             }
         }
+
+        self.arenas.iter().try_for_each(ArenaSpec::validate)?;
+        self.banks.iter().try_for_each(BankSpec::validate)?;
 
         let listed = !self.cpu_list.is_empty();
         let names_nodes = self

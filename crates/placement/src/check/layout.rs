@@ -1,0 +1,360 @@
+//! Checks the arenas and payload banks of one host.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use pinfold_topo_model::{CpuId, CpuSet, Level, MemoryKind, NodeId, NodeSet};
+
+use super::memory::capacity;
+use super::{Fault, Host};
+use crate::{
+    Arena, ArenaMemory, ArenaScope, ArenaSpec, BankSpec, Budget, ByteSize, Layout, LayoutFault,
+    NodeChoice, Task,
+};
+
+/// Checks the layout among `layouts` that is on the host.
+pub(super) fn check(host: Host, layouts: &[Layout], faults: &mut Vec<Fault>) {
+    let Some(index) = host.tasks.first().map(|task| task.host) else {
+        return;
+    };
+    let own: Vec<&Layout> = layouts
+        .iter()
+        .filter(|layout| layout.is_on(index))
+        .collect();
+    let found = match own[..] {
+        [] if host.job.arenas.is_none() && host.job.banks.is_none() => return,
+        [layout] => Judge { host, layout }.faults(),
+        _ => vec![LayoutFault::Count(own.len())],
+    };
+    faults.extend(
+        found
+            .into_iter()
+            .map(|fault| Fault::Layout { host: index, fault }),
+    );
+}
+
+#[derive(Clone, Copy)]
+struct Judge<'a> {
+    host: Host<'a>,
+    layout: &'a Layout,
+}
+
+impl<'a> Judge<'a> {
+    fn faults(self) -> Vec<LayoutFault> {
+        let (job, layout) = (self.host.job, self.layout);
+        let asked = job.arenas.as_ref();
+        let differences = [
+            ("arenas", asked.is_none() && !layout.arenas.is_empty()),
+            ("banks", job.banks.is_none() && !layout.banks.is_empty()),
+            (
+                "huge pages",
+                asked.and_then(|spec| spec.huge_pages) != layout.huge_pages,
+            ),
+            (
+                "strictness",
+                asked.is_some_and(|spec| spec.strict) != layout.strict,
+            ),
+            (
+                "prefaulting",
+                asked.is_some_and(|spec| spec.prefault) != layout.prefault,
+            ),
+            ("best effort", job.best_effort != layout.best_effort),
+        ];
+        let differing = differences.into_iter().filter(|&(_, differs)| differs);
+        let mut faults: Vec<_> = differing
+            .map(|(what, _)| LayoutFault::NotAsAsked(what))
+            .collect();
+        if layout.arenas.len() > Layout::MAX_ARENAS {
+            faults.push(LayoutFault::TooManyArenas(layout.arenas.len()));
+        } else if let Some(spec) = asked {
+            let used: NodeSet = layout
+                .arenas
+                .iter()
+                .flat_map(|arena| &arena.nodes)
+                .collect();
+            faults.extend(self.total(spec, &used));
+            for (index, arena) in layout.arenas.iter().enumerate() {
+                faults.extend(self.size(spec, index, arena));
+                faults.extend(self.place(spec, index, arena));
+                faults.extend(self.sharers(spec, index, arena));
+                faults.extend(self.fallback(spec, &used, index, arena));
+            }
+            self.service(&mut faults);
+        }
+        if let Some(spec) = &job.banks {
+            self.banks(spec, &mut faults);
+        }
+        self.capacity(&mut faults);
+        faults
+    }
+
+    fn cpus(self, task: &'a Task) -> &'a CpuSet {
+        task.cpus
+            .as_ref()
+            .unwrap_or(self.host.topology.inherited_cpus())
+    }
+
+    fn task(self, local_rank: u32) -> Option<&'a Task> {
+        self.host.tasks.get(local_rank as usize).copied()
+    }
+
+    /// The kind of a node that the job may use.
+    fn kind(self, id: NodeId) -> Option<MemoryKind> {
+        let topology = self.host.topology;
+        let node = topology
+            .node(id)
+            .filter(|node| node.bytes != Some(0) && topology.allowed_nodes().contains(id))?;
+        Some(node.kind.unwrap_or(MemoryKind::Dram))
+    }
+
+    fn names_nodes(self) -> bool {
+        let job = self.host.job;
+        !job.node_list.is_empty()
+            || job
+                .mem_policy
+                .as_ref()
+                .is_some_and(|request| request.nodes != NodeChoice::Own)
+    }
+
+    /// Whether a node can be used without asking for its kind.
+    fn is_ordinary(self, id: NodeId) -> bool {
+        self.kind(id)
+            .is_some_and(|kind| kind != MemoryKind::Gpu || self.names_nodes())
+    }
+
+    /// The node that a CPU's memory must be on, if nothing speaks for another.
+    fn home(self, cpu: CpuId) -> Option<NodeId> {
+        let home = NodeId(self.host.topology.domain_of(Level::Numa, cpu)?.os_id?);
+        (self.is_ordinary(home) && !self.names_nodes()).then_some(home)
+    }
+
+    fn total(self, spec: &ArenaSpec, used: &NodeSet) -> Option<LayoutFault> {
+        let (topology, layout) = (self.host.topology, self.layout);
+        let planned = layout
+            .arenas
+            .iter()
+            .fold(0, |sum: u64, arena| sum.saturating_add(arena.bytes));
+        let (least, most) = match spec.budget {
+            Budget::Bytes(ByteSize(budget)) => {
+                let rounding = layout.page_bytes().saturating_mul(used.len().max(1) as u64);
+                (budget.saturating_sub(rounding - 1), budget)
+            }
+            // What was free when it was planned is no longer known, so only the top is.
+            Budget::Percent(percent) => {
+                let reserved = layout.reserved_page();
+                let allowed = topology
+                    .nodes()
+                    .iter()
+                    .filter(|node| self.kind(node.id).is_some());
+                let whole = allowed
+                    .map(|node| capacity(node, reserved).unwrap_or(u64::MAX))
+                    .fold(0, u64::saturating_add);
+                let limit = topology.memory_limit().filter(|_| reserved.is_none());
+                (
+                    0,
+                    (u128::from(whole.min(limit.unwrap_or(u64::MAX))) * u128::from(percent) / 100)
+                        as u64,
+                )
+            }
+        };
+        (!(least..=most).contains(&planned)).then_some(LayoutFault::WrongTotal {
+            planned: ByteSize(planned),
+            budget: ByteSize(most),
+        })
+    }
+
+    fn size(self, spec: &ArenaSpec, index: usize, arena: &Arena) -> Option<LayoutFault> {
+        let page = self.layout.page_bytes();
+        if arena.bytes == 0 || !arena.bytes.is_multiple_of(page) {
+            return Some(LayoutFault::Misaligned {
+                arena: index,
+                bytes: ByteSize(arena.bytes),
+                page: ByteSize(page),
+            });
+        }
+        if spec.per == ArenaScope::Replica && arena.bytes != self.layout.arenas[0].bytes {
+            return Some(LayoutFault::NotAsAsked("equal replicas"));
+        }
+        let by_size = arena.bytes / spec.min_shard.unwrap_or(ArenaSpec::MIN_SHARD).0;
+        let most = by_size
+            .min(arena.cpus.len() as u64)
+            .min(Layout::MAX_SHARDS.into())
+            .max(1);
+        (!(1..=most).contains(&arena.shards.into())).then_some(LayoutFault::WrongShards {
+            arena: index,
+            shards: arena.shards,
+            most,
+        })
+    }
+
+    fn place(self, spec: &ArenaSpec, index: usize, arena: &Arena) -> Option<LayoutFault> {
+        let best_effort = self.host.job.best_effort;
+        let only = matches!(spec.kind, Some(ArenaMemory::Only(_))) && !best_effort;
+        let permitted = |node| {
+            spec.kind
+                .is_some_and(|memory| self.kind(node) == Some(memory.kind()))
+                || (!only && self.is_ordinary(node))
+        };
+        let most = if spec.per == ArenaScope::Interleave {
+            usize::MAX
+        } else {
+            1
+        };
+        if !(1..=most).contains(&arena.nodes.len()) || !arena.nodes.iter().all(permitted) {
+            return Some(LayoutFault::WrongNodes {
+                arena: index,
+                nodes: arena.nodes.clone(),
+            });
+        }
+        let mut homes = arena.cpus.iter().filter_map(|cpu| self.home(cpu));
+        let home = homes.find(|&home| !arena.nodes.contains(home))?;
+        (spec.kind.is_none() && !best_effort).then_some(LayoutFault::Remote { arena: index, home })
+    }
+
+    fn sharers(self, spec: &ArenaSpec, index: usize, arena: &Arena) -> Option<LayoutFault> {
+        let mut theirs = CpuSet::new();
+        let mut right = !arena.cpus.is_empty() && arena.tasks.is_sorted_by(|one, next| one < next);
+        for &rank in &arena.tasks {
+            match self.task(rank).map(|task| self.cpus(task)) {
+                Some(cpus) if !cpus.is_disjoint(&arena.cpus) => theirs |= cpus,
+                _ => right = false,
+            }
+        }
+        let domain = |level, cpu| self.host.topology.index_of(level, cpu);
+        right &= arena.cpus.is_subset(&theirs)
+            && match (spec.per, arena.cpus.first()) {
+                (ArenaScope::Task, _) => arena.tasks.len() == 1,
+                (ArenaScope::Group(level), Some(first)) => arena
+                    .cpus
+                    .iter()
+                    .all(|cpu| domain(level, cpu) == domain(level, first)),
+                _ => true,
+            };
+        (!right).then_some(LayoutFault::WrongSharers { arena: index })
+    }
+
+    fn fallback(
+        self,
+        spec: &ArenaSpec,
+        used: &NodeSet,
+        index: usize,
+        arena: &Arena,
+    ) -> Option<LayoutFault> {
+        let home = arena.nodes.first()?;
+        let spills = !spec.strict && spec.per != ArenaScope::Replica;
+        let others = if spills {
+            used - &arena.nodes
+        } else {
+            NodeSet::new()
+        };
+        let right = arena.fallback.len() == others.len()
+            && arena.fallback.iter().copied().collect::<NodeSet>() == others
+            && arena
+                .fallback
+                .is_sorted_by_key(|&node| self.host.topology.distance(home, node));
+        (!right).then_some(LayoutFault::WrongFallback { arena: index })
+    }
+
+    fn service(self, faults: &mut Vec<LayoutFault>) {
+        let mut unserved: BTreeSet<u32> = (0..self.host.tasks.len() as u32).collect();
+        for rank in self.layout.arenas.iter().flat_map(|arena| &arena.tasks) {
+            unserved.remove(rank);
+        }
+        faults.extend(
+            unserved
+                .into_iter()
+                .map(|local_rank| LayoutFault::Unserved { local_rank }),
+        );
+    }
+
+    fn banks(self, spec: &BankSpec, faults: &mut Vec<LayoutFault>) {
+        let rounded = |planned: u32, asked: u32| {
+            planned.is_power_of_two() && (asked..2 * asked).contains(&planned)
+        };
+        let mut sets_of: BTreeMap<u32, Vec<usize>> = BTreeMap::new();
+        for (index, set) in self.layout.banks.iter().enumerate() {
+            let padding = set.buffer_bytes.checked_sub(spec.buffer_size.0);
+            let lined = set.buffer_bytes.is_multiple_of(BankSpec::CACHE_LINE)
+                && padding.is_some_and(|bytes| bytes < BankSpec::CACHE_LINE);
+            if !(lined && rounded(set.banks, spec.count) && rounded(set.buffers, spec.buffers)) {
+                faults.push(LayoutFault::WrongBanks { set: index });
+            }
+            let leader = set.tasks.first().and_then(|&rank| self.task(rank));
+            let near = leader.is_some_and(|task| {
+                self.cpus(task)
+                    .iter()
+                    .any(|cpu| self.home(cpu).is_none_or(|home| home == set.node))
+            });
+            if !near || !self.is_ordinary(set.node) {
+                faults.push(LayoutFault::MisplacedBanks {
+                    set: index,
+                    node: set.node,
+                });
+            }
+            set.tasks
+                .iter()
+                .for_each(|&rank| sets_of.entry(rank).or_default().push(index));
+        }
+
+        // Tasks that lie within one domain each share a set exactly if they share that domain.
+        let (mut set_of_domain, mut domain_of_set) = (BTreeMap::new(), BTreeMap::new());
+        for (&task, local_rank) in self.host.tasks.iter().zip(0..) {
+            let cpus = self.cpus(task);
+            let domain = cpus
+                .first()
+                .and_then(|cpu| self.host.topology.domain_of(spec.per, cpu));
+            let domain = domain
+                .filter(|domain| cpus.is_subset(&domain.cpus))
+                .and_then(|domain| domain.cpus.first());
+            let right = match (sets_of.remove(&local_rank).as_deref(), domain) {
+                (Some(&[set]), Some(domain)) => {
+                    *set_of_domain.entry(domain).or_insert(set) == set
+                        && *domain_of_set.entry(set).or_insert(domain) == domain
+                }
+                (sets, _) => matches!(sets, Some([_])),
+            };
+            faults.extend((!right).then_some(LayoutFault::WrongGroup { local_rank }));
+        }
+        faults.extend(
+            sets_of
+                .into_keys()
+                .map(|local_rank| LayoutFault::WrongGroup { local_rank }),
+        );
+    }
+
+    fn capacity(self, faults: &mut Vec<LayoutFault>) {
+        let topology = self.host.topology;
+        let of_tasks = self
+            .host
+            .tasks
+            .iter()
+            .flat_map(|task| &task.charges)
+            .copied();
+        let mut totals: BTreeMap<(NodeId, Option<ByteSize>), u64> = BTreeMap::new();
+        for charge in self.layout.charges().chain(of_tasks) {
+            let total = totals.entry((charge.node, charge.page_size)).or_default();
+            *total = total.saturating_add(charge.bytes);
+        }
+        for (&(node, page_size), &taken) in &totals {
+            let most = topology
+                .node(node)
+                .and_then(|node| capacity(node, page_size));
+            if let Some(most) = most.filter(|&most| taken > most) {
+                faults.push(LayoutFault::NodeOverfull {
+                    node,
+                    taken: ByteSize(taken),
+                    capacity: ByteSize(most),
+                });
+            }
+        }
+        let ordinary = totals
+            .iter()
+            .filter(|((_, page_size), _)| page_size.is_none());
+        let taken = ordinary.fold(0, |sum: u64, (_, &bytes)| sum.saturating_add(bytes));
+        if let Some(limit) = topology.memory_limit().filter(|&limit| taken > limit) {
+            faults.push(LayoutFault::PastLimit {
+                taken: ByteSize(taken),
+                limit: ByteSize(limit),
+            });
+        }
+    }
+}

@@ -1,0 +1,293 @@
+//! Cuts a budget into arenas.
+
+use std::collections::BTreeMap;
+
+use pinfold_topo_model::{NodeId, NodeSet, Topology};
+
+use super::claims::{self, Claim, Claims};
+use super::divide::by_weight;
+use super::room::Room;
+use crate::host::Context;
+use crate::host::nodes::usable_nodes;
+use crate::note::Notes;
+use crate::{
+    Arena, ArenaMemory, ArenaScope, ArenaSpec, Budget, ByteSize, Layout, LayoutError, Note, Reason,
+    Task,
+};
+
+/// The arenas of `spec`, in the pages of `layout`.
+pub(super) fn lay_out(
+    context: Context,
+    spec: &ArenaSpec,
+    layout: &Layout,
+    tasks: &[Task],
+    room: &Room,
+    notes: &mut Notes,
+) -> Result<Vec<Arena>, Reason> {
+    let cutter = Cutter {
+        topology: context.topology,
+        scope: scope(context, spec, notes)?,
+        room,
+        page: layout.page_bytes(),
+        reserved: layout.reserved_page(),
+    };
+    let mut tiers = tiers(context, spec, cutter.scope, tasks, notes)?;
+    let own_tiers = tiers.len();
+    let budget = cutter.budget(spec.budget, &tiers)?;
+    if context.job.best_effort && !cutter.is_even() && !spec.strict {
+        tiers.extend(claims::farther(context, &tiers));
+    }
+    let pages = budget.0 / cutter.page;
+    let room = cutter.pages_in(&tiers);
+    if pages > room {
+        return Err(LayoutError::TooLittleMemory {
+            needed: budget,
+            nodes: nodes_of(&tiers),
+            available: ByteSize(room * cutter.page),
+            page_size: cutter.reserved,
+        }
+        .into());
+    }
+
+    let (mut arenas, mut left) = (Vec::new(), pages);
+    for (tier, claims) in tiers.into_iter().enumerate() {
+        let share = left.min(cutter.pages_in(std::slice::from_ref(&claims)));
+        left -= share;
+        if tier >= own_tiers && share > 0 {
+            notes.add(Note::ArenasSpilled {
+                bytes: ByteSize(share * cutter.page),
+                nodes: claims.keys().copied().collect(),
+            });
+        }
+        arenas.extend(
+            cutter
+                .cut(share, claims)
+                .into_iter()
+                .filter(|arena| arena.bytes > 0),
+        );
+    }
+    serves_every_task(&arenas, tasks, budget, cutter.page)?;
+    finish(context.topology, spec, &mut arenas);
+    Ok(arenas)
+}
+
+fn scope(context: Context, spec: &ArenaSpec, notes: &mut Notes) -> Result<ArenaScope, Reason> {
+    match spec.per {
+        ArenaScope::Group(level) if context.topology.domains(level).is_empty() => {
+            if !context.job.best_effort {
+                return Err(Reason::NoSuchLevel(level));
+            }
+            notes.add(Note::DroppedLevel { level });
+            Ok(ArenaScope::Node)
+        }
+        scope => Ok(scope),
+    }
+}
+
+/// The claims on each kind of memory that the job may use. A tier is filled before the next.
+fn tiers(
+    context: Context,
+    spec: &ArenaSpec,
+    scope: ArenaScope,
+    tasks: &[Task],
+    notes: &mut Notes,
+) -> Result<Vec<Claims>, Reason> {
+    let ordinary = || claims::nearest(context, scope, None, tasks);
+    let Some(memory) = spec.kind else {
+        return Ok(vec![ordinary()]);
+    };
+    let kind = memory.kind();
+    if usable_nodes(context.topology, Some(kind)).next().is_none() {
+        if memory == ArenaMemory::Only(kind) && !context.job.best_effort {
+            return Err(LayoutError::NoSuchMemory(kind).into());
+        }
+        notes.add(Note::DroppedMemoryKind { kind });
+        return Ok(vec![ordinary()]);
+    }
+    let mut tiers = vec![claims::nearest(context, scope, Some(kind), tasks)];
+    // Copies and stripes must be alike, so they do not mix kinds.
+    if memory == ArenaMemory::First(kind)
+        && !matches!(scope, ArenaScope::Interleave | ArenaScope::Replica)
+    {
+        let mut rest = ordinary();
+        rest.retain(|node, _| !tiers[0].contains_key(node));
+        tiers.push(rest);
+    }
+    Ok(tiers)
+}
+
+fn nodes_of(tiers: &[Claims]) -> NodeSet {
+    tiers.iter().flat_map(Claims::keys).copied().collect()
+}
+
+struct Cutter<'a> {
+    topology: &'a Topology,
+    scope: ArenaScope,
+    room: &'a Room<'a>,
+    page: u64,
+    reserved: Option<ByteSize>,
+}
+
+impl Cutter<'_> {
+    /// Whether every node holds the same amount.
+    fn is_even(&self) -> bool {
+        matches!(self.scope, ArenaScope::Interleave | ArenaScope::Replica)
+    }
+
+    fn pages_on(&self, node: NodeId) -> u64 {
+        self.room.on(node, self.reserved).unwrap_or(u64::MAX) / self.page
+    }
+
+    fn pages_in(&self, tiers: &[Claims]) -> u64 {
+        let nodes = nodes_of(tiers);
+        let pages = nodes.iter().map(|node| self.pages_on(node));
+        let sum = if self.is_even() {
+            pages.min().unwrap_or(0) * nodes.len() as u64
+        } else {
+            pages.sum()
+        };
+        sum.min(u64::MAX / self.page)
+    }
+
+    fn budget(&self, budget: Budget, tiers: &[Claims]) -> Result<ByteSize, LayoutError> {
+        let limit = self.room.in_cgroup(self.reserved);
+        match budget {
+            Budget::Bytes(needed) => match limit.filter(|&limit| needed.0 > limit) {
+                Some(limit) => Err(LayoutError::PastLimit {
+                    needed,
+                    available: ByteSize(limit),
+                }),
+                None => Ok(needed),
+            },
+            Budget::Percent(percent) => {
+                let nodes = nodes_of(tiers);
+                let unknown = nodes
+                    .iter()
+                    .find(|&node| self.room.on(node, self.reserved).is_none());
+                if let (Some(node), None) = (unknown, limit) {
+                    return Err(LayoutError::UnknownSize(node));
+                }
+                let whole = (self.pages_in(tiers) * self.page).min(limit.unwrap_or(u64::MAX));
+                if whole < self.page {
+                    return Err(LayoutError::TooLittleMemory {
+                        needed: ByteSize(self.page),
+                        nodes,
+                        available: ByteSize(whole),
+                        page_size: self.reserved,
+                    });
+                }
+                Ok(ByteSize(
+                    (u128::from(whole) * u128::from(percent) / 100) as u64,
+                ))
+            }
+        }
+    }
+
+    /// Divides `pages`, which fit, among nodes and then among the claims on each.
+    fn cut(&self, pages: u64, claims: Claims) -> Vec<Arena> {
+        let shares = if self.is_even() {
+            vec![pages / claims.len().max(1) as u64; claims.len()]
+        } else {
+            by_weight(pages, &self.takers(&claims))
+        };
+        if self.scope == ArenaScope::Interleave {
+            let mut all = Claim::default();
+            claims
+                .values()
+                .flat_map(|owners| owners.values())
+                .for_each(|claim| all.absorb(claim));
+            return vec![all.into_arena(
+                claims.into_keys().collect(),
+                shares.iter().sum::<u64>() * self.page,
+            )];
+        }
+        let on_node = |((node, owners), share): ((NodeId, BTreeMap<usize, Claim>), u64)| {
+            let takers: Vec<_> = owners.values().map(|claim| (claim.weight, share)).collect();
+            let parts = owners.into_values().zip(by_weight(share, &takers));
+            parts.map(move |(claim, pages)| claim.into_arena(node.into(), pages * self.page))
+        };
+        claims.into_iter().zip(shares).flat_map(on_node).collect()
+    }
+
+    /// Each node's weight and room. A node's own arena weighs what the node would if its CPUs
+    /// shared it equally, counting those of the job. Going by its size rather than by what is free
+    /// keeps equal nodes equal.
+    fn takers(&self, claims: &Claims) -> Vec<(u64, u64)> {
+        let by_claims =
+            |node: &NodeId| claims[node].values().map(|claim| claim.weight).sum::<u64>();
+        let by_size = |id: &NodeId| {
+            let node = self
+                .topology
+                .node(*id)
+                .filter(|_| self.scope == ArenaScope::Node)?;
+            let size = match self.reserved {
+                Some(size) => node
+                    .huge_pages
+                    .iter()
+                    .find(|pool| pool.page_bytes == size.0)
+                    .map_or(0, |pool| pool.total.saturating_mul(size.0)),
+                None => node.bytes?,
+            };
+            let cpus = &claims[id].values().next()?.cpus;
+            let part = u128::from(size) * cpus.len() as u128 / (&node.cpus | cpus).len() as u128;
+            Some((part as u64).max(1))
+        };
+        let weights: Option<Vec<u64>> = claims.keys().map(by_size).collect();
+        let weights = weights.unwrap_or_else(|| claims.keys().map(by_claims).collect());
+        weights
+            .into_iter()
+            .zip(claims.keys().map(|&node| self.pages_on(node)))
+            .collect()
+    }
+}
+
+/// Each task must have a page of its own, for it may be a process of its own.
+fn serves_every_task(
+    arenas: &[Arena],
+    tasks: &[Task],
+    budget: ByteSize,
+    page: u64,
+) -> Result<(), LayoutError> {
+    if arenas.len() > Layout::MAX_ARENAS {
+        return Err(LayoutError::TooManyArenas(arenas.len()));
+    }
+    let mut served = vec![false; tasks.len()];
+    for arena in arenas {
+        let pages = arena.bytes / page / arena.nodes.len() as u64;
+        for &task in arena
+            .tasks
+            .iter()
+            .take(pages.try_into().unwrap_or(usize::MAX))
+        {
+            served[task as usize] = true;
+        }
+    }
+    match tasks.iter().zip(served).find(|&(_, served)| !served) {
+        Some((task, _)) => Err(LayoutError::Unserved {
+            local_rank: task.local_rank,
+            budget,
+            page: ByteSize(page),
+        }),
+        None => Ok(()),
+    }
+}
+
+/// Gives arenas their shards and their fallback order.
+fn finish(topology: &Topology, spec: &ArenaSpec, arenas: &mut [Arena]) {
+    let min_shard = spec.min_shard.unwrap_or(ArenaSpec::MIN_SHARD).0;
+    let used: NodeSet = arenas.iter().flat_map(|arena| &arena.nodes).collect();
+    for arena in arenas {
+        let most = (arena.bytes / min_shard).clamp(1, Layout::MAX_SHARDS.into());
+        arena.shards = most.min(arena.cpus.len() as u64) as u32;
+        if let Some(home) = arena
+            .nodes
+            .first()
+            .filter(|_| !spec.strict && spec.per != ArenaScope::Replica)
+        {
+            arena.fallback = topology.nodes_by_distance(home);
+            arena
+                .fallback
+                .retain(|&node| used.contains(node) && !arena.nodes.contains(node));
+        }
+    }
+}

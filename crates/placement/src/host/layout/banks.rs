@@ -1,0 +1,56 @@
+//! Gives each locality group its payload banks.
+
+use super::claims::Homes;
+use super::room::Room;
+use crate::host::Context;
+use crate::{BankSet, BankSpec, ByteSize, Charge, LayoutError, Reason, Task, groups};
+
+pub(super) fn lay_out(
+    context: Context,
+    spec: &BankSpec,
+    tasks: &[Task],
+    room: &mut Room,
+) -> Result<Vec<BankSet>, Reason> {
+    let topology = context.topology;
+    let homes = Homes::new(context, None);
+    let mut sets = Vec::new();
+    // Ranks are still local ranks, and so indexes.
+    for group in groups::at_level(topology, spec.per, &tasks.iter().collect::<Vec<_>>()) {
+        let leader = &tasks[group.leader as usize];
+        let cpu = leader
+            .cpus
+            .as_ref()
+            .unwrap_or(topology.inherited_cpus())
+            .first();
+        let set = BankSet {
+            node: cpu
+                .and_then(|cpu| homes.of(leader, cpu).first())
+                .ok_or(LayoutError::NoMemory)?,
+            tasks: group.ranks,
+            banks: spec.count.next_power_of_two(),
+            buffers: spec.buffers.next_power_of_two(),
+            buffer_bytes: spec.buffer_size.0.next_multiple_of(BankSpec::CACHE_LINE),
+        };
+        let (node, bytes) = (set.node, set.bytes());
+        let left = room
+            .on(node, None)
+            .into_iter()
+            .chain(room.in_cgroup(None))
+            .min();
+        if let Some(left) = left.filter(|&left| left < bytes) {
+            return Err(LayoutError::NoRoomForBanks {
+                needed: ByteSize(bytes),
+                node,
+                available: ByteSize(left),
+            }
+            .into());
+        }
+        room.take(Charge {
+            node,
+            bytes,
+            page_size: None,
+        });
+        sets.push(set);
+    }
+    Ok(sets)
+}

@@ -1,0 +1,40 @@
+//! Lays out the payload banks and arenas of tasks that have their CPUs and memory.
+
+mod arenas;
+mod banks;
+mod claims;
+mod divide;
+mod room;
+
+use self::room::Room;
+use super::Context;
+use crate::note::Notes;
+use crate::{Layout, Reason, Task};
+
+/// The layout of one host, if the job asks for any. It is on no host yet.
+pub(super) fn lay_out(
+    context: Context,
+    tasks: &[Task],
+    notes: &mut Notes,
+) -> Result<Option<Layout>, Reason> {
+    let job = context.job;
+    if job.arenas.is_none() && job.banks.is_none() {
+        return Ok(None);
+    }
+    let mut room = Room::new(context, tasks);
+    let mut layout = Layout {
+        best_effort: job.best_effort,
+        ..Layout::default()
+    };
+    // Banks have a fixed size, and a percentage is of what they leave.
+    if let Some(spec) = &job.banks {
+        layout.banks = banks::lay_out(context, spec, tasks, &mut room)?;
+    }
+    if let Some(spec) = &job.arenas {
+        layout.huge_pages = spec.huge_pages;
+        layout.strict = spec.strict;
+        layout.prefault = spec.prefault;
+        layout.arenas = arenas::lay_out(context, spec, &layout, tasks, &room, notes)?;
+    }
+    Ok(Some(layout))
+}

@@ -1,0 +1,200 @@
+//! The arenas and payload banks of a host.
+
+mod error;
+
+use std::ops::Range;
+
+use pinfold_topo_model::{CpuSet, NodeId, NodeSet};
+use serde::{Deserialize, Serialize};
+
+pub use self::error::{LayoutError, LayoutFault};
+use crate::stored::is_default;
+use crate::{ByteSize, Charge, HugePageChoice, Plan, Task};
+
+/// The arenas and payload banks of each of some hosts. Tasks go by their rank on their host.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Layout {
+    /// The hosts that have it, as ascending runs of their indexes.
+    pub hosts: Vec<Range<u32>>,
+    /// The arenas. A pool makes one kernel mapping for each.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub arenas: Vec<Arena>,
+    /// The huge pages that arenas are made of, if any.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub huge_pages: Option<HugePageChoice>,
+    /// No allocation and no page may spill to another node.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub strict: bool,
+    /// A pool takes every page when it is made.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub prefault: bool,
+    /// A pool goes on unbound where the kernel will not bind its arenas.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub best_effort: bool,
+    /// A set of banks for each locality group.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub banks: Vec<BankSet>,
+}
+
+/// One range of memory, and those who allocate from it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Arena {
+    /// Its node, or the nodes that its pages are interleaved over.
+    pub nodes: NodeSet,
+    /// Its size, in whole pages.
+    pub bytes: u64,
+    /// The CPUs that it serves. A CPU that several arenas serve tries them in their order.
+    pub cpus: CpuSet,
+    /// The tasks that have those CPUs.
+    pub tasks: Vec<u32>,
+    /// How many threads can carve small blocks out of it at once, each under a lock of its own.
+    pub shards: u32,
+    /// The other nodes whose arenas stand in when it is full, nearest first.
+    #[serde(default)]
+    pub fallback: Vec<NodeId>,
+}
+
+/// The payload banks of one locality group.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct BankSet {
+    /// The group's node.
+    pub node: NodeId,
+    /// The group's tasks, its leader first.
+    pub tasks: Vec<u32>,
+    /// The number of banks, a power of two.
+    pub banks: u32,
+    /// The buffers in each, a power of two.
+    pub buffers: u32,
+    /// The size of a buffer, in whole cache lines.
+    pub buffer_bytes: u64,
+}
+
+impl BankSet {
+    /// The memory that it takes, in whole pages.
+    pub fn bytes(&self) -> u64 {
+        let buffers = u64::from(self.banks) * u64::from(self.buffers);
+        let bytes = buffers.saturating_mul(self.buffer_bytes);
+        bytes
+            .checked_next_multiple_of(Layout::BASE_PAGE)
+            .unwrap_or(u64::MAX)
+    }
+}
+
+impl Layout {
+    /// What arenas of ordinary pages are a multiple of: whole pages on any system, since a plan
+    /// may be made on another machine than it is for.
+    pub const BASE_PAGE: u64 = 64 << 10;
+    /// The most arenas on a host, far below the 65,530 mappings that Linux grants a process.
+    pub const MAX_ARENAS: usize = 4096;
+    /// The most shards of an arena.
+    pub const MAX_SHARDS: u32 = 128;
+
+    /// What the size of every arena is a multiple of.
+    pub fn page_bytes(&self) -> u64 {
+        match self.huge_pages {
+            None => Self::BASE_PAGE,
+            Some(HugePageChoice::Transparent) => 2 << 20,
+            Some(HugePageChoice::Reserved(size)) => size.0.max(Self::BASE_PAGE),
+        }
+    }
+
+    /// The size of the arenas' pages, if they come out of the nodes' huge-page pools.
+    pub fn reserved_page(&self) -> Option<ByteSize> {
+        match self.huge_pages {
+            Some(HugePageChoice::Reserved(size)) => Some(size),
+            _ => None,
+        }
+    }
+
+    /// What the arenas and banks take of each node. A node can come up more than once.
+    pub fn charges(&self) -> impl Iterator<Item = Charge> {
+        let page_size = self.reserved_page();
+        let arenas = self.arenas.iter().flat_map(move |arena| {
+            let bytes = arena.bytes.div_ceil(arena.nodes.len().max(1) as u64);
+            arena.nodes.iter().map(move |node| Charge {
+                node,
+                bytes,
+                page_size,
+            })
+        });
+        arenas.chain(self.banks.iter().map(|set| Charge {
+            node: set.node,
+            bytes: set.bytes(),
+            page_size: None,
+        }))
+    }
+
+    /// Whether the host with this index has the layout.
+    pub fn is_on(&self, host: u32) -> bool {
+        let run = self.hosts.partition_point(|run| run.end <= host);
+        self.hosts.get(run).is_some_and(|run| run.contains(&host))
+    }
+
+    /// Gives the layout to a host whose index is above all that have it.
+    pub(crate) fn add_host(&mut self, host: u32) {
+        match self.hosts.last_mut() {
+            Some(run) if run.end == host => run.end += 1,
+            _ => self.hosts.push(host..host + 1),
+        }
+    }
+
+    fn part_of(&self, task: &Task) -> Self {
+        let rank = task.local_rank;
+        let mut part = Self {
+            hosts: Vec::new(),
+            arenas: Vec::new(),
+            banks: self
+                .banks
+                .iter()
+                .filter(|set| set.tasks.contains(&rank))
+                .cloned()
+                .collect(),
+            ..*self
+        };
+        part.add_host(task.host);
+        for arena in &self.arenas {
+            let Some(place) = arena.tasks.iter().position(|&sharer| sharer == rank) else {
+                continue;
+            };
+            let step = self
+                .page_bytes()
+                .saturating_mul(arena.nodes.len().max(1) as u64);
+            let (steps, sharers) = (arena.bytes / step, arena.tasks.len() as u64);
+            let own = steps / sharers + u64::from((place as u64) < steps % sharers);
+            part.arenas.extend((own > 0).then(|| {
+                Arena {
+                    bytes: own * step,
+                    cpus: task
+                        .cpus
+                        .as_ref()
+                        .map_or_else(|| arena.cpus.clone(), |cpus| cpus & &arena.cpus),
+                    tasks: vec![rank],
+                    shards: arena.shards.div_ceil(sharers as u32),
+                    ..arena.clone()
+                }
+            }));
+        }
+        let nodes: NodeSet = part.arenas.iter().flat_map(|arena| &arena.nodes).collect();
+        for arena in &mut part.arenas {
+            arena.fallback.retain(|&node| nodes.contains(node));
+        }
+        part
+    }
+}
+
+impl Plan {
+    /// The layout of a host, for one process whose threads are the host's tasks.
+    pub fn layout(&self, host: u32) -> Option<&Layout> {
+        self.layouts.iter().find(|layout| layout.is_on(host))
+    }
+
+    /// A task's part of its host's layout, for a task that is a process of its own. Processes
+    /// share no memory, so tasks that share an arena get an equal part of it each, and together
+    /// keep to the budget.
+    pub fn layout_of(&self, task: &Task) -> Option<Layout> {
+        Some(self.layout(task.host)?.part_of(task))
+    }
+}
