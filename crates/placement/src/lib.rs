@@ -22,15 +22,19 @@
 mod bytes;
 mod check;
 mod cluster;
+mod device;
 mod groups;
 mod host;
 mod job;
 mod layout;
+mod ledger;
 mod note;
 mod outline;
 mod plan;
 mod ranks;
 mod refusal;
+mod runtime;
+mod span;
 mod stored;
 mod suggest;
 mod task;
@@ -39,17 +43,21 @@ mod text;
 pub use bytes::ByteSize;
 pub use check::{Fault, Faults, check};
 pub use cluster::{Cluster, ClusterError, Host, Hosts};
+pub use device::{AssignedDevice, DeviceClass, DeviceId};
 pub use groups::{Group, Groups, Tier, TreeNode};
 pub use job::{ArenaMemory, ArenaScope, ArenaSpec, BankSpec, Budget, HugePageChoice};
 pub use job::{
-    Binding, Distribution, HostLists, HostOrder, HostSet, JobError, JobSpec, MemoryRequest,
-    NodeChoice, Order, Runs,
+    Binding, Distribution, GpuVisibility, HostLists, HostOrder, HostSet, JobError, JobSpec,
+    MemoryRequest, NodeChoice, Order, Runs,
 };
 pub use layout::{Arena, BankSet, Layout, LayoutError, LayoutFault};
+pub use ledger::{Fit, Grant, Ledger, LedgerError, Repair};
 pub use note::Note;
 pub use outline::Outline;
 pub use plan::{Plan, plan};
 pub use refusal::{Obstacle, Reason, Refusal, Suggestion, Unit};
+pub use runtime::VisibilityError;
+pub use span::Span;
 pub use stored::FileError;
-pub use task::{AssignedDevice, Charge, Memory, MemoryPolicy, Task};
+pub use task::{Charge, Memory, MemoryPolicy, Task};
 pub use text::ParseValueError;

@@ -5,7 +5,7 @@ use std::fmt;
 use pinfold_topo_model::{CpuSet, Level, MemoryKind, NodeSet};
 use serde::{Deserialize, Serialize};
 
-use crate::{ByteSize, MemoryPolicy};
+use crate::{ByteSize, DeviceId, MemoryPolicy};
 
 /// Something that a job named and its plan goes without. Tasks go by their rank on their host.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -49,6 +49,20 @@ pub enum Note {
         /// The policy that was asked for.
         policy: MemoryPolicy,
     },
+    /// The CPUs local to a task's device are not allowed, taken or too few, so it has the next nearest.
+    FarDevice {
+        /// The task.
+        local_rank: u32,
+        /// The device.
+        device: DeviceId,
+        /// The task's CPUs that are not local to it.
+        cpus: CpuSet,
+    },
+    /// No domain of a level had room for the job, which preferred one or ran under best effort.
+    NotInOne {
+        /// That level.
+        level: Level,
+    },
     /// Under best effort: a task's own nodes are too small, and its memory takes others too.
     Spilled {
         /// The task.
@@ -91,6 +105,15 @@ impl fmt::Display for Note {
                 f,
                 "dropped the memory policy {policy}: it has no usable node"
             ),
+            Self::FarDevice {
+                local_rank,
+                device,
+                cpus,
+            } => write!(
+                f,
+                "task {local_rank} has CPUs {cpus}, the nearest that it can use, which are not local to its device {device}"
+            ),
+            Self::NotInOne { level } => write!(f, "no single {level} has room for the job"),
             Self::Spilled {
                 local_rank,
                 bytes,
@@ -106,7 +129,7 @@ impl fmt::Display for Note {
 }
 
 /// The notes of one plan, each made once however many tasks it concerns.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Notes(pub(crate) Vec<Note>);
 
 impl Notes {

@@ -4,7 +4,7 @@ use std::fmt;
 
 use pinfold_topo_model::{CpuSet, Level, LocationError, NodeSet};
 
-use crate::{ByteSize, JobError, JobSpec, LayoutError, NodeChoice};
+use crate::{ByteSize, DeviceClass, DeviceId, JobError, JobSpec, LayoutError, NodeChoice};
 
 /// A job that cannot be placed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -155,6 +155,57 @@ pub enum Reason {
     EmptyListEntry {
         /// The task's rank on its host.
         local_rank: u32,
+    },
+    /// There are too few devices.
+    #[error("the job needs {} ({} x {each}) and can use {available} of the {present} here{}",
+        counted(u64::from(*tasks) * u64::from(*each), &class.to_string()), counted((*tasks).into(), "task"),
+        if *held > 0 { format!(" (other jobs hold {held})") } else { String::new() })]
+    TooFewDevices {
+        /// Which kind.
+        class: DeviceClass,
+        /// The tasks on the host.
+        tasks: u32,
+        /// What each needs.
+        each: u32,
+        /// How many are visible to the job and free.
+        available: u32,
+        /// How many other jobs hold.
+        held: u32,
+        /// How many the machine has.
+        present: u32,
+    },
+    /// The job names a device that the machine lacks.
+    #[error("--{option} names {device}, which is not such a device of this machine")]
+    NoSuchDevice {
+        /// The option that names it.
+        option: &'static str,
+        /// The device.
+        device: DeviceId,
+    },
+    /// The job needs devices, and the topology was read without them.
+    #[error(
+        "the job needs devices, and the machine's description has none or was read without them"
+    )]
+    DevicesUnknown,
+    /// A task's share is too small for its roles.
+    #[error(
+        "the roles need {needed} cores or CPUs and one more for main, and task {local_rank} has {available}"
+    )]
+    RolesTooLarge {
+        /// The task's rank on its host.
+        local_rank: u32,
+        /// What the roles add up to.
+        needed: u64,
+        /// The task's cores, or its CPUs if the job is sized in those.
+        available: u32,
+    },
+    /// The job would fit, but not in the one domain that it requires.
+    #[error("no single {level} has the CPUs, memory and devices for the job; the roomiest has {} free", counted((*most_cpus).into(), "CPU"))]
+    NotInOne {
+        /// The level of `require_one`.
+        level: Level,
+        /// The most CPUs that the job can use in one domain of it.
+        most_cpus: u32,
     },
     /// The machine lacks the level that the job names.
     #[error("the machine has no {0} level")]

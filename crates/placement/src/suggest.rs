@@ -1,6 +1,10 @@
 //! Finds the nearest requests that fit, by trying them.
 
-use crate::{ArenaSpec, Budget, ByteSize, JobSpec, Obstacle, Reason, Refusal, Suggestion, Unit};
+use pinfold_topo_model::CpuSet;
+
+use crate::{
+    ArenaSpec, Budget, ByteSize, DeviceClass, JobSpec, Obstacle, Reason, Refusal, Suggestion, Unit,
+};
 
 impl Refusal {
     /// Refuses `job`, and suggests the nearest jobs for which `fits` holds.
@@ -34,6 +38,19 @@ impl Search<'_> {
                 self.with("--oversubscribe", |job| job.oversubscribe = true),
             ],
             Reason::Layout(_) => vec![self.smaller_arenas(), best_effort()],
+            Reason::NoSuchDevice { .. } | Reason::DevicesUnknown | Reason::RolesTooLarge { .. } => {
+                Vec::new()
+            }
+            Reason::TooFewDevices { class, .. } => {
+                vec![
+                    self.fewer_devices(*class),
+                    self.fewer_tasks(),
+                    self.with("--share-devices", |job| job.share_devices = true),
+                ]
+            }
+            Reason::NotInOne { .. } => {
+                vec![self.smaller_tasks(), self.fewer_tasks(), best_effort()]
+            }
             Reason::TooManyTasks { .. } => vec![self.fewer_tasks()],
             Reason::TooFewCpus { unusable, .. } => {
                 let shrunk = [self.smaller_tasks(), self.fewer_tasks()];
@@ -85,6 +102,13 @@ impl Search<'_> {
         largest_below(size, |count| match unit {
             Unit::Core => self.with(format!("--cores {count}"), |job| job.cores = Some(count)),
             Unit::Cpu => self.with(format!("--cpus {count}"), |job| job.cpus = Some(count)),
+        })
+    }
+
+    fn fewer_devices(self, class: DeviceClass) -> Option<Suggestion> {
+        largest_below(class.per_task(self.job)?, |count| match class {
+            DeviceClass::Gpu => self.with(format!("--gpus {count}"), |job| job.gpus = Some(count)),
+            DeviceClass::Nic => self.with(format!("--nics {count}"), |job| job.nics = Some(count)),
         })
     }
 
@@ -141,10 +165,7 @@ impl Search<'_> {
         largest_below(asked - fits + 1, |more| attempt(fits + more - 1))
     }
 
-    fn beyond_affinity(
-        self,
-        unusable: &[(Obstacle, pinfold_topo_model::CpuSet)],
-    ) -> Option<Suggestion> {
+    fn beyond_affinity(self, unusable: &[(Obstacle, CpuSet)]) -> Option<Suggestion> {
         unusable
             .iter()
             .find(|(obstacle, _)| *obstacle == Obstacle::Affinity)?;

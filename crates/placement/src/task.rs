@@ -1,11 +1,12 @@
 //! What one task gets.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
-use pinfold_topo_model::{CpuSet, DeviceKind, NodeId, NodeSet, PciAddress};
+use pinfold_topo_model::{CpuSet, NodeId, NodeSet};
 use serde::{Deserialize, Serialize};
 
-use crate::ByteSize;
+use crate::{AssignedDevice, ByteSize};
 
 /// One rank of a plan, and everything that it gets.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -25,9 +26,12 @@ pub struct Task {
     /// Where the memory that the job asked for is counted.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub charges: Vec<Charge>,
-    /// Its devices.
+    /// Its GPUs, then its NICs.
     #[serde(default)]
     pub devices: Vec<AssignedDevice>,
+    /// The CPUs of each of the job's roles, and of `main` for the rest; empty without roles.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub roles: BTreeMap<String, CpuSet>,
 }
 
 impl Task {
@@ -113,17 +117,4 @@ pub struct Charge {
     /// The size of the pages, if they are huge.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub page_size: Option<ByteSize>,
-}
-
-/// A device, or one partition of it, that a task gets.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct AssignedDevice {
-    /// Its address.
-    pub pci: PciAddress,
-    /// Its kind, by PCI class.
-    pub kind: DeviceKind,
-    /// Which of its partitions, where it has several.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub partition: Option<u32>,
 }

@@ -94,6 +94,16 @@ impl<'a> Judge<'a> {
                     .map(|cpus| Fault::PastSmt { cpus, limit }),
             );
         }
+        if let Some(level) = job
+            .require_one
+            .filter(|&level| !job.best_effort && !topology.domains(level).is_empty())
+            && !topology
+                .domains(level)
+                .iter()
+                .any(|domain| used.is_subset(&domain.cpus))
+        {
+            faults.push(Fault::NotInOne { level, cpus: used });
+        }
         if !job.oversubscribe && self.listed.is_empty() && !self.may_widen() {
             self.overlaps(faults);
         }
@@ -175,7 +185,19 @@ impl<'a> Judge<'a> {
                 .is_some_and(|smt| (&core & &self.open).len() > smt as usize)
                 || (cut && (job.cores.is_some() || job.whole_cores))
         };
-        let missing: CpuSet = missing.iter().filter(|&cpu| !excused(cpu)).collect();
+        // A job that is kept in one domain is not widened out of it.
+        let fenced = |cpu: CpuId| {
+            let topology = self.host.topology;
+            let apart = |fence| {
+                topology.index_of(fence, cpu)
+                    != cpus.first().and_then(|own| topology.index_of(fence, own))
+            };
+            job.require_one.into_iter().chain(job.prefer_one).any(apart)
+        };
+        let missing: CpuSet = missing
+            .iter()
+            .filter(|&cpu| !excused(cpu) && !fenced(cpu))
+            .collect();
         (!missing.is_empty()).then_some(Fault::NotWidened {
             rank,
             level,

@@ -4,7 +4,9 @@ use std::fmt;
 
 use pinfold_topo_model::{CpuSet, Level, LocationError, NodeId, NodeSet};
 
-use crate::{ByteSize, JobError, LayoutFault, MemoryPolicy, NodeChoice, Unit};
+use crate::{
+    ByteSize, DeviceClass, DeviceId, JobError, LayoutFault, MemoryPolicy, NodeChoice, Unit,
+};
 
 /// Everything that [`check()`](crate::check()) found; never empty. Prints one fault a line.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -103,6 +105,34 @@ pub enum Fault {
         rank: u32,
         asked: CpuSet,
         planned: CpuSet,
+    },
+    /// The tasks of a host are not in the one domain that the job requires.
+    #[error("the job's CPUs {cpus} are not in one {level}")]
+    NotInOne { level: Level, cpus: CpuSet },
+    /// A task's roles are not the job's, or do not divide its CPUs as asked.
+    #[error("rank {rank}'s role {role:?} {problem}")]
+    WrongRole {
+        rank: u32,
+        role: String,
+        problem: &'static str,
+    },
+    /// A task has more or fewer devices than the job asks for.
+    #[error("rank {rank} has {planned} {class}s instead of {asked}")]
+    DeviceCount {
+        rank: u32,
+        class: DeviceClass,
+        asked: u32,
+        planned: u32,
+    },
+    /// A task has a device that is absent, cannot compute or is not in `gpu_list`.
+    #[error("rank {rank} has the device {device}, which is not there for the job to use")]
+    UnusableDevice { rank: u32, device: DeviceId },
+    /// Two tasks share a device unasked, or one has it twice.
+    #[error("ranks {other} and {rank} both have the device {device}")]
+    SharedDevice {
+        rank: u32,
+        other: u32,
+        device: DeviceId,
     },
     /// A task has another memory policy than the job.
     #[error("rank {rank} has the memory policy {planned} instead of {asked}")]

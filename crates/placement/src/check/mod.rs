@@ -3,10 +3,12 @@
 //! Nothing here calls the planner: a rule that both need is written twice, on purpose.
 
 mod cpus;
+mod devices;
 mod fault;
 mod layout;
 mod memory;
 mod ranks;
+mod roles;
 
 use pinfold_topo_model::Topology;
 
@@ -82,9 +84,26 @@ fn check_hosts(hosts: Hosts, job: &JobSpec, plan: &Plan, faults: &mut Vec<Fault>
 fn check_host(host: Host, faults: &mut Vec<Fault>) {
     cpus::check(host, faults);
     memory::check(host, faults);
+    devices::check(host, faults);
+    roles::check(host, faults);
 }
 
 /// How many tasks a job that names no number means on a host.
 fn implied_tasks(host: Host) -> usize {
-    host.job.cpu_list.len().max(1)
+    let Host { topology, job, .. } = host;
+    let present = || {
+        topology
+            .devices()
+            .unwrap_or_default()
+            .iter()
+            .map(|device| device.partitions.len())
+            .sum()
+    };
+    let implied = match job.gpus {
+        Some(each) if job.cpu_list.is_empty() => {
+            job.gpu_list.as_ref().map_or_else(present, Vec::len) / each as usize
+        }
+        _ => job.cpu_list.len(),
+    };
+    implied.max(1)
 }

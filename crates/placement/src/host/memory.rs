@@ -10,6 +10,7 @@ use crate::note::Notes;
 use crate::{ByteSize, Charge, MemoryPolicy, NodeChoice, Note, Reason, Task};
 
 /// The memory that is left on each node as a job's tasks take theirs.
+#[derive(Clone)]
 pub(super) struct Stock<'a> {
     context: Context<'a>,
     /// Where a task's memory would be, if it needs any and that depends on its CPUs.
@@ -188,6 +189,7 @@ fn within_cgroup_limit(
         topology,
         job,
         held,
+        ..
     }: Context,
     tasks: usize,
 ) -> Result<(), Reason> {

@@ -1,28 +1,33 @@
-//! Places the tasks of one host, in stages: scope, CPUs, widening, memory.
+//! Places the tasks of one host, in stages: scope, CPUs and devices, roles, widening, memory.
 
+mod anchors;
 mod apportion;
+mod confine;
 mod cover;
 mod deal;
+mod devices;
+mod give;
 mod layout;
 mod listed;
 mod memory;
+mod nearby;
 mod nodes;
+mod pairing;
 mod pool;
 mod regions;
+mod roles;
 mod scope;
 mod select;
 mod share;
 mod widen;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use pinfold_topo_model::{CpuSet, NodeId, Topology};
+use pinfold_topo_model::{CpuSet, Level, NodeId, Topology};
 
-use self::memory::Stock;
-use self::pool::Pool;
 use self::scope::Scope;
 use crate::note::Notes;
-use crate::{Binding, ByteSize, JobSpec, Layout, Note, Reason, Task, Unit};
+use crate::{Binding, ByteSize, DeviceId, JobSpec, Layout, Note, Reason, Task};
 
 /// What other jobs hold of a host.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -30,6 +35,7 @@ pub(crate) struct Holdings {
     pub(crate) cpus: CpuSet,
     /// Bytes by node and, for huge pages, page size.
     pub(crate) memory: BTreeMap<(NodeId, Option<ByteSize>), u64>,
+    pub(crate) devices: BTreeSet<DeviceId>,
 }
 
 /// One host's part of a plan.
@@ -38,6 +44,8 @@ pub(crate) struct Placed {
     pub(crate) tasks: Vec<Task>,
     pub(crate) layout: Option<Layout>,
     pub(crate) notes: Vec<Note>,
+    /// On a shared host, the CPUs that the job keeps from others.
+    claim: CpuSet,
 }
 
 /// What every stage works from.
@@ -46,6 +54,10 @@ struct Context<'a> {
     topology: &'a Topology,
     job: &'a JobSpec,
     held: &'a Holdings,
+    /// Whether other jobs will want what this one leaves.
+    shared: bool,
+    /// The job's tasks as they were, if it is being resized.
+    before: &'a [Task],
 }
 
 /// Places `count` tasks of a valid job, or as many as the job implies, beside what is `held`.
@@ -55,87 +67,97 @@ pub(crate) fn place(
     count: Option<u32>,
     held: &Holdings,
 ) -> Result<Placed, Reason> {
+    run(
+        Context {
+            topology,
+            job,
+            held,
+            shared: false,
+            before: &[],
+        },
+        count,
+    )
+}
+
+/// Places a valid job on a host that it shares, and says which CPUs it keeps from others.
+pub(crate) fn admit(
+    topology: &Topology,
+    job: &JobSpec,
+    held: &Holdings,
+    before: &[Task],
+) -> Result<(CpuSet, Placed), Reason> {
+    let mut placed = run(
+        Context {
+            topology,
+            job,
+            held,
+            shared: true,
+            before,
+        },
+        job.tasks,
+    )?;
+    Ok((std::mem::take(&mut placed.claim), placed))
+}
+
+/// The CPUs that a job could use on the empty host.
+pub(crate) fn permitted(topology: &Topology, job: &JobSpec) -> Result<CpuSet, Reason> {
     let context = Context {
         topology,
         job,
-        held,
+        held: &Holdings::default(),
+        shared: false,
+        before: &[],
     };
-    let count = count.unwrap_or(job.cpu_list.len().max(1) as u32);
-    if count > JobSpec::MAX_PER_HOST {
-        return Err(Reason::TooManyTasks { tasks: count });
-    }
+    Ok(Scope::new(context, &mut Notes::default())?.permitted)
+}
+
+fn run(context: Context, count: Option<u32>) -> Result<Placed, Reason> {
     let mut notes = Notes::default();
     let scope = Scope::new(context, &mut notes)?;
+    confine::confine(context, &scope, |scope| {
+        stages(context, scope, count, notes.clone())
+    })
+}
 
-    let mut shares = if job.cpu_list.is_empty() {
-        let mut stock = Stock::new(context);
-        give_cpus(context, &scope.usable, count as usize, &mut stock)
-            .ok_or_else(|| too_few(context, &scope, count))?
-    } else {
-        listed::give(context, &scope, count as usize, &mut notes)?
+fn stages(
+    context: Context,
+    scope: &Scope,
+    count: Option<u32>,
+    mut notes: Notes,
+) -> Result<Placed, Reason> {
+    let Context { topology, job, .. } = context;
+    let claim = |tasks: &[Task]| {
+        &claimed(context, &tasks.iter().flat_map(|task| &task.cpus).collect()) & &scope.permitted
     };
-    widen::widen(context, &scope.usable, &mut shares, &mut notes)?;
+    let unbound = job.bind == Some(Binding::None);
 
-    let task = |(cpus, rank)| Task {
-        rank,
-        local_rank: rank,
-        cpus: Some(cpus),
-        ..Task::default()
-    };
-    let mut tasks: Vec<Task> = shares.into_iter().zip(0..count).map(task).collect();
+    let mut tasks = give::give(context, scope, count, &mut notes)?;
+    roles::carve(context, &mut tasks)?;
+    // A job that roams over everything holds only what it was dealt.
+    let dealt = (context.shared && unbound).then(|| claim(&tasks));
+    widen::widen(context, &scope.usable, &mut tasks, &mut notes)?;
+    let claim = dealt
+        .or_else(|| context.shared.then(|| claim(&tasks)))
+        .unwrap_or_default();
     nodes::set_policies(context, &mut tasks, &mut notes)?;
     memory::charge(context, &mut tasks, &mut notes)?;
     let layout = layout::lay_out(context, &tasks, &mut notes)?;
-    if job.bind == Some(Binding::None) && scope.usable == *topology.inherited_cpus() {
+    if unbound && scope.usable == *topology.inherited_cpus() {
         tasks.iter_mut().for_each(|task| task.cpus = None);
     }
     Ok(Placed {
         tasks,
         layout,
         notes: notes.0,
+        claim,
     })
 }
 
-/// Gives `count` tasks their CPUs out of `usable`, if there are enough.
-fn give_cpus(
-    context: Context,
-    usable: &CpuSet,
-    count: usize,
-    stock: &mut Stock,
-) -> Option<Vec<CpuSet>> {
-    let pool = Pool::new(context, usable);
-    let most = pool.tasks_that_fit();
-    if most == 0 || (most < count && !context.job.oversubscribe) {
-        return None;
-    }
-    if context.job.size().is_none() {
-        return Some(share::share_out(context, pool, count));
-    }
-    let shares = select::select(context, pool, count.min(most), stock);
-    if shares.len() == count {
-        return Some(shares);
-    }
-    let rounds = context.job.oversubscribe && !shares.is_empty();
-    rounds.then(|| shares.iter().cycle().take(count).cloned().collect())
-}
-
-fn too_few(context: Context, scope: &Scope, tasks: u32) -> Reason {
-    let pool = Pool::new(context, &scope.usable);
-    let job = context.job;
-    let (each, unit) = match job.size() {
-        // Idle siblings count: that is what the task keeps from others.
-        Some((each, Unit::Cpu)) if job.whole_cores => {
-            (each.next_multiple_of(pool.widest_core() as u32), Unit::Cpu)
-        }
-        Some(size) => size,
-        None => (1, pool.unit),
-    };
-    let unusable = scope.obstacles(context, context.topology.cpus());
-    Reason::TooFewCpus {
-        tasks,
-        each,
-        unit,
-        available: pool.units(0..pool.cores.len()) as u32,
-        unusable,
+/// `cpus`, with the idle threads of their cores if the job keeps those to itself.
+fn claimed(Context { topology, job, .. }: Context, cpus: &CpuSet) -> CpuSet {
+    if job.cores.is_some() || job.whole_cores || job.smt.is_some() {
+        widen::widened(topology, Level::Core, cpus)
+    } else {
+        cpus.clone()
     }
 }

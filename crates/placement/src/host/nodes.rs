@@ -26,6 +26,7 @@ pub(super) fn usable_nodes(
 }
 
 /// The nearest usable memory of each CPU, worked out when it is first asked for.
+#[derive(Clone)]
 pub(super) struct Nearest<'a> {
     topology: &'a Topology,
     kind: Option<MemoryKind>,

@@ -12,6 +12,8 @@ pub(super) struct Pool<'a> {
     job: &'a JobSpec,
     /// What the job's size counts, or the least that a job without one can give a task.
     pub(super) unit: Unit,
+    /// The units that a task gets at least.
+    pub(super) each: usize,
     threads: Vec<CpuId>,
     /// Each core's run of `threads`. Taking threads shortens it from the front.
     pub(super) cores: Vec<Range<usize>>,
@@ -52,6 +54,7 @@ impl<'a> Pool<'a> {
         Self {
             topology,
             job,
+            each: job.size().map_or(1, |(each, _)| each as usize),
             unit: job.size().map_or(least, |(_, unit)| unit),
             threads,
             cores,
@@ -74,6 +77,10 @@ impl<'a> Pool<'a> {
         }
     }
 
+    pub(super) fn total(&self) -> usize {
+        self.units(0..self.cores.len())
+    }
+
     pub(super) fn widest_core(&self) -> usize {
         self.cores
             .iter()
@@ -84,7 +91,7 @@ impl<'a> Pool<'a> {
 
     /// An upper bound, which is reached unless whole cores leave threads idle.
     pub(super) fn tasks_that_fit(&self) -> usize {
-        self.units(0..self.cores.len()) / self.job.size().map_or(1, |(each, _)| each as usize)
+        self.total() / self.each
     }
 
     /// The threads left in a run of cores from which nothing has been taken.

@@ -7,9 +7,10 @@ use super::pool::cores_of;
 use crate::note::Notes;
 use crate::{Note, Obstacle, Reason};
 
+#[derive(Clone)]
 pub(super) struct Scope {
     /// Allowed, inherited or named by `within`, and not reserved.
-    permitted: CpuSet,
+    pub(super) permitted: CpuSet,
     reserved: CpuSet,
     /// Those of `permitted` that nobody holds, in whole cores if the job needs them.
     free: CpuSet,
@@ -27,27 +28,40 @@ pub(super) fn resolve(
         .map_err(|error| Reason::NoSuchLocation { option, error })
 }
 
+/// The CPUs that `within` or the inherited affinity names, and those that `reserve` does.
+fn named(context: Context) -> Result<(CpuSet, CpuSet), Reason> {
+    let Context { topology, job, .. } = context;
+    let within = job
+        .within
+        .as_ref()
+        .map(|within| resolve(context, "within", within))
+        .transpose()?;
+    let reserved = job
+        .reserve
+        .as_ref()
+        .map(|reserve| resolve(context, "reserve", reserve))
+        .transpose()?;
+    Ok((
+        within.unwrap_or_else(|| topology.inherited_cpus().clone()),
+        reserved.unwrap_or_default(),
+    ))
+}
+
 impl Scope {
     pub(super) fn new(context: Context, notes: &mut Notes) -> Result<Self, Reason> {
         let Context {
             topology,
             job,
             held,
+            ..
         } = context;
-        let mut permitted = topology.inherited_cpus().clone();
-        if let Some(within) = &job.within {
-            let named = resolve(context, "within", within)?;
-            permitted = &named & topology.allowed_cpus();
-            if permitted != named && named != *topology.cpus() {
-                notes.add(Note::OutsideCgroup {
-                    cpus: &named - &permitted,
-                });
-            }
+        let (within, reserved) = named(context)?;
+        let mut permitted = &within & topology.allowed_cpus();
+        if permitted != within && within != *topology.cpus() {
+            notes.add(Note::OutsideCgroup {
+                cpus: &within - &permitted,
+            });
         }
-        let reserved = match &job.reserve {
-            Some(reserve) => resolve(context, "reserve", reserve)?,
-            None => CpuSet::new(),
-        };
         permitted -= &reserved;
 
         let mut free = &permitted - &held.cpus;
@@ -85,6 +99,14 @@ impl Scope {
             free,
             usable,
         })
+    }
+
+    /// The same scope with only the CPUs in `fence` usable.
+    pub(super) fn fenced(&self, fence: &CpuSet) -> Self {
+        Self {
+            usable: &self.usable & fence,
+            ..self.clone()
+        }
     }
 
     /// Why the job cannot use each unusable one of `cpus`.

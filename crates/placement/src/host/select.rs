@@ -12,67 +12,66 @@ use super::{Context, deal};
 use crate::{Distribution, Unit};
 
 /// Gives up to `count` tasks exactly their size each; fewer only if the pool runs out.
-pub(super) fn select<'a>(
-    context: Context<'a>,
-    pool: Pool<'a>,
-    count: usize,
-    stock: &mut Stock,
-) -> Vec<CpuSet> {
-    let each = context.job.size().map_or(1, |(each, _)| each as usize);
+pub(super) fn select(context: Context, pool: Pool, count: usize) -> Vec<CpuSet> {
     if let Distribution::Levels(orders) = &context.job.distribute {
-        return deal::deal_cpus(
-            context.topology,
-            orders,
-            pool,
-            std::iter::repeat_n(each, count),
-        );
+        let sizes = std::iter::repeat_n(pool.each, count);
+        return deal::deal_cpus(context.topology, orders, pool, sizes);
     }
-
-    let rounds_up = context.job.whole_cores && pool.unit == Unit::Cpu;
-    let footprint = if rounds_up {
-        each.next_multiple_of(pool.widest_core())
-    } else {
-        each
-    };
-    let regions = Regions::new(context.topology, &pool);
-    let mut selection = Selection {
-        context,
-        pool,
-        regions,
-        stock,
-        each,
-        footprint,
-        shares: Vec::with_capacity(count),
-    };
+    let mut selection = Selection::new(context, pool, Stock::new(context));
     match context.job.distribute {
         Distribution::Spread => selection.spread(Regions::ROOT, count),
         _ => selection.pack(count),
     }
     // Regions that were counted on may have fallen short, where cores differ or memory ran out.
-    while selection.shares.len() < count && selection.place_one(Regions::ROOT) {}
+    selection.fill(Regions::ROOT, count - selection.shares.len());
 
     let mut shares = selection.shares;
-    if count > 1 {
-        shares.sort_by_cached_key(|share| {
-            share.iter().map(|cpu| context.topology.position(cpu)).min()
-        });
-    }
+    shares.sort_by_cached_key(|share| share.iter().map(|cpu| context.topology.position(cpu)).min());
     shares
 }
 
-struct Selection<'a, 'b, 'c> {
+/// Chooses `pool.each` more units for a share, in the fewest domains beyond those that it is in.
+pub(super) fn extend(context: Context, pool: Pool, share: &CpuSet, stock: &Stock) -> CpuSet {
+    let mut selection = Selection::new(context, pool, stock.clone());
+    for region in &mut selection.regions.0 {
+        let cpu = selection.pool.landmark(region.cores.start);
+        for (opens, tier) in region.opens.iter_mut().zip(TIERS) {
+            *opens &= context
+                .topology
+                .domain_of(tier, cpu)
+                .is_none_or(|domain| domain.cpus.is_disjoint(share));
+        }
+    }
+    selection.fill(Regions::ROOT, 1);
+    selection.shares.pop().unwrap_or_default()
+}
+
+struct Selection<'a> {
     context: Context<'a>,
     pool: Pool<'a>,
     regions: Regions,
-    stock: &'b mut Stock<'c>,
-    /// The units that a task gets.
-    each: usize,
+    stock: Stock<'a>,
     /// The units that a task uses up, with the idle threads of its whole cores.
     footprint: usize,
     shares: Vec<CpuSet>,
 }
 
-impl Selection<'_, '_, '_> {
+impl<'a> Selection<'a> {
+    fn new(context: Context<'a>, pool: Pool<'a>, stock: Stock<'a>) -> Self {
+        let rounds_up = context.job.whole_cores && pool.unit == Unit::Cpu;
+        let footprint = pool
+            .each
+            .next_multiple_of(if rounds_up { pool.widest_core() } else { 1 });
+        Self {
+            context,
+            regions: Regions::new(context.topology, &pool),
+            pool,
+            stock,
+            footprint,
+            shares: Vec::new(),
+        }
+    }
+
     /// Keeps each task inside one domain of as many tiers as it can, going on to the next tier
     /// only if the job then spans no more domains of the earlier ones.
     fn pack(&mut self, count: usize) {
@@ -155,7 +154,8 @@ impl Selection<'_, '_, '_> {
             self.stock
                 .room_beside(self.pool.landmark(self.regions.0[cell].cores.start))
         };
-        let part = |cell: usize| self.node_units(cell).min(self.each) as f64 / self.each as f64;
+        let part =
+            |cell: usize| self.node_units(cell).min(self.pool.each) as f64 / self.pool.each as f64;
         let roomy = self.cover_one(root, |cell| room(cell) >= 1.0);
         let partly = self.cover_one(root, |cell| room(cell) >= part(cell));
         roomy
@@ -173,7 +173,7 @@ impl Selection<'_, '_, '_> {
     }
 
     fn cover_one(&self, root: usize, eligible: impl Fn(usize) -> bool) -> Option<Cover> {
-        cover::cheapest(&self.regions, root, self.each, |region| {
+        cover::cheapest(&self.regions, root, self.pool.each, |region| {
             let units = || {
                 if eligible(region) {
                     self.regions.0[region].free

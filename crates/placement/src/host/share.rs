@@ -20,14 +20,14 @@ pub(super) fn share_out(context: Context, pool: Pool, count: usize) -> Vec<CpuSe
         } else {
             pool
         };
-        let sizes = evenly(0..pool.units(0..pool.cores.len()), count).map(|part| part.len());
+        let sizes = evenly(0..pool.total(), count).map(|part| part.len());
         return deal::deal_cpus(context.topology, orders, pool, sizes);
     }
     deal::reorder(context.topology, orders, in_order(context, &pool, count))
 }
 
 /// The shares in logical order.
-fn in_order(context: Context, pool: &Pool, count: usize) -> Vec<CpuSet> {
+pub(super) fn in_order(context: Context, pool: &Pool, count: usize) -> Vec<CpuSet> {
     let mut sharing = Sharing {
         pool,
         whole_cores: context.job.whole_cores,

@@ -5,15 +5,17 @@ mod hosts;
 mod options;
 mod validate;
 
-use pinfold_topo_model::{Location, NodeSet};
+use std::collections::BTreeMap;
+
+use pinfold_topo_model::{Level, Location, NodeSet, PciAddress};
 use serde::{Deserialize, Serialize};
 
 pub use self::arenas::{ArenaMemory, ArenaScope, ArenaSpec, BankSpec, Budget, HugePageChoice};
 pub use self::hosts::{HostLists, HostOrder, HostSet, Runs};
-pub use self::options::{Binding, Distribution, MemoryRequest, NodeChoice, Order};
+pub use self::options::{Binding, Distribution, GpuVisibility, MemoryRequest, NodeChoice, Order};
 pub use self::validate::JobError;
 use crate::stored::{self, FileError, Version, is_default};
-use crate::{ByteSize, MemoryPolicy, Unit};
+use crate::{ByteSize, DeviceId, MemoryPolicy, Unit};
 
 /// A job: how many tasks, and what each needs.
 ///
@@ -35,7 +37,8 @@ use crate::{ByteSize, MemoryPolicy, Unit};
 #[non_exhaustive]
 pub struct JobSpec {
     version: Version,
-    /// Ranks in all. Without it, on each host one for each entry of `cpu_list`, or else one.
+    /// Ranks in all. Without it, on each host one for each entry of `cpu_list`, or as many as there
+    /// are GPUs for, or else one.
     #[serde(skip_serializing_if = "is_default")]
     pub tasks: Option<u32>,
     /// Each host's tasks, starting over when the list runs out. With `tasks`, the most that each takes.
@@ -89,6 +92,35 @@ pub struct JobSpec {
     /// Other values of `cpu_list` and `node_list` for some hosts.
     #[serde(alias = "host-lists", skip_serializing_if = "is_default")]
     pub host_lists: Vec<HostLists>,
+    /// GPUs per task, which gets the CPUs and memory nearest to them.
+    #[serde(skip_serializing_if = "is_default")]
+    pub gpus: Option<u32>,
+    /// NICs per task: those nearest to its GPUs or, without GPUs, with the CPUs nearest to them.
+    #[serde(skip_serializing_if = "is_default")]
+    pub nics: Option<u32>,
+    /// The GPUs that the job may use, in the order in which their runtime numbers them. Ranks
+    /// follow this order if it is not the runtime's own. See [`see_gpus`](Self::see_gpus).
+    #[serde(alias = "gpu-list", skip_serializing_if = "is_default")]
+    pub gpu_list: Option<Vec<DeviceId>>,
+    /// Which GPUs a task sees; only its own without it.
+    #[serde(alias = "gpu-visibility", skip_serializing_if = "is_default")]
+    pub gpu_visibility: Option<GpuVisibility>,
+    /// The CPUs to which a device is local, where the firmware does not say or is wrong.
+    #[serde(alias = "device-near", skip_serializing_if = "is_default")]
+    pub device_near: BTreeMap<PciAddress, Location>,
+    /// Let tasks share devices when there are too few.
+    #[serde(alias = "share-devices", skip_serializing_if = "is_default")]
+    pub share_devices: bool,
+    /// Named sets to carve from the end of each task's share: so many cores each, or CPUs if the
+    /// job is sized in those. What is left is the role [`MAIN_ROLE`](Self::MAIN_ROLE).
+    #[serde(skip_serializing_if = "is_default")]
+    pub roles: BTreeMap<String, u32>,
+    /// The job's tasks on a host, and their devices, must lie in one domain of this level.
+    #[serde(alias = "require-one", skip_serializing_if = "is_default")]
+    pub require_one: Option<Level>,
+    /// As `require_one`, but the job goes on without it where no domain has room.
+    #[serde(alias = "prefer-one", skip_serializing_if = "is_default")]
+    pub prefer_one: Option<Level>,
     /// Let tasks share CPUs when there are too few.
     #[serde(skip_serializing_if = "is_default")]
     pub oversubscribe: bool,
@@ -104,6 +136,9 @@ pub struct JobSpec {
 }
 
 impl JobSpec {
+    /// The role that has what the job's `roles` leave of a task's share.
+    pub const MAIN_ROLE: &str = "main";
+
     /// A job of `count` tasks that share out the machine.
     pub fn tasks(count: u32) -> Self {
         Self {
@@ -128,6 +163,15 @@ impl JobSpec {
         Self {
             cpus: Some(count),
             cores: None,
+            ..self
+        }
+    }
+
+    /// Gives each task `count` GPUs.
+    #[must_use]
+    pub fn gpus(self, count: u32) -> Self {
+        Self {
+            gpus: Some(count),
             ..self
         }
     }
@@ -184,12 +228,15 @@ impl JobSpec {
 
     /// Whether planning it takes a topology whose devices were read.
     pub fn needs_devices(&self) -> bool {
-        self.within
-            .iter()
-            .chain(&self.reserve)
-            .chain(&self.cpu_list)
-            .chain(self.host_lists.iter().flat_map(|lists| &lists.cpu_list))
-            .any(Location::needs_devices)
+        self.gpus.is_some()
+            || self.nics.is_some()
+            || self
+                .within
+                .iter()
+                .chain(&self.reserve)
+                .chain(&self.cpu_list)
+                .chain(self.host_lists.iter().flat_map(|lists| &lists.cpu_list))
+                .any(Location::needs_devices)
     }
 
     pub(crate) fn policy(&self) -> MemoryPolicy {

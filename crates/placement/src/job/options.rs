@@ -9,7 +9,7 @@ use pinfold_topo_model::{Level, MemoryKind, NodeSet};
 use crate::MemoryPolicy;
 use crate::text::{ParseValueError, keyword, stored_as_text};
 
-stored_as_text!(Distribution, Binding, MemoryRequest);
+stored_as_text!(Distribution, Binding, GpuVisibility, MemoryRequest);
 
 /// The order in which tasks get CPUs, written `pack`, `spread` or `package=cyclic,core=block`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -134,6 +134,38 @@ impl fmt::Display for Binding {
             Self::None => f.write_str("none"),
             Self::To(level) => level.fmt(f),
         }
+    }
+}
+
+/// Which GPUs a task's runtime sees.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum GpuVisibility {
+    /// Only the task's own, which it knows as 0, 1 and so on. Ranks follow the order of the CPUs.
+    #[default]
+    Own,
+    /// All of them, as peer-to-peer transfers and programs that index by local rank need. Local
+    /// rank `r` is placed beside the GPU that the runtime calls `r`.
+    All,
+}
+
+impl FromStr for GpuVisibility {
+    type Err = ParseValueError;
+
+    fn from_str(text: &str) -> Result<Self, ParseValueError> {
+        match keyword(text).as_str() {
+            "own" => Ok(Self::Own),
+            "all" => Ok(Self::All),
+            _ => Err(ParseValueError::new(text, "own or all")),
+        }
+    }
+}
+
+impl fmt::Display for GpuVisibility {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Own => "own",
+            Self::All => "all",
+        })
     }
 }
 

@@ -1,5 +1,7 @@
 //! Finds what makes a job meaningless on any machine.
 
+use std::collections::BTreeSet;
+
 use crate::{ArenaSpec, BankSpec, ByteSize, Distribution, JobSpec, NodeChoice};
 
 /// Why a job means nothing, whatever the machine. Options go by their flags' names.
@@ -22,6 +24,9 @@ pub enum JobError {
     /// An option means nothing without another.
     #[error("--{0} needs {1}")]
     Needs(&'static str, &'static str),
+    /// A role's name could not be that of an environment variable, or is taken.
+    #[error("the role {0:?} needs another name: lower-case letters, digits and _, and not main")]
+    RoleName(String),
     /// An amount of memory so small that its unit must have been forgotten.
     #[error("--{option} {} is less than 1 MiB: give it a unit, as in 512M or 4G", size.0)]
     TooLittle {
@@ -49,8 +54,14 @@ impl JobSpec {
             ("cores", self.cores, Self::MAX_PER_HOST),
             ("cpus", self.cpus, Self::MAX_PER_HOST),
             ("smt", self.smt, Self::MAX_PER_HOST),
+            ("gpus", self.gpus, Self::MAX_PER_HOST),
+            ("nics", self.nics, Self::MAX_PER_HOST),
         ];
-        for (option, value, limit) in counts {
+        let roles = self
+            .roles
+            .values()
+            .map(|&count| ("role", Some(count), Self::MAX_PER_HOST));
+        for (option, value, limit) in counts.into_iter().chain(roles) {
             if let Some(value) = value.filter(|value| !(1..=limit).contains(value)) {
                 return Err(JobError::OutOfRange {
                     option,
@@ -67,6 +78,9 @@ impl JobSpec {
 
         self.arenas.iter().try_for_each(ArenaSpec::validate)?;
         self.banks.iter().try_for_each(BankSpec::validate)?;
+        if let Some(name) = self.roles.keys().find(|name| !is_role_name(name)) {
+            return Err(JobError::RoleName(name.clone()));
+        }
 
         let listed = !self.cpu_list.is_empty();
         let names_nodes = self
@@ -96,6 +110,13 @@ impl JobSpec {
         let nodeless = !self.policy().takes_nodes();
         let policy = "one of the policies bind, prefer, interleave and weighted";
         let needs = [
+            (
+                "gpu-list",
+                "each GPU once",
+                self.gpu_list
+                    .as_ref()
+                    .is_some_and(|list| BTreeSet::from_iter(list).len() < list.len()),
+            ),
             ("mem-policy with nodes", policy, nodeless && names_nodes),
             ("node-list", policy, nodeless && !self.node_list.is_empty()),
             (
@@ -125,4 +146,11 @@ impl JobSpec {
             None => Ok(()),
         }
     }
+}
+
+fn is_role_name(name: &str) -> bool {
+    let plain = name
+        .bytes()
+        .all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_'));
+    plain && !name.is_empty() && name != JobSpec::MAIN_ROLE
 }

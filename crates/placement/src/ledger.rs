@@ -1,0 +1,333 @@
+//! Who holds what of one machine.
+
+use std::collections::BTreeMap;
+
+use pinfold_topo_model::{CpuSet, Level, NodeSet, Topology};
+use serde::{Deserialize, Serialize};
+
+use crate::host::{self, Holdings};
+use crate::stored::{self, FileError, Version};
+use crate::{Charge, DeviceId, JobSpec, Layout, Plan, Reason, Refusal, Span, Task};
+
+/// The jobs that share one machine, each with CPUs, memory and devices that no other has.
+///
+/// Admission is [`plan()`](crate::plan()) over what is free, so every rule of a [`JobSpec`] applies.
+/// A ledger holds no topology: give each call the machine as it is now. Store it with serde.
+///
+/// ```
+/// use pinfold_placement::{JobSpec, Ledger};
+/// use pinfold_topo_model::Topology;
+///
+/// let machine = Topology::from_synthetic("pack:2 numa:1 core:8 pu:1")?;
+/// let mut ledger = Ledger::default();
+/// let job = JobSpec::tasks(1).cores(4);
+///
+/// assert_eq!(ledger.admit(&machine, "a", &job)?.cpus.to_string(), "0-3");
+/// assert_eq!(ledger.admit(&machine, "b", &job)?.cpus.to_string(), "4-7");
+/// ledger.release("a");
+/// assert_eq!(ledger.resize(&machine, "b", &job.cores(6))?.cpus.to_string(), "0-1,4-7");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "Snapshot")]
+pub struct Ledger {
+    version: Version,
+    grants: BTreeMap<String, Grant>,
+    /// The sum of the grants.
+    #[serde(skip)]
+    held: Holdings,
+}
+
+/// What one job holds.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Grant {
+    /// The CPUs that no other job gets: those of its tasks, and the idle threads of whole cores.
+    pub cpus: CpuSet,
+    /// Its tasks, with their memory and devices.
+    pub plan: Plan,
+}
+
+/// What a job would be granted now, and how good that is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Fit {
+    /// The grant.
+    pub grant: Grant,
+    /// How far its CPUs are scattered.
+    pub span: Span,
+    /// The least span that as many CPUs could have at each level, were the machine empty.
+    pub least: Span,
+    /// Whether another job has threads of one of its cores.
+    pub shares_core: bool,
+}
+
+/// A grant that names things which the machine no longer has, and a new one.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Repair {
+    /// The job's name.
+    pub name: String,
+    /// Its CPUs that are offline or no longer allowed.
+    pub lost_cpus: CpuSet,
+    /// Its nodes that are gone or no longer allowed.
+    pub lost_nodes: NodeSet,
+    /// Its devices that are gone.
+    pub lost_devices: Vec<DeviceId>,
+    /// What [`Ledger::resize`] grants for the same job, once the repairs before this one are made.
+    pub offer: Result<Grant, Refusal>,
+}
+
+/// Why a ledger did not change.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum LedgerError {
+    /// The job does not fit beside the others.
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    /// The name is taken.
+    #[error("the ledger already has a job named {0:?}")]
+    NameTaken(String),
+    /// No job has the name.
+    #[error("the ledger has no job named {0:?}")]
+    NoSuchJob(String),
+}
+
+impl Ledger {
+    /// Reads a snapshot that serde wrote.
+    ///
+    /// # Errors
+    /// On bad syntax, a newer format version, or grants that overlap.
+    pub fn from_json(text: &str) -> Result<Self, FileError> {
+        stored::from_json(text)
+    }
+
+    /// Each job's grant, by name.
+    pub fn grants(&self) -> &BTreeMap<String, Grant> {
+        &self.grants
+    }
+
+    /// The CPUs that jobs hold.
+    pub fn held_cpus(&self) -> &CpuSet {
+        &self.held.cpus
+    }
+
+    /// Grants a job its share of what is free. One without a size takes all the CPUs that it may
+    /// use or, if it has devices, their part of the CPUs around them.
+    ///
+    /// # Errors
+    /// If the name is taken or the job does not fit.
+    pub fn admit(
+        &mut self,
+        topology: &Topology,
+        name: &str,
+        job: &JobSpec,
+    ) -> Result<&Grant, LedgerError> {
+        if self.grants.contains_key(name) {
+            return Err(LedgerError::NameTaken(name.to_owned()));
+        }
+        let grant = self.offer(topology, job, &[])?;
+        Ok(self.insert(name, grant))
+    }
+
+    /// Takes back what a job holds, if there is such a job.
+    pub fn release(&mut self, name: &str) -> Option<Grant> {
+        let grant = self.grants.remove(name)?;
+        self.held.remove(&grant);
+        Some(grant)
+    }
+
+    /// Plans a job anew. Each task of a job with a size keeps its devices and as many of its CPUs
+    /// as it can, and grows beside them.
+    ///
+    /// # Errors
+    /// If there is no such job, or the new one does not fit. The old grant then stands.
+    pub fn resize(
+        &mut self,
+        topology: &Topology,
+        name: &str,
+        job: &JobSpec,
+    ) -> Result<&Grant, LedgerError> {
+        let old = self
+            .release(name)
+            .ok_or_else(|| LedgerError::NoSuchJob(name.to_owned()))?;
+        match self.offer(topology, job, &old.plan.tasks) {
+            Ok(new) => Ok(self.insert(name, new)),
+            Err(refusal) => {
+                self.insert(name, old);
+                Err(refusal.into())
+            }
+        }
+    }
+
+    /// What [`admit`](Self::admit) would grant, without changing anything.
+    ///
+    /// # Errors
+    /// If the job does not fit.
+    pub fn fit(&self, topology: &Topology, job: &JobSpec) -> Result<Fit, Refusal> {
+        let grant = self.offer(topology, job, &[])?;
+        let cpus = &grant.cpus;
+        let mut cores = cpus
+            .iter()
+            .filter_map(|cpu| topology.domain_of(Level::Core, cpu));
+        Ok(Fit {
+            span: Span::of(topology, cpus),
+            least: Span::least(
+                topology,
+                &host::permitted(topology, job).unwrap_or_default(),
+                cpus.len(),
+            ),
+            shares_core: cores.any(|core| !core.cpus.is_disjoint(&self.held.cpus)),
+            grant,
+        })
+    }
+
+    /// The grants that a change of the machine has broken, each with an offer that keeps what is
+    /// left of it. To accept them, [`resize`](Self::resize) each job to its own `plan.job`, in order.
+    pub fn repairs(&self, topology: &Topology) -> Vec<Repair> {
+        let mut repaired = self.clone();
+        let mut repairs = Vec::new();
+        for (name, grant) in &self.grants {
+            let tasks = &grant.plan.tasks;
+            let lost_cpus = &grant.cpus - topology.allowed_cpus();
+            let mut nodes: NodeSet = tasks.iter().map(|task| &task.memory.nodes).collect();
+            nodes.extend(grant.charges().map(|charge| charge.node));
+            let lost_nodes: NodeSet = nodes
+                .iter()
+                .filter(|&id| {
+                    !(topology.allowed_nodes().contains(id)
+                        && topology.node(id).is_some_and(|node| node.has_memory()))
+                })
+                .collect();
+            let gone = |id: &DeviceId| {
+                topology
+                    .devices()
+                    .is_some_and(|devices| devices.iter().all(|device| device.pci != id.pci))
+            };
+            let lost_devices: Vec<DeviceId> = grant.devices().filter(gone).collect();
+            if lost_cpus.is_empty() && lost_nodes.is_empty() && lost_devices.is_empty() {
+                continue;
+            }
+            repaired.release(name);
+            let offer = repaired.offer(topology, &grant.plan.job, tasks);
+            repaired.insert(name, offer.as_ref().unwrap_or(grant).clone());
+            repairs.push(Repair {
+                name: name.clone(),
+                lost_cpus,
+                lost_nodes,
+                lost_devices,
+                offer,
+            });
+        }
+        repairs
+    }
+
+    fn offer(&self, topology: &Topology, job: &JobSpec, before: &[Task]) -> Result<Grant, Refusal> {
+        let attempt = |job: &JobSpec| -> Result<_, Reason> {
+            job.validate()?;
+            host::admit(topology, job, &self.held, before)
+        };
+        match attempt(job) {
+            Ok((cpus, placed)) => {
+                // How many tasks a job implies depends on what was free.
+                let mut job = job.clone();
+                job.tasks = Some(placed.tasks.len() as u32);
+                let mut plan = Plan::new(job, placed.tasks, placed.notes);
+                plan.layouts.extend(placed.layout);
+                plan.layouts
+                    .iter_mut()
+                    .for_each(|layout| layout.add_host(0));
+                Ok(Grant { cpus, plan })
+            }
+            Err(reason) => Err(Refusal::new(reason, job, |job| attempt(job).is_ok())),
+        }
+    }
+
+    fn insert(&mut self, name: &str, grant: Grant) -> &Grant {
+        self.held.add(&grant);
+        self.grants.entry(name.to_owned()).or_insert(grant)
+    }
+}
+
+impl Grant {
+    /// The devices of its tasks.
+    pub fn devices(&self) -> impl Iterator<Item = DeviceId> {
+        self.plan
+            .tasks
+            .iter()
+            .flat_map(|task| &task.devices)
+            .map(|device| device.id())
+    }
+
+    /// The memory that is counted for it: its tasks' own, and its arenas and banks.
+    pub fn charges(&self) -> impl Iterator<Item = Charge> {
+        let own = self
+            .plan
+            .tasks
+            .iter()
+            .flat_map(|task| &task.charges)
+            .copied();
+        own.chain(self.plan.layouts.iter().flat_map(Layout::charges))
+    }
+}
+
+impl Holdings {
+    fn add(&mut self, grant: &Grant) {
+        self.cpus |= &grant.cpus;
+        self.devices.extend(grant.devices());
+        for charge in grant.charges().filter(|charge| charge.bytes > 0) {
+            let held = self
+                .memory
+                .entry((charge.node, charge.page_size))
+                .or_default();
+            *held = held.saturating_add(charge.bytes);
+        }
+    }
+
+    fn remove(&mut self, grant: &Grant) {
+        self.cpus -= &grant.cpus;
+        grant
+            .devices()
+            .for_each(|device| _ = self.devices.remove(&device));
+        for charge in grant.charges() {
+            let key = (charge.node, charge.page_size);
+            let left = self
+                .memory
+                .remove(&key)
+                .unwrap_or(0)
+                .saturating_sub(charge.bytes);
+            if left > 0 {
+                self.memory.insert(key, left);
+            }
+        }
+    }
+}
+
+#[derive(Deserialize)]
+struct Snapshot {
+    version: Version,
+    grants: BTreeMap<String, Grant>,
+}
+
+impl TryFrom<Snapshot> for Ledger {
+    type Error = String;
+
+    fn try_from(Snapshot { version, grants }: Snapshot) -> Result<Self, String> {
+        let mut held = Holdings::default();
+        for (name, grant) in &grants {
+            if !grant.cpus.is_disjoint(&held.cpus)
+                || grant.devices().any(|device| held.devices.contains(&device))
+            {
+                return Err(format!(
+                    "the job {name:?} holds CPUs or devices that another job holds too"
+                ));
+            }
+            held.add(grant);
+        }
+        Ok(Self {
+            version,
+            grants,
+            held,
+        })
+    }
+}
