@@ -1,10 +1,15 @@
 //! The flags that describe a job.
 
+use std::fmt::Display;
 use std::fs;
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::str::FromStr;
 
-use pinfold::{Binding, ByteSize, Distribution, JobSpec, Location, MemoryRequest, NodeSet, Plan, Reason, Refusal};
+use pinfold::{
+    Binding, ByteSize, Distribution, GpuVisibility, JobSpec, Level, Location, MemoryRequest,
+    NodeSet, PciAddress, Plan, Reason, Refusal, Topology,
+};
 
 use crate::error::{Error, Result, note};
 
@@ -60,6 +65,31 @@ pub(crate) struct JobArgs {
     /// The policy's nodes by local rank, such as 0/1/2-3
     #[arg(long, value_name = "NODES/...", value_delimiter = '/')]
     node_list: Vec<NodeSet>,
+    /// GPUs per task, which gets the CPUs and memory nearest to them [without -n: a task per GPU]
+    #[arg(long, value_name = "N")]
+    gpus: Option<u32>,
+    /// NICs per task, the nearest to its GPUs
+    #[arg(long, value_name = "N")]
+    nics: Option<u32>,
+    /// own: a task sees only its GPUs; all: it sees every one, and rank r sits beside GPU r
+    /// [default: own, or all under torchrun]
+    #[arg(long, value_name = "own|all")]
+    gpu_visibility: Option<GpuVisibility>,
+    /// Say which CPUs a device is local to, where the firmware does not
+    #[arg(long, value_name = "PCI=SET", value_parser = assignment::<PciAddress, Location>)]
+    device_near: Vec<(PciAddress, Location)>,
+    /// Let tasks share devices when there are too few
+    #[arg(long)]
+    share_devices: bool,
+    /// Carve N cores, or CPUs with --cpus, out of each task's share and name them
+    #[arg(long, value_name = "NAME=N", value_parser = assignment::<String, u32>)]
+    role: Vec<(String, u32)>,
+    /// Keep the job in one domain of this level, such as numa or l3, or refuse it
+    #[arg(long, value_name = "LEVEL")]
+    require_one: Option<Level>,
+    /// Keep the job in one domain of this level if one has room
+    #[arg(long, value_name = "LEVEL")]
+    prefer_one: Option<Level>,
     /// Let tasks share CPUs when there are too few
     #[arg(long)]
     oversubscribe: bool,
@@ -72,7 +102,8 @@ impl JobArgs {
     /// The job file, if there is one, under the flags.
     pub(crate) fn job(self) -> Result<JobSpec> {
         let mut job = match &self.job {
-            Some(path) => JobSpec::parse(&read_text(path, MAX_JOB_FILE)?).map_err(|error| Error::file(path, error))?,
+            Some(path) => JobSpec::parse(&read_text(path, MAX_JOB_FILE)?)
+                .map_err(|error| Error::file(path, error))?,
             None => JobSpec::default(),
         };
         // A flag that sizes the tasks replaces whichever way the file did.
@@ -93,11 +124,38 @@ impl JobArgs {
         if !self.node_list.is_empty() {
             job.node_list = self.node_list;
         }
+        job.gpus = self.gpus.or(job.gpus);
+        job.nics = self.nics.or(job.nics);
+        job.gpu_visibility = self.gpu_visibility.or(job.gpu_visibility);
+        job.device_near.extend(self.device_near);
+        job.share_devices |= self.share_devices;
+        job.roles.extend(self.role);
+        job.require_one = self.require_one.or(job.require_one);
+        job.prefer_one = self.prefer_one.or(job.prefer_one);
         job.oversubscribe |= self.oversubscribe;
         job.best_effort |= self.best_effort;
         job.validate().map_err(Error::input)?;
         Ok(job)
     }
+}
+
+fn assignment<K, V>(text: &str) -> Result<(K, V), String>
+where
+    K: FromStr<Err: Display>,
+    V: FromStr<Err: Display>,
+{
+    let (key, value) = text.split_once('=').ok_or("it needs an equals sign")?;
+    let key = key.trim().parse().map_err(|error| format!("{error}"))?;
+    Ok((
+        key,
+        value.trim().parse().map_err(|error| format!("{error}"))?,
+    ))
+}
+
+/// Limits a job to the GPUs that this process's environment leaves visible.
+pub(crate) fn see_gpus(job: &mut JobSpec, topology: &Topology) -> Result<()> {
+    job.see_gpus(topology, |name| std::env::var(name).ok())
+        .map_err(Error::input)
 }
 
 const MAX_JOB_FILE: ByteSize = ByteSize::mib(16);
@@ -109,7 +167,10 @@ pub(crate) fn read_text(path: &Path, limit: ByteSize) -> Result<String> {
         .and_then(|file| file.take(limit.0 + 1).read_to_string(&mut text))
         .map_err(|error| Error::file(path, error))?;
     if text.len() as u64 > limit.0 {
-        return Err(Error::file(path, format!("the file is past the limit of {limit}")));
+        return Err(Error::file(
+            path,
+            format!("the file is past the limit of {limit}"),
+        ));
     }
     Ok(text)
 }

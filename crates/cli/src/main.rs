@@ -1,9 +1,12 @@
 //! The `pinfold` command. Each subcommand is a module with an `Args` that has a `run` method.
 
 mod capture;
+mod check;
 mod cpus;
 mod error;
+mod job;
 mod output;
+mod plan;
 mod source;
 mod topo;
 
@@ -33,6 +36,10 @@ enum Command {
     Capture(capture::Args),
     /// Print the CPUs that a location names
     Cpus(cpus::Args),
+    /// Show where a job's tasks would go
+    Plan(Box<plan::Args>),
+    /// Judge a saved plan against a machine
+    Check(check::Args),
 }
 
 impl Command {
@@ -41,6 +48,8 @@ impl Command {
             Self::Topo(args) => args.run(out),
             Self::Capture(args) => args.run(out),
             Self::Cpus(args) => args.run(out),
+            Self::Plan(args) => args.run(out),
+            Self::Check(args) => args.run(out),
         }
     }
 }

@@ -3,7 +3,9 @@
 use serde::{Deserialize, Serialize};
 
 use crate::stored::{self, FileError, Version, is_default};
-use crate::{Binding, HostOrder, Hosts, JobSpec, Layout, Note, Outline, Refusal, Task};
+use crate::{
+    Binding, DeviceClass, HostOrder, Hosts, JobSpec, Layout, Note, Outline, Refusal, Task,
+};
 
 /// What every task of a job gets. Store it with serde; read it with [`from_json`](Self::from_json).
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -48,7 +50,7 @@ impl Plan {
     }
 
     /// Reads a saved plan. One that another program wrote may lack `job`; it is then taken for a
-    /// job with as many tasks on the same hosts, and with the memory policy and binding of the first.
+    /// job with as many tasks on the same hosts, each bound and equipped as the first.
     ///
     /// # Errors
     /// On bad syntax, a bad value or a newer format version.
@@ -100,6 +102,15 @@ fn apparent_job(tasks: &[Task]) -> JobSpec {
     }
     if let Some(first) = tasks.first() {
         job.mem_policy = Some(first.memory.policy.into());
+        let count = |class| {
+            first
+                .devices
+                .iter()
+                .filter(|device| device.class() == class)
+                .count() as u32
+        };
+        [job.gpus, job.nics] = [DeviceClass::Gpu, DeviceClass::Nic]
+            .map(|class| Some(count(class)).filter(|&count| count > 0));
         job.bind = first.cpus.is_none().then_some(Binding::None);
     }
     job

@@ -32,7 +32,7 @@ pub(super) fn remoteness(topology: &Topology, from: &CpuSet, to: &CpuSet) -> (u3
 }
 
 /// Ever wider sets around `near`, up to the whole machine.
-fn rings(topology: &Topology, near: &CpuSet) -> impl Iterator<Item = CpuSet> {
+fn rings(topology: &Topology, near: &CpuSet) -> impl Iterator<Item = CpuSet> + use<> {
     let mut nodes: Vec<_> = topology
         .domains(Level::Numa)
         .iter()

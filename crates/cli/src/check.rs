@@ -1,0 +1,47 @@
+//! `pinfold check`: judges a saved plan.
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use pinfold::{ByteSize, Devices, Plan};
+
+use crate::error::{Error, Result};
+use crate::job::read_text;
+use crate::output::Output;
+use crate::source::SourceArgs;
+
+const EXAMPLES: &str = "\
+Examples:
+  pinfold check plan.json
+  pinfold check -t node7.xml plan.json";
+
+const MAX_PLAN_FILE: ByteSize = ByteSize::gib(2);
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub(crate) struct Args {
+    #[command(flatten)]
+    source: SourceArgs,
+    /// What plan --format json printed
+    #[arg(value_name = "PLAN.json")]
+    plan: PathBuf,
+}
+
+impl Args {
+    pub(crate) fn run(self, out: &mut Output) -> Result<ExitCode> {
+        let plan = Plan::from_json(&read_text(&self.plan, MAX_PLAN_FILE)?)
+            .map_err(|error| Error::file(&self.plan, error))?;
+        let topology = self
+            .source
+            .load(Devices::read_if(plan.job.needs_devices()))?;
+        match pinfold::check(&topology, &plan.job, &plan) {
+            Ok(()) => writeln!(out, "the plan is valid")?,
+            Err(faults) => {
+                writeln!(out, "{faults}")?;
+                return Ok(ExitCode::FAILURE);
+            }
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
