@@ -1,5 +1,6 @@
 //! The `pinfold` command. Each subcommand is a module with an `Args` that has a `run` method.
 
+mod backend;
 mod capture;
 mod check;
 mod cpus;
@@ -7,8 +8,10 @@ mod error;
 mod job;
 mod output;
 mod plan;
+mod run;
 mod source;
 mod topo;
+mod watchdog;
 
 use std::process::ExitCode;
 
@@ -40,6 +43,11 @@ enum Command {
     Plan(Box<plan::Args>),
     /// Judge a saved plan against a machine
     Check(check::Args),
+    /// Start every task of a job on this machine, in its place, and wait
+    Run(Box<run::Args>),
+    /// Clean up after a killed `run --cgroup`, which starts this itself
+    #[command(hide = true)]
+    Watchdog(watchdog::Args),
 }
 
 impl Command {
@@ -50,6 +58,8 @@ impl Command {
             Self::Cpus(args) => args.run(out),
             Self::Plan(args) => args.run(out),
             Self::Check(args) => args.run(out),
+            Self::Run(args) => args.run(out),
+            Self::Watchdog(args) => args.run(),
         }
     }
 }

@@ -3,9 +3,12 @@
 #![forbid(unsafe_code)]
 
 mod backend;
+mod environment;
 mod source;
+mod supervisor;
 
 pub use backend::{backend, bind_to_node, native_backend, place_thread};
+pub use environment::environment;
 pub use pinfold_backend::*;
 #[cfg(target_os = "linux")]
 pub use pinfold_os_linux::Linux;
@@ -13,3 +16,4 @@ pub use pinfold_os_sim::*;
 pub use pinfold_placement::*;
 pub use pinfold_topo_model::*;
 pub use source::{LoadError, capture, load};
+pub use supervisor::{Failure, Supervisor};

@@ -1,0 +1,96 @@
+//! The flags that choose the kernel to place on, real or simulated.
+
+use std::env;
+use std::ffi::OsString;
+use std::io::{self, Write};
+
+use clap::ValueEnum;
+use pinfold::kernel::{Call, Errno};
+use pinfold::{BackendError, Devices, Report, Sim};
+
+use crate::error::{Error, Result, note};
+use crate::output::Output;
+use crate::source;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Simulation")]
+pub(crate) struct BackendArgs {
+    /// The kernel to place on [default: $PINFOLD_BACKEND, or this machine's]
+    #[arg(long, value_name = "NAME", ignore_case = true)]
+    backend: Option<Kind>,
+    #[arg(short = 't', long, value_name = "SOURCE", help = source::HELP)]
+    topology: Option<OsString>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Kind {
+    /// This machine's
+    #[value(alias = "auto")]
+    Linux,
+    /// Start nothing, and print the calls that would be made on the machine of -t
+    Sim,
+}
+
+impl BackendArgs {
+    /// The simulator, if it is chosen. Otherwise the backend is [`pinfold::native_backend`].
+    pub(crate) fn simulator(&self) -> Result<Option<Sim>> {
+        let simulated = match self.backend {
+            Some(kind) => matches!(kind, Kind::Sim),
+            None => pinfold::backend()?.is_simulated(),
+        };
+        if !simulated && self.topology.is_some() {
+            return Err(Error::input(
+                "tasks can only be placed on this machine; add --backend sim to try the one of -t",
+            ));
+        }
+        let named = || env::var_os("PINFOLD_TOPOLOGY").filter(|source| !source.is_empty());
+        let machine = || source::load(self.topology.clone().or_else(named).as_ref(), Devices::Read);
+        Ok(simulated.then(machine).transpose()?.map(Sim::new))
+    }
+}
+
+/// Prints the calls that would have changed something, under a line that says they were not made.
+pub(crate) fn print_calls(sim: &Sim, out: &mut Output) -> io::Result<()> {
+    writeln!(
+        out,
+        "# simulated: nothing was started, and none of these calls was made"
+    )?;
+    let mut changes = sim
+        .take_calls()
+        .into_iter()
+        .filter(|logged| logged.call.changes_state());
+    changes.try_for_each(|logged| writeln!(out, "{logged}"))
+}
+
+/// Tells the user what a task did not get, or may not have.
+pub(crate) fn show_doubts(rank: u32, report: &Report) {
+    for (part, outcome) in report.doubts() {
+        note(format_args!("rank {rank}: {part} {outcome}"));
+    }
+}
+
+impl From<BackendError> for Error {
+    fn from(error: BackendError) -> Self {
+        match error {
+            BackendError::Environment { .. } => Self::input(error),
+            _ => Self::refused(error),
+        }
+    }
+}
+
+/// As `From`, for the start of `program`, whose failure to exec has statuses of its own.
+pub(crate) fn start_error(error: BackendError, program: &OsString) -> Error {
+    match error {
+        BackendError::Os(os) if os.call == Call::Exec => {
+            let kind = match os.errno {
+                Errno::ENOENT => io::ErrorKind::NotFound,
+                _ => io::ErrorKind::Other,
+            };
+            Error::Program {
+                program: program.into(),
+                source: io::Error::new(kind, os.errno.to_string()),
+            }
+        }
+        error => error.into(),
+    }
+}

@@ -1,0 +1,112 @@
+//! `--cgroup`: a cpuset for each task, which it cannot leave and which nothing outlives.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use clap::ValueEnum;
+use pinfold::cgroup::{Cgroup, Hierarchy, Leftovers, Limits, Partition, Step};
+use pinfold::{Backend, BackendError, ByteSize, Plan, Task, Topology};
+
+use crate::error::Result;
+use crate::watchdog::Watchdog;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Cgroups")]
+pub(super) struct CgroupArgs {
+    /// Confine each task to a cpuset, and kill whatever is left in it when the job ends
+    #[arg(long)]
+    cgroup: bool,
+    /// Work under this delegated cgroup [default: our own, or a new scope of systemd's]
+    #[arg(long, value_name = "DIR", requires = "cgroup")]
+    cgroup_root: Option<PathBuf>,
+    /// The most memory that the whole job may use
+    #[arg(long, value_name = "SIZE", requires = "cgroup")]
+    memory_limit: Option<ByteSize>,
+    /// Take the job's CPUs away from all other processes
+    #[arg(long, value_name = "KIND", requires = "cgroup", ignore_case = true)]
+    partition: Option<PartitionKind>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum PartitionKind {
+    /// Nothing else runs there
+    Exclusive,
+    /// Nor does the kernel balance threads among them
+    Isolated,
+}
+
+/// The cgroups of a running job. Dropping them kills what is left, too.
+pub(super) struct Confinement {
+    /// By rank.
+    groups: Vec<Cgroup>,
+    step: Step,
+    /// Last, so that it is dismissed only after the step has ended.
+    _watchdog: Option<Watchdog>,
+}
+
+impl CgroupArgs {
+    /// Makes the job's cgroups, if they were asked for.
+    pub(super) fn confine(
+        &self,
+        backend: &Arc<dyn Backend>,
+        topology: &Topology,
+        plan: &Plan,
+    ) -> Result<Option<Confinement>> {
+        if !self.cgroup {
+            return Ok(None);
+        }
+        let hierarchy = match &self.cgroup_root {
+            Some(root) => Hierarchy::under(backend.clone(), root)?,
+            None => Hierarchy::find(backend.clone())?,
+        };
+        let mut watchdog = (!backend.is_simulated())
+            .then(|| Watchdog::start(hierarchy.base()))
+            .transpose()?;
+
+        let shares = Limits::covering(topology, &plan.tasks);
+        let mut whole = shares.clone();
+        whole.memory_bytes = self.memory_limit.map(|limit| limit.0);
+        whole.partition = match self.partition {
+            None => Partition::Shared,
+            Some(PartitionKind::Exclusive) => Partition::Exclusive,
+            Some(PartitionKind::Isolated) => Partition::Isolated,
+        };
+        let (user, name) = names(&**backend);
+        let job = hierarchy.start_job(&user, &name, &whole)?;
+        if let Some(watchdog) = &mut watchdog {
+            watchdog.guard(job.path())?;
+        }
+        let step = job.start_step("0", &shares)?;
+        let group = |task: &Task| {
+            step.add_task(&task.rank.to_string(), &Limits::covering(topology, [task]))
+        };
+        let groups = plan.tasks.iter().map(group).collect::<Result<_, _>>()?;
+        Ok(Some(Confinement {
+            groups,
+            step,
+            _watchdog: watchdog,
+        }))
+    }
+}
+
+/// The names of the user and the job. A process id alone may recur in another pid namespace.
+fn names(backend: &dyn Backend) -> (String, String) {
+    if backend.is_simulated() {
+        return ("UID".into(), "ID".into());
+    }
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    let job = format!("{}-{:x}", backend.current_process(), now.subsec_nanos());
+    (nix::unistd::geteuid().to_string(), job)
+}
+
+impl Confinement {
+    pub(super) fn group_of(&self, task: &Task) -> &Cgroup {
+        &self.groups[task.rank as usize]
+    }
+
+    /// Kills what is left, and removes the cgroups.
+    pub(super) fn end(self) -> Result<(), BackendError> {
+        self.step.end(Leftovers::Kill)
+    }
+}

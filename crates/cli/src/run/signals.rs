@@ -1,0 +1,105 @@
+//! The signals that reach the launcher.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Instant;
+
+use nix::poll::{PollFd, PollFlags};
+use nix::unistd::{getpgid, getpgrp};
+use pinfold::{Pid, Signal};
+use signal_hook::consts::{SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
+use signal_hook::iterator::backend::SignalDelivery;
+use signal_hook::iterator::exfiltrator::WithRawSiginfo;
+
+use super::wait::poll_until;
+
+const PASSED_ON: [i32; 7] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM];
+
+/// Linux's `si_code` for a signal that no process sent.
+const SI_KERNEL: i32 = 0x80;
+
+/// A signal to pass on.
+#[derive(Clone, Copy)]
+pub(super) struct Received {
+    pub(super) signal: Signal,
+    /// A key of the terminal raised it, in every process of our group.
+    pub(super) typed: bool,
+}
+
+impl Received {
+    /// Whether `task` got it when we did. One such as `timeout` has left our group.
+    pub(super) fn reached(self, task: Pid) -> bool {
+        self.typed && getpgid(Some(nix::unistd::Pid::from_raw(task.0 as i32))) == Ok(getpgrp())
+    }
+
+    /// A shell breaks off a loop only if Ctrl-C killed its command, whatever the status says.
+    pub(super) fn die_if_interrupted(self) {
+        if self.typed && self.signal == Signal::INTERRUPT {
+            let _ = signal_hook::low_level::emulate_default_handler(SIGINT);
+        }
+    }
+
+    /// Whether it is a request to stop, rather than a message to the tasks.
+    pub(super) fn stops(self) -> bool {
+        matches!(self.signal.0, SIGHUP | SIGINT | SIGQUIT | SIGTERM)
+    }
+}
+
+/// Catches signals for as long as it lives. They are not blocked, since tasks would inherit that.
+pub(super) struct Signals {
+    delivery: SignalDelivery<UnixStream, WithRawSiginfo>,
+    released: Arc<AtomicBool>,
+}
+
+impl Signals {
+    pub(super) fn catch() -> io::Result<Self> {
+        // What is ignored, as under `nohup`, stays so: a handler would undo that for the tasks.
+        let ignored = ignored_mask().unwrap_or(0);
+        let mut signals = PASSED_ON.to_vec();
+        signals.retain(|signal| ignored & (1 << (signal - 1)) == 0);
+        let released = Arc::new(AtomicBool::new(false));
+        let (read, write) = UnixStream::pair()?;
+        let caught = signals.iter().chain(&[SIGCHLD]);
+        let delivery = SignalDelivery::with_pipe(read, write, WithRawSiginfo, caught)?;
+        for signal in signals {
+            signal_hook::flag::register_conditional_default(signal, Arc::clone(&released))?;
+        }
+        Ok(Self { delivery, released })
+    }
+
+    /// Sleeps until a signal comes, a child ends or `deadline` passes.
+    pub(super) fn wait(&self, deadline: Option<Instant>) -> io::Result<()> {
+        let wakeups = self.delivery.get_read().as_fd();
+        poll_until(&mut [PollFd::new(wakeups, PollFlags::POLLIN)], deadline)
+    }
+
+    /// Takes the signals that have come.
+    pub(super) fn take(&mut self) -> impl Iterator<Item = Received> + use<> {
+        let infos = self
+            .delivery
+            .pending()
+            .filter(|info| info.si_signo != SIGCHLD);
+        infos.map(|info| Received {
+            signal: Signal(info.si_signo),
+            typed: info.si_code == SI_KERNEL && matches!(info.si_signo, SIGINT | SIGQUIT),
+        })
+    }
+}
+
+/// With no task left to pass them to, signals end the launcher again.
+impl Drop for Signals {
+    fn drop(&mut self) {
+        self.released.store(true, Ordering::SeqCst);
+    }
+}
+
+fn ignored_mask() -> Option<u128> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let mask = status
+        .lines()
+        .find_map(|line| line.strip_prefix("SigIgn:"))?;
+    u128::from_str_radix(mask.trim(), 16).ok()
+}

@@ -1,0 +1,204 @@
+//! Watching over the running tasks of one job.
+
+use std::fmt;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use pinfold_backend::kernel::{Call, Errno, OsError};
+use pinfold_backend::{BackendError, Child, Exit, Pid, Signal};
+
+/// The tasks of one job, which succeed or fail together.
+///
+/// The first task that fails ends the others: they get `SIGTERM` and, after a grace period,
+/// `SIGKILL`. Dropping the supervisor kills and reaps the tasks that still run.
+///
+/// [`wait`](Self::wait) does all of it. A program with an event loop calls [`poll`](Self::poll)
+/// instead, on each `SIGCHLD` and at the [`deadline`](Self::deadline).
+#[derive(Debug)]
+pub struct Supervisor {
+    running: Vec<(u32, Arc<Child>)>,
+    grace: Duration,
+    /// The signals that every task has been sent.
+    sent: Vec<Signal>,
+    failure: Option<Failure>,
+    ending: bool,
+    deadline: Option<Instant>,
+}
+
+/// The first task of a job that did not succeed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Failure {
+    /// Its rank.
+    pub rank: u32,
+    /// How it ended.
+    pub exit: Exit,
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "rank {} ended with {}", self.rank, self.exit)
+    }
+}
+
+impl std::error::Error for Failure {}
+
+impl Failure {
+    /// The status that a shell would give: the task's own, or 128 plus its signal.
+    pub fn status(&self) -> u8 {
+        match self.exit {
+            Exit::Code(code) => code,
+            Exit::Signal(Signal(number)) => 128 | number as u8,
+        }
+    }
+
+    /// Whether the task died of `signal`, or says so as a shell would.
+    pub fn is_due_to(&self, signal: Signal) -> bool {
+        i32::from(self.status()) - 128 == signal.0
+    }
+}
+
+impl Supervisor {
+    /// A supervisor that leaves `grace` between `SIGTERM` and `SIGKILL`.
+    pub fn new(grace: Duration) -> Self {
+        Self {
+            running: Vec::new(),
+            grace,
+            sent: Vec::new(),
+            failure: None,
+            ending: false,
+            deadline: None,
+        }
+    }
+
+    /// Takes charge of a task.
+    pub fn add(&mut self, rank: u32, child: Child) {
+        self.running.push((rank, Arc::new(child)));
+    }
+
+    /// The tasks that have not been seen to end.
+    pub fn running(&self) -> impl ExactSizeIterator<Item = Pid> {
+        self.running.iter().map(|(_, child)| child.pid())
+    }
+
+    /// The first failure so far.
+    pub fn failure(&self) -> Option<Failure> {
+        self.failure
+    }
+
+    /// Whether a task has failed, or [`end`](Self::end) has been called.
+    pub fn is_ending(&self) -> bool {
+        self.ending
+    }
+
+    /// While the job is ending, when the grace period runs out.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.deadline
+    }
+
+    /// Sends `signal` to every task but those that `has_it` already, as a terminal's foreground
+    /// processes have its Ctrl-C.
+    ///
+    /// # Errors
+    /// If a task cannot be signalled. The others still are.
+    pub fn signal(
+        &mut self,
+        signal: Signal,
+        has_it: impl Fn(Pid) -> bool,
+    ) -> Result<(), BackendError> {
+        if !self.sent.contains(&signal) {
+            self.sent.push(signal);
+        }
+        let targets = self
+            .running
+            .iter()
+            .filter(|(_, child)| !has_it(child.pid()));
+        targets
+            .map(|(_, child)| child.signal(signal))
+            .fold(Ok(()), Result::and)
+    }
+
+    /// Ends the job as a failure does: `SIGTERM` now, `SIGKILL` after the grace period. How tasks
+    /// end from now on is no failure.
+    ///
+    /// # Errors
+    /// If a task cannot be signalled.
+    pub fn end(&mut self) -> Result<(), BackendError> {
+        if std::mem::replace(&mut self.ending, true) {
+            return Ok(());
+        }
+        self.deadline = Instant::now().checked_add(self.grace);
+        // Tasks that were all told to stop are cleaning up, and a second signal would cut in.
+        let stopped = |&signal: &Signal| {
+            signal == Signal::TERMINATE
+                || self
+                    .failure
+                    .is_some_and(|failure| failure.is_due_to(signal))
+        };
+        if self.sent.iter().any(stopped) {
+            return Ok(());
+        }
+        self.signal(Signal::TERMINATE, |_| false)
+    }
+
+    /// Reaps the tasks that have ended and, after a failure, ends the others. It does not block.
+    ///
+    /// # Errors
+    /// If something else has reaped a task, or one cannot be signalled.
+    pub fn poll(&mut self) -> Result<(), BackendError> {
+        let (mut failure, mut reaped) = (None, Ok(()));
+        self.running.retain(|&(rank, ref child)| {
+            match child.try_wait() {
+                Ok(None) => return true,
+                Ok(Some(exit)) if exit.success() => {}
+                Ok(Some(exit)) => failure = failure.or(Some(Failure { rank, exit })),
+                Err(error) => reaped = Err(error),
+            }
+            false
+        });
+        reaped?;
+
+        if failure.is_some() && !self.ending {
+            self.failure = failure;
+            self.end()?;
+        }
+        if self
+            .deadline
+            .is_some_and(|deadline| deadline <= Instant::now())
+        {
+            self.signal(Signal::KILL, |_| false)?;
+        }
+        Ok(())
+    }
+
+    /// Blocks until every task has ended, and gives the first failure. It uses a thread for each.
+    ///
+    /// # Errors
+    /// As [`poll`](Self::poll), or if no thread can be started.
+    pub fn wait(mut self) -> Result<Option<Failure>, BackendError> {
+        let (ended, wakeups) = mpsc::channel();
+        for (_, child) in &self.running {
+            let (child, ended) = (Arc::clone(child), ended.clone());
+            std::thread::Builder::new()
+                .spawn(move || ended.send(child.wait().is_ok()))
+                .map_err(|_| OsError::new(Call::Fork, "a thread", Errno::EAGAIN))?;
+        }
+        while !self.running.is_empty() {
+            let deadline = self.deadline.filter(|_| !self.sent.contains(&Signal::KILL));
+            let patience = deadline.map(|at| at.saturating_duration_since(Instant::now()));
+            let _ = wakeups.recv_timeout(patience.unwrap_or(Duration::MAX));
+            wakeups.try_iter().for_each(drop);
+            self.poll()?;
+        }
+        Ok(self.failure)
+    }
+}
+
+impl Drop for Supervisor {
+    fn drop(&mut self) {
+        self.running
+            .retain(|(_, child)| child.signal(Signal::KILL).is_ok());
+        for (_, child) in &self.running {
+            let _ = child.wait();
+        }
+    }
+}
