@@ -1,7 +1,10 @@
 //! Runs the `pinfold` binary. The guest tests share this file.
 
 use std::ffi::OsStr;
-use std::process::{Command, Stdio};
+use std::fmt::Display;
+use std::io::{BufRead, BufReader};
+use std::process::{Child, ChildStdout, Command, ExitStatus, Stdio};
+use std::time::{Duration, Instant};
 
 /// The binary, to be run from the repository root, with no `PINFOLD_*` variable of the caller's.
 pub(crate) fn pinfold(args: impl IntoIterator<Item: AsRef<OsStr>>) -> Command {
@@ -68,5 +71,92 @@ impl Finish for Command {
             stdout: String::from_utf8_lossy(&output.stdout).into_owned(),
             stderr: String::from_utf8_lossy(&output.stderr).into_owned(),
         }
+    }
+}
+
+/// `command`, started by a shell that runs `setup` and then becomes it.
+pub(crate) fn within(setup: &str, command: &Command) -> Command {
+    let mut shell = Command::new("sh");
+    shell
+        .args(["-c", &format!("{setup}\nexec \"$@\""), "sh"])
+        .stdin(Stdio::null());
+    shell.arg(command.get_program()).args(command.get_args());
+    for (name, value) in command.get_envs() {
+        match value {
+            Some(value) => shell.env(name, value),
+            None => shell.env_remove(name),
+        };
+    }
+    shell
+}
+
+/// A command in the background, killed when this is dropped.
+pub(crate) struct Running {
+    child: Child,
+    stdout: BufReader<ChildStdout>,
+}
+
+impl Running {
+    pub(crate) fn start(command: &mut Command) -> Self {
+        let mut child = command
+            .stdout(Stdio::piped())
+            .spawn()
+            .expect("the command starts");
+        let stdout = BufReader::new(child.stdout.take().unwrap());
+        Self { child, stdout }
+    }
+
+    pub(crate) fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    /// Waits for its next `count` lines.
+    #[track_caller]
+    pub(crate) fn lines(&mut self, count: usize) -> Vec<String> {
+        let lines: Vec<_> = (&mut self.stdout)
+            .lines()
+            .take(count)
+            .map(Result::unwrap)
+            .collect();
+        assert_eq!(lines.len(), count, "the output ended after {lines:?}");
+        lines
+    }
+
+    /// Waits for its end, and gives the rest of its output.
+    pub(crate) fn finish(mut self) -> (ExitStatus, String) {
+        let rest = std::io::read_to_string(&mut self.stdout).unwrap();
+        (self.child.wait().unwrap(), rest)
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.child.kill().and_then(|()| self.child.wait());
+    }
+}
+
+/// Sends a signal, named as `TERM` is, to a process that the test started.
+#[track_caller]
+pub(crate) fn send(signal: &str, pid: impl Display) {
+    Command::new("sh")
+        .args(["-c", &format!("kill -{signal} {pid}")])
+        .succeeds();
+}
+
+/// False for a zombie too.
+pub(crate) fn is_alive(pid: impl Display) -> bool {
+    std::fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z "))
+}
+
+/// Waits for `condition`, and fails after a time that only a hang can reach.
+#[track_caller]
+pub(crate) fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(
+            start.elapsed() < Duration::from_secs(60),
+            "waited in vain until {what}"
+        );
+        std::thread::sleep(Duration::from_millis(20));
     }
 }

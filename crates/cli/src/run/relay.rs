@@ -84,7 +84,7 @@ impl Relay {
         drop(self.tasks_alive);
         self.result
             .recv_timeout(patience.saturating_add(LINGER))
-            .map_err(io::Error::other)?
+            .unwrap_or_else(|_| Err(io::Error::other("its reader does not take it")))
     }
 }
 
