@@ -92,7 +92,7 @@ impl<'a> Resolver<'a> {
     fn devices(&self) -> Result<&'a [Device], String> {
         self.topology
             .devices()
-            .ok_or_else(|| "the machine was read without devices".to_owned())
+            .ok_or_else(|| "no device of this machine is known".to_owned())
     }
 
     /// Picks from each parent. An index may be missing from some parents, as on an asymmetric

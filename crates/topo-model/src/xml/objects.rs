@@ -114,14 +114,16 @@ impl Machine {
         Ok(())
     }
 
-    pub(super) fn finish(self) -> Description {
+    pub(super) fn finish(mut self) -> Description {
         let mut facts = self.facts;
         facts.order = Some(self.order);
-        let node_depth = self.node_depth;
+        // Version 1's depths can count levels that were not exported, so they only break ties.
+        self.matrices
+            .sort_by_key(|matrix| matrix.is_elsewhere(self.node_depth));
         facts.distances = self
             .matrices
             .iter()
-            .find_map(|matrix| matrix.between(&facts.nodes, node_depth));
+            .find_map(|matrix| matrix.between(&facts.nodes));
         if facts.nodes.is_empty() {
             facts.allowed_nodes = None;
             facts.nodes.extend(self.root_memory);

@@ -75,13 +75,16 @@ impl Matrix {
         Err(format!("the distances are not {0} by {0}", self.count))
     }
 
-    /// The rows by ascending id, if this matrix covers `nodes`, which lie at `node_depth`.
-    pub(super) fn between(&self, nodes: &[Node], node_depth: usize) -> Option<Vec<Vec<u32>>> {
+    /// Whether it says that it is about objects at another depth.
+    pub(super) fn is_elsewhere(&self, node_depth: usize) -> bool {
+        matches!(self.objects, Objects::AtDepth { depth, .. } if depth != node_depth)
+    }
+
+    /// The rows by ascending id, if this matrix covers `nodes`.
+    pub(super) fn between(&self, nodes: &[Node]) -> Option<Vec<Vec<u32>>> {
         let mut ids: Vec<u32> = nodes.iter().map(|node| node.id.0).collect();
         let columns = match &self.objects {
-            Objects::AtDepth { depth, .. } if (*depth, self.count) == (node_depth, ids.len()) => {
-                ids.clone()
-            }
+            Objects::AtDepth { .. } if self.count == ids.len() => ids.clone(),
             Objects::AtDepth { .. } => return None,
             Objects::Listed(columns) => columns.clone(),
         };

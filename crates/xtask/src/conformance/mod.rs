@@ -136,6 +136,10 @@ fn lstopo_agrees(topology: &Topology, scratch: &Path) -> Result<()> {
     let mut unordered = topology.description();
     unordered.order = None;
     ours["logical_order"] = facts::of(&Topology::new(unordered)?)["logical_order"].take();
+    // XML cannot say that PCI was looked at and nothing found.
+    if topology.devices().is_some_and(<[_]>::is_empty) {
+        ours["devices"].take();
+    }
     facts::compare(&theirs, &ours)
 }
 

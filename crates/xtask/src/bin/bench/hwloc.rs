@@ -2,7 +2,8 @@
 
 #![expect(unsafe_code, reason = "calls a C library")]
 
-use std::ffi::{CString, c_char, c_int, c_uint, c_void};
+use std::ffi::{CStr, CString, c_char, c_int, c_uint, c_void};
+use std::path::Path;
 use std::ptr;
 
 use anyhow::{Result, ensure};
@@ -19,6 +20,9 @@ unsafe extern "C" {
 
 // In hwloc.c.
 unsafe extern "C" {
+    fn bench_hwloc_count(topology: *mut c_void, name: *const c_char) -> c_int;
+    fn bench_hwloc_set_xml(topology: *mut c_void, path: *const c_char) -> c_int;
+    fn bench_hwloc_load_sysfs(topology: *mut c_void, root: *const c_char) -> c_int;
     fn bench_hwloc_distrib(topology: *mut c_void, sets: *mut Bitmap, count: c_uint) -> c_int;
 }
 
@@ -32,15 +36,40 @@ impl Topology {
         Self::load(|raw| unsafe { hwloc_topology_set_synthetic(raw, description.as_ptr()) })
     }
 
-    /// Loads from the source that `configure` sets, which returns 0 on success.
-    fn load(configure: impl FnOnce(*mut c_void) -> c_int) -> Result<Self> {
+    pub(crate) fn xml(file: &Path) -> Result<Self> {
+        let file = CString::new(file.as_os_str().as_encoded_bytes())?;
+        // SAFETY: `load` gives a live topology, and no other thread reads the environment.
+        Self::load(|raw| unsafe { bench_hwloc_set_xml(raw, file.as_ptr()) })
+    }
+
+    /// The machine whose `sys/` is in `root`.
+    pub(crate) fn sysfs(root: &Path) -> Result<Self> {
+        let root = CString::new(root.as_os_str().as_encoded_bytes())?;
+        let topology = Self::empty()?;
+        // SAFETY: the topology is not yet loaded, and no other thread reads the environment.
+        let status = unsafe { bench_hwloc_load_sysfs(topology.0, root.as_ptr()) };
+        ensure!(status == 0, "hwloc cannot read the machine");
+        Ok(topology)
+    }
+
+    /// How many objects of a type, such as `core`, there are.
+    pub(crate) fn count(&self, name: &CStr) -> usize {
+        // SAFETY: the topology is loaded, and hwloc does not keep the string.
+        unsafe { bench_hwloc_count(self.0, name.as_ptr()) as usize }
+    }
+
+    fn empty() -> Result<Self> {
         let mut raw = ptr::null_mut();
         // SAFETY: the call only writes the pointer.
-        ensure!(
-            unsafe { hwloc_topology_init(&mut raw) } == 0,
-            "hwloc does not start"
-        );
-        let topology = Self(raw);
+        let status = unsafe { hwloc_topology_init(&mut raw) };
+        ensure!(status == 0, "hwloc does not start");
+        Ok(Self(raw))
+    }
+
+    /// Loads from the source that `configure` sets, which returns 0 on success.
+    fn load(configure: impl FnOnce(*mut c_void) -> c_int) -> Result<Self> {
+        let topology = Self::empty()?;
+        let raw = topology.0;
         ensure!(configure(raw) == 0, "hwloc refuses the source");
         // SAFETY: the topology is initialised and not yet loaded.
         ensure!(

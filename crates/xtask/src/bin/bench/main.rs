@@ -1,6 +1,7 @@
 //! Benchmarks of pinfold beside its peers, one module each. `cargo xtask bench` runs them from the
 //! root of the repository.
 
+mod discovery;
 mod hwloc;
 mod measure;
 mod plan;
@@ -15,6 +16,7 @@ type Benchmark = fn(&mut Report) -> Result<()>;
 
 const BENCHMARKS: &[(&str, Benchmark)] = &[
     // One a line.
+    ("discovery", discovery::run),
     ("plan", plan::run),
 ];
 

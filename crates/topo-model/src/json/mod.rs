@@ -1,16 +1,20 @@
 //! Our own JSON, which holds every fact of a [`Topology`].
 
-use std::fmt;
-use std::marker::PhantomData;
+mod entries;
+mod list;
 
-use serde::de::{Error as _, SeqAccess, Visitor};
+use std::fmt;
+
+use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::read::content;
 use crate::{
-    CpuId, CpuQuota, CpuSet, Description, Device, DeviceKind, Domain, Id, Level, Node, NodeId,
-    NodeSet, Partition, PciAddress, ReadError, Topology, Vendor, limits,
+    CpuId, CpuQuota, CpuSet, Description, Domain, Id, Level, Node, NodeId, NodeSet, ReadError,
+    Topology, limits,
 };
+use entries::{DeviceEntry, DomainEntry, KindEntry};
+use list::List;
 
 const VERSION: u32 = 1;
 
@@ -86,6 +90,8 @@ struct File {
     distances: Option<PerNode<PerNode<u32>>>,
     cpu_kinds: Option<List<KindEntry, { limits::CPU_KINDS }>>,
     devices: Option<List<DeviceEntry, { limits::DEVICES }>>,
+    /// False where `devices` is empty only because the source names none.
+    devices_known: Option<bool>,
     logical_order: Option<Vec<CpuId>>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     dropped: Vec<String>,
@@ -133,9 +139,15 @@ impl File {
                 .distances
                 .map(|rows| rows.into_iter().map(List).collect()),
             cpu_kinds: Some(kinds.collect()),
-            devices: facts
-                .devices
-                .map(|devices| devices.into_iter().map(DeviceEntry::new).collect()),
+            devices_known: Some(facts.devices.is_some()),
+            devices: Some(
+                facts
+                    .devices
+                    .into_iter()
+                    .flatten()
+                    .map(DeviceEntry::new)
+                    .collect(),
+            ),
             logical_order: facts.order,
             dropped: facts.dropped,
         }
@@ -160,7 +172,7 @@ impl File {
                     .cpus
                     .parse::<CpuSet>()
                     .map_err(|error| fault(error.to_string()))?;
-                online(&cpus, &facts.cpus, key, index)?;
+                online(&cpus, &facts.cpus, format_args!("{key}[{index}]"))?;
                 if let Some(cpu) = (&cpus & &taken).first() {
                     return Err(fault(format!("CPU {cpu} is in an earlier entry too")));
                 }
@@ -192,7 +204,10 @@ impl File {
             .into_iter()
             .map(|kind| kind.cpus)
             .collect();
-        facts.devices = self.devices.map(|devices| {
+        let devices = self
+            .devices
+            .filter(|devices| self.devices_known != Some(false) || !devices.is_empty());
+        facts.devices = devices.map(|devices| {
             devices
                 .0
                 .into_iter()
@@ -201,14 +216,21 @@ impl File {
         });
         facts.order = self.logical_order;
         facts.dropped = self.dropped;
+        if let Some(allowed) = &facts.allowed_cpus {
+            online(allowed, &facts.cpus, "allowed_cpus")?;
+        }
         for (index, node) in facts.nodes.iter().enumerate() {
-            online(&(&node.cpus | &node.home_cpus), &facts.cpus, "numa", index)?;
+            online(
+                &(&node.cpus | &node.home_cpus),
+                &facts.cpus,
+                format_args!("numa[{index}]"),
+            )?;
         }
         for (index, kind) in facts.cpu_kinds.iter().enumerate() {
-            online(kind, &facts.cpus, "cpu_kinds", index)?;
+            online(kind, &facts.cpus, format_args!("cpu_kinds[{index}]"))?;
         }
         for (index, device) in facts.devices.iter().flatten().enumerate() {
-            online(&device.cpus, &facts.cpus, "devices", index)?;
+            online(&device.cpus, &facts.cpus, format_args!("devices[{index}]"))?;
         }
 
         // Firmware cannot be corrected, so its faults are dropped. A file can.
@@ -221,167 +243,12 @@ impl File {
     }
 }
 
-fn online(cpus: &CpuSet, online: &CpuSet, key: &str, index: usize) -> Result<(), ReadError> {
+fn online(cpus: &CpuSet, online: &CpuSet, place: impl fmt::Display) -> Result<(), ReadError> {
     match (cpus - online).first() {
         Some(cpu) => Err(ReadError::invalid(
-            format!("{key}[{index}]"),
+            place,
             format!("CPU {cpu} is not among the machine's \"cpus\""),
         )),
         None => Ok(()),
-    }
-}
-
-#[derive(Serialize, Deserialize)]
-struct DomainEntry {
-    #[serde(skip_serializing_if = "Option::is_none")]
-    id: Option<u32>,
-    /// Parsed one at a time: five digits can stand for a set of 8 KiB.
-    cpus: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    bytes: Option<u64>,
-}
-
-impl DomainEntry {
-    fn new(domain: &Domain) -> Self {
-        Self {
-            id: domain.os_id,
-            cpus: domain.cpus.to_string(),
-            bytes: domain.bytes,
-        }
-    }
-}
-
-#[derive(Serialize, Deserialize)]
-struct KindEntry {
-    cpus: CpuSet,
-}
-
-#[derive(Serialize, Deserialize)]
-struct DeviceEntry {
-    pci: PciAddress,
-    kind: DeviceKind,
-    cpus: CpuSet,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    class: Option<Hex>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    vendor: Option<Hex>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    product: Option<Hex>,
-    #[serde(default, skip_serializing_if = "List::is_empty")]
-    bridges: List<PciAddress, { limits::DEPTH }>,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    names: Vec<String>,
-    computes: Option<bool>,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    partitions: Vec<Partition>,
-}
-
-impl DeviceEntry {
-    fn new(device: Device) -> Self {
-        Self {
-            computes: Some(device.computes()),
-            pci: device.pci,
-            kind: device.kind,
-            cpus: device.cpus,
-            class: device.class.map(Hex),
-            vendor: device.vendor.map(|vendor| Hex(vendor.0)),
-            product: device.product.map(Hex),
-            bridges: List(device.bridges),
-            names: device.names,
-            partitions: device.partitions,
-        }
-    }
-
-    fn into_device(mut self) -> Device {
-        let by_default = self.kind == DeviceKind::Gpu || !self.partitions.is_empty();
-        if !self.computes.unwrap_or(by_default) {
-            self.partitions.clear();
-        } else if self.partitions.is_empty() {
-            self.partitions.push(Partition::default());
-        }
-        self.names.sort();
-        Device {
-            pci: self.pci,
-            kind: self.kind,
-            cpus: self.cpus,
-            class: self.class.map(|class| class.0),
-            vendor: self.vendor.map(|vendor| Vendor(vendor.0)),
-            product: self.product.map(|product| product.0),
-            bridges: self.bridges.0,
-            names: self.names,
-            partitions: self.partitions,
-        }
-    }
-}
-
-/// A PCI id, written as `lspci -n` writes it.
-#[derive(Clone, Serialize, Deserialize)]
-#[serde(into = "String", try_from = "String")]
-struct Hex(u16);
-
-impl From<Hex> for String {
-    fn from(id: Hex) -> Self {
-        format!("{:04x}", id.0)
-    }
-}
-
-impl TryFrom<String> for Hex {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Self, String> {
-        u16::from_str_radix(text.trim_start_matches("0x"), 16)
-            .map(Self)
-            .map_err(|_| format!("{text:?} is not a PCI id such as \"10de\""))
-    }
-}
-
-/// A list that refuses to grow past `LIMIT` entries while it is read.
-#[derive(Serialize)]
-struct List<T, const LIMIT: usize>(Vec<T>);
-
-impl<T, const LIMIT: usize> List<T, LIMIT> {
-    fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-}
-
-impl<T, const LIMIT: usize> Default for List<T, LIMIT> {
-    fn default() -> Self {
-        Self(Vec::new())
-    }
-}
-
-impl<T, const LIMIT: usize> FromIterator<T> for List<T, LIMIT> {
-    fn from_iter<I: IntoIterator<Item = T>>(entries: I) -> Self {
-        Self(entries.into_iter().collect())
-    }
-}
-
-impl<'de, T: Deserialize<'de>, const LIMIT: usize> Deserialize<'de> for List<T, LIMIT> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_seq(ListVisitor(PhantomData))
-    }
-}
-
-struct ListVisitor<T, const LIMIT: usize>(PhantomData<T>);
-
-impl<'de, T: Deserialize<'de>, const LIMIT: usize> Visitor<'de> for ListVisitor<T, LIMIT> {
-    type Value = List<T, LIMIT>;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a list")
-    }
-
-    fn visit_seq<A: SeqAccess<'de>>(self, mut entries: A) -> Result<Self::Value, A::Error> {
-        let mut list = Vec::new();
-        while let Some(entry) = entries.next_element()? {
-            if list.len() == LIMIT {
-                return Err(A::Error::custom(format!(
-                    "past the limit of {LIMIT} entries"
-                )));
-            }
-            list.push(entry);
-        }
-        Ok(List(list))
     }
 }

@@ -1,0 +1,136 @@
+//! PCI devices in sysfs.
+
+use pinfold_topo_model::{Device, Snapshot, Topology, Vendor};
+
+use crate::support::{Tree, fixture, joined, set};
+
+fn devices(machine: &Topology) -> &[Device] {
+    machine.devices().unwrap()
+}
+
+/// The kind of each device with these ids, and a star for those that compute.
+fn judge(ids: &[&str]) -> String {
+    let tree = (1..).zip(ids).fold(Tree::online("0"), |tree, (slot, ids)| {
+        tree.device(&format!("pci0000:00/0000:00:{slot:02x}.0"), ids)
+    });
+    joined(devices(&tree.read()).iter().map(|device| {
+        format!(
+            "{}{}",
+            device.kind,
+            if device.computes() { "*" } else { "" }
+        )
+    }))
+}
+
+#[test]
+fn the_class_gives_the_kind_and_only_real_gpus_compute() {
+    let (bridge, bmc, sata) = ("060400 8086 2030", "030000 1a03 2000", "010601 8086 a182");
+    assert_eq!(
+        judge(&[bridge, bmc, sata, "020700 15b3 101b", "010802 144d a808"]),
+        "nic storage"
+    );
+    let (emulated, console, crypto) = ("030000 1234 1111", "030000 1002 515e", "0b4000 8086 4940");
+    assert_eq!(
+        judge(&[emulated, console, crypto, "120000 1da3 1020"]),
+        "gpu gpu accel accel"
+    );
+    let (mi300a, h100, mi250x) = ("120000 1002 74a0", "030200 10de 2330", "038000 1002 7408");
+    assert_eq!(judge(&[mi300a, h100, mi250x]), "accel* gpu* gpu*");
+}
+
+#[test]
+fn an_integrated_gpu_yields_to_a_discrete_one() {
+    let (radeon_780m, iris, geforce) = ("030000 1002 15bf", "030000 8086 46a6", "030000 10de 2684");
+    assert_eq!(judge(&[radeon_780m]), "gpu*");
+    assert_eq!(judge(&[radeon_780m, iris, geforce]), "gpu gpu gpu*");
+}
+
+#[test]
+fn a_device_has_its_cpus_path_and_names() {
+    let nic = "pci0000:80/0000:80:02.0/0000:81:00.0";
+    let machine = Tree::online("0-3")
+        .device(nic, "020700 15b3 101b")
+        .file(&format!("sys/devices/{nic}/local_cpulist"), "2-5")
+        .file(&format!("sys/devices/{nic}/numa_node"), "-1")
+        .file(
+            &format!("sys/devices/{nic}/net/ib0/address"),
+            "02:00:00:00:00:01",
+        )
+        .file(
+            &format!("sys/devices/{nic}/infiniband/mlx5_0/node_guid"),
+            "1",
+        )
+        .device("pci10000:00/10000:00:04.0", "020000")
+        .file(
+            "sys/devices/pci10000:00/10000:00:04.0/virtio1/net/eth0/mtu",
+            "1500",
+        )
+        .read();
+    let [nic, virtio] = devices(&machine) else {
+        panic!("two devices")
+    };
+    assert_eq!(
+        (joined(&nic.bridges), joined(&nic.names)),
+        ("0000:80:02.0".into(), "ib0 mlx5_0".into())
+    );
+    assert_eq!((&nic.cpus, nic.root_bus()), (&set("2-3"), (0, 0x80)));
+    assert_eq!(
+        (virtio.pci.to_string(), joined(&virtio.names)),
+        ("10000:00:04.0".into(), "eth0".into())
+    );
+    assert_eq!((&virtio.cpus, virtio.vendor), (machine.cpus(), None));
+}
+
+#[test]
+fn drivers_give_partitions_indexes_and_uuids_but_a_capture_keeps_no_uuid() {
+    let amd = |tree: Tree, node: u32, properties: &str| {
+        tree.file(
+            &format!("sys/devices/virtual/kfd/kfd/topology/nodes/{node}/properties"),
+            properties,
+        )
+    };
+    let tree = Tree::online("0")
+        .device("pci0000:00/0000:02:00.0", "120000 1002 74a0")
+        .device("pci0001:00/0001:02:00.0", "120000 1002 74a0")
+        .device("pci0002:00/0002:01:00.0", "030200 10de 2330")
+        .file(
+            "proc/driver/nvidia/gpus/0002:01:00.0/information",
+            "Model: \t H100\nGPU UUID: \t GPU-c0ffee",
+        );
+    let tree = amd(tree, 0, "simd_count 0\nlocation_id 0\ndomain 0");
+    let tree = amd(
+        tree,
+        2,
+        "simd_count 152\nlocation_id 512\ndomain 1\nunique_id 3735928559",
+    );
+    let tree = amd(tree, 9, "simd_count 152\nlocation_id 512\ndomain 0");
+    let tree = amd(tree, 10, "simd_count 152\nlocation_id 513\ndomain 0");
+    let gpus = |tree: &Tree| {
+        let machine = tree.try_read().unwrap();
+        let gpus = devices(&machine)
+            .iter()
+            .flat_map(|device| &device.partitions);
+        joined(gpus.map(|gpu| format!("{:?}={}", gpu.index, gpu.uuid.as_deref().unwrap_or("?"))))
+    };
+    assert_eq!(
+        gpus(&tree),
+        "Some(1)=? Some(2)=? Some(0)=GPU-00000000deadbeef None=GPU-c0ffee"
+    );
+    assert_eq!(
+        gpus(&Tree(Snapshot::capture(&tree.0, None).unwrap())),
+        "Some(1)=? Some(2)=? Some(0)=? None=?"
+    );
+}
+
+#[test]
+fn distance_counts_bridges_below_one_root_complex() {
+    let machine = fixture("gpu4-switched.json");
+    let [_, gpu, own_nic, _, far_nic, ..] = devices(&machine) else {
+        panic!("ten devices")
+    };
+    assert_eq!(gpu.vendor, Some(Vendor::NVIDIA));
+    assert_eq!(
+        [gpu, own_nic, far_nic].map(|other| gpu.bridges_to(other)),
+        [Some(0), Some(2), None]
+    );
+}

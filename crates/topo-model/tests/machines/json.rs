@@ -1,0 +1,72 @@
+//! Our own JSON.
+
+use pinfold_topo_model::{Level, Topology};
+
+use crate::support::{fixtures, joined, level};
+
+const BY_HAND: &str = r#"{"version": 1, "cpus": "0-3", "allowed_cpus": "0-2", "allowed_nodes": "0-1",
+ "packages": [{"id": 0, "cpus": "0,2"}, {"id": 1, "cpus": "1,3"}], "l3": [], "l2": [], "cores": [],
+ "numa": [{"id": 0, "cpus": "0,2", "bytes": 4096}, {"id": 1, "cpus": "1,3", "bytes": null}],
+ "distances": [[10, 21], [21, 10]], "cpu_kinds": [{"cpus": "0-3"}],
+ "devices": [{"pci": "0000:3b:00.0", "kind": "gpu", "cpus": "1,3"}]}"#;
+
+#[test]
+fn every_fixture_reads_back_exactly() {
+    for (name, machine) in fixtures() {
+        assert_eq!(
+            Topology::from_json(&machine.to_json()).unwrap(),
+            machine,
+            "{name}"
+        );
+        assert_eq!(
+            Topology::new(machine.description()).unwrap(),
+            machine,
+            "{name}"
+        );
+    }
+}
+
+#[test]
+fn the_fixed_keys_are_enough() {
+    let machine: Topology = format!("\u{feff}\r\n{BY_HAND}\r\n").parse().unwrap();
+    assert_eq!(joined(machine.order()), "0 2 1 3");
+    assert_eq!(level(&machine, Level::Numa), "0,2 1,3");
+    assert!(machine.nodes()[1].has_memory());
+    assert!(machine.devices().unwrap()[0].computes());
+}
+
+#[test]
+fn a_fault_names_its_line_or_key() {
+    let fault = |from, to: &str| {
+        Topology::from_json(&BY_HAND.replacen(from, to, 1))
+            .unwrap_err()
+            .to_string()
+    };
+    assert_eq!(
+        fault(r#""version": 1"#, r#""version": 2"#),
+        "line 1 column 13: this is version 2, and only version 1 is known"
+    );
+    assert_eq!(
+        fault("1,3", "1-3"),
+        "packages[1]: CPU 2 is in an earlier entry too"
+    );
+    assert_eq!(
+        fault("1,3", "1,9"),
+        r#"packages[1]: CPU 9 is not among the machine's "cpus""#
+    );
+    assert_eq!(
+        fault("0-2", "0-9"),
+        r#"allowed_cpus: CPU 4 is not among the machine's "cpus""#
+    );
+    assert_eq!(
+        fault(r#"1, "cpus": "1,3", "b"#, r#"0, "cpus": "1,3", "b"#),
+        "node 0 is described twice"
+    );
+    assert!(fault(r#""l3": []"#, r#""l3": [{"cpus": "0-1"}]"#).contains("l3 with CPUs 0-1"));
+    assert!(fault("[21, 10]", "[21]").contains("the distances, which are not 2 by 2"));
+    assert!(fault("0-3", "0-4000000000").contains("past the limit"));
+    assert!(
+        fault("[10,", &format!("[{}", "10,".repeat(2000)))
+            .contains("past the limit of 1024 entries")
+    );
+}

@@ -1,0 +1,13 @@
+//! Reading machines and asking questions of them, on small descriptions of each oddity.
+
+mod cgroups;
+mod damage;
+mod devices;
+mod json;
+mod locations;
+mod nodes;
+mod questions;
+mod support;
+mod synthetic;
+mod sysfs;
+mod xml;
