@@ -26,6 +26,8 @@ impl SourceArgs {
 pub(crate) fn load(source: Option<&OsString>, devices: Devices) -> Result<Topology> {
     match source {
         Some(source) => pinfold::load(source, devices).map_err(Error::input),
-        None => pinfold::load("/", devices).map_err(Error::input),
+        None => pinfold::backend()
+            .and_then(|backend| backend.topology(devices))
+            .map_err(Error::input),
     }
 }

@@ -1,17 +1,114 @@
-//! Reading this machine.
+//! Reading a machine from its `sys/` and `proc/`, in as few system calls as can be.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::path::Path;
 
 use pinfold_backend::BackendError;
-use pinfold_topo_model::{CpuSet, Description, Devices, Node, NodeSet, Topology};
+use pinfold_topo_model::{CpuSet, Devices, FileTree, Topology, limits};
+use rustix::fs::{self, Dir, Mode, OFlags};
+use rustix::io::Errno;
 
-use crate::files;
+/// Nearly all files lie below this, so the kernel is spared the walk down to it.
+const CPUS: &str = "sys/devices/system/cpu/";
+/// The kernel fills a buffer of this size from sysfs unless the file ends first.
+const PAGE: usize = 4096;
 
-pub(crate) fn discover(inherited: &CpuSet, _: Devices) -> Result<Topology, BackendError> {
-    let mut machine = Description::new(files::parse("/sys/devices/system/cpu/online")?);
-    machine.inherited_cpus = Some(inherited.clone());
-    let nodes: NodeSet = files::parse("/sys/devices/system/node/online").unwrap_or_default();
-    for node in &nodes {
-        let cpus = files::parse(format!("/sys/devices/system/node/node{node}/cpulist"))?;
-        machine.nodes.push(Node::new(node, cpus));
+pub(crate) fn discover(inherited: &CpuSet, devices: Devices) -> Result<Topology, BackendError> {
+    let root =
+        Directory::open("/").map_err(|error| BackendError::Discovery(format!("/: {error}")))?;
+    Topology::from_sysfs(&root, Some(inherited), devices)
+        .map_err(|error| BackendError::Discovery(error.to_string()))
+}
+
+/// A directory that holds `sys/` and `proc/`: `/` itself, or a copy from another machine.
+#[derive(Debug)]
+pub struct Directory {
+    root: OwnedFd,
+    cpus: Option<OwnedFd>,
+}
+
+impl Directory {
+    /// Opens the directory at `path`.
+    ///
+    /// # Errors
+    /// If there is none.
+    pub fn open(path: impl AsRef<Path>) -> io::Result<Self> {
+        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let root = fs::open(path.as_ref(), flags, Mode::empty())?;
+        let cpus = present(fs::openat(&root, CPUS, flags, Mode::empty()))?;
+        Ok(Self { root, cpus })
     }
-    Topology::new(machine).map_err(|error| BackendError::Discovery(error.to_string()))
+
+    fn open_inside(&self, path: &str, flags: OFlags) -> io::Result<Option<OwnedFd>> {
+        let (base, path) = match (&self.cpus, path.strip_prefix(CPUS)) {
+            (Some(cpus), Some(rest)) => (cpus, rest),
+            _ => (&self.root, path.trim_start_matches('/')),
+        };
+        // Not blocking, so that a pipe in a copied tree cannot hang us.
+        present(fs::openat(
+            base,
+            path,
+            flags | OFlags::CLOEXEC | OFlags::NONBLOCK,
+            Mode::empty(),
+        ))
+    }
+}
+
+/// Drivers and sandboxes say "no such fact" with many errors. Only those that come of our own
+/// state or of a damaged copy are faults: taking them for absence would give a wrong machine.
+fn present<T>(result: rustix::io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(fault @ (Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::LOOP)) => {
+            Err(fault.into())
+        }
+        result => Ok(result.ok()),
+    }
+}
+
+impl FileTree for Directory {
+    fn read(&self, path: &str) -> io::Result<Option<String>> {
+        let Some(file) = self.open_inside(path, OFlags::RDONLY)? else {
+            return Ok(None);
+        };
+        let mut bytes = Vec::new();
+        let mut page = [0; PAGE];
+        loop {
+            let read = rustix::io::retry_on_intr(|| rustix::io::read(&file, &mut page));
+            let Some(count) = present(read)? else {
+                return Ok(None);
+            };
+            bytes.extend_from_slice(&page[..count]);
+            if bytes.len() > limits::SYSFS_FILE_BYTES {
+                let limit = limits::SYSFS_FILE_BYTES >> 20;
+                return Err(io::Error::other(format!(
+                    "it is past the limit of {limit} MiB"
+                )));
+            }
+            // `proc/` gives whole lines, so there a short read is not yet the end.
+            if count == 0 || count < PAGE && !path.starts_with("proc/") {
+                return Ok(Some(String::from_utf8_lossy(&bytes).into_owned()));
+            }
+        }
+    }
+
+    fn list(&self, path: &str) -> io::Result<Option<Vec<String>>> {
+        let Some(directory) = self.open_inside(path, OFlags::DIRECTORY)? else {
+            return Ok(None);
+        };
+        let names =
+            Dir::new(directory)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()));
+        present(
+            names
+                .filter(|name| !matches!(name.as_deref(), Ok("." | "..")))
+                .collect(),
+        )
+    }
+
+    fn link(&self, path: &str) -> Option<String> {
+        fs::readlinkat(&self.root, path, Vec::new())
+            .ok()?
+            .into_string()
+            .ok()
+    }
 }

@@ -36,6 +36,8 @@ use pinfold_backend::kernel::Threads;
 use pinfold_backend::{Backend, BackendError};
 use pinfold_topo_model::{CpuSet, Devices, Topology};
 
+pub use discover::Directory;
+
 /// The running Linux kernel.
 #[derive(Clone, Copy, Debug)]
 pub struct Linux(());

@@ -21,6 +21,8 @@ impl<I: Id> IdSet<I> {
     /// If the text is not a mask, or sets an id at or above [`Id::LIMIT`].
     pub fn from_mask(text: &str) -> Result<Self, ParseSetError> {
         let text = text.trim();
+        // Only a mask without commas has a word of more than 32 bits.
+        let has_words = text.contains(',');
         let (endless, text) = match text.strip_prefix("0xf...f") {
             Some(rest) => (true, rest.strip_prefix(',').unwrap_or(rest)),
             None => (false, text),
@@ -35,19 +37,14 @@ impl<I: Id> IdSet<I> {
                 [b'0', b'x' | b'X', digits @ ..] if !digits.is_empty() => digits,
                 digits => digits,
             };
-            // Only a mask without commas has a word of more than 32 bits.
-            if digits.len() > 8 && word.len() < text.len() || text.is_empty() && !endless {
+            if digits.len() > 8 && has_words || text.is_empty() && !endless {
                 return Err(malformed());
             }
             for (index, chunk) in digits.rchunks(8).enumerate() {
                 let bits = hexadecimal(chunk).ok_or_else(malformed)?;
                 set.insert_bits(offset + 32 * index, bits)?;
             }
-            offset += if word.len() < text.len() {
-                32
-            } else {
-                4 * digits.len()
-            };
+            offset += if has_words { 32 } else { 4 * digits.len() };
         }
         if endless && offset < I::LIMIT as usize {
             set.insert_range(I::new(offset as u32), I::new(I::LIMIT - 1));

@@ -85,15 +85,7 @@ pub(super) fn unpack(bytes: &[u8]) -> io::Result<Snapshot> {
         let kept = match entry.header().entry_type() {
             EntryType::Directory => Entry::Directory,
             EntryType::Symlink => Entry::Link(target),
-            // A hard link names its twin from the top of the archive.
-            EntryType::Link => {
-                let depth = path
-                    .split('/')
-                    .filter(|part| !["", "."].contains(part))
-                    .skip(1)
-                    .count();
-                Entry::Link("../".repeat(depth) + &target)
-            }
+            EntryType::Link => Entry::Link(relative(&target, &path)),
             EntryType::Regular => {
                 content.clear();
                 entry.read_to_end(&mut content)?;
@@ -104,6 +96,19 @@ pub(super) fn unpack(bytes: &[u8]) -> io::Result<Snapshot> {
         snapshot.insert(&path, kept);
     }
     Ok(snapshot.into_machine_root())
+}
+
+/// A hard link's target, which starts at the top of the archive, as seen from the link.
+fn relative(target: &str, link: &str) -> String {
+    let [target, link] = [target, link]
+        .map(|path| Vec::from_iter(path.split('/').filter(|part| !["", "."].contains(part))));
+    let directory = &link[..link.len().saturating_sub(1)];
+    let common = directory
+        .iter()
+        .zip(&target)
+        .take_while(|(ours, theirs)| ours == theirs)
+        .count();
+    "../".repeat(directory.len() - common) + &target[common..].join("/")
 }
 
 /// Every owner and time is zero, so an archive says nothing of who made it or when.

@@ -1,16 +1,13 @@
 //! Loads a machine from anything that can describe one, and saves one for later.
 
 mod archive;
-mod directory;
 
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use pinfold_topo_model::{Devices, ReadError, Snapshot, Topology, limits};
-
-use directory::Directory;
+use pinfold_topo_model::{Devices, FileTree, ReadError, Snapshot, Topology, limits};
 
 /// Why a machine could not be loaded or captured.
 #[derive(Debug, thiserror::Error)]
@@ -60,7 +57,7 @@ pub fn load(source: impl AsRef<OsStr>, devices: Devices) -> Result<Topology, Loa
         return Topology::from_synthetic(text).map_err(LoadError::Synthetic);
     }
     let machine = if path.is_dir() {
-        Topology::from_sysfs(&Directory(path.to_owned()), None, devices)
+        Topology::from_sysfs(&*directory(path)?, None, devices)
     } else {
         read_file(path, devices).map_err(|cause| LoadError::io(path, cause))?
     };
@@ -74,9 +71,23 @@ pub fn load(source: impl AsRef<OsStr>, devices: Devices) -> Result<Topology, Loa
 /// If the machine cannot be read.
 pub fn capture(root: impl AsRef<Path>) -> Result<Vec<u8>, LoadError> {
     let root = root.as_ref();
-    let snapshot = Snapshot::capture(&Directory(root.to_owned()), None);
+    let snapshot = Snapshot::capture(&*directory(root)?, None);
     let snapshot = snapshot.map_err(|cause| LoadError::content(root, cause))?;
     archive::pack(&snapshot).map_err(|cause| LoadError::io(root, cause))
+}
+
+#[cfg(target_os = "linux")]
+fn directory(path: &Path) -> Result<Box<dyn FileTree>, LoadError> {
+    match pinfold_os_linux::Directory::open(path) {
+        Ok(directory) => Ok(Box::new(directory)),
+        Err(cause) => Err(LoadError::io(path, cause)),
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+fn directory(path: &Path) -> Result<Box<dyn FileTree>, LoadError> {
+    let cause = io::Error::other("only Linux reads a directory: make a .tar.gz of it");
+    Err(LoadError::io(path, cause))
 }
 
 /// Whether a name that no file has was meant as a description, rather than mistyped.

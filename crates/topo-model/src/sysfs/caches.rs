@@ -7,133 +7,143 @@ use super::files::{Files, SetFile};
 use crate::{CpuId, CpuSet, Description, Domain, Level};
 
 /// More `indexN` directories than any CPU has.
-const SLOTS: usize = 32;
-
-/// What has been seen in the directories with one name, such as `index2`.
-#[derive(Default)]
-struct Slot {
-    /// The CPUs whose cache here has been read, from themselves or from a sibling.
-    covered: CpuSet,
-    last: Option<Shape>,
-}
-
-#[derive(Clone, Copy)]
-struct Shape {
-    /// `None` for an instruction cache, or one beyond the third level.
-    level: Option<Level>,
-    bytes: Option<u64>,
-    cpus: usize,
-}
+const MOST_CACHES: usize = 32;
 
 /// Reads each cache once. `cores` holds every online CPU.
+///
+/// What `indexN` is can differ from core to core, but seldom does. So each CPU is first taken to be
+/// laid out like the one before, and all its files are read only if that proves false.
 pub(super) fn describe(files: &Files<'_>, cores: &[CpuSet], facts: &mut Description) {
     let mut reader = Reader {
         files,
         shared: SetFile::new(&["shared_cpu_map", "shared_cpu_list"]),
-        slots: Vec::new(),
         covered: BTreeMap::new(),
         facts,
     };
+    let mut layout = Vec::new();
     for core in cores {
         for cpu in core {
-            reader.read_cpu(cpu, core);
+            if !reader.read_like(&layout, cpu, core) {
+                layout = reader.read_afresh(cpu, core);
+            }
         }
     }
+}
+
+/// What one `indexN` of a CPU is.
+#[derive(Clone, Copy)]
+enum Slot {
+    Absent,
+    /// An instruction cache, or one beyond the third level.
+    Ignored,
+    Cache {
+        level: Level,
+        bytes: Option<u64>,
+        sharers: usize,
+    },
 }
 
 struct Reader<'a> {
     files: &'a Files<'a>,
     shared: SetFile,
-    slots: Vec<Slot>,
-    /// Siblings can keep one cache under different names, so levels are tracked too.
+    /// The CPUs whose cache of each level is known, from themselves or from a sibling.
     covered: BTreeMap<Level, CpuSet>,
     facts: &'a mut Description,
 }
 
 impl Reader<'_> {
-    fn read_cpu(&mut self, cpu: CpuId, core: &CpuSet) {
+    /// Reads the caches that `layout` promises, and says whether the CPU has those and no others.
+    fn read_like(&mut self, layout: &[Slot], cpu: CpuId, core: &CpuSet) -> bool {
         let first_thread = core.first() == Some(cpu);
-        if first_thread && self.slots.is_empty() {
-            let indexes: Option<CpuSet> = self
-                .files
-                .numbered(&format!("{DIRECTORY}/cpu{cpu}/cache"), "index");
-            let count = indexes
-                .and_then(|indexes| indexes.last())
-                .map_or(0, |last| last.0 as usize + 1);
-            self.slots.resize_with(count.min(SLOTS), Slot::default);
+        if layout.is_empty() {
+            return !first_thread;
         }
-        let mut familiar = !first_thread;
-        for index in 0..self.slots.len() {
-            let slot = &self.slots[index];
-            // After a first-level cache just like the last one comes its instruction twin again.
-            let twin =
-                familiar && index == 1 && slot.last.is_some_and(|shape| shape.level.is_none());
-            if !twin && !slot.covered.contains(cpu) {
-                familiar = self.read_cache(cpu, core, index) == Some(Seen::Before);
+        for (index, &slot) in layout.iter().chain([&Slot::Absent]).enumerate() {
+            match slot {
+                Slot::Absent
+                    if first_thread && self.read(&directory(cpu, index), cpu, core).is_some() =>
+                {
+                    return false;
+                }
+                Slot::Cache {
+                    level,
+                    bytes,
+                    sharers,
+                } if !self.is_covered(level, cpu) => {
+                    let directory = directory(cpu, index);
+                    let alike = |cache: &Domain| {
+                        (cache.bytes, cache.cpus.len()) == (bytes, sharers)
+                            && (bytes.is_some()
+                                || read_level(self.files, &directory) == Some(level))
+                    };
+                    match self.read(&directory, cpu, core).filter(alike) {
+                        Some(cache) => self.add(level, cache),
+                        None => return false,
+                    }
+                }
+                _ => {}
             }
         }
-        // This core may have more caches than any before it.
-        while first_thread && (1..SLOTS).contains(&self.slots.len()) {
-            if self.read_cache(cpu, core, self.slots.len()).is_none() {
-                break;
-            }
-        }
+        true
     }
 
-    fn read_cache(&mut self, cpu: CpuId, core: &CpuSet, index: usize) -> Option<Seen> {
-        let directory = format!("{DIRECTORY}/cpu{cpu}/cache/index{index}");
-        let mut cpus = self.shared.read(self.files, &directory)?;
+    /// Reads all caches of a CPU, and gives their layout.
+    fn read_afresh(&mut self, cpu: CpuId, core: &CpuSet) -> Vec<Slot> {
+        let indexes: Option<CpuSet> = self
+            .files
+            .numbered(&format!("{DIRECTORY}/cpu{cpu}/cache"), "index");
+        let count = indexes
+            .and_then(|indexes| indexes.last())
+            .map_or(0, |last| last.0 as usize + 1);
+        let slot = |index| {
+            let directory = directory(cpu, index);
+            let Some(cache) = self.read(&directory, cpu, core) else {
+                return Slot::Absent;
+            };
+            let Some(level) = read_level(self.files, &directory) else {
+                return Slot::Ignored;
+            };
+            let slot = Slot::Cache {
+                level,
+                bytes: cache.bytes,
+                sharers: cache.cpus.len(),
+            };
+            if !self.is_covered(level, cpu) {
+                self.add(level, cache);
+            }
+            slot
+        };
+        (0..count.min(MOST_CACHES)).map(slot).collect()
+    }
+
+    fn read(&self, directory: &str, cpu: CpuId, core: &CpuSet) -> Option<Domain> {
+        let mut cpus = self.shared.read(self.files, directory)?;
         cpus &= &self.facts.cpus;
         if !cpus.contains(cpu) {
             // Firmware that lists no sharers describes the core's own cache.
             cpus = core.clone();
         }
-        let bytes = self
-            .files
-            .text(&format!("{directory}/size"))
-            .and_then(|size| parse_size(&size));
-        if index == self.slots.len() {
-            self.slots.push(Slot::default());
-        }
-        // The same name, size and number of sharers as before mean the same level and type.
-        let slot = &mut self.slots[index];
-        let same = slot
-            .last
-            .filter(|last| bytes.is_some() && (last.bytes, last.cpus) == (bytes, cpus.len()));
-        let level = same.map_or_else(|| read_level(self.files, &directory), |same| same.level);
-        slot.covered |= &cpus;
-        slot.last = Some(Shape {
-            level,
-            bytes,
-            cpus: cpus.len(),
-        });
-
-        if let Some(level) = level {
-            let covered = self.covered.entry(level).or_default();
-            if !covered.contains(cpu) {
-                *covered |= &cpus;
-                self.facts.add(
-                    level,
-                    Domain {
-                        bytes,
-                        ..Domain::new(cpus)
-                    },
-                );
-            }
-        }
-        Some(if same.is_some() {
-            Seen::Before
-        } else {
-            Seen::Never
+        let size = self.files.text(&[directory, "size"].join("/"));
+        Some(Domain {
+            bytes: size.and_then(|size| parse_size(&size)),
+            ..Domain::new(cpus)
         })
+    }
+
+    fn is_covered(&self, level: Level, cpu: CpuId) -> bool {
+        self.covered
+            .get(&level)
+            .is_some_and(|cpus| cpus.contains(cpu))
+    }
+
+    fn add(&mut self, level: Level, cache: Domain) {
+        *self.covered.entry(level).or_default() |= &cache.cpus;
+        self.facts.add(level, cache);
     }
 }
 
-/// Whether a cache has the shape of the last one in its slot.
-#[derive(PartialEq)]
-enum Seen {
-    Before,
-    Never,
+fn directory(cpu: CpuId, index: usize) -> String {
+    format!("{DIRECTORY}/cpu{cpu}/cache/index{index}")
 }
 
 fn read_level(files: &Files<'_>, directory: &str) -> Option<Level> {

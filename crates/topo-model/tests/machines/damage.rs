@@ -8,7 +8,7 @@ use crate::support::{Tree, fixture};
 use crate::xml::VERSION_3;
 
 const SYNTHETIC: &str =
-    "pack:2(indexes=1,0) [numa(memory=1GiB)] l3:2(size=1MB) core:2 pu:2(indexes=2*4:1*2)";
+    "pack:2(indexes=1,0) [numa(memory=1GiB)] l3:2(size=1MB) core:2 pu:2(indexes=2*8:1*2)";
 
 /// Whatever is accepted can be shown, saved and read again.
 fn exercise(machine: &Topology) {

@@ -12,6 +12,7 @@ pub(super) const BOOTS: &[Boot] = &[
         machine: Machine::DEFAULT,
         modules: &[
             // One a line.
+            "discovery",
             "machine",
         ],
     },
@@ -24,6 +25,7 @@ pub(super) const BOOTS: &[Boot] = &[
         },
         modules: &[
             // One a line.
+            "discovery",
             "machine",
         ],
     },
