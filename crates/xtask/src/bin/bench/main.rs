@@ -1,10 +1,12 @@
 //! Benchmarks of pinfold beside its peers, one module each. `cargo xtask bench` runs them from the
 //! root of the repository.
 
+mod allocators;
 mod discovery;
 mod hwloc;
 mod measure;
 mod plan;
+mod pool;
 
 use anyhow::Result;
 use clap::Parser;
@@ -18,6 +20,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     // One a line.
     ("discovery", discovery::run),
     ("plan", plan::run),
+    ("pool", pool::run),
 ];
 
 #[derive(Parser)]

@@ -1,0 +1,202 @@
+//! All that the handles of one pool share, and how it is set up.
+
+#![allow(unsafe_code)]
+
+use std::io;
+use std::sync::Arc;
+
+use pinfold_backend::kernel::PageSize;
+use pinfold_backend::{Backend, Outcome};
+use pinfold_placement::{ByteSize, HugePageChoice, Layout};
+use pinfold_topo_model::{CpuId, Id, Topology};
+
+use crate::PoolError;
+use crate::arena::Arena;
+use crate::backing::{self, Site};
+use crate::cache::Cache;
+use crate::heap::Heap;
+use crate::mapping::Mapping;
+use crate::pages::{MOST_PAGES, PAGE};
+use crate::route::{Route, routes};
+
+/// The least stride, so that arenas start on a transparent huge page.
+const LEAST_STRIDE: u64 = 2 << 20;
+/// The stride grows until the arenas' bytes cover no more than this many.
+const MOST_STRIDES: u64 = 4096;
+
+/// The arenas of a pool, each at a multiple of a power-of-two stride in one mapping.
+pub(crate) struct Estate {
+    pub(crate) mapping: Arc<Mapping>,
+    /// By CPU id, and never empty. Ids that are no CPU share another's.
+    pub(crate) caches: Box<[Arc<Cache>]>,
+    pub(crate) arenas: Box<[Arena]>,
+    /// The index of the arena in each stride.
+    by_stride: Box<[u16]>,
+    stride_bits: u32,
+    pub(crate) keeps_pages: bool,
+    pub(crate) binding: Outcome,
+}
+
+impl Estate {
+    pub(crate) fn new(
+        backend: Arc<dyn Backend>,
+        topology: &Topology,
+        layout: &Layout,
+    ) -> Result<Self, PoolError> {
+        validate(layout)?;
+        backing::require_room(&*backend, topology, layout)?;
+
+        let bytes: u64 = layout.arenas.iter().map(|arena| arena.bytes).sum();
+        let unmappable = |source| PoolError::Map {
+            bytes: ByteSize(bytes),
+            source,
+        };
+        let no_memory = || unmappable(io::ErrorKind::OutOfMemory.into());
+        let stride = (bytes / MOST_STRIDES)
+            .max(LEAST_STRIDE)
+            .max(layout.page_bytes())
+            .next_power_of_two();
+        let len: u64 = layout
+            .arenas
+            .iter()
+            .map(|arena| arena.bytes.next_multiple_of(stride))
+            .sum();
+        // All else is no more than this, and so fits a `usize` too.
+        let (len, stride) = (
+            usize::try_from(len).map_err(|_| no_memory())?,
+            stride as usize,
+        );
+        let mapping =
+            Arc::new(Mapping::new(backend, len, stride, page_size(layout)).map_err(unmappable)?);
+
+        let (mut sites, mut by_stride) = (Vec::new(), Vec::new());
+        for (arena, index) in layout.arenas.iter().zip(0..) {
+            let (start, bytes) = (
+                mapping.start() + by_stride.len() * stride,
+                arena.bytes as usize,
+            );
+            by_stride.resize(by_stride.len() + bytes.div_ceil(stride), index);
+            sites.push(Site {
+                arena,
+                addresses: start..start + bytes,
+                end: mapping.start() + by_stride.len() * stride,
+            });
+        }
+        // SAFETY: the sites add up to `len`, and there is no heap yet.
+        let binding = unsafe { backing::realise(&mapping, layout, &sites) }?;
+
+        let mut homed = vec![Vec::new(); sites.len()];
+        let mut caches: Vec<Arc<Cache>> = Vec::new();
+        for (cpu, route) in routes(topology, layout) {
+            let cache = new_cache(&sites, &mut homed, route);
+            caches.resize(cpu.0 as usize + 1, cache);
+        }
+        let arena = |(site, caches): (Site, _)| {
+            let shards = site.arena.shards.clamp(1, Layout::MAX_SHARDS) as u8;
+            // SAFETY: sites are whole pages of the mapping and do not overlap.
+            let heap = unsafe { Heap::new(Arc::clone(&mapping), site.addresses, shards) }?;
+            Some(Arena::new(
+                heap,
+                site.arena.nodes.clone(),
+                site.arena.cpus.len(),
+                caches,
+            ))
+        };
+        let arenas = sites
+            .into_iter()
+            .zip(homed)
+            .map(arena)
+            .collect::<Option<_>>()
+            .ok_or_else(no_memory)?;
+        Ok(Self {
+            mapping,
+            caches: caches.into(),
+            arenas,
+            by_stride: by_stride.into(),
+            stride_bits: stride.ilog2(),
+            keeps_pages: backing::keeps_pages(layout),
+            binding,
+        })
+    }
+
+    /// The index of the arena that holds an address.
+    #[inline]
+    pub(crate) fn arena_at(&self, address: usize) -> Option<usize> {
+        let stride = address.wrapping_sub(self.mapping.start()) >> self.stride_bits;
+        let index = usize::from(*self.by_stride.get(stride)?);
+        self.arenas[index]
+            .heap
+            .addresses()
+            .contains(&address)
+            .then_some(index)
+    }
+}
+
+fn new_cache(sites: &[Site], homed: &mut [Vec<Arc<Cache>>], route: Route) -> Arc<Cache> {
+    let (home, _) = route[0];
+    let Site {
+        arena, addresses, ..
+    } = &sites[home];
+    let node = arena.nodes.first().filter(|_| arena.nodes.len() == 1);
+    let cache = Arc::new(Cache::new(
+        addresses.clone(),
+        node,
+        home,
+        homed[home].len(),
+        route,
+    ));
+    homed[home].push(Arc::clone(&cache));
+    cache
+}
+
+fn page_size(layout: &Layout) -> PageSize {
+    let bytes = layout.page_bytes() as usize;
+    match layout.huge_pages {
+        None => PageSize::Base,
+        Some(HugePageChoice::Transparent) => PageSize::Transparent(bytes),
+        Some(HugePageChoice::Reserved(_)) => PageSize::Huge(bytes),
+    }
+}
+
+/// A layout may come from a file, or have been changed since it was planned.
+fn validate(layout: &Layout) -> Result<(), PoolError> {
+    let (arenas, page) = (&layout.arenas, layout.page_bytes());
+    let faults = [
+        (arenas.is_empty(), "the layout has no arena"),
+        (
+            arenas.len() > Layout::MAX_ARENAS,
+            "the layout has more than 4,096 arenas",
+        ),
+        (
+            !page.is_power_of_two(),
+            "the size of the layout's pages is no power of two",
+        ),
+        (
+            arenas.iter().any(|arena| arena.nodes.is_empty()),
+            "an arena has no node",
+        ),
+        (
+            arenas
+                .iter()
+                .any(|arena| arena.bytes == 0 || !arena.bytes.is_multiple_of(page)),
+            "an arena is not one or more whole pages",
+        ),
+        (
+            arenas
+                .iter()
+                .any(|arena| arena.bytes / PAGE as u64 > MOST_PAGES as u64),
+            "an arena is past the limit of 8 TiB",
+        ),
+        (
+            arenas
+                .iter()
+                .filter_map(|arena| arena.cpus.last())
+                .any(|cpu| cpu.0 >= CpuId::LIMIT),
+            "an arena names a CPU past the limit of 65,535",
+        ),
+    ];
+    match faults.into_iter().find(|&(found, _)| found) {
+        Some((_, fault)) => Err(PoolError::Invalid(fault)),
+        None => Ok(()),
+    }
+}

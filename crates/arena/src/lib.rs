@@ -1,0 +1,77 @@
+//! A memory pool that realises an arena layout: each thread allocates on its own node, within a
+//! hard cap.
+//!
+//! ```
+//! use std::sync::Arc;
+//!
+//! use pinfold_arena::Pool;
+//! use pinfold_arena::allocator_api2::vec::Vec;
+//! use pinfold_os_sim::Sim;
+//! use pinfold_placement::ByteSize;
+//! use pinfold_topo_model::NodeId;
+//!
+//! let backend = Arc::new(Sim::new("pack:2 numa:1 core:4 pu:1".parse()?));
+//! let pool = Pool::new(backend, ByteSize::mib(64))?;
+//!
+//! let mut squares = Vec::new_in(&pool);
+//! squares.extend((0..1000_u64).map(|n| n * n));
+//!
+//! let remote = pool.on(NodeId(1))?.buffer(4096)?;
+//! assert_eq!(pool.node_of(remote.as_ptr()), Some(NodeId(1)));
+//! assert!(pool.buffer(100 << 20).is_err());
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! # Layers
+//!
+//! A request goes down until a layer has room:
+//!
+//! 1. the **cache** of the caller's CPU, a stack of freed blocks for each size class;
+//! 2. the arena's **depot**, through which CPUs that free hand batches to CPUs that allocate;
+//! 3. a **shard**, which carves blocks of up to 64 KiB out of chunks;
+//! 4. the arena's **pages**, from which chunks and larger blocks are cut;
+//! 5. the same again, once the layers above have given back all that they hold;
+//! 6. the next arena by distance.
+//!
+//! All of it belongs to the pool and none to a thread, so threads may come, move and go. The layers
+//! pass addresses as plain numbers and keep their books outside the arenas; only a shard writes
+//! there. A backend is told addresses and asked for hints, and none of its answers is trusted
+//! with memory.
+
+mod allocator;
+mod arena;
+mod backing;
+mod bank;
+mod buffer;
+mod cache;
+mod class;
+mod error;
+mod estate;
+mod heap;
+mod mapping;
+mod pages;
+mod pool;
+mod replicated;
+mod route;
+mod shard;
+mod usage;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use allocator_api2;
+pub use bank::{Bank, BankBuffer, BankCounts};
+pub use buffer::Buffer;
+pub use error::PoolError;
+pub use pool::Pool;
+pub use replicated::Replicated;
+pub use usage::Usage;
+
+/// A backend that panics poisons a lock, but is never called while the books are half written.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A value on cache lines of its own.
+#[derive(Default)]
+#[repr(align(128))]
+struct Padded<T>(T);

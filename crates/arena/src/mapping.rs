@@ -1,0 +1,124 @@
+//! The address space of a pool.
+
+#![allow(unsafe_code)]
+
+use std::io;
+use std::num::NonZeroUsize;
+use std::ops::Range;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use memmap2::{MmapOptions, MmapRaw};
+use pinfold_backend::Backend;
+use pinfold_backend::kernel::{PageSize, Region};
+
+/// One private anonymous mapping that holds all of a pool's arenas. No page of it is touched or
+/// reserved until it is used.
+pub(crate) struct Mapping {
+    map: MmapRaw,
+    /// The first address with the alignment that was asked for.
+    start: usize,
+    pub(crate) backend: Arc<dyn Backend>,
+    pub(crate) pages: PageSize,
+}
+
+impl Mapping {
+    pub(crate) fn new(
+        backend: Arc<dyn Backend>,
+        len: usize,
+        align: usize,
+        pages: PageSize,
+    ) -> io::Result<Self> {
+        let mut options = MmapOptions::new();
+        options.len(len.saturating_add(align)).no_reserve_swap();
+        // A simulator keeps the books of its huge pages, and the host need not have any.
+        if let (PageSize::Huge(bytes), false) = (pages, backend.is_simulated()) {
+            options.huge(Some(bytes.ilog2() as u8));
+        }
+        let map = MmapRaw::from(options.map_anon()?);
+        #[cfg(target_os = "linux")]
+        if let PageSize::Transparent(_) = pages {
+            // It is only advice, which a kernel without such pages declines.
+            map.advise(memmap2::Advice::HugePage).ok();
+        }
+        let start = map.as_ptr().addr().next_multiple_of(align);
+        Ok(Self {
+            map,
+            start,
+            backend,
+            pages,
+        })
+    }
+
+    #[inline]
+    pub(crate) fn start(&self) -> usize {
+        self.start
+    }
+
+    /// The pointer to an address in the mapping.
+    #[inline]
+    pub(crate) fn pointer(&self, address: usize) -> NonNull<u8> {
+        let address = NonZeroUsize::new(address).unwrap_or(NonZeroUsize::MAX);
+        // SAFETY: the address is not zero.
+        unsafe { NonNull::new_unchecked(self.map.as_mut_ptr().with_addr(address.get())) }
+    }
+
+    pub(crate) fn region(&self, addresses: Range<usize>) -> Region {
+        Region {
+            address: addresses.start,
+            len: addresses.len(),
+            pages: self.pages,
+        }
+    }
+
+    /// Gives the system the pages that lie wholly within `addresses`, and says how many bytes that
+    /// was. They keep their memory policy.
+    ///
+    /// # Safety
+    /// The addresses must be in the mapping, and nothing may need their contents or use them
+    /// meanwhile.
+    pub(crate) unsafe fn discard(&self, addresses: Range<usize>) -> usize {
+        // The system rounds outwards, so the size of its pages is not taken from the backend.
+        let page = Region {
+            pages: self.pages,
+            ..Region::new(0, 0)
+        }
+        .page_bytes(page_size::get());
+        let whole = addresses.start.next_multiple_of(page)..addresses.end / page * page;
+        #[cfg(unix)]
+        if !whole.is_empty() {
+            let offset = whole.start - self.map.as_ptr().addr();
+            // SAFETY: the caller can spare these bytes, and they are whole pages.
+            let advised = unsafe {
+                self.map.unchecked_advise_range(
+                    memmap2::UncheckedAdvice::DontNeed,
+                    offset,
+                    whole.len(),
+                )
+            };
+            if advised.is_ok() {
+                self.backend.note_discarded(self.region(whole.clone()));
+                return whole.len();
+            }
+        }
+        0
+    }
+
+    /// Has the system back the pages of `addresses`, which hold nothing yet.
+    ///
+    /// # Safety
+    /// The addresses must be in the mapping, and no block may have been cut from them.
+    pub(crate) unsafe fn touch(&self, addresses: Range<usize>) {
+        for address in addresses.step_by(page_size::get()) {
+            // SAFETY: the byte is mapped, and nobody else has it.
+            unsafe { self.pointer(address).write_volatile(0) };
+        }
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        let end = self.map.as_ptr().addr() + self.map.len();
+        self.backend.note_unmapped(self.region(self.start..end));
+    }
+}

@@ -1,0 +1,165 @@
+//! Making a pool, and asking it questions.
+
+use std::fmt;
+use std::sync::Arc;
+
+use pinfold_backend::kernel::Region;
+use pinfold_backend::{Backend, Outcome};
+use pinfold_placement::{ArenaSpec, Binding, JobSpec, Layout, plan};
+use pinfold_topo_model::{Devices, NodeId, NodeSet};
+
+use crate::estate::Estate;
+use crate::route::Route;
+use crate::{PoolError, Usage};
+
+/// A handle to a pool of memory on NUMA nodes. Clones share the pool, which lives until the last
+/// is dropped.
+///
+/// A thread allocates from the arena of the CPU that it is on, and if that is full from the others
+/// by distance. Any thread may free any block. Allocate through
+/// [`Allocator`](allocator_api2::alloc::Allocator), as in `Vec::new_in(&pool)`, or with
+/// [`buffer`](Self::buffer).
+#[derive(Clone)]
+pub struct Pool {
+    pub(crate) estate: Arc<Estate>,
+    /// The one node that this handle allocates on, and its arenas.
+    pub(crate) only: Option<(NodeId, Route)>,
+}
+
+impl Pool {
+    /// Lays a budget out on the nodes of the CPUs that the process started with, and makes its pool.
+    ///
+    /// # Errors
+    /// If the budget does not fit, and as [`with_layout`](Self::with_layout).
+    pub fn new(backend: Arc<dyn Backend>, spec: impl Into<ArenaSpec>) -> Result<Self, PoolError> {
+        let topology = backend.topology(Devices::Skip)?;
+        let mut job = JobSpec::tasks(1).arenas(spec);
+        job.bind = Some(Binding::None);
+        let layout = plan(&topology, &job)?.layouts.pop().unwrap_or_default();
+        Ok(Self::of(Estate::new(backend, &topology, &layout)?))
+    }
+
+    /// Makes the pool of a planned layout.
+    ///
+    /// # Errors
+    /// If a node, its huge pages or the cgroup's limit are too small, or the kernel will not bind
+    /// the arenas and the job is not best-effort. A bind that could change nothing cannot fail.
+    pub fn with_layout(backend: Arc<dyn Backend>, layout: &Layout) -> Result<Self, PoolError> {
+        let topology = backend.topology(Devices::Skip)?;
+        Ok(Self::of(Estate::new(backend, &topology, layout)?))
+    }
+
+    pub(crate) fn of(estate: Estate) -> Self {
+        Self {
+            estate: Arc::new(estate),
+            only: None,
+        }
+    }
+
+    /// A handle to the same pool that allocates on this node and no other, whoever calls.
+    ///
+    /// # Errors
+    /// If no arena lies on just this node.
+    pub fn on(&self, node: NodeId) -> Result<Self, PoolError> {
+        let arenas = self
+            .estate
+            .arenas
+            .iter()
+            .enumerate()
+            .filter(|(_, arena)| arena.node() == Some(node));
+        let route: Route = arenas.map(|(index, _)| (index, false)).collect();
+        if route.is_empty() {
+            return Err(PoolError::NoArena(node));
+        }
+        Ok(Self {
+            estate: Arc::clone(&self.estate),
+            only: Some((node, route)),
+        })
+    }
+
+    /// The nodes that have arenas.
+    pub fn nodes(&self) -> NodeSet {
+        self.estate
+            .arenas
+            .iter()
+            .flat_map(|arena| &arena.nodes)
+            .collect()
+    }
+
+    /// The index in the layout of the arena that a pointer points into, in constant time.
+    pub fn arena_of<T: ?Sized>(&self, pointer: *const T) -> Option<usize> {
+        self.estate.arena_at(pointer.addr())
+    }
+
+    /// The node of the arena that a pointer points into. In an interleaved arena it is the node
+    /// that the kernel gave that page, if the page has been touched.
+    pub fn node_of<T: ?Sized>(&self, pointer: *const T) -> Option<NodeId> {
+        self.estate.arenas[self.arena_of(pointer)?]
+            .node()
+            .or_else(|| {
+                let page = pointer.addr() - pointer.addr() % page_size::get();
+                *self
+                    .estate
+                    .mapping
+                    .backend
+                    .locate(Region::new(page, 1))
+                    .ok()?
+                    .first()?
+            })
+    }
+
+    /// How full the whole pool is.
+    pub fn usage(&self) -> Usage {
+        self.estate
+            .arenas
+            .iter()
+            .map(|arena| Usage::of(arena, 1))
+            .sum()
+    }
+
+    /// How full the arenas on one node are. An interleaved one counts equally for each of its nodes.
+    pub fn usage_on(&self, node: NodeId) -> Usage {
+        let arenas = self
+            .estate
+            .arenas
+            .iter()
+            .filter(|arena| arena.nodes.contains(node));
+        arenas
+            .map(|arena| Usage::of(arena, arena.nodes.len() as u64))
+            .sum()
+    }
+
+    /// How binding the arenas went. Under best effort it may have been dropped, and pages then lie
+    /// where they are first touched.
+    pub fn binding(&self) -> &Outcome {
+        &self.estate.binding
+    }
+
+    /// Gives the system the pages that hold no block, and says how many bytes they span. They come
+    /// back on their node when they are next used.
+    ///
+    /// A pool that is strict or made of reserved huge pages gives up nothing, since the kernel
+    /// would answer a later shortage by killing the process.
+    pub fn trim(&self) -> u64 {
+        let arenas = self
+            .estate
+            .arenas
+            .iter()
+            .filter(|_| !self.estate.keeps_pages);
+        arenas
+            .map(|arena| {
+                arena.reclaim(|| ());
+                arena.heap.discard_free_pages() as u64
+            })
+            .sum()
+    }
+}
+
+impl fmt::Debug for Pool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pool")
+            .field("nodes", &self.nodes())
+            .field("only", &self.only.as_ref().map(|(node, _)| node))
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,75 @@
+//! Carves small blocks out of chunks, with `rlsf`.
+
+#![allow(unsafe_code)]
+
+use std::alloc::Layout;
+use std::ptr::NonNull;
+
+use rlsf::{GRANULARITY, Tlsf};
+
+use crate::class::Shape;
+use crate::mapping::Mapping;
+
+/// The largest chunk.
+pub(crate) const LARGEST_CHUNK: usize = 1 << 20;
+
+/// `rlsf` sorts free blocks into this many lists for each doubling of their size.
+const LISTS: usize = 64;
+const DOUBLINGS: usize = (LARGEST_CHUNK / GRANULARITY).ilog2() as usize;
+/// What `rlsf` keeps in front of a block.
+const HEADER: usize = GRANULARITY / 2;
+
+/// A heap of chunks that all have one size. It must not be used once their mapping is gone.
+pub(crate) struct Shard {
+    heap: Tlsf<'static, u32, u64, DOUBLINGS, LISTS>,
+    /// The one free block of an unused chunk. It is the least size of a list, so that a request
+    /// for it finds an unused chunk whenever there is one, and nothing else is as large.
+    whole: usize,
+    /// The footprints of the blocks that are out.
+    pub(crate) lent: usize,
+}
+
+impl Shard {
+    /// `chunk` is a power of two from a page to [`LARGEST_CHUNK`].
+    pub(crate) fn new(chunk: usize) -> Self {
+        Self {
+            heap: Tlsf::new(),
+            whole: chunk - chunk / (2 * LISTS),
+            lent: 0,
+        }
+    }
+
+    /// Takes over a chunk.
+    ///
+    /// # Safety
+    /// The chunk must be page-aligned, in `mapping`, and unused by anything else until
+    /// [`remove_unused_chunk`](Self::remove_unused_chunk) returns it.
+    pub(crate) unsafe fn add_chunk(&mut self, mapping: &Mapping, address: usize) {
+        let chunk =
+            NonNull::slice_from_raw_parts(mapping.pointer(address), self.whole + GRANULARITY);
+        // SAFETY: the block and the sentinel after it lie within the chunk, which is ours.
+        unsafe { self.heap.insert_free_block_ptr(chunk) };
+    }
+
+    /// Gives up a chunk that holds no block, by allocating all of it and never freeing that.
+    pub(crate) fn remove_unused_chunk(&mut self) -> Option<usize> {
+        let all = Layout::from_size_align(self.whole - HEADER, 1).ok()?;
+        Some(self.heap.allocate(all)?.addr().get() - HEADER)
+    }
+
+    pub(crate) fn carve(&mut self, shape: Shape) -> Option<usize> {
+        let block = self
+            .heap
+            .allocate(Layout::from_size_align(shape.size, shape.align).ok()?)?;
+        self.lent += shape.footprint();
+        Some(block.addr().get())
+    }
+
+    /// # Safety
+    /// This shard must have carved the block in this shape, and nothing may use it any more.
+    pub(crate) unsafe fn free(&mut self, mapping: &Mapping, address: usize, shape: Shape) {
+        self.lent -= shape.footprint();
+        // SAFETY: the block is this heap's, and has this alignment.
+        unsafe { self.heap.deallocate(mapping.pointer(address), shape.align) };
+    }
+}
