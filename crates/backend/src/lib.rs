@@ -18,6 +18,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod audit;
 pub mod cgroup;
 pub mod kernel;
 
@@ -42,12 +43,14 @@ pub use placement::Placement;
 pub use report::{Outcome, Part, Report, Shortfall};
 pub use unsupported::Unsupported;
 
-use kernel::{CgroupFs, Paging, Processes, Threads};
+use kernel::{CgroupFs, Inspect, Paging, Processes, Threads};
 
-/// A kernel, real or simulated: discovery, and the raw calls of its four supertraits.
+/// A kernel, real or simulated: discovery, and the raw calls of its supertraits.
 ///
 /// Schedulers use it through [`Place`] and [`cgroup::Hierarchy`].
-pub trait Backend: Threads + Paging + Processes + CgroupFs + fmt::Debug + Send + Sync {
+pub trait Backend:
+    Threads + Paging + Processes + CgroupFs + Inspect + fmt::Debug + Send + Sync
+{
     /// A short name, such as `linux` or `sim`.
     fn name(&self) -> &'static str;
 

@@ -2,7 +2,7 @@
 
 use pinfold_topo_model::{CpuId, Description, Devices, Topology};
 
-use crate::kernel::{CgroupFs, Paging, Processes, Threads};
+use crate::kernel::{CgroupFs, Inspect, Paging, Processes, Threads};
 use crate::{Backend, BackendError, Pid};
 
 /// A backend that supports nothing: every placement is refused as unsupported, or with best effort
@@ -48,3 +48,4 @@ impl Threads for Unsupported {
 impl Paging for Unsupported {}
 impl Processes for Unsupported {}
 impl CgroupFs for Unsupported {}
+impl Inspect for Unsupported {}

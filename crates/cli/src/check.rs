@@ -1,7 +1,7 @@
 //! `pinfold check`: judges a saved plan.
 
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use pinfold::{ByteSize, Devices, Plan};
@@ -30,8 +30,7 @@ pub(crate) struct Args {
 
 impl Args {
     pub(crate) fn run(self, out: &mut Output) -> Result<ExitCode> {
-        let plan = Plan::from_json(&read_text(&self.plan, MAX_PLAN_FILE)?)
-            .map_err(|error| Error::file(&self.plan, error))?;
+        let plan = read_plan(&self.plan)?;
         let topology = self
             .source
             .load(Devices::read_if(plan.job.needs_devices()))?;
@@ -44,4 +43,8 @@ impl Args {
         }
         Ok(ExitCode::SUCCESS)
     }
+}
+
+pub(crate) fn read_plan(path: &Path) -> Result<Plan> {
+    Plan::from_json(&read_text(path, MAX_PLAN_FILE)?).map_err(|error| Error::file(path, error))
 }

@@ -1,5 +1,6 @@
 //! The `pinfold` command. Each subcommand is a module with an `Args` that has a `run` method.
 
+mod audit;
 mod backend;
 mod capture;
 mod check;
@@ -45,6 +46,8 @@ enum Command {
     Check(check::Args),
     /// Start every task of a job on this machine, in its place, and wait
     Run(Box<run::Args>),
+    /// Show where running processes are, and name what is wrong
+    Audit(audit::Args),
     /// Clean up after a killed `run --cgroup`, which starts this itself
     #[command(hide = true)]
     Watchdog(watchdog::Args),
@@ -59,6 +62,7 @@ impl Command {
             Self::Plan(args) => args.run(out),
             Self::Check(args) => args.run(out),
             Self::Run(args) => args.run(out),
+            Self::Audit(args) => args.run(out),
             Self::Watchdog(args) => args.run(),
         }
     }

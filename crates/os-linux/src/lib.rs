@@ -21,6 +21,7 @@ mod child;
 mod discover;
 mod errno;
 mod files;
+mod inspect;
 mod mask;
 mod mount_table;
 mod paging;

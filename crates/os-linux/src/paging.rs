@@ -124,14 +124,7 @@ impl Paging for Linux {
     }
 
     fn resident_bytes(&self, process: Pid) -> OsResult<BTreeMap<NodeId, u64>> {
-        let maps = files::read(format!("/proc/{process}/numa_maps")).map_err(|mut error| {
-            if error.errno == Errno::ENOENT && files::read(format!("/proc/{process}/stat")).is_ok()
-            {
-                error.errno = Errno::ENOSYS;
-            }
-            of_process(error)
-        })?;
-        Ok(bytes_per_node(&maps))
+        Ok(bytes_per_node(&numa_maps(process)?))
     }
 
     fn migrate_pages(&self, process: Pid, from: &NodeSet, to: &NodeSet) -> OsResult<()> {
@@ -228,7 +221,16 @@ fn huge_pages(directory: &str) -> OsResult<Vec<HugePages>> {
     Ok(pools)
 }
 
-fn bytes_per_node(numa_maps: &str) -> BTreeMap<NodeId, u64> {
+pub(crate) fn numa_maps(process: Pid) -> OsResult<String> {
+    files::read(format!("/proc/{process}/numa_maps")).map_err(|mut error| {
+        if error.errno == Errno::ENOENT && files::read(format!("/proc/{process}/stat")).is_ok() {
+            error.errno = Errno::ENOSYS;
+        }
+        of_process(error)
+    })
+}
+
+pub(crate) fn bytes_per_node(numa_maps: &str) -> BTreeMap<NodeId, u64> {
     let mut bytes = BTreeMap::new();
     for line in numa_maps.lines() {
         let fields = || line.split(' ').filter_map(|field| field.split_once('='));

@@ -98,6 +98,9 @@ impl Kernel {
             }
         }
         self.call(child, Call::Exec, command_line(command), |_| Ok(()))?;
+        self.processes
+            .entry(child)
+            .and_modify(|process| process.program.exec(command));
         Ok(true)
     }
 }

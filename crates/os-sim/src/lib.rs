@@ -27,6 +27,7 @@ mod allocator;
 mod cgroup;
 mod child;
 mod fault;
+mod inspect;
 mod kernel;
 mod log;
 mod options;

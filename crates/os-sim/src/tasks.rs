@@ -11,6 +11,7 @@ use pinfold_topo_model::{CpuId, CpuSet, NodeId};
 
 use crate::Sim;
 use crate::cgroup::Cpuset;
+use crate::inspect::Program;
 use crate::kernel::{Kernel, OWN};
 
 #[derive(Clone, Debug)]
@@ -26,6 +27,7 @@ pub(crate) struct Process {
     /// Whether a handle will reap it. Any other is reaped as it ends.
     pub(crate) awaited: bool,
     pub(crate) foreign: bool,
+    pub(crate) program: Program,
 }
 
 #[derive(Clone, Debug)]
@@ -58,6 +60,7 @@ impl Kernel {
             exit: None,
             awaited: false,
             foreign: false,
+            program: Program::default(),
         };
         let mask = self.machine.inherited_cpus().clone();
         let thread = Thread {
@@ -129,6 +132,9 @@ impl Kernel {
         let process = Process {
             resident: BTreeMap::new(),
             awaited,
+            program: self.processes[&thread.process]
+                .program
+                .forked_by(thread.process),
             ..self.processes[&thread.process].clone()
         };
         self.processes.insert(id, process);

@@ -5,12 +5,14 @@
 
 mod cgroup_fs;
 mod error;
+mod inspect;
 mod paging;
 mod processes;
 mod threads;
 
 pub use cgroup_fs::{Access, CgroupFs, CgroupLock, Membership, Mount, Version};
 pub use error::{Call, Errno, OsError, OsResult};
+pub use inspect::{Activity, Footprint, Inspect, ProcessEntry};
 pub use paging::{NodeMemory, PageSize, Paging, Region, Resident};
 pub use processes::{Demand, Pipes, Process, Processes, Readback, Setup, Started};
 pub use threads::Threads;

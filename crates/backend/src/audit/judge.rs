@@ -1,0 +1,258 @@
+//! From what was observed to findings. Nothing here asks a backend.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use pinfold_placement::{MemoryPolicy, Task};
+use pinfold_topo_model::{CpuId, CpuSet, NodeSet, Topology};
+
+use super::{Finding, Process};
+use crate::Pid;
+
+/// Misplaced data counts from this many bytes, if it is also a tenth of the process's.
+const FEWEST_STRAY_BYTES: u64 = 4 << 20;
+
+/// `processes` are by ascending id.
+pub(super) fn findings(
+    topology: &Topology,
+    processes: &[Process],
+    named: &[Pid],
+    tasks: Option<&[Task]>,
+) -> Vec<Finding> {
+    let judge = Judge {
+        topology,
+        processes,
+        named: named.iter().copied().collect(),
+        tasks: tasks.map(|tasks| tasks.iter().map(|task| (task.rank, task)).collect()),
+    };
+    let mut findings = judge.stacked();
+    findings.extend(judge.overlaps());
+    for process in processes {
+        findings.extend(judge.far_memory(process));
+        findings.extend(too_many_threads(process));
+        findings.extend(judge.drift(process));
+    }
+    findings
+}
+
+struct Judge<'a> {
+    topology: &'a Topology,
+    processes: &'a [Process],
+    named: BTreeSet<Pid>,
+    tasks: Option<BTreeMap<u32, &'a Task>>,
+}
+
+impl Judge<'_> {
+    fn task(&self, process: &Process) -> Option<&Task> {
+        self.tasks.as_ref()?.get(&process.rank?).copied()
+    }
+
+    fn parent(&self, process: &Process) -> Option<&Process> {
+        let index = self
+            .processes
+            .binary_search_by_key(&process.parent, |other| other.pid);
+        Some(&self.processes[index.ok()?])
+    }
+
+    fn stacked(&self) -> Vec<Finding> {
+        let mut by_cpu = BTreeMap::<CpuId, Vec<(Pid, Pid)>>::new();
+        for process in self.processes {
+            for thread in process.threads.iter().filter(|thread| thread.busy) {
+                if let Some(cpu) = thread.stayed_on {
+                    by_cpu
+                        .entry(cpu)
+                        .or_default()
+                        .push((process.pid, thread.tid));
+                }
+            }
+        }
+        // Too many threads are one finding, not one more for each of their CPUs.
+        let crowded: BTreeSet<_> = (self.processes.iter())
+            .filter(|process| process.cpus.len() > 1 && too_many_threads(process).is_some())
+            .map(|process| process.pid)
+            .collect();
+        let is_explained = |threads: &[(Pid, Pid)]| {
+            threads
+                .iter()
+                .all(|(pid, _)| *pid == threads[0].0 && crowded.contains(pid))
+        };
+        by_cpu
+            .into_iter()
+            .filter(|(_, threads)| threads.len() > 1 && !is_explained(threads))
+            .map(|(cpu, threads)| Finding::Stacked {
+                cpu,
+                threads: threads.into_iter().map(|(_, tid)| tid).collect(),
+            })
+            .collect()
+    }
+
+    /// A process that only inherited its place, as in a pipeline, belongs to its parent's task.
+    fn starts_a_task(&self, process: &Process) -> bool {
+        self.named.contains(&process.pid)
+            || self
+                .parent(process)
+                .is_none_or(|parent| parent.rank != process.rank || parent.cpus != process.cpus)
+    }
+
+    fn overlaps(&self) -> Vec<Finding> {
+        let mut by_cpu = BTreeMap::<CpuId, Vec<&Process>>::new();
+        for process in self
+            .processes
+            .iter()
+            .filter(|p| self.topology.is_bound(&p.cpus) && self.starts_a_task(p))
+        {
+            for cpu in &process.cpus {
+                by_cpu.entry(cpu).or_default().push(process);
+            }
+        }
+        let mut by_tasks = BTreeMap::<Vec<Pid>, CpuSet>::new();
+        for (cpu, mut holders) in by_cpu {
+            // A launcher covers its tasks. The limit guards against ids reused in a circle.
+            let launchers: BTreeSet<_> = (holders.iter())
+                .flat_map(|holder| {
+                    std::iter::successors(self.parent(holder), |process| self.parent(process))
+                        .take(self.processes.len())
+                })
+                .map(|process| process.pid)
+                .collect();
+            holders.retain(|holder| !launchers.contains(&holder.pid));
+            let is_planned = |holder: &&Process| {
+                let cpus = self.task(holder).and_then(|task| task.cpus.as_ref());
+                cpus.is_some_and(|cpus| cpus.contains(cpu))
+            };
+            if holders.len() > 1 && !holders.iter().all(is_planned) {
+                let pids = holders.iter().map(|holder| holder.pid).collect();
+                by_tasks.entry(pids).or_default().insert(cpu);
+            }
+        }
+        by_tasks
+            .into_iter()
+            .map(|(processes, cpus)| Finding::Overlap { cpus, processes })
+            .collect()
+    }
+
+    fn far_memory(&self, process: &Process) -> Option<Finding> {
+        let mut fitting = self.near_nodes(&process.cpus);
+        // Interleaving is far on purpose, and so is whatever the plan asks for.
+        let interleaved = process.memory.as_ref().filter(|memory| {
+            matches!(
+                memory.policy,
+                MemoryPolicy::Interleave | MemoryPolicy::Weighted
+            )
+        });
+        let planned = self.task(process).map(|task| &task.memory);
+        for memory in interleaved
+            .into_iter()
+            .chain(planned.filter(|m| m.policy.takes_nodes()))
+        {
+            fitting |= &memory.nodes;
+        }
+        let (nodes, bytes) = strays(process, &fitting).filter(|_| !process.cpus.is_empty())?;
+        Some(Finding::FarMemory {
+            process: process.pid,
+            cpus: process.cpus.clone(),
+            nodes,
+            bytes,
+            total_bytes: process.bytes_per_node.values().sum(),
+        })
+    }
+
+    /// The nodes local to any of `cpus` and, for one without memory, the nearest that have some.
+    fn near_nodes(&self, cpus: &CpuSet) -> NodeSet {
+        let nodes = self.topology.nodes();
+        let mut near = NodeSet::new();
+        for local in nodes.iter().filter(|node| !node.cpus.is_disjoint(cpus)) {
+            if local.has_memory() {
+                near.insert(local.id);
+                continue;
+            }
+            let others = nodes
+                .iter()
+                .filter(|node| node.has_memory())
+                .map(|node| node.id);
+            let distance = |node| self.topology.distance(local.id, node);
+            let least = others.clone().map(distance).min();
+            near.extend(others.filter(|&node| Some(distance(node)) == least));
+        }
+        near
+    }
+
+    fn drift(&self, observed: &Process) -> Vec<Finding> {
+        let (Some(rank), Some(_)) = (observed.rank, &self.tasks) else {
+            return Vec::new();
+        };
+        let process = observed.pid;
+        let Some(task) = self.task(observed) else {
+            return vec![Finding::Unplanned { process, rank }];
+        };
+        let mut findings = Vec::new();
+        let moved = match &task.cpus {
+            Some(cpus) => *cpus != observed.cpus,
+            None => !self.topology.inherited_cpus().is_subset(&observed.cpus),
+        };
+        if moved {
+            let (planned, actual) = (task.cpus.clone(), observed.cpus.clone());
+            findings.push(Finding::CpuDrift {
+                process,
+                rank,
+                planned,
+                actual,
+            });
+        }
+
+        let planned = &task.memory;
+        // With one node, every policy comes to the same.
+        let actual = observed
+            .memory
+            .as_ref()
+            .filter(|_| self.topology.allowed_nodes().len() > 1);
+        if let Some(actual) = actual
+            && (planned.policy.takes_nodes() || actual.policy.takes_nodes())
+            && actual != planned
+        {
+            let (planned, actual) = (planned.clone(), actual.clone());
+            findings.push(Finding::PolicyDrift {
+                process,
+                rank,
+                planned,
+                actual,
+            });
+        }
+        if planned.policy.takes_nodes()
+            && let Some((nodes, bytes)) = strays(observed, &planned.nodes)
+        {
+            findings.push(Finding::PageDrift {
+                process,
+                rank,
+                planned: planned.clone(),
+                nodes,
+                bytes,
+            });
+        }
+        findings
+    }
+}
+
+fn too_many_threads(process: &Process) -> Option<Finding> {
+    let busy = || process.threads.iter().filter(|thread| thread.busy);
+    let cpus: CpuSet = busy().map(|thread| &thread.cpus).collect();
+    let busy_threads = busy().count();
+    (busy_threads > cpus.len()).then_some(Finding::TooManyThreads {
+        process: process.pid,
+        busy_threads,
+        cpus,
+    })
+}
+
+/// The nodes and bytes of a process's data outside `fitting`, if they are enough to matter.
+fn strays(process: &Process, fitting: &NodeSet) -> Option<(NodeSet, u64)> {
+    let outside = || {
+        process
+            .bytes_per_node
+            .iter()
+            .filter(|(node, _)| !fitting.contains(**node))
+    };
+    let bytes: u64 = outside().map(|(_, bytes)| bytes).sum();
+    let total: u64 = process.bytes_per_node.values().sum();
+    (bytes >= FEWEST_STRAY_BYTES.max(total / 10))
+        .then(|| (outside().map(|(node, _)| *node).collect(), bytes))
+}

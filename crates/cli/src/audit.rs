@@ -1,0 +1,180 @@
+//! `pinfold audit`: shows where running processes are, and names what is wrong.
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::ValueEnum;
+use pinfold::audit::{Audit, Process, Thread, audit};
+use pinfold::{CpuSet, Pid};
+use serde::Serialize;
+
+use crate::check::read_plan;
+use crate::error::{Error, Result, note};
+use crate::output::Output;
+
+const EXAMPLES: &str = "\
+Examples:
+  pinfold audit
+  pinfold audit $(pgrep solver) --format json
+  pinfold audit $LAUNCHER_PID --plan plan.json
+
+The exit status is 1 if there is a finding.";
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub(crate) struct Args {
+    /// Processes to audit, with their descendants [default: all of yours]
+    #[arg(value_name = "PID", value_delimiter = ',')]
+    pids: Vec<u32>,
+    /// Also report any drift from this plan
+    #[arg(long, value_name = "PLAN.json")]
+    plan: Option<PathBuf>,
+    /// How to print the result
+    #[arg(long, default_value = "table", ignore_case = true)]
+    format: Format,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Format {
+    Table,
+    Json,
+}
+
+#[derive(Serialize)]
+struct Versioned<'a> {
+    version: u32,
+    #[serde(flatten)]
+    audit: &'a Audit,
+}
+
+impl Args {
+    pub(crate) fn run(self, out: &mut Output) -> Result<ExitCode> {
+        let plan = self.plan.as_deref().map(read_plan).transpose()?;
+        let pids: Vec<_> = self.pids.into_iter().map(Pid).collect();
+        // Status 1 is kept for findings.
+        let audit = audit(
+            &*pinfold::backend()?,
+            &pids,
+            plan.as_ref(),
+            std::thread::sleep,
+        )
+        .map_err(Error::input)?;
+        for pid in &audit.gone {
+            note(format_args!("process {pid} has ended"));
+        }
+        match self.format {
+            Format::Table => print(&audit, out)?,
+            Format::Json => out.json(&Versioned {
+                version: 1,
+                audit: &audit,
+            })?,
+        }
+        Ok(if audit.findings.is_empty() {
+            ExitCode::SUCCESS
+        } else {
+            ExitCode::FAILURE
+        })
+    }
+}
+
+type Row = [String; 8];
+
+fn print(audit: &Audit, out: &mut Output) -> io::Result<()> {
+    if audit.simulated {
+        writeln!(out, "# simulated: these are no real processes")?;
+    }
+    let header = [
+        "PID",
+        "RANK",
+        "NAME",
+        "THREADS",
+        "BUSY",
+        "CPUS",
+        "POLICY",
+        "DATA BY NODE",
+    ];
+    let rows: Vec<Row> = [header.map(String::from)]
+        .into_iter()
+        .chain(audit.processes.iter().flat_map(rows))
+        .collect();
+    let width = |column: usize| {
+        rows.iter()
+            .map(|row| row[column].chars().count())
+            .max()
+            .unwrap_or(0)
+    };
+    let widths: [usize; 8] = std::array::from_fn(width);
+    for row in &rows {
+        let cells: Vec<_> = row
+            .iter()
+            .zip(widths)
+            .map(|(cell, width)| format!("{cell:width$}"))
+            .collect();
+        writeln!(out, "{}", cells.join("  ").trim_end())?;
+    }
+    writeln!(out)?;
+    if audit.findings.is_empty() {
+        writeln!(out, "nothing is wrong")?;
+    }
+    audit
+        .findings
+        .iter()
+        .try_for_each(|finding| writeln!(out, "{finding}"))
+}
+
+/// The process and, if its threads differ in their CPUs, each run of threads that do not.
+fn rows(process: &Process) -> Vec<Row> {
+    let counts = |threads: &[Thread], cpus: &CpuSet| {
+        let busy = threads.iter().filter(|thread| thread.busy).count();
+        [
+            threads.len().to_string(),
+            busy.to_string(),
+            cpus.to_string(),
+        ]
+    };
+    let [threads, busy, cpus] = counts(&process.threads, &process.cpus);
+    let data = process
+        .bytes_per_node
+        .iter()
+        .map(|(node, &bytes)| format!("{node}: {:.1} MiB", bytes as f64 / 1048576.0));
+    let mut rows = vec![[
+        process.pid.to_string(),
+        process.rank.map_or("-".into(), |rank| rank.to_string()),
+        // A process chooses its own name, and could put terminal commands in it.
+        process.name.replace(char::is_control, "?"),
+        threads,
+        busy,
+        cpus,
+        process
+            .memory
+            .as_ref()
+            .map_or("unknown".into(), ToString::to_string),
+        data.collect::<Vec<_>>().join(", "),
+    ]];
+    if process
+        .threads
+        .iter()
+        .any(|thread| thread.cpus != process.cpus)
+    {
+        for run in process.threads.chunk_by(|a, b| a.cpus == b.cpus) {
+            let name = match run {
+                [first, .., last] => format!("  threads {}..{}", first.tid, last.tid),
+                _ => format!("  thread {}", run[0].tid),
+            };
+            let [threads, busy, cpus] = counts(run, &run[0].cpus);
+            let blank = String::new;
+            rows.push([
+                blank(),
+                blank(),
+                name,
+                threads,
+                busy,
+                cpus,
+                blank(),
+                blank(),
+            ]);
+        }
+    }
+    rows
+}

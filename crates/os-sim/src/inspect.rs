@@ -1,0 +1,195 @@
+//! Simulated processes, as an audit sees them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+use std::process::Command;
+
+use pinfold_backend::Pid;
+use pinfold_backend::kernel::{Activity, Call, Errno, Footprint, Inspect, OsResult, ProcessEntry};
+use pinfold_topo_model::CpuId;
+
+use crate::Sim;
+use crate::kernel::Kernel;
+use crate::log::Answer;
+use crate::tasks::Process;
+
+/// What a process is known to run.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Program {
+    parent: Option<Pid>,
+    name: String,
+    /// Only what a `Command` set: the real environment stays out of the simulation.
+    environment: BTreeMap<String, String>,
+    busy_threads: BTreeSet<Pid>,
+}
+
+impl Program {
+    pub(crate) fn forked_by(&self, parent: Pid) -> Self {
+        Self {
+            parent: Some(parent),
+            busy_threads: BTreeSet::new(),
+            ..self.clone()
+        }
+    }
+
+    pub(crate) fn exec(&mut self, command: &Command) {
+        let name = Path::new(command.get_program())
+            .file_name()
+            .unwrap_or_default();
+        self.name = name.display().to_string();
+        let set = command
+            .get_envs()
+            .filter_map(|(name, value)| Some((name.display(), value?.display())));
+        self.environment = set
+            .map(|(name, value)| (name.to_string(), value.to_string()))
+            .collect();
+    }
+}
+
+impl Sim {
+    /// Has a thread compute, or sleep as all do at first.
+    ///
+    /// # Errors
+    /// `ESRCH` if there is no such live thread.
+    pub fn set_busy(&self, thread: Pid, busy: bool) -> Result<(), Errno> {
+        let mut kernel = self.kernel();
+        let (id, _) = kernel.living(thread)?;
+        let process = kernel.processes.get_mut(&id).ok_or(Errno::ESRCH)?;
+        if busy {
+            process.program.busy_threads.insert(thread);
+        } else {
+            process.program.busy_threads.remove(&thread);
+        }
+        Ok(())
+    }
+}
+
+impl Kernel {
+    fn living(&self, thread: Pid) -> Result<(Pid, &Process), Errno> {
+        Some(self.process_of(thread)?)
+            .filter(|(_, process)| process.exit.is_none())
+            .ok_or(Errno::ESRCH)
+    }
+
+    fn readable(&self, process: Pid) -> Result<(Pid, &Process), Errno> {
+        Some(self.living(process)?)
+            .filter(|(_, process)| !process.foreign)
+            .ok_or(Errno::EACCES)
+    }
+
+    /// Where a perfect scheduler runs the busy threads. As on Linux, nothing balances among
+    /// isolated CPUs.
+    fn schedule(&self) -> BTreeMap<Pid, CpuId> {
+        let living = self
+            .processes
+            .values()
+            .filter(|process| process.exit.is_none());
+        let mut busy: Vec<_> = living
+            .flat_map(|process| &process.program.busy_threads)
+            .filter_map(|&thread| Some((thread, self.affinity(thread).ok()?)))
+            .collect();
+        busy.sort_by_key(|(_, cpus)| cpus.len());
+        let mut load = BTreeMap::<CpuId, usize>::new();
+        let place = |(thread, cpus): (Pid, _)| {
+            let balanced = &cpus - self.machine.isolated_cpus();
+            let cpu = balanced
+                .iter()
+                .min_by_key(|cpu| load.get(cpu))
+                .or(cpus.first())?;
+            *load.entry(cpu).or_default() += 1;
+            Some((thread, cpu))
+        };
+        busy.into_iter().filter_map(place).collect()
+    }
+}
+
+impl Inspect for Sim {
+    fn process_table(&self) -> OsResult<Vec<ProcessEntry>> {
+        self.call(Call::List, "processes", |kernel, _| {
+            let living = kernel
+                .processes
+                .iter()
+                .filter(|(_, process)| process.exit.is_none());
+            let entries = living.map(|(&pid, process)| ProcessEntry {
+                pid,
+                parent: process
+                    .program
+                    .parent
+                    .filter(|&parent| kernel.living(parent).is_ok())
+                    .unwrap_or(Pid(1)),
+                name: process.program.name.clone(),
+                is_users: !process.foreign,
+            });
+            Ok(entries.collect())
+        })
+    }
+
+    fn activity(&self, _process: Pid, thread: Pid) -> OsResult<Activity> {
+        self.call(
+            Call::Read,
+            format_args!("state of {thread}"),
+            |kernel, _| {
+                kernel.living(thread)?;
+                let running_on = kernel.schedule().get(&thread).copied();
+                let cpu = running_on.or(kernel.cpu_of(thread)).unwrap_or(CpuId(0));
+                Ok(Activity {
+                    cpu,
+                    runnable: running_on.is_some(),
+                })
+            },
+        )
+    }
+
+    fn footprint(&self, process: Pid) -> OsResult<Footprint> {
+        self.call(
+            Call::Read,
+            format_args!("data of {process}"),
+            |kernel, _| {
+                let (id, _) = kernel.readable(process)?;
+                Ok(Footprint {
+                    policy: kernel.policy(id)?,
+                    bytes: kernel.resident(id),
+                })
+            },
+        )
+    }
+
+    fn environment(&self, process: Pid) -> OsResult<BTreeMap<String, String>> {
+        self.call(
+            Call::Read,
+            format_args!("environment of {process}"),
+            |kernel, _| Ok(kernel.readable(process)?.1.program.environment.clone()),
+        )
+    }
+}
+
+impl Answer for Vec<ProcessEntry> {
+    fn show(&self) -> String {
+        self.iter()
+            .map(|entry| entry.pid)
+            .collect::<Vec<_>>()
+            .show()
+    }
+}
+
+impl Answer for Activity {
+    fn show(&self) -> String {
+        format!(
+            "{} on {}",
+            if self.runnable { "running" } else { "asleep" },
+            self.cpu
+        )
+    }
+}
+
+impl Answer for Footprint {
+    fn show(&self) -> String {
+        format!("{} {}", self.policy, self.bytes.show())
+    }
+}
+
+impl Answer for BTreeMap<String, String> {
+    fn show(&self) -> String {
+        format!("{} variables", self.len())
+    }
+}
