@@ -1,7 +1,9 @@
 //! Tests of the `pinfold` binary that pass on any Linux machine, without privileges.
 
+mod audit;
 mod machines;
 mod odd_machines;
 mod run;
+mod scheduler;
 mod support;
 mod usage;

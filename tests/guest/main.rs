@@ -1,8 +1,11 @@
 //! Tests that need a real kernel with several NUMA nodes, and root. `cargo xtask guest` runs them
 //! one at a time; `crates/xtask/src/guest/boots.rs` says which module runs on which machine.
 
+mod audit;
 mod discovery;
 mod machine;
+mod run;
+mod run_cgroup;
 #[path = "../cli/support.rs"]
 mod support;
 

@@ -57,6 +57,13 @@ impl Failure {
     }
 }
 
+/// A supervisor with a grace period of five seconds.
+impl Default for Supervisor {
+    fn default() -> Self {
+        Self::new(Duration::from_secs(5))
+    }
+}
+
 impl Supervisor {
     /// A supervisor that leaves `grace` between `SIGTERM` and `SIGKILL`.
     pub fn new(grace: Duration) -> Self {

@@ -12,8 +12,12 @@ pub(super) const BOOTS: &[Boot] = &[
         machine: Machine::DEFAULT,
         modules: &[
             // One a line.
+            "audit",
             "discovery",
             "machine",
+            "run",
+            "run_cgroup::everywhere",
+            "run_cgroup::v2",
         ],
     },
     Boot {
@@ -25,8 +29,10 @@ pub(super) const BOOTS: &[Boot] = &[
         },
         modules: &[
             // One a line.
+            "audit",
             "discovery",
             "machine",
+            "run_cgroup::everywhere",
         ],
     },
     Boot {
@@ -36,7 +42,7 @@ pub(super) const BOOTS: &[Boot] = &[
             system: System::Systemd,
             ..Machine::DEFAULT
         },
-        modules: &["machine"],
+        modules: &["run_cgroup::everywhere", "run_cgroup::systemd"],
     },
 ];
 
