@@ -260,3 +260,38 @@ fn cpus_prints_sets_ids_and_what_is_shared() {
             .contains("pu:4 does not exist")
     );
 }
+
+#[test]
+fn only_gpus_with_a_device_file_are_planned_unless_none_was_made_yet() {
+    let root = tempfile::tempdir().unwrap();
+    let write = |path: &str, text: &str| {
+        let path = root.path().join(path);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, text).unwrap();
+    };
+    write(ONLINE, "0-1");
+    for minor in 0..2 {
+        let pci = format!("0000:0{minor}:00.0");
+        write(&format!("sys/bus/pci/devices/{pci}/class"), "0x030200");
+        let information = format!("proc/driver/nvidia/gpus/{pci}/information");
+        write(&information, &format!("Device Minor: {minor}"));
+    }
+    let plan = |tasks| {
+        let mut plan = pinfold(["plan", "--format=json", "--gpus=1", "-n", tasks, "-t"]);
+        plan.arg(root.path());
+        plan
+    };
+    // A dump, a container without GPUs, and a host on which CUDA has not run yet.
+    plan("2").succeeds();
+    write("dev/null", "");
+    plan("1").fails(1);
+    write("dev/kmsg", "");
+    plan("2").succeeds();
+
+    write("dev/nvidiactl", "");
+    write("dev/nvidia1", "");
+    plan("2").fails(1);
+    assert!(plan("1").succeeds().contains("0000:01:00.0"));
+    let summary = pinfold(["topo", "-t"]).arg(root.path()).succeeds();
+    assert!(summary.contains("1 x hidden GPU (NVIDIA)"), "{summary}");
+}

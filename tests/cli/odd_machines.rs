@@ -1,6 +1,6 @@
 //! Jobs on machines whose ids are sparse, whose nodes are odd, or of which little is allowed.
 
-use pinfold::{CpuSet, Plan};
+use pinfold::{CpuSet, Devices, Place, Placement, Plan};
 
 use crate::support::{Finish, pinfold};
 
@@ -113,4 +113,18 @@ fn cpus_past_1023_are_used_like_any_others() {
     let sets = sets(&source("big-2048.txt"), "-n 16");
     assert_eq!(sets.iter().collect::<CpuSet>().to_string(), "0-2047");
     assert_eq!(sets[15].to_string(), "960-1023,1984-2047");
+}
+
+#[test]
+fn a_pinned_thread_still_finds_the_whole_machine() {
+    let backend = pinfold::native_backend();
+    let before = backend.topology(Devices::Skip).unwrap();
+    let cpu = before.inherited_cpus().first().unwrap();
+    let pinned = backend
+        .place_thread(Placement::new().cpus(cpu.into()))
+        .unwrap();
+    let after = backend.topology(Devices::Skip).unwrap();
+    pinned.undo().unwrap();
+    assert_eq!(after.cpus(), before.cpus());
+    assert_eq!(after.inherited_cpus(), before.inherited_cpus());
 }

@@ -78,3 +78,44 @@ fn without_sys_the_affinity_is_the_machine() {
     assert_eq!(machine.cpus().to_string(), "2,4");
     assert_eq!(machine.nodes().len(), 1);
 }
+
+#[test]
+fn a_parents_set_covers_children_on_both_packages() {
+    let inner = [env!("CARGO_BIN_EXE_pinfold"), "run", "-n", "8", "--"];
+    let output = pinfold(["run", "-n", "1", "--"])
+        .args(inner)
+        .args(["grep", "Cpus_allowed_list", "/proc/self/status"])
+        .succeeds();
+    for first in (0..16).step_by(2) {
+        let line = format!("\t{first}-{}\n", first + 1);
+        assert!(output.contains(&line), "{output}");
+    }
+}
+
+/// The GPUs are made up, but their device files and the cgroup that denies one are real.
+#[test]
+fn a_device_cgroup_hides_a_gpu() {
+    let machine = read(
+        r#"cd "$(mktemp -d)"
+        mkdir -p root/dev root/sys/devices/system/cpu controller
+        echo 0 >root/sys/devices/system/cpu/online
+        mknod root/dev/null c 1 3
+        for n in 0 1; do
+            pci=root/sys/bus/pci/devices/0000:0$n:00.0
+            driver=root/proc/driver/nvidia/gpus/0000:0$n:00.0
+            mkdir -p $pci $driver
+            echo 0x030200 >$pci/class
+            echo "Device Minor: $n" >$driver/information
+            mknod root/dev/nvidia$n c 195 $n
+        done
+        unshare --mount sh -ec '
+            mount -t cgroup -o devices none controller
+            mkdir controller/job
+            echo "c 195:0 rw" >controller/job/devices.deny
+            sh -c "echo \$\$ >controller/job/cgroup.procs; exec $P -t root"
+            rmdir controller/job'"#,
+    );
+    let gpus = machine.devices().unwrap().iter();
+    let gpus: Vec<_> = gpus.map(|gpu| (gpu.hidden, gpu.computes())).collect();
+    assert_eq!(gpus, [(true, false), (false, true)]);
+}

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use pinfold_backend::BackendError;
 use pinfold_topo_model::{CpuSet, Devices, FileTree, Topology, limits};
-use rustix::fs::{self, Dir, Mode, OFlags};
+use rustix::fs::{self, Access, AtFlags, Dir, Mode, OFlags};
 use rustix::io::Errno;
 
 /// Nearly all files lie below this, so the kernel is spared the walk down to it.
@@ -110,5 +110,21 @@ impl FileTree for Directory {
             .ok()?
             .into_string()
             .ok()
+    }
+
+    /// Asks without opening, which would wake the GPU. The answer includes the device cgroup's.
+    fn may_open(&self, path: &str) -> bool {
+        let ask = |path, access| fs::accessat(&self.root, path, access, AtFlags::empty());
+        let exists = |path| ask(path, Access::EXISTS).is_ok();
+        match ask(path, Access::READ_OK | Access::WRITE_OK) {
+            Ok(()) => true,
+            _ if !exists("dev/null") => true,
+            // NVIDIA's files are made on first use, but only in a host's `dev/`, which has the
+            // kernel's log. A container has what it was given.
+            Err(Errno::NOENT) if path.starts_with("dev/nvidia") => {
+                exists("dev/kmsg") && !exists("dev/nvidiactl")
+            }
+            Err(error) => ![Errno::NOENT, Errno::PERM, Errno::ACCESS].contains(&error),
+        }
     }
 }

@@ -21,9 +21,14 @@ pub(crate) fn device_kind(class: u16, vendor: Option<Vendor>) -> Option<DeviceKi
 
 /// Decides which devices compute. On entry, only those that a driver or runtime vouched for have
 /// partitions; a source may name no driver at all, so the rest are judged by their ids.
+/// Only what would otherwise compute stays hidden.
 pub(crate) fn mark_gpus(devices: &mut [Device]) {
     for device in devices.iter_mut() {
-        if !device.computes() && is_compute_model(device) {
+        let computes = device.computes() || is_compute_model(device);
+        device.hidden &= computes;
+        if device.hidden {
+            device.partitions.clear();
+        } else if computes && device.partitions.is_empty() {
             device.partitions.push(Partition::default());
         }
     }

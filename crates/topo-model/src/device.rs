@@ -29,6 +29,9 @@ pub struct Device {
     /// The GPUs that a compute runtime sees in it: one for a whole GPU, several for a partitioned
     /// one, and none for anything else.
     pub partitions: Vec<Partition>,
+    /// Whether it is a GPU that the reading process may not open, because of a device cgroup, a
+    /// container or the device file's mode. It then has no partitions.
+    pub hidden: bool,
 }
 
 impl Device {
@@ -44,11 +47,13 @@ impl Device {
             bridges: Vec::new(),
             names: Vec::new(),
             partitions: vec![Partition::default(); usize::from(kind == DeviceKind::Gpu)],
+            hidden: false,
         }
     }
 
     /// Whether a task can be given it as a GPU. An MI300A can, though its kind is `accel`. A
-    /// server's or a virtual machine's VGA cannot, nor can an integrated GPU beside a discrete one.
+    /// server's or a virtual machine's VGA cannot, nor can an integrated GPU beside a discrete one,
+    /// or one that is [`hidden`](Self::hidden).
     pub fn computes(&self) -> bool {
         !self.partitions.is_empty()
     }

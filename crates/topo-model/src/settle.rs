@@ -142,6 +142,9 @@ pub(crate) fn devices(facts: &mut Description) -> Result<(), TopologyError> {
         return Err(TopologyError::DuplicateDevice(pair[0].pci));
     }
     for device in devices {
+        if device.hidden {
+            device.partitions.clear();
+        }
         device.cpus &= &facts.cpus;
         if device.cpus.is_empty() {
             device.cpus = facts.cpus.clone();

@@ -240,6 +240,7 @@ fn devices(topology: &Topology) -> Vec<String> {
     for device in topology.devices().unwrap_or_default() {
         let model = (
             !device.computes(),
+            device.hidden,
             device.kind,
             device.vendor,
             device.partitions.len(),
@@ -247,8 +248,9 @@ fn devices(topology: &Topology) -> Vec<String> {
         models.entry(model).or_default().push(device);
     }
     let mut lines = Vec::new();
-    for ((_, kind, vendor, partitions), devices) in models {
+    for ((_, hidden, kind, vendor, partitions), devices) in models {
         let noun = match (kind, partitions) {
+            _ if hidden => "hidden GPU".to_owned(),
             (_, 1) => "GPU".to_owned(),
             (_, 2..) => format!("GPU in {partitions} parts"),
             (DeviceKind::Gpu, _) => "display".to_owned(),

@@ -48,6 +48,8 @@ pub(super) struct DeviceEntry {
     computes: Option<bool>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     partitions: Vec<Partition>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    hidden: bool,
 }
 
 impl DeviceEntry {
@@ -63,6 +65,7 @@ impl DeviceEntry {
             bridges: List(device.bridges),
             names: device.names,
             partitions: device.partitions,
+            hidden: device.hidden,
         }
     }
 
@@ -84,6 +87,7 @@ impl DeviceEntry {
             bridges: self.bridges.0,
             names: self.names,
             partitions: self.partitions,
+            hidden: self.hidden,
         }
     }
 }

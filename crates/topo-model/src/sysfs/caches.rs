@@ -61,7 +61,7 @@ impl Reader<'_> {
         for (index, &slot) in layout.iter().chain([&Slot::Absent]).enumerate() {
             match slot {
                 Slot::Absent
-                    if first_thread && self.read(&directory(cpu, index), cpu, core).is_some() =>
+                    if first_thread && self.shared.is_in(self.files, &directory(cpu, index)) =>
                 {
                     return false;
                 }

@@ -5,11 +5,18 @@ use std::io;
 
 use super::devices::NVIDIA_GPUS;
 use super::files::STATUS;
+use super::snapshot::NULL_DEVICE;
 use super::{Devices, Entry, FileTree, Snapshot, cpus};
 use crate::{CpuSet, ReadError, Topology};
 
-/// The lines of AMD's compute nodes that are needed. Others hold serial numbers.
-const AMD_PROPERTIES: [&str; 3] = ["simd_count ", "location_id ", "domain "];
+/// The lines that are needed of what GPU drivers say. Others hold serial numbers.
+const DRIVER_LINES: [&str; 5] = [
+    "Device Minor:",
+    "domain ",
+    "drm_render_minor ",
+    "location_id ",
+    "simd_count ",
+];
 
 impl Snapshot {
     /// Copies the files from which [`Topology::from_sysfs`] reads the same machine again, but for
@@ -81,7 +88,7 @@ fn describes_hardware(path: &str) -> bool {
         "proc/meminfo",
         NVIDIA_GPUS,
     ];
-    kept.iter().any(|prefix| path.starts_with(prefix)) && !path.ends_with("/information")
+    kept.iter().any(|prefix| path.starts_with(prefix))
 }
 
 impl FileTree for Recorder<'_> {
@@ -89,8 +96,8 @@ impl FileTree for Recorder<'_> {
         let text = self.tree.read(path)?;
         if let Some(text) = text.as_ref().filter(|_| describes_hardware(path)) {
             let needed = |line: &&str| {
-                !path.ends_with("/properties")
-                    || AMD_PROPERTIES.iter().any(|key| line.starts_with(key))
+                !path.ends_with("/properties") && !path.ends_with("/information")
+                    || DRIVER_LINES.iter().any(|key| line.starts_with(key))
             };
             let kept = text.split_inclusive('\n').filter(needed).collect();
             self.copy.borrow_mut().insert(path, Entry::File(kept));
@@ -123,5 +130,14 @@ impl FileTree for Recorder<'_> {
             .borrow_mut()
             .insert(path, Entry::Link(target.clone()));
         Some(target)
+    }
+
+    fn may_open(&self, path: &str) -> bool {
+        let permitted = self.tree.may_open(path);
+        let witness = if permitted { path } else { NULL_DEVICE };
+        self.copy
+            .borrow_mut()
+            .insert(witness, Entry::File(String::new()));
+        permitted
     }
 }

@@ -42,6 +42,8 @@ fn read_one(files: &Files<'_>, name: &str) -> Option<Device> {
     let path = directory
         .split('/')
         .filter_map(|part| part.parse::<PciAddress>().ok());
+    let names = read_names(files, &directory);
+    let render_node = names.iter().find(|name| name.starts_with("renderD"));
     Some(Device {
         pci,
         kind,
@@ -50,7 +52,8 @@ fn read_one(files: &Files<'_>, name: &str) -> Option<Device> {
         vendor,
         product: id("device"),
         bridges: path.filter(|&above| above != pci).collect(),
-        names: read_names(files, &directory),
+        hidden: render_node.is_some_and(|name| !files.may_open(&format!("dev/dri/{name}"))),
+        names,
         partitions: Vec::new(),
     })
 }
@@ -77,7 +80,15 @@ fn read_names(files: &Files<'_>, directory: &str) -> Vec<String> {
 }
 
 fn add_nvidia(files: &Files<'_>, devices: &mut [Device]) {
-    for name in files.list(NVIDIA_GPUS).unwrap_or_default() {
+    let driven = files.list(NVIDIA_GPUS).unwrap_or_default();
+    // CUDA needs no render node. It sees the GPUs that the driver lists here, and a container's
+    // runtime takes the others off this list.
+    for device in devices.iter_mut() {
+        if device.vendor == Some(Vendor::NVIDIA) {
+            device.hidden = !driven.is_empty();
+        }
+    }
+    for name in driven {
         let Some(device) = devices
             .iter_mut()
             .find(|device| name.parse() == Ok(device.pci))
@@ -89,6 +100,8 @@ fn add_nvidia(files: &Files<'_>, devices: &mut [Device]) {
             .unwrap_or_default();
         // Until the driver has started a GPU, question marks stand for its UUID.
         let uuid = field(&information, "GPU UUID").filter(|uuid| !uuid.contains('?'));
+        let minor = field(&information, "Device Minor").and_then(|minor| minor.parse::<u32>().ok());
+        device.hidden = minor.is_some_and(|minor| !files.may_open(&format!("dev/nvidia{minor}")));
         device.vendor = Some(Vendor::NVIDIA);
         device.partitions = vec![Partition {
             index: None,
@@ -97,13 +110,18 @@ fn add_nvidia(files: &Files<'_>, devices: &mut [Device]) {
     }
 }
 
-/// ROCm counts the readable GPU nodes of the kernel's compute driver, one for each partition.
+/// ROCm counts the GPU nodes of the kernel's compute driver, one for each partition, that it can
+/// read and whose render node it can open.
 fn add_amd(files: &Files<'_>, devices: &mut [Device]) {
     let nodes: CpuSet = files.numbered(AMD_NODES, "").unwrap_or_default();
     let gpus = nodes.iter().filter_map(|node| {
         let properties = files.text(&format!("{AMD_NODES}/{node}/properties"))?;
         let number = |key| field(&properties, key)?.parse::<u64>().ok();
         number("simd_count").filter(|&count| count > 0)?;
+        let minor = number("drm_render_minor");
+        if minor.is_some_and(|minor| !files.may_open(&format!("dev/dri/renderD{minor}"))) {
+            return None;
+        }
         let [low, bus] = (number("location_id")? as u16).to_le_bytes();
         let domain = number("domain").unwrap_or(0) as u32;
         let pci = PciAddress {
@@ -124,6 +142,7 @@ fn add_amd(files: &Files<'_>, devices: &mut [Device]) {
         // A partition puts its own number in the place of the function's.
         if let Some(found) = find(pci).or_else(|| find(PciAddress { function: 0, ..pci })) {
             let uuid = id.map(|id| format!("GPU-{id:016x}"));
+            devices[found].hidden = false;
             devices[found].partitions.push(Partition {
                 index: Some(index),
                 uuid,

@@ -91,6 +91,10 @@ impl<'a> Files<'a> {
         Some(ids)
     }
 
+    pub(super) fn may_open(&self, path: &str) -> bool {
+        self.tree.may_open(path)
+    }
+
     /// Where the link `name` in `directory` leads, or its own path if it is no link.
     pub(super) fn follow(&self, directory: &str, name: &str) -> String {
         let path = format!("{directory}/{name}");
@@ -133,6 +137,13 @@ impl SetFile {
             names,
             favourite: Cell::new(0),
         }
+    }
+
+    /// Whether the set is there under the name that worked last time.
+    pub(super) fn is_in(&self, files: &Files<'_>, directory: &str) -> bool {
+        files
+            .text(&[directory, self.names[self.favourite.get()]].join("/"))
+            .is_some()
     }
 
     pub(super) fn read(&self, files: &Files<'_>, directory: &str) -> Option<CpuSet> {

@@ -36,6 +36,10 @@ pub trait FileTree {
 
     /// What a symbolic link says.
     fn link(&self, path: &str) -> Option<String>;
+
+    /// Whether the reading process may open the device file at `path`. A tree without `dev/null`
+    /// says nothing of device files, and forbids none.
+    fn may_open(&self, path: &str) -> bool;
 }
 
 /// Whether to read a machine's PCI devices, which can take longer than all the rest.

@@ -218,14 +218,16 @@ fn mark_other_memory(files: &Files<'_>, nodes: &mut [Node]) {
 
 /// A node that is still local to nothing is local to its nearest nodes, if some are nearer than others.
 fn attach_to_nearest(nodes: &mut [Node], distances: &[Vec<u32>]) {
-    let known: Vec<CpuSet> = nodes.iter().map(|node| node.cpus.clone()).collect();
-    for (index, (node, row)) in nodes.iter_mut().zip(distances).enumerate() {
+    for (index, row) in distances.iter().enumerate() {
         let others = || (0..row.len()).filter(|&other| other != index);
         let least = others().map(|other| row[other]).min().unwrap_or(0);
-        if node.cpus.is_empty() && least > row[index] && others().any(|other| row[other] > least) {
-            node.cpus = others()
+        if nodes[index].cpus.is_empty()
+            && least > row[index]
+            && others().any(|other| row[other] > least)
+        {
+            nodes[index].cpus = others()
                 .filter(|&other| row[other] == least)
-                .map(|other| &known[other])
+                .map(|other| &nodes[other].cpus)
                 .collect();
         }
     }

@@ -10,6 +10,9 @@ const MOST_LINKS: usize = 40;
 /// Linux's `PATH_MAX`.
 const LONGEST_PATH: usize = 4096;
 
+/// The file that shows a tree to have a real `dev/`.
+pub(super) const NULL_DEVICE: &str = "dev/null";
+
 /// One thing in a [`Snapshot`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Entry {
@@ -133,5 +136,9 @@ impl FileTree for Snapshot {
             Entry::Link(target) => Some(target.clone()),
             _ => None,
         }
+    }
+
+    fn may_open(&self, path: &str) -> bool {
+        self.contains(path) || !self.contains(NULL_DEVICE)
     }
 }

@@ -4,6 +4,9 @@ use super::attributes::Attributes;
 use crate::classify::{device_kind, mark_gpus};
 use crate::{CpuSet, Device, DeviceKind, Partition, PciAddress, Vendor, limits};
 
+/// Our own `<info>` on a GPU that the exporting process could not open.
+pub(super) const HIDDEN: &str = "PinfoldHidden";
+
 #[derive(Default)]
 pub(super) struct Pci {
     /// `None` until anything of PCI is seen.
@@ -94,11 +97,17 @@ impl Pci {
             bridges: bridges.collect(),
             names: Vec::new(),
             partitions: Vec::new(),
+            hidden: false,
         });
         Ok(Open::Device)
     }
 
     pub(super) fn info(&mut self, attributes: &Attributes<'_>) -> Result<(), String> {
+        if let (Some(Open::Device), Some([.., device])) =
+            (self.open.last(), self.devices.as_deref_mut())
+        {
+            device.hidden |= attributes.raw("name") == Some(HIDDEN);
+        }
         if let Some(&Open::Name(index)) = self.open.last() {
             let uuid = &mut self.names[index].uuid;
             match attributes.raw("name") {

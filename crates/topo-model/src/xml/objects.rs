@@ -106,7 +106,20 @@ impl Machine {
 
     pub(super) fn close(&mut self) -> Result<(), String> {
         match self.open.pop() {
-            Some(Element::Root | Element::Cpus | Element::Node(_)) => _ = self.scopes.pop(),
+            Some(Element::Root | Element::Cpus) => _ = self.scopes.pop(),
+            Some(Element::Node(index)) => {
+                self.scopes.pop();
+                let node = &mut self.facts.nodes[index];
+                // Version 1 shows what HBM is near by putting both in a group. Another node
+                // without CPUs may be in a group only because its own were left out.
+                if let [_, .., group] = &self.scopes[..]
+                    && self.version_1
+                    && node.cpus.is_empty()
+                    && node.kind == Some(MemoryKind::Hbm)
+                {
+                    node.cpus = group.cpus.clone();
+                }
+            }
             Some(Element::Io) => self.pci.close(),
             Some(Element::Matrix) => self.matrices.last().map_or(Ok(()), Matrix::check)?,
             _ => {}
@@ -244,13 +257,6 @@ impl Machine {
             .number("local_memory")?
             .or(memoryless.then_some(0));
         node.kind = attributes.raw("subtype").and_then(memory_kind);
-        if let [_, .., group] = &self.scopes[..]
-            && self.version_1
-            && node.cpus.is_empty()
-        {
-            // Version 1 shows what a node without CPUs is near by putting both in a group.
-            node.cpus = group.cpus.clone();
-        }
         self.node_depth = self.node_depth.max(self.scopes.len());
         self.facts.nodes.push(node);
         Ok(Element::Node(self.facts.nodes.len() - 1))

@@ -5,6 +5,7 @@ use std::fmt::{self, Display, Formatter};
 
 use quick_xml::escape::escape;
 
+use super::devices::HIDDEN;
 use super::tree::{self, Object};
 use crate::{
     CpuSet, Device, DeviceKind, Domain, Level, MaskStyle, MemoryKind, Node, NodeSet, PciAddress,
@@ -181,7 +182,14 @@ impl Writer<'_, '_> {
 
     fn device(&mut self, device: &Device) -> fmt::Result {
         let (usual_class, os_type) = match device.kind {
-            DeviceKind::Gpu => (if device.computes() { 0x0302 } else { 0x0300 }, 1),
+            DeviceKind::Gpu => (
+                if device.computes() || device.hidden {
+                    0x0302
+                } else {
+                    0x0300
+                },
+                1,
+            ),
             DeviceKind::Accel => (0x1200, 5),
             DeviceKind::Nic => (0x0200, 2),
             DeviceKind::Storage => (0x0108, 0),
@@ -191,6 +199,9 @@ impl Writer<'_, '_> {
             "PCIDev",
             function(device.pci, class, device.vendor, device.product),
         )?;
+        if device.hidden {
+            self.line(format_args!(r#"<info name="{HIDDEN}" value="1"/>"#))?;
+        }
         // hwloc shows partitions only as OS devices with a runtime's name.
         let (prefix, key) = match device.vendor {
             Some(Vendor::AMD) => ("rsmi", "AMDUUID"),

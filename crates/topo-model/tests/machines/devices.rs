@@ -134,3 +134,86 @@ fn distance_counts_bridges_below_one_root_complex() {
         [Some(0), Some(2), None]
     );
 }
+
+/// Each device's runtime indexes, or `hidden`, which XML must keep too.
+fn offered(tree: &Tree) -> String {
+    let show = |machine: &Topology| {
+        joined(devices(machine).iter().map(|device| {
+            let indexes = device.partitions.iter().map(|gpu| gpu.index.unwrap_or(9));
+            match indexes.collect::<Vec<_>>() {
+                none if device.hidden && none.is_empty() => "hidden".to_owned(),
+                indexes => format!("{indexes:?}"),
+            }
+        }))
+    };
+    let machine = tree.read();
+    assert_eq!(show(&machine.to_xml().parse().unwrap()), show(&machine));
+    show(&machine)
+}
+
+fn with_device_files(tree: &Tree, names: &[&str]) -> Tree {
+    names.iter().fold(tree.clone(), |tree, name| {
+        tree.file(&format!("dev/{name}"), "")
+    })
+}
+
+#[test]
+fn an_nvidia_gpu_is_hidden_without_its_device_file_or_its_drivers_entry() {
+    let mut tree = Tree::online("0");
+    for bus in 1..=3 {
+        let path = format!("pci0000:00/0000:0{bus}:00.0");
+        tree = tree
+            .device(&path, "030200 10de 2330")
+            .file(&format!("sys/devices/{path}/drm/renderD13{bus}/dev"), "");
+    }
+    assert_eq!(offered(&with_device_files(&tree, &["null"])), "[9] [9] [9]");
+    for (bus, minor) in [(1, 1), (2, 0)] {
+        tree = tree.file(
+            &format!("proc/driver/nvidia/gpus/0000:0{bus}:00.0/information"),
+            &format!("Device Minor: \t {minor}"),
+        );
+    }
+    assert_eq!(offered(&tree), "[9] [9] hidden");
+    assert_eq!(
+        offered(&with_device_files(&tree, &["null", "nvidia0"])),
+        "hidden [9] hidden"
+    );
+}
+
+#[test]
+fn amd_partitions_count_only_where_their_render_node_opens() {
+    let mut tree = Tree::online("0");
+    for (bus, first) in [(1, 128), (2, 130)] {
+        let path = format!("pci0000:00/0000:0{bus}:00.0");
+        tree = tree
+            .device(&path, "120000 1002 74a0")
+            .file(&format!("sys/devices/{path}/drm/renderD{first}/dev"), "");
+        for part in 0..2 {
+            let (minor, place) = (first + part, bus * 256 + part);
+            tree = tree.file(
+                &format!("sys/devices/virtual/kfd/kfd/topology/nodes/{minor}/properties"),
+                &format!("simd_count 152\nlocation_id {place}\ndrm_render_minor {minor}"),
+            );
+        }
+    }
+    assert_eq!(offered(&tree), "[0, 1] [2, 3]");
+    assert_eq!(
+        offered(&with_device_files(&tree, &["null", "dri/renderD131"])),
+        "hidden [0]"
+    );
+}
+
+#[test]
+fn an_integrated_gpu_computes_where_the_discrete_one_is_hidden() {
+    let (integrated, discrete) = ("pci0000:00/0000:00:02.0", "pci0000:00/0000:03:00.0");
+    let tree = Tree::online("0")
+        .device(integrated, "030000 8086 46a6")
+        .file(&format!("sys/devices/{integrated}/drm/renderD128/dev"), "")
+        .device(discrete, "030000 8086 56a0")
+        .file(&format!("sys/devices/{discrete}/drm/renderD129/dev"), "");
+    assert_eq!(offered(&tree), "[] [9]");
+    assert_eq!(
+        offered(&with_device_files(&tree, &["null", "dri/renderD128"])),
+        "[9] hidden"
+    );
+}

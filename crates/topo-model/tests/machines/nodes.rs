@@ -207,3 +207,14 @@ fn of_nodes_that_claim_the_same_cpus_the_first_is_their_home() {
     assert_eq!(machine.nodes().len(), 2);
     assert_eq!(machine.dropped().len(), 1);
 }
+
+#[test]
+fn memory_behind_other_memory_is_local_to_the_same_cpus() {
+    let machine = Tree::online("0-3")
+        .node(0, "0-1", 1, "10 21 14 30")
+        .node(1, "2-3", 1, "21 10 24 40")
+        .node(2, "", 1, "14 24 10 20")
+        .node(3, "", 1, "30 40 20 10")
+        .read();
+    assert_eq!(local_cpus(&machine), "0:0-1 1:2-3 2:0-1 3:0-1");
+}

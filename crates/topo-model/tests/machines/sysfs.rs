@@ -78,6 +78,33 @@ fn a_core_may_have_more_caches_than_the_first() {
 }
 
 #[test]
+fn each_cache_has_its_own_size() {
+    let machine = Tree::online("0-5")
+        .each("0-3", "cpu_capacity", "1024")
+        .each("4-5", "cpu_capacity", "400")
+        .caches(0, "1 Data 64K", "0 1")
+        .caches(0, "1 Data 48K", "2 3")
+        .caches(0, "1 Data 32K", "4 5")
+        .caches(1, "2 Unified 1024K", "0 1")
+        .caches(1, "2 Unified 256K", "2 3 4 5")
+        .caches(2, "3 Unified 96K", "0-2")
+        .caches(2, "3 Unified 32K", "3-5")
+        .read();
+    let sizes = |level| {
+        joined(
+            machine
+                .domains(level)
+                .iter()
+                .map(|cache| cache.bytes.unwrap() >> 10),
+        )
+    };
+    assert_eq!(
+        [Level::L1, Level::L2, Level::L3].map(sizes),
+        ["64 64 48 48 32 32", "1024 1024 256 256 256 256", "96 32"]
+    );
+}
+
+#[test]
 fn a_cache_may_span_packages() {
     let machine = Tree::online("0-3")
         .siblings("package_cpus", "0,2 1,3")
@@ -267,6 +294,10 @@ impl FileTree for Counted {
 
     fn link(&self, path: &str) -> Option<String> {
         self.0.link(path)
+    }
+
+    fn may_open(&self, path: &str) -> bool {
+        self.0.may_open(path)
     }
 }
 

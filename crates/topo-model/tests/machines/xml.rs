@@ -233,3 +233,13 @@ fn entities_are_never_expanded() {
             .starts_with("line 25: name: ")
     );
 }
+
+#[test]
+fn in_version_1_only_hbm_is_local_to_its_group() {
+    let local = |xml: &str| {
+        let machine = Topology::from_xml(xml).unwrap();
+        machine.node(NodeId(4)).unwrap().cpus.to_string()
+    };
+    assert_eq!(local(VERSION_1), "0-1");
+    assert_eq!(local(&VERSION_1.replace("MCDRAM", "")), "");
+}

@@ -1,6 +1,7 @@
 //! Reading a machine, beside libhwloc. Both sides open their files anew each time, leave out
 //! devices, keep what the cgroup forbids, and free the result.
 
+use std::fs;
 use std::path::Path;
 use std::process::Command;
 
@@ -38,7 +39,13 @@ pub(crate) fn run(report: &mut Report) -> Result<()> {
         })?;
     }
     for name in EXPORTS {
-        let file = Path::new(MACHINES).join(format!("xml/{name}.xml"));
+        // hwloc 2.9 refuses version 3 by its number alone: without devices, the format is the same.
+        let xml = fs::read_to_string(format!("{MACHINES}/xml/{name}.xml"))?;
+        let file = scratch.path().join(format!("{name}.xml"));
+        fs::write(
+            &file,
+            xml.replacen(r#"version="3.0""#, r#"version="2.0""#, 1),
+        )?;
         compare(report, &format!("read XML of {name}"), &file, || {
             hwloc::Topology::xml(&file)
         })?;
