@@ -1,6 +1,7 @@
 //! Tests of the `pinfold` binary that pass on any Linux machine, without privileges.
 
 mod audit;
+mod docs;
 mod machines;
 mod odd_machines;
 mod run;

@@ -9,7 +9,7 @@ use crate::error::{Error, Result};
 use crate::output::Output;
 
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  pinfold capture node7.tar.gz && pinfold topo -t node7.tar.gz")]
+#[command(after_help = "Examples:\n  pinfold capture node7.tar.gz && pinfold topo -t node7.tar.gz")]
 pub(crate) struct Args {
     /// Capture the machine whose sys/ and proc/ are in this directory
     #[arg(long, value_name = "DIR", default_value = "/")]

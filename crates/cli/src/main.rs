@@ -4,9 +4,11 @@ mod audit;
 mod backend;
 mod capture;
 mod check;
+mod completions;
 mod cpus;
 mod error;
 mod job;
+mod man;
 mod output;
 mod plan;
 mod run;
@@ -21,9 +23,15 @@ use clap::{CommandFactory, Parser, Subcommand};
 use error::{Error, Result};
 use output::Output;
 
+const EXAMPLES: &str = "\
+Examples:
+  pinfold topo
+  pinfold plan -n 4 -c 2 --distribute spread
+  pinfold run -n 2 -- grep Cpus_allowed_list /proc/self/status";
+
 /// Decides which CPUs, memory and devices each task of a job gets, and makes the kernel keep to it.
 #[derive(Parser)]
-#[command(name = "pinfold", version, max_term_width = 100)]
+#[command(name = "pinfold", version, max_term_width = 100, after_help = EXAMPLES)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -48,6 +56,10 @@ enum Command {
     Run(Box<run::Args>),
     /// Show where running processes are, and name what is wrong
     Audit(audit::Args),
+    /// Print the completions for a shell
+    Completions(completions::Args),
+    /// Write the man pages
+    Man(man::Args),
     /// Clean up after a killed `run --cgroup`, which starts this itself
     #[command(hide = true)]
     Watchdog(watchdog::Args),
@@ -63,6 +75,8 @@ impl Command {
             Self::Check(args) => args.run(out),
             Self::Run(args) => args.run(out),
             Self::Audit(args) => args.run(out),
+            Self::Completions(args) => args.run(out),
+            Self::Man(args) => args.run(),
             Self::Watchdog(args) => args.run(),
         }
     }
