@@ -24,6 +24,12 @@ pub enum ParseSetError {
         /// The text between two commas.
         entry: String,
     },
+    /// Strides go over the same ids again and again, which would only cost time.
+    #[error("the list's strides are past the limit of {limit} steps")]
+    Steps {
+        /// The limit, which is that on ids.
+        limit: u32,
+    },
     /// A mask holds something other than hexadecimal words.
     #[error("{word:?} is not a word of a hexadecimal mask")]
     Mask {
@@ -56,6 +62,7 @@ impl<I: Id> FromStr for IdSet<I> {
 
     fn from_str(text: &str) -> Result<Self, ParseSetError> {
         let mut set = Self::new();
+        let mut steps = 0;
         for entry in text
             .split(',')
             .map(str::trim)
@@ -78,6 +85,10 @@ impl<I: Id> FromStr for IdSet<I> {
             let (used, group) = parse_stride(stride).ok_or_else(|| ParseSetError::Stride {
                 entry: entry.to_owned(),
             })?;
+            steps += (last.get() - first.get()) / group + 1;
+            if steps > I::LIMIT {
+                return Err(ParseSetError::Steps { limit: I::LIMIT });
+            }
             for start in (first.get()..=last.get()).step_by(group as usize) {
                 let end = start.saturating_add(used - 1).min(last.get());
                 set.insert_range(I::new(start), I::new(end));
@@ -182,6 +193,10 @@ mod tests {
         assert_eq!(
             fault("0-4000000000"),
             "CPU 4000000000 is past the limit: ids must be below 65536"
+        );
+        assert_eq!(
+            fault(&"0-65535:2,".repeat(3)),
+            "the list's strides are past the limit of 65536 steps"
         );
         assert!("1024".parse::<NodeSet>().is_err());
     }

@@ -66,10 +66,18 @@ impl FromStr for Topology {
     type Err = ReadError;
 
     fn from_str(text: &str) -> Result<Self, ReadError> {
-        match content(text)?.trim_start().as_bytes().first() {
+        let content = content(text)?;
+        let opens = |line: &str| line.trim_start().starts_with(['<', '{']);
+        match content.trim_start().as_bytes().first() {
             Some(b'<') => Self::from_xml(text),
             Some(b'{') => Self::from_json(text),
-            _ => Self::from_synthetic(text),
+            _ => match content.lines().position(opens) {
+                Some(index) => Err(ReadError::invalid(
+                    format!("line {}", index + 1),
+                    "JSON or XML starts here, so remove the lines above",
+                )),
+                None => Self::from_synthetic(text),
+            },
         }
     }
 }

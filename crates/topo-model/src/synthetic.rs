@@ -28,7 +28,7 @@ impl Topology {
     /// # Errors
     /// If the text is not such a description, or is past the limits. The error quotes the word.
     pub fn from_synthetic(text: &str) -> Result<Self, ReadError> {
-        let lines = content(text)?.lines();
+        let lines = content(text)?.split(['\n', '\r']);
         let lines: Vec<_> = lines.filter_map(|line| line.split('#').next()).collect();
         let text = lines.join(" ").to_ascii_lowercase();
         Ok(Self::new(describe(&tiers(&text)?)?)?)

@@ -70,3 +70,14 @@ fn a_fault_names_its_line_or_key() {
             .contains("past the limit of 1024 entries")
     );
 }
+
+#[test]
+fn a_comment_or_fence_above_it_is_named() {
+    for above in ["// node7", "```json"] {
+        let text = format!("{above}\n{{\"version\": 1, \"cpus\": \"0\"}}");
+        assert_eq!(
+            text.parse::<Topology>().unwrap_err().to_string(),
+            "line 2: JSON or XML starts here, so remove the lines above"
+        );
+    }
+}

@@ -107,3 +107,11 @@ fn a_fault_quotes_its_word() {
     assert_eq!(fault(""), "the description: it is empty");
     assert!(fault("pak:2 pu:1").starts_with("pak:2: the type is not one of"));
 }
+
+#[test]
+fn a_comment_ends_at_any_line_end() {
+    for end in ["\n", "\r\n", "\r"] {
+        let machine = Topology::from_synthetic(&format!("# small{end}core:2 pu:2"));
+        assert_eq!(machine.unwrap().cpus().len(), 4);
+    }
+}

@@ -1,0 +1,9 @@
+//! Synthetic descriptions.
+
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|text: &str| {
+    if let Ok(machine) = pinfold::Topology::from_synthetic(text) {
+        pinfold_fuzz::exercise_machine(&machine);
+    }
+});

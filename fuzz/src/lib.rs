@@ -1,0 +1,66 @@
+//! What the fuzz targets require of whatever a parser accepts.
+
+use std::sync::LazyLock;
+
+use pinfold::{JobSpec, Level, Plan, Topology, check, plan};
+
+/// Larger machines and jobs are legal, but would take all of the fuzzer's time.
+const MOST_CPUS: u32 = 1024;
+
+/// Machines with GPUs, core kinds, odd memory and a cgroup's limits.
+pub static MACHINES: LazyLock<[Topology; 4]> = LazyLock::new(|| {
+    [
+        include_str!("../../fixtures/machines/gpu4-switched.json"),
+        include_str!("../../fixtures/machines/laptop-hybrid.json"),
+        include_str!("../../fixtures/machines/xeon-hbm.json"),
+        include_str!("../../fixtures/machines/container.json"),
+    ]
+    .map(|json| json.parse().unwrap())
+});
+
+/// A machine can be saved, read again and planned on.
+pub fn exercise_machine(machine: &Topology) {
+    if machine.cpus().last().is_some_and(|cpu| cpu.0 >= MOST_CPUS) {
+        return;
+    }
+    assert_eq!(
+        Topology::from_json(&machine.to_json()).as_ref(),
+        Ok(machine)
+    );
+    let exported = Topology::from_xml(&machine.to_xml()).unwrap();
+    assert_eq!(exported.cpus(), machine.cpus());
+    for level in [Level::Core, Level::L3, Level::Package] {
+        assert_eq!(exported.domains(level).len(), machine.domains(level).len());
+    }
+    for cpu in machine.cpus().iter().take(8) {
+        if let Some((package, core)) = machine.package_and_core(cpu) {
+            assert!(
+                machine
+                    .core_in_package(package, core)
+                    .unwrap()
+                    .contains(cpu)
+            );
+        }
+    }
+    exercise_job(machine, &JobSpec::tasks(3));
+    exercise_job(machine, &JobSpec::tasks(2).cores(1).gpus(1));
+}
+
+/// A job is refused, or its plan passes the checker and can be saved.
+pub fn exercise_job(machine: &Topology, job: &JobSpec) {
+    let mut counts = job
+        .tasks
+        .into_iter()
+        .chain(job.tasks_per_host.iter().take(1));
+    if counts.any(|count| count > MOST_CPUS) {
+        return;
+    }
+    match plan(machine, job) {
+        Ok(plan) => {
+            check(machine, job, &plan).unwrap();
+            let json = serde_json::to_string(&plan).unwrap();
+            assert_eq!(Plan::from_json(&json).unwrap().tasks, plan.tasks);
+        }
+        Err(refusal) => assert!(!refusal.to_string().is_empty()),
+    }
+}
