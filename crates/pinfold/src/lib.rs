@@ -1,4 +1,32 @@
 //! Decides which CPUs, memory and devices each task of a job gets, and makes the kernel keep to it.
+//!
+//! Describe a job with [`JobSpec`], [`plan()`] it on a [`Topology`], and start each [`Task`] in its
+//! place with [`Place::spawn`]:
+//!
+//! ```
+//! use std::process::Command;
+//!
+//! use pinfold::{Devices, JobSpec, Place};
+//!
+//! let backend = pinfold::backend()?;
+//! let machine = backend.topology(Devices::Skip)?;
+//! let plan = pinfold::plan(&machine, &JobSpec::tasks(1).cpus(1))?;
+//! for task in &plan.tasks {
+//!     let child = backend.spawn(task, Command::new("true"))?;
+//!     assert!(child.wait()?.success());
+//! }
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! | to | use |
+//! | --- | --- |
+//! | read another machine | [`load`] |
+//! | share a machine among jobs | [`Ledger`] |
+//! | place a thread or a running process | [`Place`] |
+//! | wait for a job's tasks | [`Supervisor`] |
+//! | confine them | [`cgroup`] |
+//! | find what is misplaced | [`audit`] |
+//! | test without the machine | [`Sim`] |
 
 #![forbid(unsafe_code)]
 

@@ -3,6 +3,7 @@
 mod bench;
 mod conformance;
 mod guest;
+mod package;
 
 use std::path::Path;
 use std::process::{Command, ExitCode};
@@ -19,6 +20,8 @@ enum Task {
     Conformance(conformance::Args),
     /// Run the guest tests on a real kernel with several NUMA nodes, under QEMU
     Guest(guest::Args),
+    /// Package the crates, and use them from outside the checkout
+    Package(package::Args),
 }
 
 fn main() -> Result<ExitCode> {
@@ -26,6 +29,7 @@ fn main() -> Result<ExitCode> {
         Task::Bench(args) => args.run(),
         Task::Conformance(args) => args.run(),
         Task::Guest(args) => args.run(),
+        Task::Package(args) => args.run(),
     }
 }
 
