@@ -9,10 +9,15 @@ use serde_json::{Value, json};
 
 use crate::support::{Finish, Running, pinfold};
 
-fn audit_json(args: &[&str]) -> (Option<i32>, Value) {
+/// The audit, without what a quota on the tests' own container adds to it.
+fn audit_json(args: &[&str]) -> Value {
     let outcome = pinfold(["audit", "--format", "json"]).args(args).outcome();
-    let audit = serde_json::from_str(&outcome.stdout).unwrap_or_else(|_| panic!("{outcome:?}"));
-    (outcome.status, audit)
+    let mut audit: Value =
+        serde_json::from_str(&outcome.stdout).unwrap_or_else(|_| panic!("{outcome:?}"));
+    let findings = audit["findings"].as_array_mut().unwrap();
+    assert_eq!(outcome.status, Some(i32::from(!findings.is_empty())));
+    findings.retain(|finding| finding["kind"] != "throttled");
+    audit
 }
 
 /// A launcher whose one task, on `cpu`, has gone to sleep.
@@ -50,8 +55,8 @@ fn it_shows_a_launchers_tasks_and_compares_them_with_a_plan() {
         ])
     };
 
-    let (status, audit) = against(&cpu);
-    assert_eq!((status, &audit["findings"]), (Some(0), &json!([])));
+    let audit = against(&cpu);
+    assert_eq!(audit["findings"], json!([]));
     let pid: u32 = task.parse().unwrap();
     let seen = audit["processes"]
         .as_array()
@@ -64,18 +69,19 @@ fn it_shows_a_launchers_tasks_and_compares_them_with_a_plan() {
         (&json!(0), &json!(cpu))
     );
 
-    let (status, audit) = against("60000");
+    let audit = against("60000");
     let drift =
         json!({"kind": "cpu-drift", "process": pid, "rank": 0, "planned": "60000", "actual": cpu});
-    assert_eq!((status, &audit["findings"]), (Some(1), &json!([drift])));
+    assert_eq!(audit["findings"], json!([drift]));
 }
 
 #[test]
 fn a_process_that_has_ended_is_no_error_unless_all_have() {
     let (_job, task) = sleeper(&some_cpu());
     // Past the largest id that Linux gives out.
-    let (status, audit) = audit_json(&[&task, "5000000"]);
-    assert_eq!((status, &audit["gone"]), (Some(0), &json!([5_000_000])));
+    let audit = audit_json(&[&task, "5000000"]);
+    assert_eq!(audit["gone"], json!([5_000_000]));
+    assert_eq!(audit["findings"], json!([]));
     assert_eq!(
         pinfold(["audit", "5000000"]).fails(2),
         "pinfold: no such process: 5000000\n"
@@ -85,8 +91,7 @@ fn a_process_that_has_ended_is_no_error_unless_all_have() {
 #[test]
 fn all_of_the_users_processes_can_be_audited_while_others_come_and_go() {
     let _churn = Running::start(Command::new("sh").args(["-c", "while :; do sleep 0.01; done"]));
-    let (status, audit) = audit_json(&[]);
-    assert!(matches!(status, Some(0 | 1)));
+    let audit = audit_json(&[]);
     assert!(
         audit["processes"]
             .as_array()

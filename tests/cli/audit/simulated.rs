@@ -157,6 +157,23 @@ fn a_launcher_covers_its_tasks_and_a_pipeline_is_one_task() {
 }
 
 #[test]
+fn logins_that_inherit_a_daemons_affinity_do_not_overlap() {
+    let sim = machine();
+    sim.place_thread(on("0-1")).unwrap();
+    for _ in 0..2 {
+        start(&sim, Placement::new(), &[]);
+    }
+    assert_eq!(findings(&sim, &[], None), NONE);
+    for rank in ["0", "1"] {
+        start(&sim, Placement::new(), &[("PMI_RANK", rank)]);
+    }
+    assert_eq!(
+        findings(&sim, &[], None),
+        ["overlap: processes 103, 104 are all bound to CPUs 0-1"]
+    );
+}
+
+#[test]
 fn sharing_that_the_plan_asks_for_is_no_overlap() {
     let sim = machine();
     let mut job = JobSpec::tasks(2).cores(1);

@@ -87,10 +87,11 @@ impl Judge<'_> {
 
     /// A process that only inherited its place, as in a pipeline, belongs to its parent's task.
     fn starts_a_task(&self, process: &Process) -> bool {
-        self.named.contains(&process.pid)
-            || self
-                .parent(process)
-                .is_none_or(|parent| parent.rank != process.rank || parent.cpus != process.cpus)
+        let (rank, cpus) = match self.parent(process) {
+            Some(parent) => (parent.rank, Some(&parent.cpus)),
+            None => (None, process.parent_cpus.as_ref()),
+        };
+        self.named.contains(&process.pid) || rank != process.rank || cpus != Some(&process.cpus)
     }
 
     fn overlaps(&self) -> Vec<Finding> {

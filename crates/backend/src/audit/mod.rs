@@ -52,6 +52,9 @@ pub struct Process {
     pub memory: Option<Memory>,
     /// Its data on each node, as a [`Footprint`](crate::kernel::Footprint) counts it.
     pub bytes_per_node: BTreeMap<NodeId, u64>,
+    /// The CPUs of its parent, which may be outside the audit.
+    #[serde(skip)]
+    parent_cpus: Option<CpuSet>,
 }
 
 /// A thread of an audited process.

@@ -116,13 +116,8 @@ pub(super) fn sample(
     }
 
     let mut processes = Vec::new();
-    for (
-        ProcessEntry {
-            pid, parent, name, ..
-        },
-        history,
-    ) in entries.into_iter().zip(histories)
-    {
+    for (entry, history) in entries.into_iter().zip(histories) {
+        let pid = entry.pid;
         let mut threads = Vec::new();
         for (tid, looks) in history {
             threads.extend(unless_gone(backend.affinity(tid))?.map(|cpus| Thread {
@@ -141,11 +136,15 @@ pub(super) fn sample(
             }
             Err(error) => return Err(error),
         };
+        // A parent in another namespace has the id 0, which would mean the caller.
+        let parent = Some(entry.parent).filter(|&parent| parent != Pid(0));
+        let parent_cpus = parent.and_then(|parent| backend.affinity(parent).ok());
         if !threads.is_empty() {
             processes.push(Process {
                 pid,
-                parent,
-                name,
+                parent: entry.parent,
+                parent_cpus,
+                name: entry.name,
                 rank: ranks.get(&pid).copied(),
                 cpus: threads.iter().map(|thread| &thread.cpus).collect(),
                 threads,
