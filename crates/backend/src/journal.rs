@@ -15,6 +15,7 @@ pub(crate) enum Undo {
     Affinity(Pid, CpuSet),
     Policy(Memory),
     RangePolicy(Region, Memory),
+    Membership(Pid, PathBuf),
     Write(PathBuf, String),
     RemoveCgroup(PathBuf),
 }
@@ -53,6 +54,11 @@ impl<'b> Journal<'b> {
         self.undos.insert(0, undo);
     }
 
+    /// Forgets the latest changes, which turned out not to have happened.
+    pub(crate) fn forget(&mut self, count: usize) {
+        self.undos.truncate(self.undos.len().saturating_sub(count));
+    }
+
     /// Moves what has been recorded to a journal that can outlive the transaction.
     pub(crate) fn detach(&mut self) -> Self {
         Self {
@@ -88,6 +94,9 @@ impl<'b> Journal<'b> {
                 backend.bind_range(region, &memory, Resident::Leave)
             }
             Undo::Write(file, text) => write_patiently(backend, &file, &text),
+            Undo::Membership(process, cgroup) => {
+                backend.write_control(&cgroup.join("cgroup.procs"), &process.to_string())
+            }
             Undo::RemoveCgroup(cgroup) => backend.remove_cgroup(&cgroup),
         }
     }

@@ -20,6 +20,7 @@
 
 pub mod audit;
 pub mod cgroup;
+pub mod contract;
 pub mod kernel;
 
 mod capabilities;

@@ -113,7 +113,7 @@ impl Paging for Linux {
     }
 
     fn locate(&self, region: Region) -> OsResult<Vec<Option<NodeId>>> {
-        move_pages(region, None).during(Call::MovePages, region)
+        move_pages(region, None).during(Call::Locate, region)
     }
 
     fn move_pages(&self, region: Region, node: NodeId) -> OsResult<()> {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use pinfold_backend::Pid;
 use pinfold_backend::kernel::Errno;
 use pinfold_placement::{Memory, MemoryPolicy};
-use pinfold_topo_model::{HugePages, Id, Node, NodeId, NodeSet};
+use pinfold_topo_model::{HugePages, Id, Node, NodeId, NodeSet, Topology};
 
 use crate::kernel::{Kernel, OWN};
 use crate::space::Page;
@@ -19,10 +19,33 @@ pub(crate) struct Bank {
     pub(crate) available: Option<u64>,
     pub(crate) pools: Vec<HugePages>,
     pub(crate) weight: u8,
+    /// Every node, in the order in which an allocation that starts here tries them.
+    fallback: Vec<NodeId>,
 }
 
 impl Bank {
-    pub(crate) fn of(node: &Node) -> Self {
+    /// Linux falls back by distance. Among equals it avoids lower nodes, nodes with CPUs, and
+    /// nodes that others already try first.
+    pub(crate) fn all_of(machine: &Topology) -> BTreeMap<NodeId, Self> {
+        let nodes = machine.nodes();
+        let mut load = vec![0; nodes.len()];
+        let mut banks = BTreeMap::new();
+        for from in nodes {
+            let distance = |to: usize| machine.distance(from.id, nodes[to].id).unwrap_or(if nodes[to].id == from.id { 10 } else { 20 });
+            let mut order: Vec<usize> = (0..nodes.len()).collect();
+            order.sort_by_cached_key(|&to| {
+                let penalty = u64::from(nodes[to].id < from.id) + u64::from(!nodes[to].home_cpus.is_empty());
+                (nodes[to].id != from.id, u64::from(distance(to)) + penalty, load[to])
+            });
+            for pair in order.windows(2).filter(|pair| distance(pair[0]) != distance(pair[1])) {
+                load[pair[1]] += 1;
+            }
+            banks.insert(from.id, Self::of(from, order.iter().map(|&to| nodes[to].id).collect()));
+        }
+        banks
+    }
+
+    fn of(node: &Node, fallback: Vec<NodeId>) -> Self {
         let pooled: u64 = node
             .huge_pages
             .iter()
@@ -34,6 +57,7 @@ impl Bank {
                 .or(node.bytes.map(|bytes| bytes.saturating_sub(pooled))),
             pools: node.huge_pages.clone(),
             weight: 1,
+            fallback,
         }
     }
 
@@ -186,10 +210,8 @@ impl Kernel {
     }
 
     fn by_distance(&self, from: NodeId, nodes: &NodeSet) -> Vec<NodeId> {
-        let mut nodes: Vec<NodeId> = nodes.iter().collect();
-        // Among equals, Linux goes on from the node itself and wraps around.
-        nodes.sort_by_key(|&to| (to != from, self.machine.distance(from, to), to < from));
-        nodes
+        let order = self.banks[&from].fallback.iter().copied();
+        order.filter(|&node| nodes.contains(node)).collect()
     }
 
     pub(crate) fn route(&self, thread: Pid, stored: &Memory) -> Result<Route, Errno> {

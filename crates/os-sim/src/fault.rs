@@ -91,7 +91,7 @@ impl Kernel {
                     Call::GetPolicy,
                     Call::SetPolicy,
                     Call::BindRange,
-                    Call::MovePages,
+                    Call::Locate, Call::MovePages,
                     Call::MigratePages,
                 ];
                 self.faults

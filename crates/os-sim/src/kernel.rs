@@ -44,11 +44,7 @@ impl Kernel {
             release: options.release,
             online: machine.cpus().clone(),
             memory_nodes: with_memory.map(|node| node.id).collect(),
-            banks: machine
-                .nodes()
-                .iter()
-                .map(|node| (node.id, Bank::of(node)))
-                .collect(),
+            banks: Bank::all_of(&machine),
             processes: BTreeMap::new(),
             threads: BTreeMap::new(),
             callers: Callers::default(),

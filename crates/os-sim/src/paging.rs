@@ -247,7 +247,7 @@ impl Paging for Sim {
     }
 
     fn locate(&self, region: Region) -> OsResult<Vec<Option<NodeId>>> {
-        self.call(Call::MovePages, region, |kernel, _| {
+        self.call(Call::Locate, region, |kernel, _| {
             Ok(each_page(region)?
                 .map(|address| Some(kernel.space.page_at(address)?.1.node))
                 .collect())

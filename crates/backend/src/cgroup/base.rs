@@ -110,10 +110,7 @@ impl Tree {
                     .write_control(&leaf.join("cgroup.procs"), &process.to_string()),
             )
             .map_err(explain)?;
-            journal.record(Undo::Write(
-                self.base.join("cgroup.procs"),
-                process.to_string(),
-            ));
+            journal.record(Undo::Membership(*process, self.base.clone()));
         }
         if self.members(&self.base)?.is_empty() {
             Ok(pins)

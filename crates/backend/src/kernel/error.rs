@@ -60,6 +60,7 @@ calls! {
     SetPolicy "set_mempolicy" true,
     BindRange "mbind" true,
     Populate "populate" true,
+    Locate "move_pages" false,
     MovePages "move_pages" true,
     MigratePages "migrate_pages" true,
     Fork "fork" true,

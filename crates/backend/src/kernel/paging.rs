@@ -165,7 +165,7 @@ pub trait Paging {
     /// # Errors
     /// `EPERM` where seccomp denies the call, `ENOSYS` without NUMA support.
     fn locate(&self, _region: Region) -> OsResult<Vec<Option<NodeId>>> {
-        unsupported(Call::MovePages)
+        unsupported(Call::Locate)
     }
 
     /// Moves those pages of a range that can move, leaving its policy alone.

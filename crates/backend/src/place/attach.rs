@@ -1,7 +1,5 @@
 //! The cgroup part of a placement.
 
-use std::path::PathBuf;
-
 use pinfold_topo_model::{CpuSet, NodeSet};
 
 use super::judge::{self, Verdict};
@@ -66,15 +64,20 @@ fn enter(journal: &mut Journal, entrance: &Entrance, process: Pid) -> OsResult<V
             cpus => journal.record(Undo::Affinity(thread, cpus?)),
         }
     }
-    let procs = |cgroup: &PathBuf| cgroup.join("cgroup.procs");
     let origins = entrance.whereabouts(process)?;
     for (cgroup, origin) in entrance.cgroups.iter().zip(&origins) {
-        backend.write_control(&procs(cgroup), &process.to_string())?;
-        journal.record(Undo::Write(procs(origin), process.to_string()));
+        backend.write_control(&cgroup.join("cgroup.procs"), &process.to_string())?;
+        journal.record(Undo::Membership(process, origin.clone()));
     }
     Ok(match entrance.whereabouts(process) {
         Ok(now) if now == entrance.cgroups => Ok(Outcome::Applied),
-        Ok(_) => judge::short(Shortfall::NotMember(entrance.cgroups[0].clone())),
+        Ok(now) => {
+            // The kernel accepts a zombie and leaves it where it died, which may be gone by now.
+            if now == origins {
+                journal.forget(origins.len());
+            }
+            judge::short(Shortfall::NotMember(entrance.cgroups[0].clone()))
+        }
         Err(error) => Ok(Outcome::Unverified(error)),
     })
 }

@@ -1,0 +1,127 @@
+//! The contract that every backend keeps, as checks that run against any of them.
+//!
+//! They cover what Linux does with each raw call, silent narrowing included, and what
+//! [`Place`](crate::Place) and the [`Hierarchy`](crate::cgroup::Hierarchy) must make of that.
+//!
+//! ```
+//! use std::sync::Arc;
+//!
+//! use pinfold_backend::Unsupported;
+//! use pinfold_backend::contract::{self, Reach, Verdict};
+//!
+//! let verdicts = contract::run(Arc::new(Unsupported::new(8)), Reach::OwnProcesses);
+//! assert!(verdicts.iter().any(|(_, verdict)| matches!(verdict, Verdict::Failed(_))));
+//! ```
+
+/// Fails the check unless two values are equal.
+macro_rules! expect_eq {
+    ($actual:expr, $expected:expr) => {
+        match (&$actual, &$expected) {
+            (actual, expected) if actual == expected => {}
+            (actual, expected) => {
+                let problem = format!("{} is {actual:?}, not {expected:?}", stringify!($actual));
+                return Err(super::Stop::Failed(problem));
+            }
+        }
+    };
+}
+
+/// Fails the check unless a value has this shape.
+macro_rules! expect {
+    ($actual:expr, $shape:pat $(if $guard:expr)?) => {
+        match &$actual {
+            $shape $(if $guard)? => {}
+            other => {
+                let problem = format!("{} is {other:?}, not {}", stringify!($actual), stringify!($shape));
+                return Err(super::Stop::Failed(problem));
+            }
+        }
+    };
+}
+
+/// A module's checks, each under its own name.
+macro_rules! checks {
+    ($($check:ident,)*) => {
+        pub(super) const CHECKS: &[(&str, super::Check)] = &[$((stringify!($check), $check),)*];
+    };
+}
+
+mod affinity;
+mod cgroup_files;
+mod children;
+mod hierarchy;
+mod memory;
+mod rig;
+mod teardown;
+
+use std::sync::Arc;
+use std::thread;
+
+use crate::Backend;
+use rig::Rig;
+
+/// What the checks may change.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reach {
+    /// Only their own threads, memory and children.
+    OwnProcesses,
+    /// Also cgroups: they make groups at the top of the tree, move the calling process and take
+    /// CPUs away from others. Use it as root on a machine that can be thrown away.
+    WholeMachine,
+}
+
+/// What came of one check.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    /// The backend kept the contract.
+    Passed,
+    /// The check needs this, which the machine or the [`Reach`] lacks.
+    Needs(&'static str),
+    /// The backend broke the contract in this way.
+    Failed(String),
+}
+
+/// Runs every check, each on a thread of its own, and returns the verdicts by name.
+///
+/// Children run `sleep`. Memory comes from the global allocator, which must map a block of 64 MiB
+/// afresh, as the system's does.
+pub fn run(backend: Arc<dyn Backend>, reach: Reach) -> Vec<(&'static str, Verdict)> {
+    let modules = [
+        affinity::CHECKS,
+        memory::CHECKS,
+        children::CHECKS,
+        cgroup_files::CHECKS,
+        hierarchy::CHECKS,
+        teardown::CHECKS,
+    ];
+    let verdict = |check: Check| {
+        let backend = backend.clone();
+        let running = thread::Builder::new().spawn(move || check(&Rig::new(backend, reach)?));
+        match running.map(thread::JoinHandle::join) {
+            Ok(Ok(Ok(()))) => Verdict::Passed,
+            Ok(Ok(Err(Stop::Needs(what)))) => Verdict::Needs(what),
+            Ok(Ok(Err(Stop::Failed(problem)))) => Verdict::Failed(problem),
+            Ok(Err(_)) => Verdict::Failed("the backend panicked".to_owned()),
+            Err(error) => Verdict::Failed(error.to_string()),
+        }
+    };
+    modules
+        .concat()
+        .into_iter()
+        .map(|(name, check)| (name, verdict(check)))
+        .collect()
+}
+
+type Check = fn(&Rig) -> Checked;
+type Checked<T = ()> = Result<T, Stop>;
+
+enum Stop {
+    Needs(&'static str),
+    Failed(String),
+}
+
+impl<E: std::error::Error> From<E> for Stop {
+    fn from(error: E) -> Self {
+        Self::Failed(error.to_string())
+    }
+}

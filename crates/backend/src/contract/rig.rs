@@ -1,0 +1,260 @@
+//! What a check works with, and cleans up after it.
+
+use std::cell::RefCell;
+use std::ops::Deref;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Arc;
+use std::time::Duration;
+
+use pinfold_placement::{Memory, MemoryPolicy};
+use pinfold_topo_model::{CpuId, CpuSet, Devices, Id, NodeId, NodeSet, Topology};
+
+use super::{Checked, Reach, Stop};
+use crate::cgroup::{CgroupError, Hierarchy, Limits};
+use crate::kernel::{Errno, Mount, OsResult, Region, Version};
+use crate::{Backend, BackendError, Child, Pid, Place, Placement, Shortfall, Signal};
+
+/// Ids that no machine under test has.
+pub(super) const NO_CPU: CpuId = CpuId(CpuId::LIMIT - 1);
+pub(super) const NO_NODE: NodeId = NodeId(63);
+pub(super) const NO_PROCESS: Pid = Pid(1 << 30);
+
+pub(super) struct Rig {
+    pub(super) backend: Arc<dyn Backend>,
+    pub(super) topology: Topology,
+    reach: Reach,
+    children: RefCell<Vec<Arc<Child>>>,
+    sandbox: RefCell<Option<PathBuf>>,
+    blocks: RefCell<Vec<(Vec<u8>, Region)>>,
+}
+
+impl Deref for Rig {
+    type Target = dyn Backend;
+
+    fn deref(&self) -> &Self::Target {
+        &*self.backend
+    }
+}
+
+pub(super) fn errno<T>(result: OsResult<T>) -> Option<Errno> {
+    result.err().map(|error| error.errno)
+}
+
+pub(super) fn shortfall<T>(result: Result<T, BackendError>) -> Option<Shortfall> {
+    match result {
+        Err(BackendError::NotGranted { shortfall, .. }) => Some(*shortfall),
+        _ => None,
+    }
+}
+
+pub(super) fn refusal<T>(result: Result<T, BackendError>) -> Option<CgroupError> {
+    match result {
+        Err(BackendError::Cgroup(error)) => Some(*error),
+        _ => None,
+    }
+}
+
+pub(super) fn memory(policy: MemoryPolicy, nodes: &NodeSet) -> Memory {
+    Memory {
+        policy,
+        nodes: nodes.clone(),
+    }
+}
+
+pub(super) fn sleeper() -> Command {
+    let mut command = Command::new("sleep");
+    command.arg("600");
+    command
+}
+
+impl Rig {
+    pub(super) fn new(backend: Arc<dyn Backend>, reach: Reach) -> Checked<Self> {
+        Ok(Self {
+            topology: backend.topology(Devices::Skip)?,
+            backend,
+            reach,
+            children: RefCell::default(),
+            sandbox: RefCell::default(),
+            blocks: RefCell::default(),
+        })
+    }
+
+    /// Some of the usable CPUs, by their places among them.
+    pub(super) fn cpus(&self, places: impl IntoIterator<Item = usize>) -> Checked<CpuSet> {
+        let cpu = |place| self.topology.inherited_cpus().iter().nth(place);
+        places
+            .into_iter()
+            .map(cpu)
+            .collect::<Option<_>>()
+            .ok_or(Stop::Needs("more CPUs"))
+    }
+
+    /// Some of the usable nodes, by their places among them.
+    pub(super) fn nodes(&self, places: impl IntoIterator<Item = usize>) -> Checked<NodeSet> {
+        places.into_iter().map(|place| self.node(place)).collect()
+    }
+
+    pub(super) fn node(&self, place: usize) -> Checked<NodeId> {
+        self.allowed_nodes()?
+            .iter()
+            .nth(place)
+            .ok_or(Stop::Needs("more nodes"))
+    }
+
+    pub(super) fn need_policies(&self) -> Checked {
+        let can = self.capabilities()?;
+        can.bind
+            .and(can.move_pages)
+            .map_err(|_| Stop::Needs("the memory policy calls"))
+    }
+
+    /// CPUs by their places, with the first node.
+    pub(super) fn limits(&self, places: impl IntoIterator<Item = usize>) -> Checked<Limits> {
+        Ok(Limits::new(self.cpus(places)?, self.nodes([0])?))
+    }
+
+    pub(super) fn child(&self, placement: Placement) -> Result<Arc<Child>, BackendError> {
+        let child = Arc::new(self.spawn(placement, sleeper())?);
+        self.children.borrow_mut().push(child.clone());
+        Ok(child)
+    }
+
+    /// 4 MiB that nothing has touched, aligned so that transparent huge pages change no count.
+    pub(super) fn region(&self) -> Region {
+        let block = Vec::<u8>::with_capacity(64 << 20);
+        let region = Region::new(
+            (block.as_ptr().addr() + (2 << 20)).next_multiple_of(2 << 20),
+            4 << 20,
+        );
+        self.blocks.borrow_mut().push((block, region));
+        region
+    }
+
+    /// The nodes that a region's pages are on.
+    pub(super) fn residence(&self, region: Region) -> Checked<NodeSet> {
+        Ok(self.locate(region)?.into_iter().flatten().collect())
+    }
+
+    pub(super) fn mount(&self) -> Checked<Mount> {
+        let mut mounts = match self.reach {
+            Reach::OwnProcesses => Vec::new(),
+            Reach::WholeMachine => self.cgroup_mounts()?,
+        };
+        mounts.sort_by_key(|mount| mount.version == Version::V2);
+        let has_cpusets = |mount: &Mount| {
+            mount.version == Version::V2 || mount.options.iter().any(|option| option == "cpuset")
+        };
+        mounts
+            .into_iter()
+            .find(has_cpusets)
+            .ok_or(Stop::Needs("cgroups"))
+    }
+
+    pub(super) fn need(&self, version: Version) -> Checked {
+        match version {
+            _ if self.mount()?.version == version => Ok(()),
+            Version::V1 => Err(Stop::Needs("cgroup version 1")),
+            Version::V2 => Err(Stop::Needs("cgroup version 2")),
+        }
+    }
+
+    /// A cpuset file, by its name on version 2 less the prefix.
+    fn file(&self, cgroup: &Path, name: &str) -> Checked<PathBuf> {
+        let mount = self.mount()?;
+        let name = match name.strip_suffix(".effective") {
+            Some(list) if mount.version == Version::V1 => format!("effective_{list}"),
+            _ => name.to_owned(),
+        };
+        let prefix = if mount.options.iter().any(|option| option == "noprefix") {
+            ""
+        } else {
+            "cpuset."
+        };
+        Ok(cgroup.join(format!("{prefix}{name}")))
+    }
+
+    pub(super) fn get(&self, cgroup: &Path, name: &str) -> Checked<String> {
+        Ok(self.read_control(&self.file(cgroup, name)?)?)
+    }
+
+    /// Writes a cpuset file, and returns the errno if that fails.
+    pub(super) fn try_set(
+        &self,
+        cgroup: &Path,
+        name: &str,
+        value: impl ToString,
+    ) -> Checked<Option<Errno>> {
+        Ok(errno(self.write_control(
+            &self.file(cgroup, name)?,
+            &value.to_string(),
+        )))
+    }
+
+    pub(super) fn set(&self, cgroup: &Path, name: &str, value: impl ToString) -> Checked {
+        Ok(self.write_control(&self.file(cgroup, name)?, &value.to_string())?)
+    }
+
+    pub(super) fn attach(&self, cgroup: &Path, process: Pid) -> OsResult<()> {
+        self.write_control(&cgroup.join("cgroup.procs"), &process.to_string())
+    }
+
+    /// Makes a cpuset by hand.
+    pub(super) fn group(&self, path: PathBuf, limits: &Limits, marked: bool) -> Checked<PathBuf> {
+        if let (Version::V2, Some(parent)) = (self.mount()?.version, path.parent()) {
+            self.write_control(&parent.join("cgroup.subtree_control"), "+cpuset")?;
+        }
+        self.make_cgroup(&path, marked)?;
+        self.set(&path, "cpus", &limits.cpus)?;
+        self.set(&path, "mems", &limits.nodes)?;
+        Ok(path)
+    }
+
+    /// A cpuset at the top of the tree, which is removed with everything in it.
+    pub(super) fn sandbox(&self, limits: &Limits) -> Checked<PathBuf> {
+        let path = self.mount()?.point.join("pinfold-contract");
+        self.sandbox.replace(Some(path.clone()));
+        self.group(path, limits, false)
+    }
+
+    /// The hierarchy at the top of the tree.
+    pub(super) fn hierarchy(&self) -> Checked<Hierarchy> {
+        let hierarchy = Hierarchy::under(self.backend.clone(), &self.mount()?.point)?;
+        self.sandbox.replace(Some(hierarchy.base().join("pinfold")));
+        Ok(hierarchy)
+    }
+
+    /// Whether any tree still has the hierarchy's root.
+    pub(super) fn has_leftovers(&self) -> Checked<bool> {
+        Ok(self
+            .cgroup_mounts()?
+            .iter()
+            .any(|mount| self.is_marked(&mount.point.join("pinfold")).is_ok()))
+    }
+
+    fn remove_all(&self, cgroup: &Path) -> OsResult<()> {
+        self.child_cgroups(cgroup)?
+            .iter()
+            .try_for_each(|child| self.remove_all(child))?;
+        self.remove_cgroup(cgroup)
+    }
+}
+
+impl Drop for Rig {
+    fn drop(&mut self) {
+        // A failure here shows in the next check, which finds its sandbox taken.
+        for child in self.children.take() {
+            let _ = child.signal(Signal::KILL).and_then(|()| child.wait());
+        }
+        for (_, region) in self.blocks.take() {
+            self.note_unmapped(region);
+        }
+        if let (Some(sandbox), Ok(mount)) = (self.sandbox.take(), self.mount()) {
+            let _ = self.attach(&mount.point, self.current_process());
+            if self.remove_all(&sandbox).is_ok() {
+                // A removed cpuset lingers for a moment, and could get in the next check's way.
+                self.sleep(Duration::from_millis(50));
+            }
+        }
+    }
+}
