@@ -2,6 +2,7 @@
 //! one at a time; `crates/xtask/src/guest/boots.rs` says which module runs on which machine.
 
 mod audit;
+mod backend;
 mod discovery;
 mod machine;
 mod run;

@@ -31,16 +31,31 @@ impl Bank {
         let mut load = vec![0; nodes.len()];
         let mut banks = BTreeMap::new();
         for from in nodes {
-            let distance = |to: usize| machine.distance(from.id, nodes[to].id).unwrap_or(if nodes[to].id == from.id { 10 } else { 20 });
+            let distance = |to: usize| {
+                machine
+                    .distance(from.id, nodes[to].id)
+                    .unwrap_or(if nodes[to].id == from.id { 10 } else { 20 })
+            };
             let mut order: Vec<usize> = (0..nodes.len()).collect();
             order.sort_by_cached_key(|&to| {
-                let penalty = u64::from(nodes[to].id < from.id) + u64::from(!nodes[to].home_cpus.is_empty());
-                (nodes[to].id != from.id, u64::from(distance(to)) + penalty, load[to])
+                let penalty =
+                    u64::from(nodes[to].id < from.id) + u64::from(!nodes[to].home_cpus.is_empty());
+                (
+                    nodes[to].id != from.id,
+                    u64::from(distance(to)) + penalty,
+                    load[to],
+                )
             });
-            for pair in order.windows(2).filter(|pair| distance(pair[0]) != distance(pair[1])) {
+            for pair in order
+                .windows(2)
+                .filter(|pair| distance(pair[0]) != distance(pair[1]))
+            {
                 load[pair[1]] += 1;
             }
-            banks.insert(from.id, Self::of(from, order.iter().map(|&to| nodes[to].id).collect()));
+            banks.insert(
+                from.id,
+                Self::of(from, order.iter().map(|&to| nodes[to].id).collect()),
+            );
         }
         banks
     }

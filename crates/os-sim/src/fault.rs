@@ -91,7 +91,8 @@ impl Kernel {
                     Call::GetPolicy,
                     Call::SetPolicy,
                     Call::BindRange,
-                    Call::Locate, Call::MovePages,
+                    Call::Locate,
+                    Call::MovePages,
                     Call::MigratePages,
                 ];
                 self.faults

@@ -218,7 +218,9 @@ fn whole_life(world: &World, partition: Partition) -> Outcome {
 
 /// Whatever happens at whichever call, one collection puts everything back.
 fn is_collected(fault: impl Fn(Pid) -> SimFault) {
-    let shared = KERNELS[1..].iter().map(|&kernel| (kernel, Partition::Shared));
+    let shared = KERNELS[1..]
+        .iter()
+        .map(|&kernel| (kernel, Partition::Shared));
     for ((cgroups, release), partition) in shared.chain([(KERNELS[0], Partition::Exclusive)]) {
         let new_world = || world(sim_of(cgroups, release));
         let rehearsal = new_world();

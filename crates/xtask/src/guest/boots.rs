@@ -13,6 +13,10 @@ pub(super) const BOOTS: &[Boot] = &[
         modules: &[
             // One a line.
             "audit",
+            "backend::contract",
+            "backend::differential::short",
+            "backend::pages",
+            "backend::v2",
             "discovery",
             "machine",
             "run",
@@ -30,6 +34,8 @@ pub(super) const BOOTS: &[Boot] = &[
         modules: &[
             // One a line.
             "audit",
+            "backend::contract",
+            "backend::differential::short",
             "discovery",
             "machine",
             "run_cgroup::everywhere",
@@ -42,7 +48,36 @@ pub(super) const BOOTS: &[Boot] = &[
             system: System::Systemd,
             ..Machine::DEFAULT
         },
-        modules: &["run_cgroup::everywhere", "run_cgroup::systemd"],
+        modules: &[
+            // One a line.
+            "backend::systemd",
+            "run_cgroup::everywhere",
+            "run_cgroup::systemd",
+        ],
+    },
+    Boot {
+        name: "v2-long",
+        set: Set::Full,
+        machine: Machine::DEFAULT,
+        modules: &[
+            "backend::differential::long",
+            "backend::hotplug",
+            "backend::stress",
+        ],
+    },
+    Boot {
+        name: "v1-long",
+        set: Set::Full,
+        machine: Machine {
+            system: System::CgroupV1,
+            ..Machine::DEFAULT
+        },
+        modules: &[
+            "backend::differential::long",
+            "backend::hotplug",
+            "backend::noprefix",
+            "backend::stress",
+        ],
     },
 ];
 

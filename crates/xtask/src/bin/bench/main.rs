@@ -2,6 +2,7 @@
 //! root of the repository.
 
 mod allocators;
+mod cgroup;
 mod discovery;
 mod hwloc;
 mod measure;
@@ -18,6 +19,7 @@ type Benchmark = fn(&mut Report) -> Result<()>;
 
 const BENCHMARKS: &[(&str, Benchmark)] = &[
     // One a line.
+    ("cgroup", cgroup::run),
     ("discovery", discovery::run),
     ("plan", plan::run),
     ("pool", pool::run),

@@ -1,0 +1,110 @@
+//! Creating a step, attaching a process and removing the step, beside the same raw file writes.
+//! Cgroups are made only in the guest, so anywhere else this boots one for each version.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::{env, fs};
+
+use anyhow::{Context, Result, ensure};
+use pinfold::cgroup::{Hierarchy, Leftovers, Limits};
+use pinfold::{Place, Placement, Signal};
+
+use crate::measure::{OURS, Report, Subject};
+
+pub(crate) fn run(report: &mut Report) -> Result<()> {
+    let in_guest = fs::read_to_string("/proc/cmdline")?
+        .split_whitespace()
+        .any(|word| word == "pinfold.guest");
+    if in_guest {
+        return measure(report);
+    }
+    ["v2", "v1"]
+        .into_iter()
+        .try_for_each(|boot| relay(report, boot))
+}
+
+fn relay(report: &mut Report, boot: &str) -> Result<()> {
+    #[derive(serde::Deserialize)]
+    struct Row {
+        case: String,
+        subject: String,
+        ns: f64,
+    }
+    let quoted = env::current_exe()?
+        .display()
+        .to_string()
+        .replace('\'', r"'\''");
+    let output = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()))
+        .args([
+            "xtask",
+            "guest",
+            "--no-build",
+            "--boot",
+            boot,
+            "--shell",
+            &format!("'{quoted}' cgroup --json"),
+        ])
+        .stderr(Stdio::inherit())
+        .output()?;
+    let log = String::from_utf8_lossy(&output.stdout);
+    ensure!(output.status.success(), "the guest failed: {log}");
+    let rows: Vec<Row> = serde_json::from_str(&log).context("the guest printed no results")?;
+    for case in rows.chunk_by(|a, b| a.case == b.case) {
+        let times: Vec<_> = case
+            .iter()
+            .map(|row| (row.subject.as_str(), row.ns))
+            .collect();
+        report.record(&case[0].case, &times);
+    }
+    Ok(())
+}
+
+/// The least that makes a step, has `use_it` put something in, and removes it.
+fn raw_step(job: &Path, is_v2: bool, use_it: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    let step: PathBuf = job.join("raw");
+    fs::create_dir(&step)?;
+    fs::write(step.join("cpuset.mems"), "0-3")?;
+    fs::write(step.join("cpuset.cpus"), "4-7")?;
+    if !is_v2 {
+        fs::write(step.join("cpuset.memory_migrate"), "1")?;
+    }
+    use_it(&step)?;
+    Ok(fs::remove_dir(&step)?)
+}
+
+fn measure(report: &mut Report) -> Result<()> {
+    let backend = pinfold::native_backend();
+    let hierarchy = Hierarchy::find(backend.clone())?;
+    let is_v2 = hierarchy.base().join("cgroup.controllers").exists();
+    let version = if is_v2 { "v2" } else { "v1" };
+    // With every node in the step, no pages migrate, which would hide all other costs.
+    let limits = Limits::new("4-7".parse()?, "0-3".parse()?);
+    let job = hierarchy.start_job("bench", "1", &limits)?;
+    let mut sleep = Command::new("sleep");
+    sleep.arg("600");
+    let process = backend.spawn(Placement::new().die_with_parent(true), sleep)?;
+    let pid = process.pid().to_string();
+
+    let ours = || -> Result<()> {
+        let step = job.start_step("0", &limits)?;
+        backend.place_process(process.pid(), Placement::new().cgroup(&step))?;
+        Ok(step.end(Leftovers::MoveOut)?)
+    };
+    let raw = || {
+        raw_step(job.path(), is_v2, |step| {
+            fs::write(step.join("cgroup.procs"), &pid)?;
+            Ok(fs::write(hierarchy.base().join("cgroup.procs"), &pid)?)
+        })
+    };
+    let subjects = [
+        Subject::new(OURS, || ours().unwrap()),
+        Subject::new("raw writes", || raw().unwrap()),
+    ];
+    report.compare(
+        &format!("cgroup {version}: create a step, attach a process, move it out, remove"),
+        subjects,
+    );
+    process.signal(Signal::KILL)?;
+    process.wait()?;
+    Ok(job.end()?)
+}
