@@ -19,7 +19,7 @@ pub(crate) fn main() -> Result {
     schedule(&*pinfold::backend()?, &queue, &mut io::stdout())
 }
 
-pub(crate) fn schedule<B: Backend + Place + ?Sized>(
+pub(crate) fn schedule<B: Backend + ?Sized>(
     backend: &B,
     queue: &[(&str, JobSpec)],
     log: &mut impl Write,

@@ -50,7 +50,7 @@ use kernel::{CgroupFs, Inspect, Paging, Processes, Threads};
 ///
 /// Schedulers use it through [`Place`] and [`cgroup::Hierarchy`].
 pub trait Backend:
-    Threads + Paging + Processes + CgroupFs + Inspect + fmt::Debug + Send + Sync
+    Threads + Paging + Processes + CgroupFs + Inspect + erased::Erase + fmt::Debug + Send + Sync
 {
     /// A short name, such as `linux` or `sim`.
     fn name(&self) -> &'static str;
@@ -64,4 +64,19 @@ pub trait Backend:
     /// # Errors
     /// If the machine cannot be read.
     fn topology(&self, devices: Devices) -> Result<Topology, BackendError>;
+}
+
+mod erased {
+    use crate::Backend;
+
+    /// Lets [`Place`](crate::Place) work on any backend, sized or not, and be compiled only once.
+    pub trait Erase {
+        fn erase(&self) -> &dyn Backend;
+    }
+
+    impl<B: Backend> Erase for B {
+        fn erase(&self) -> &dyn Backend {
+            self
+        }
+    }
 }

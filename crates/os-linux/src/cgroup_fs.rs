@@ -93,12 +93,12 @@ impl CgroupFs for Linux {
 
     fn lock_cgroup(
         &self,
-        cgroup: &Path,
+        path: &Path,
         access: Access,
         patience: Duration,
     ) -> OsResult<Box<dyn CgroupLock>> {
-        let lock = File::open(cgroup).and_then(|directory| lock(directory, access, patience));
-        Ok(Box::new(lock.during(Call::Lock, cgroup.display())?))
+        let lock = File::open(path).and_then(|file| lock(file, access, patience));
+        Ok(Box::new(lock.during(Call::Lock, path.display())?))
     }
 
     fn sleep(&self, duration: Duration) {
@@ -141,16 +141,16 @@ impl Drop for Lock {
 }
 
 /// `flock` has no time limit, so a bounded wait must poll.
-fn lock(directory: File, access: Access, patience: Duration) -> io::Result<Lock> {
+fn lock(file: File, access: Access, patience: Duration) -> io::Result<Lock> {
     let mut waiting_since = None;
     let mut pause = Duration::from_micros(50);
     loop {
         let attempt = match access {
-            Access::Shared => directory.try_lock_shared(),
-            Access::Exclusive => directory.try_lock(),
+            Access::Shared => file.try_lock_shared(),
+            Access::Exclusive => file.try_lock(),
         };
         match attempt {
-            Ok(()) => return Ok(Lock(directory)),
+            Ok(()) => return Ok(Lock(file)),
             Err(TryLockError::Error(error)) => return Err(error),
             Err(TryLockError::WouldBlock)
                 if waiting_since.get_or_insert_with(Instant::now).elapsed() >= patience =>

@@ -2,7 +2,6 @@
 
 /// Which kernel a [`Sim`](crate::Sim) plays.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct SimOptions {
     pub(crate) release: (u32, u32),
     pub(crate) cgroups: SimCgroups,

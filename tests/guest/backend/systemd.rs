@@ -58,6 +58,29 @@ fn a_service_moves_to_a_scope_that_vanishes_with_it() {
 }
 
 #[test]
+fn the_next_owner_collects_a_dead_owners_scope() {
+    match role().as_deref() {
+        Some("dead") => {
+            let limits = limits("4", "1");
+            let job = hierarchy().start_job("ann", "1", &limits).unwrap();
+            let step = job.start_step("0", &limits).unwrap();
+            let sleep = command(&["sleep", "600"]);
+            Linux::new()
+                .spawn(Placement::new().cgroup(&step), sleep)
+                .unwrap();
+            std::process::exit(0);
+        }
+        Some(_) => drop(run_a_job()),
+        None => {
+            assert!(rerun(&[], "dead").status().unwrap().success());
+            assert_eq!(scopes().len(), 1);
+            passes(rerun(&[], "next"));
+            eventually("both scopes have gone", || scopes().is_empty());
+        }
+    }
+}
+
+#[test]
 fn a_delegated_scope_is_used_as_it_is() {
     if role().is_some() {
         return assert_eq!(run_a_job(), "mine.scope");

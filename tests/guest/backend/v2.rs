@@ -116,10 +116,13 @@ fn a_container_makes_room_at_the_top_of_its_own_tree() {
         // The shell stays in the group, as a container's first process does.
         let enter =
             "cd / && umount /sys/fs/cgroup && mount -t cgroup2 none /sys/fs/cgroup && \"$@\"; exit";
-        return in_own_group(
-            "true",
-            &["unshare", "--cgroup", "--mount", "sh", "-c", enter, "sh"],
-        );
+        for option in ["nsdelegate", "rw"] {
+            in_own_group(
+                &format!("mount --options-mode=ignore -o remount,{option} /sys/fs/cgroup"),
+                &["unshare", "--cgroup", "--mount", "sh", "-c", enter, "sh"],
+            );
+        }
+        return;
     }
     assert_eq!(hierarchy().base(), Path::new("/sys/fs/cgroup"));
     runs_a_job(&hierarchy());

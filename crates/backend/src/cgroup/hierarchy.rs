@@ -1,27 +1,17 @@
-//! Opening the hierarchy, starting jobs in it, and collecting what was abandoned.
+//! Opening the hierarchy, and starting jobs in it.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::name::{self, parent};
 use super::tree::{Result, Tree, if_present};
-use super::{CgroupError, Job, Limits, base};
-use crate::{Backend, BackendError};
+use super::{CgroupError, Collected, Job, Limits, base};
+use crate::Backend;
 
 /// The cgroups of all jobs under one base.
 #[derive(Clone, Debug)]
 pub struct Hierarchy {
     tree: Arc<Tree>,
-}
-
-/// What [`Hierarchy::collect`] did.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Collected {
-    /// The abandoned jobs and steps that it emptied and removed.
-    pub removed: Vec<PathBuf>,
-    /// Those that are still there, and why.
-    pub kept: Vec<(PathBuf, BackendError)>,
 }
 
 impl Hierarchy {
@@ -62,10 +52,11 @@ impl Hierarchy {
         let tree = &self.tree;
         let limits = limits.validated(tree.backend.page_size())?;
         let path = self.job_path(user, job)?;
+        tree.collect_other_scopes(&mut Collected::default())?;
         let _lock = tree.lock()?;
         let mut collected = Collected::default();
         if if_present(tree.backend.is_marked(parent(&path)))? == Some(true) {
-            self.reap_children(parent(&path), &mut collected)?;
+            tree.reap_children(parent(&path), &mut collected)?;
             if !collected.removed.is_empty() {
                 tree.tidy(parent(&path))?;
                 tree.tidy(&tree.root())?;
@@ -116,40 +107,16 @@ impl Hierarchy {
     }
 
     /// Kills the processes of every job and step whose owners have all died, and removes its groups.
+    /// In a scope from systemd, that includes the scopes of other processes in the same slice.
     ///
     /// # Errors
     /// If the hierarchy cannot be locked or walked. A group that resists is listed in the result.
     pub fn collect(&self) -> Result<Collected> {
-        let tree = &self.tree;
-        let _lock = tree.lock()?;
         let mut collected = Collected::default();
-        if if_present(tree.backend.is_marked(&tree.root()))? != Some(true) {
-            return Ok(collected);
-        }
-        for user in tree.ours_below(&tree.root())? {
-            for live_job in self.reap_children(&user, &mut collected)? {
-                self.reap_children(&live_job, &mut collected)?;
-            }
-            tree.tidy(&user)?;
-        }
-        tree.tidy(&tree.root())?;
+        self.tree.collect_other_scopes(&mut collected)?;
+        let _lock = self.tree.lock()?;
+        self.tree.collect(&mut collected)?;
         Ok(collected)
-    }
-
-    /// Reaps those children of a group that nobody holds, and returns the others.
-    fn reap_children(&self, cgroup: &Path, collected: &mut Collected) -> Result<Vec<PathBuf>> {
-        let mut held = Vec::new();
-        for child in self.tree.ours_below(cgroup)? {
-            if self.tree.is_held(&child)? {
-                held.push(child);
-                continue;
-            }
-            match self.tree.reap(&child) {
-                Ok(()) => collected.removed.push(child),
-                Err(error) => collected.kept.push((child, error)),
-            }
-        }
-        Ok(held)
     }
 
     fn job_path(&self, user: &str, job: &str) -> Result<PathBuf> {

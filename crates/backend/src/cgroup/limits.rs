@@ -24,6 +24,7 @@ pub struct Limits {
 /// Whether a job takes its CPUs away from every process outside it. That needs root, cgroup
 /// version 2 and Linux 6.7.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Partition {
     /// Others may run on its CPUs.
     #[default]

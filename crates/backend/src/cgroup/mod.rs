@@ -27,6 +27,7 @@
 
 mod base;
 mod ceilings;
+mod collect;
 mod cover;
 mod error;
 mod handles;
@@ -43,9 +44,10 @@ mod teardown;
 mod tree;
 
 pub use ceilings::Ceilings;
+pub use collect::Collected;
 pub use error::CgroupError;
 pub use handles::{Cgroup, Job, Step};
-pub use hierarchy::{Collected, Hierarchy};
+pub use hierarchy::Hierarchy;
 pub use limits::{Limits, Partition};
 pub use teardown::Leftovers;
 

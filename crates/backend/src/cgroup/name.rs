@@ -22,3 +22,9 @@ pub(super) fn child(parent: &Path, level: &str, name: &str) -> Result<PathBuf> {
 pub(super) fn parent(cgroup: &Path) -> &Path {
     cgroup.parent().unwrap_or(cgroup)
 }
+
+/// Whether a group is a scope that pinfold asked the service manager for.
+pub(super) fn is_own_scope(cgroup: &Path) -> bool {
+    let name = cgroup.file_name().unwrap_or_default().to_string_lossy();
+    name.starts_with("pinfold-") && name.ends_with(".scope")
+}

@@ -67,6 +67,13 @@ impl Tree {
         self.change(journal, state_file(job), &"member", &state)?;
         match self.backend.read_control(&state_file(job))? {
             answer if answer == state => Ok(()),
+            answer if self.base != self.mount.point => Err(refusal(
+                job,
+                format!(
+                    "the kernel says {answer:?}; work at the top of the tree, or have the CPUs listed in cpuset.cpus.exclusive of {} and each group above it",
+                    self.base.display()
+                ),
+            )),
             answer => Err(refusal(job, format!("the kernel says {answer:?}"))),
         }
     }

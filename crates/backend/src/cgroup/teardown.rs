@@ -11,6 +11,7 @@ use crate::{Pid, Signal};
 
 /// What happens to processes that are still in a step when it ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Leftovers {
     /// They are killed, including those that have detached from their parents.
     Kill,

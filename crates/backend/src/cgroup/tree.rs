@@ -14,7 +14,7 @@ use crate::{Backend, BackendError, Pid};
 
 pub(super) type Result<T> = std::result::Result<T, BackendError>;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Tree {
     pub(super) backend: Arc<dyn Backend>,
     /// The mount with the cpusets.
@@ -66,17 +66,21 @@ impl Tree {
     /// Every change to the shape of the tree, and every look at who holds a group, happens under
     /// this lock.
     pub(super) fn lock(&self) -> Result<Box<dyn CgroupLock>> {
-        let locked = self
-            .backend
-            .lock_cgroup(&self.base, Access::Exclusive, patience::LOCK);
-        locked.map_err(|error| match error.errno {
-            Errno::EAGAIN => CgroupError::Locked {
-                cgroup: self.base.clone(),
-                seconds: patience::LOCK.as_secs(),
-            }
-            .into(),
-            _ => explain(error),
-        })
+        self.try_lock(patience::LOCK)
+            .map_err(|error| match error.errno {
+                Errno::EAGAIN => CgroupError::Locked {
+                    cgroup: self.base.clone(),
+                    seconds: patience::LOCK.as_secs(),
+                }
+                .into(),
+                _ => explain(error),
+            })
+    }
+
+    /// The lock is on a file, since the base may be a step whose owner holds the directory.
+    pub(super) fn try_lock(&self, patience: Duration) -> OsResult<Box<dyn CgroupLock>> {
+        let file = self.base.join("cgroup.procs");
+        self.backend.lock_cgroup(&file, Access::Exclusive, patience)
     }
 
     /// Marks a group as in use for as long as the result lives.

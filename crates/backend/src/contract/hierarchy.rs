@@ -4,7 +4,7 @@ use pinfold_placement::MemoryPolicy::Bind;
 
 use super::rig::{NO_CPU, refusal, shortfall};
 use super::{Checked, Rig, Stop};
-use crate::cgroup::{Ceilings, CgroupError, Leftovers, Limits, Partition};
+use crate::cgroup::{Ceilings, CgroupError, Hierarchy, Leftovers, Limits, Partition};
 use crate::kernel::Version;
 use crate::{BackendError, Outcome, Place, Placement, Shortfall};
 
@@ -13,6 +13,7 @@ checks! {
     a_step_replaces_an_inherited_affinity,
     a_running_process_is_confined_or_left_as_it_was,
     each_task_can_have_a_group,
+    a_hierarchy_nests_in_a_step,
     a_user_has_the_union_of_its_jobs,
     a_job_is_shared_until_its_last_holder_ends,
     impossible_limits_leave_nothing_behind,
@@ -119,6 +120,29 @@ fn each_task_can_have_a_group(rig: &Rig) -> Checked {
         Some(CgroupError::Divided(_))
     );
     step.end(Leftovers::Kill)?;
+    expect_eq!(rig.has_leftovers()?, false);
+    Ok(())
+}
+
+fn a_hierarchy_nests_in_a_step(rig: &Rig) -> Checked {
+    let (outer, inner) = (rig.limits([1, 2])?, rig.limits([2])?);
+    let job = rig.hierarchy()?.start_job("ann", "1", &outer)?;
+    let step = job.start_step("0", &outer)?;
+    rig.place_thread(Placement::new().cgroup(&step))?;
+    let nested = Hierarchy::under(rig.backend.clone(), step.path())?;
+    expect!(
+        refusal(nested.start_job("ann", "1", &rig.limits([0])?)),
+        Some(CgroupError::ExceedsParent { .. })
+    );
+    let nested_step = nested
+        .start_job("ann", "1", &inner)?
+        .start_step("0", &inner)?;
+    let process = rig.child(Placement::new().cgroup(&nested_step))?.pid();
+    expect_eq!(rig.affinity(process)?, inner.cpus);
+    expect_eq!(step.processes()?.contains(&process), true);
+    nested_step.end(Leftovers::Kill)?;
+    step.end(Leftovers::Kill)?;
+    job.end()?;
     expect_eq!(rig.has_leftovers()?, false);
     Ok(())
 }

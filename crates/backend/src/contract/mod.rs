@@ -62,6 +62,7 @@ use rig::Rig;
 
 /// What the checks may change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Reach {
     /// Only their own threads, memory and children.
     OwnProcesses,

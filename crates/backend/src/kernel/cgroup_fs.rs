@@ -38,7 +38,7 @@ pub struct Membership {
     pub path: PathBuf,
 }
 
-/// How a cgroup's directory is locked.
+/// How a lock is held.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
     /// Beside other shared locks.
@@ -116,13 +116,13 @@ pub trait CgroupFs {
         unsupported(Call::Write)
     }
 
-    /// Locks a cgroup's directory, waiting for at most `patience`.
+    /// Locks a cgroup's directory or a control file, waiting for at most `patience`.
     ///
     /// # Errors
     /// `EAGAIN` if it stays locked, `ENOENT` if it does not exist.
     fn lock_cgroup(
         &self,
-        _cgroup: &Path,
+        _path: &Path,
         _access: Access,
         _patience: Duration,
     ) -> OsResult<Box<dyn CgroupLock>> {
@@ -136,7 +136,8 @@ pub trait CgroupFs {
     fn await_empty(&self, _cgroup: &Path, _limit: Duration) {}
 
     /// Where a service manager owns `cgroup`, which holds the caller, asks the manager to move the
-    /// calling process to a cgroup that it may manage itself. Returns whether it was moved.
+    /// calling process to a new `pinfold-*.scope` that it may manage itself. Returns whether it was
+    /// moved.
     ///
     /// # Errors
     /// If the manager refuses.

@@ -8,6 +8,7 @@ pub type OsResult<T> = Result<T, OsError>;
 /// A call that the kernel refused.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{call}{}{subject}: {errno}", if subject.is_empty() { "" } else { " " })]
+#[non_exhaustive]
 pub struct OsError {
     /// The call.
     pub call: Call,
@@ -87,6 +88,8 @@ macro_rules! errnos {
             /// Any other, by the system's own number.
             Other(i32),
         }
+
+        impl std::error::Error for Errno {}
 
         impl fmt::Display for Errno {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -2,6 +2,8 @@
 //!
 //! They behave as Linux does: a call may succeed and grant less than was asked. Each fails with
 //! `ENOSYS` unless it is implemented, so a backend writes only those that its system has.
+//! The requests that a backend must interpret, such as [`Setup`] and [`Resident`], are exhaustive on
+//! purpose: a new one should break a backend's build rather than be ignored.
 
 mod cgroup_fs;
 mod error;

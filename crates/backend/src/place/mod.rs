@@ -22,10 +22,7 @@ use crate::{Backend, BackendError, Capabilities, Child, Pid, Placement, Report};
 /// memory policy in that order and reads each back. If the kernel grants less than was asked, it
 /// undoes everything and fails with [`BackendError::NotGranted`], or with
 /// [best effort](Placement::best_effort) goes on and says so in the [`Report`].
-pub trait Place {
-    /// The backend that does the work.
-    fn as_backend(&self) -> &dyn Backend;
-
+pub trait Place: Backend {
     /// Starts a program that is in place before its first instruction, or does not run at all.
     ///
     /// # Errors
@@ -35,7 +32,7 @@ pub trait Place {
         placement: impl Into<Placement>,
         command: Command,
     ) -> Result<Child, BackendError> {
-        spawn::spawn(self.as_backend(), &placement.into(), command)
+        spawn::spawn(self.erase(), &placement.into(), command)
     }
 
     /// Places the calling thread, and so the threads and processes that it starts later. Pages
@@ -44,7 +41,7 @@ pub trait Place {
     /// # Errors
     /// If a part is not granted.
     fn place_thread(&self, placement: impl Into<Placement>) -> Result<Placed<'_>, BackendError> {
-        Journal::transact(self.as_backend(), |journal| {
+        Journal::transact(self.erase(), |journal| {
             Ok(Placed {
                 report: thread::place(journal, &placement.into())?,
                 journal: journal.detach(),
@@ -58,10 +55,7 @@ pub trait Place {
     /// # Errors
     /// If the node does not exist, or its CPUs or memory are not granted.
     fn bind_to_node(&self, node: NodeId) -> Result<Placed<'_>, BackendError> {
-        self.place_thread(Placement::on_node(
-            &self.as_backend().topology(Devices::Skip)?,
-            node,
-        )?)
+        self.place_thread(Placement::on_node(&self.topology(Devices::Skip)?, node)?)
     }
 
     /// Places every thread of a running process, including those that start meanwhile, and counts
@@ -77,7 +71,7 @@ pub trait Place {
         process: Pid,
         placement: impl Into<Placement>,
     ) -> Result<Report, BackendError> {
-        Journal::transact(self.as_backend(), |journal| {
+        Journal::transact(self.erase(), |journal| {
             process::place(journal, process, &placement.into())
         })
     }
@@ -93,7 +87,7 @@ pub trait Place {
         region: Region,
         placement: impl Into<Placement>,
     ) -> Result<Report, BackendError> {
-        Journal::transact(self.as_backend(), |journal| {
+        Journal::transact(self.erase(), |journal| {
             range::place(journal, region, &placement.into())
         })
     }
@@ -103,21 +97,11 @@ pub trait Place {
     /// # Errors
     /// If no thread can be started to try them on.
     fn capabilities(&self) -> Result<Capabilities, BackendError> {
-        Capabilities::probe(self.as_backend())
+        Capabilities::probe(self.erase())
     }
 }
 
-impl<B: Backend> Place for B {
-    fn as_backend(&self) -> &dyn Backend {
-        self
-    }
-}
-
-impl Place for dyn Backend + '_ {
-    fn as_backend(&self) -> &dyn Backend {
-        self
-    }
-}
+impl<B: Backend + ?Sized> Place for B {}
 
 /// A placement in force on the calling thread. Dropping it leaves the thread placed.
 #[derive(Debug)]

@@ -1,4 +1,4 @@
-//! The cgroup calls, and locks on directories.
+//! The cgroup calls, and locks.
 
 use std::path::{Path, PathBuf};
 use std::sync::PoisonError;
@@ -9,9 +9,9 @@ use pinfold_backend::kernel::{
     Access, Call, CgroupFs, CgroupLock, Errno, Membership, Mount, OsResult,
 };
 
-use super::{Cgroups, MOUNT_POINT};
+use super::{Inode, MOUNT_POINT};
 use crate::Sim;
-use crate::kernel::OWN;
+use crate::kernel::{Kernel, OWN};
 
 impl CgroupFs for Sim {
     fn cgroup_mounts(&self) -> OsResult<Vec<Mount>> {
@@ -89,7 +89,7 @@ impl CgroupFs for Sim {
 
     fn lock_cgroup(
         &self,
-        cgroup: &Path,
+        path: &Path,
         access: Access,
         patience: Duration,
     ) -> OsResult<Box<dyn CgroupLock>> {
@@ -98,13 +98,13 @@ impl CgroupFs for Sim {
             .0
             .unlocked
             .wait_timeout_while(self.kernel(), patience, |kernel| {
-                kernel.cgroups.is_locked(cgroup, access)
+                kernel.is_locked(path, access)
             });
         let (mut kernel, _) = waited.unwrap_or_else(PoisonError::into_inner);
         let caller = kernel.caller();
         let arguments = format_args!(
             "{} {}",
-            cgroup.display(),
+            path.display(),
             if access == Access::Shared {
                 "shared"
             } else {
@@ -112,7 +112,7 @@ impl CgroupFs for Sim {
             }
         );
         let id = kernel.call(caller, Call::Lock, arguments, |kernel| {
-            kernel.cgroups.lock(cgroup, access)
+            kernel.lock(path, access)
         })?;
         Ok(Box::new(Lock {
             sim: self.clone(),
@@ -134,24 +134,32 @@ impl CgroupFs for Sim {
     }
 }
 
-impl Cgroups {
-    fn is_locked(&self, cgroup: &Path, wanted: Access) -> bool {
+impl Kernel {
+    fn inode(&self, path: &Path) -> Result<Inode, Errno> {
+        if let Ok(group) = self.cgroups.get(path) {
+            return Ok((group.id, None));
+        }
+        let (cgroup, control) = self.control(path)?;
+        Ok((self.cgroups.get(cgroup)?.id, Some(control)))
+    }
+
+    fn is_locked(&self, path: &Path, wanted: Access) -> bool {
         let excludes = |held| held == Access::Exclusive || wanted == Access::Exclusive;
-        self.get(cgroup).is_ok_and(|group| {
-            self.locks
-                .values()
-                .any(|&(id, held)| id == group.id && excludes(held))
+        self.inode(path).is_ok_and(|inode| {
+            let mut locks = self.cgroups.locks.values();
+            locks.any(|&(locked, held)| locked == inode && excludes(held))
         })
     }
 
-    fn lock(&mut self, cgroup: &Path, access: Access) -> Result<u64, Errno> {
-        if self.is_locked(cgroup, access) {
+    fn lock(&mut self, path: &Path, access: Access) -> Result<u64, Errno> {
+        if self.is_locked(path, access) {
             return Err(Errno::EAGAIN);
         }
-        self.last_id += 1;
-        self.locks
-            .insert(self.last_id, (self.get(cgroup)?.id, access));
-        Ok(self.last_id)
+        let inode = self.inode(path)?;
+        let cgroups = &mut self.cgroups;
+        cgroups.last_id += 1;
+        cgroups.locks.insert(cgroups.last_id, (inode, access));
+        Ok(cgroups.last_id)
     }
 }
 

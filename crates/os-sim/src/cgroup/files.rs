@@ -12,7 +12,7 @@ use crate::kernel::Kernel;
 /// What version 1 shows for no memory limit.
 const UNLIMITED: u64 = i64::MAX as u64 / PAGE as u64 * PAGE as u64;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(super) enum Control {
     Procs,
     Controllers,

@@ -22,9 +22,12 @@ const MOUNT_POINT: &str = "/sys/fs/cgroup";
 /// Those of version 2, in the kernel's order.
 const CONTROLLERS: [&str; 3] = ["cpuset", "cpu", "memory"];
 
+/// A group's directory or one of its files, by the group's id.
+type Inode = (u64, Option<files::Control>);
+
 #[derive(Clone, Debug, Default)]
 struct Group {
-    /// Stands for the inode: a group made again under the same name is not locked.
+    /// Never used twice: a group made again under the same name is not locked.
     id: u64,
     marked: bool,
     /// The controllers that its children have.
@@ -49,8 +52,8 @@ pub(crate) struct Cgroups {
     /// The one with cpusets comes first.
     mounts: Vec<Mount>,
     groups: BTreeMap<PathBuf, Group>,
-    /// Each lock's group and kind, by the lock's id.
-    locks: BTreeMap<u64, (u64, Access)>,
+    /// What each lock is on, and its kind, by the lock's id.
+    locks: BTreeMap<u64, (Inode, Access)>,
     last_id: u64,
     systemd: bool,
 }

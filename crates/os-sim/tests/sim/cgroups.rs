@@ -219,6 +219,30 @@ fn under_systemd_the_hierarchy_is_in_a_delegated_scope() {
 }
 
 #[test]
+fn under_systemd_a_dead_owners_scope_is_collected() {
+    let sim = sim_of(SimCgroups::Systemd, (6, 12));
+    let (ours, limits) = (hierarchy(&sim), limits("0", "0"));
+    let [(dead, orphan), (_live, survivor), (foreign, stranger)] =
+        ["pinfold-1.scope", "pinfold-2.scope", "other.scope"].map(|scope| {
+            let scope = ours.base().with_file_name(scope);
+            sim.make_cgroup(&scope, false).unwrap();
+            let theirs = Hierarchy::under(Arc::new(sim.clone()), &scope).unwrap();
+            let job = theirs.start_job("ann", "1", &limits).unwrap();
+            let step = job.start_step("0", &limits).unwrap();
+            let task = spawn(&sim, Placement::new().cgroup(&step)).unwrap();
+            (step, task)
+        });
+    sim.inject(SimFault::FailAll(Errno::EIO));
+    drop((dead, foreign));
+    sim.heal();
+    ours.start_job("bob", "1", &limits).unwrap();
+    assert_eq!(
+        [orphan, survivor, stranger].map(|task| task.try_wait().unwrap()),
+        [Some(Exit::Signal(Signal::KILL)), None, None]
+    );
+}
+
+#[test]
 fn an_unfit_base_is_refused_with_what_to_do() {
     let sim = sim();
     let (root, base) = (

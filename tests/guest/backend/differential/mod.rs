@@ -1,19 +1,63 @@
 //! The same seeded random operations on Linux and on a simulator of the same machine must give the
 //! same results and errors.
 
+mod calls;
+mod jobs;
 mod operation;
-mod side;
 
 use std::collections::{BTreeSet, VecDeque};
+use std::fmt::Debug;
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use pinfold::{Backend, Devices, Linux, Sim, SimCgroups, SimOptions};
+use pinfold::kernel::{OsResult, Region};
+use pinfold::{
+    Backend, BackendError, Devices, Linux, Outcome, Report, Shortfall, Sim, SimCgroups, SimOptions,
+};
 
 use super::{Tuned, is_v2, untouched};
-use operation::{Operation, PAGES};
-use side::Side;
+use calls::Calls;
+use jobs::Jobs;
+use operation::PAGES;
+
+/// One backend's half of a comparison. What it returns names no process id, so both halves compare.
+trait Side {
+    type Operation: Debug;
+
+    fn new(backend: Arc<dyn Backend>, region: Region) -> Self;
+    fn random(random: &mut fastrand::Rng) -> Self::Operation;
+    /// A line that starts with `Err(` names a kind of error.
+    fn apply(&mut self, operation: &Self::Operation) -> String;
+    fn observe(&self, thorough: bool) -> Vec<String>;
+}
+
+fn show<T: Debug>(result: OsResult<T>) -> String {
+    format!("{:?}", result.map_err(|error| (error.call, error.errno)))
+}
+
+fn show_placed(result: Result<Report, BackendError>) -> String {
+    let why = |shortfall: &Shortfall| match shortfall {
+        Shortfall::Denied(error) | Shortfall::Unsupported(error) | Shortfall::Failed(error) => {
+            show::<()>(Err(error.clone()))
+        }
+        other => other.to_string(),
+    };
+    match result {
+        Ok(report) => {
+            let parts = report.parts().map(|(_, outcome)| match outcome {
+                Outcome::Dropped(shortfall) => why(shortfall),
+                other => other.to_string(),
+            });
+            parts.join("; ")
+        }
+        Err(BackendError::NotGranted { part, shortfall }) => {
+            format!("{part} refused: {}", why(&shortfall))
+        }
+        Err(BackendError::Os(error)) => format!("Err({:?})", error.errno),
+        Err(error) => error.to_string(),
+    }
+}
 
 pub(super) fn like_this_kernel() -> SimOptions {
     let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
@@ -29,18 +73,18 @@ pub(super) fn like_this_kernel() -> SimOptions {
 }
 
 /// Runs one sequence from a clean state, and returns the errors that came up.
-fn compare(seed: u64, operations: usize) -> BTreeSet<String> {
+fn compare<S: Side>(seed: u64, operations: usize) -> BTreeSet<String> {
     let linux = Linux::new();
     let sim = Sim::with_options(linux.topology(Devices::Skip).unwrap(), like_this_kernel());
     let (_block, region) = untouched(PAGES * 4096);
     let (mut real, mut simulated) = (
-        Side::new(Arc::new(linux), region),
-        Side::new(Arc::new(sim), region),
+        S::new(Arc::new(linux), region),
+        S::new(Arc::new(sim), region),
     );
     let mut random = fastrand::Rng::with_seed(seed);
     let (mut history, mut errors) = (VecDeque::new(), BTreeSet::new());
     for index in 0..operations {
-        let operation = Operation::random(&mut random);
+        let operation = S::random(&mut random);
         let (mut truth, claim) = (real.apply(&operation), simulated.apply(&operation));
         // A removed cpuset lingers for a moment, and the simulator has no such moments.
         for _ in 0..40 {
@@ -67,7 +111,7 @@ fn compare(seed: u64, operations: usize) -> BTreeSet<String> {
     errors
 }
 
-fn agree(seeds: std::ops::Range<u64>, operations: usize) -> BTreeSet<String> {
+fn agree<S: Side>(seeds: std::ops::Range<u64>, operations: usize) -> BTreeSet<String> {
     // Both would move pages at moments of their own choosing.
     let _huge_pages = Tuned::new(
         "/sys/kernel/mm/transparent_hugepage/enabled",
@@ -75,7 +119,7 @@ fn agree(seeds: std::ops::Range<u64>, operations: usize) -> BTreeSet<String> {
         "always",
     );
     let _balancing = Tuned::new("/proc/sys/kernel/numa_balancing", "0", "1");
-    let each = seeds.map(|seed| thread::spawn(move || compare(seed, operations)).join());
+    let each = seeds.map(|seed| thread::spawn(move || compare::<S>(seed, operations)).join());
     let (agreed, differed): (Vec<_>, Vec<_>) = each.partition(Result::is_ok);
     assert_eq!(differed.len(), 0, "sequences differed");
     agreed.into_iter().flatten().flatten().collect()
@@ -83,10 +127,19 @@ fn agree(seeds: std::ops::Range<u64>, operations: usize) -> BTreeSet<String> {
 
 mod long {
     #[test]
-    fn twelve_thousand_operations_agree() {
-        let errors = super::agree(0..12, 1000);
+    fn twelve_thousand_calls_agree() {
+        let errors = super::agree::<super::Calls>(0..12, 1000);
         assert!(
             errors.len() >= 15,
+            "too few kinds of error came up: {errors:#?}"
+        );
+    }
+
+    #[test]
+    fn three_thousand_operations_on_jobs_agree() {
+        let errors = super::agree::<super::Jobs>(0..10, 300);
+        assert!(
+            errors.len() >= 6,
             "too few kinds of error came up: {errors:#?}"
         );
     }
@@ -94,7 +147,7 @@ mod long {
 
 mod short {
     #[test]
-    fn five_hundred_operations_agree() {
-        assert!(super::agree(100..101, 500).len() >= 8);
+    fn five_hundred_calls_agree() {
+        assert!(super::agree::<super::Calls>(100..101, 500).len() >= 8);
     }
 }

@@ -55,19 +55,19 @@ fn ids<I: Id>(random: &mut Rng, count: u32) -> IdSet<I> {
     set
 }
 
-fn cpus(random: &mut Rng) -> CpuSet {
+pub(super) fn cpus(random: &mut Rng) -> CpuSet {
     ids(random, 16)
 }
 
-fn nodes(random: &mut Rng) -> NodeSet {
+pub(super) fn nodes(random: &mut Rng) -> NodeSet {
     ids(random, 4)
 }
 
-fn pick<T: Copy>(random: &mut Rng, choices: &[T]) -> T {
+pub(super) fn pick<T: Copy>(random: &mut Rng, choices: &[T]) -> T {
     choices[random.usize(..choices.len())]
 }
 
-fn memory(random: &mut Rng) -> Memory {
+pub(super) fn memory(random: &mut Rng) -> Memory {
     let policy = pick(
         random,
         &[

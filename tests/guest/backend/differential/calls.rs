@@ -1,16 +1,13 @@
-//! One backend's half of the comparison. What it returns names no process id, so both halves compare.
+//! Raw calls and single placements.
 
-use std::fmt::Debug;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use pinfold::kernel::{OsResult, Region};
-use pinfold::{
-    Backend, BackendError, Child, CpuSet, Memory, Outcome, Pid, Place, Placement, Report,
-    Shortfall, Signal,
-};
+use pinfold::kernel::Region;
+use pinfold::{Backend, Child, CpuSet, Memory, Pid, Place, Placement, Signal};
 
 use super::operation::{CHILDREN, GROUPS, OnRange, Operation, Who};
+use super::{Side, show, show_placed};
 use crate::backend::{command, cpuset_root, is_v2};
 
 const FILES: [&str; 14] = [
@@ -30,38 +27,11 @@ const FILES: [&str; 14] = [
     "cpu.max",
 ];
 
-pub(super) struct Side {
+pub(super) struct Calls {
     backend: Arc<dyn Backend>,
     root: PathBuf,
     region: Region,
     children: [Option<Child>; CHILDREN],
-}
-
-fn show<T: Debug>(result: OsResult<T>) -> String {
-    format!("{:?}", result.map_err(|error| (error.call, error.errno)))
-}
-
-fn show_placed(result: Result<Report, BackendError>) -> String {
-    let why = |shortfall: &Shortfall| match shortfall {
-        Shortfall::Denied(error) | Shortfall::Unsupported(error) | Shortfall::Failed(error) => {
-            show::<()>(Err(error.clone()))
-        }
-        other => other.to_string(),
-    };
-    match result {
-        Ok(report) => {
-            let parts = report.parts().map(|(_, outcome)| match outcome {
-                Outcome::Dropped(shortfall) => why(shortfall),
-                other => other.to_string(),
-            });
-            parts.join("; ")
-        }
-        Err(BackendError::NotGranted { part, shortfall }) => {
-            format!("{part} refused: {}", why(&shortfall))
-        }
-        Err(BackendError::Os(error)) => format!("Err({:?})", error.errno),
-        Err(error) => error.to_string(),
-    }
 }
 
 fn placement(cpus: &CpuSet, memory: &Memory, best_effort: bool) -> Placement {
@@ -71,25 +41,7 @@ fn placement(cpus: &CpuSet, memory: &Memory, best_effort: bool) -> Placement {
         .best_effort(best_effort)
 }
 
-impl Side {
-    pub(super) fn new(backend: Arc<dyn Backend>, region: Region) -> Self {
-        let root = cpuset_root();
-        if is_v2() {
-            backend
-                .write_control(&root.join("cgroup.subtree_control"), "+cpuset +cpu +memory")
-                .unwrap();
-        }
-        backend
-            .set_affinity(backend.current_thread(), &backend.online_cpus().unwrap())
-            .unwrap();
-        Self {
-            backend,
-            root,
-            region,
-            children: Default::default(),
-        }
-    }
-
+impl Calls {
     fn path(&self, group: &str) -> PathBuf {
         self.root.join("sandbox").join(group).components().collect()
     }
@@ -114,7 +66,40 @@ impl Side {
         )
     }
 
-    pub(super) fn apply(&mut self, operation: &Operation) -> String {
+    fn pages(&self, region: Region) -> String {
+        let pages = self.backend.locate(region).unwrap().into_iter();
+        pages
+            .map(|node| node.map_or('.', |node| char::from(b'0' + node.0 as u8)))
+            .collect()
+    }
+}
+
+impl Side for Calls {
+    type Operation = Operation;
+
+    fn new(backend: Arc<dyn Backend>, region: Region) -> Self {
+        let root = cpuset_root();
+        if is_v2() {
+            backend
+                .write_control(&root.join("cgroup.subtree_control"), "+cpuset +cpu +memory")
+                .unwrap();
+        }
+        backend
+            .set_affinity(backend.current_thread(), &backend.online_cpus().unwrap())
+            .unwrap();
+        Self {
+            backend,
+            root,
+            region,
+            children: Default::default(),
+        }
+    }
+
+    fn random(random: &mut fastrand::Rng) -> Operation {
+        Operation::random(random)
+    }
+
+    fn apply(&mut self, operation: &Operation) -> String {
         let backend = self.backend.clone();
         match operation {
             Operation::SetAffinity(who, cpus) => show(backend.set_affinity(self.id(*who), cpus)),
@@ -177,15 +162,8 @@ impl Side {
         }
     }
 
-    fn pages(&self, region: Region) -> String {
-        let pages = self.backend.locate(region).unwrap().into_iter();
-        pages
-            .map(|node| node.map_or('.', |node| char::from(b'0' + node.0 as u8)))
-            .collect()
-    }
-
     /// The threads after every operation, and now and then every file and page.
-    pub(super) fn observe(&self, thorough: bool) -> Vec<String> {
+    fn observe(&self, thorough: bool) -> Vec<String> {
         let backend = &self.backend;
         let everyone = || {
             (0..CHILDREN)
@@ -213,7 +191,7 @@ impl Side {
     }
 }
 
-impl Drop for Side {
+impl Drop for Calls {
     fn drop(&mut self) {
         (0..CHILDREN).for_each(|slot| drop(self.kill(slot)));
         self.apply(&Operation::Attach(None, None));
