@@ -1,5 +1,6 @@
 //! Tests of the `pinfold` binary that pass on any Linux machine, without privileges.
 
+mod arenas;
 mod audit;
 mod docs;
 mod machines;

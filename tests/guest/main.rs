@@ -5,6 +5,7 @@ mod audit;
 mod backend;
 mod discovery;
 mod machine;
+mod pool;
 mod run;
 mod run_cgroup;
 #[path = "../cli/support.rs"]

@@ -2,8 +2,8 @@
 
 #![allow(unsafe_code)]
 
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use pinfold_topo_model::{NodeId, NodeSet};
@@ -20,7 +20,7 @@ const CLASS_FRACTION: usize = 256;
 const DEPOT_FACTOR: usize = 4;
 
 /// Every block in a cache or the depot is one that the heap cut in the shape of its class, and that
-/// nothing uses. Locks are taken in the order: reclaimer, cache, depot, heap.
+/// nothing uses. Locks are taken in the order: `stocked`, cache, depot, heap.
 pub(crate) struct Arena {
     pub(crate) heap: Heap,
     pub(crate) nodes: NodeSet,
@@ -31,10 +31,8 @@ pub(crate) struct Arena {
     class_bytes: usize,
     /// Whether a cache has been opened since they were last emptied. An arena that stays full then
     /// costs those that spill from it no walk through every cache.
-    stocked: AtomicBool,
-    reclaimer: Mutex<()>,
-    /// Keeps caches that were just emptied from filling up again before the memory is used.
-    reclaiming: AtomicBool,
+    /// Whoever empties them holds it, so that none fills up again before the memory is used.
+    stocked: Mutex<bool>,
 }
 
 impl Arena {
@@ -48,9 +46,7 @@ impl Arena {
             caches,
             depot: (0..Class::COUNT).map(|_| Padded::default()).collect(),
             class_bytes: (share / CLASS_FRACTION).min(CLASS_BYTES),
-            stocked: AtomicBool::new(false),
-            reclaimer: Mutex::new(()),
-            reclaiming: AtomicBool::new(false),
+            stocked: Mutex::new(false),
         }
     }
 
@@ -106,9 +102,8 @@ impl Arena {
 
     /// Returns all that is cached to the heap and unused chunks to the pages, then calls `then`.
     pub(crate) fn reclaim<T>(&self, then: impl FnOnce() -> T) -> T {
-        let _alone = lock(&self.reclaimer);
-        self.reclaiming.store(true, SeqCst);
-        if self.stocked.swap(false, SeqCst) {
+        let mut stocked = lock(&self.stocked);
+        if std::mem::take(&mut *stocked) {
             let empty = |class: Class, stack: &mut Stack| {
                 // SAFETY: the stack is a cache's or the depot's, and forgets its blocks here.
                 unsafe { self.heap.free(class.shape(), stack) };
@@ -122,9 +117,7 @@ impl Arena {
             }
         }
         self.heap.gather_chunks();
-        let result = then();
-        self.reclaiming.store(false, SeqCst);
-        result
+        then()
     }
 
     /// The footprints of the blocks in use. It is exact when no thread allocates or frees.
@@ -151,11 +144,8 @@ impl Arena {
             return None;
         }
         if !stacks.is_open() {
-            // A reclaimer either sees this store, or is seen by the load.
-            self.stocked.store(true, SeqCst);
-            if self.reclaiming.load(SeqCst) {
-                return None;
-            }
+            // Waiting would be against the order of locks.
+            *self.stocked.try_lock().ok()? = true;
         }
         Some(stacks.open(class, depth))
     }

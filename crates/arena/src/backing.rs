@@ -11,6 +11,7 @@ use std::ops::Range;
 use std::sync::Mutex;
 use std::{panic, thread};
 
+use pinfold_backend::cgroup::memory_headroom;
 use pinfold_backend::kernel::{Errno, OsError, PageSize, Resident};
 use pinfold_backend::{Backend, BackendError, Outcome, Place, Placement};
 use pinfold_placement::{Arena, ByteSize, Layout, Memory, MemoryPolicy};
@@ -29,6 +30,16 @@ pub(crate) fn keeps_pages(layout: &Layout) -> bool {
     layout.strict || layout.reserved_page().is_some()
 }
 
+fn prefaults(layout: &Layout) -> bool {
+    layout.prefault || keeps_pages(layout)
+}
+
+/// What can be taken of `free` bytes at once. The kernel needs page tables for them, and kills
+/// rather than go below its own reserve.
+fn safely(free: u64) -> u64 {
+    free - free / 128 - (free / 16).min(256 << 20)
+}
+
 /// Fails if a node or the cgroup is known to be too small.
 pub(crate) fn require_room(
     backend: &dyn Backend,
@@ -43,13 +54,15 @@ pub(crate) fn require_room(
         }
     }
     let needed = needs.values().sum();
-    if let Some(limit) = topology
-        .memory_limit()
-        .filter(|&limit| needed > limit && page_size.is_none())
-    {
+    let mut limit = topology.memory_limit();
+    if prefaults(layout) {
+        let headroom = memory_headroom(backend).unwrap_or_default();
+        limit = headroom.into_iter().chain(limit).min().map(safely);
+    }
+    if let Some(limit) = limit.filter(|&limit| needed > limit && page_size.is_none()) {
         return Err(PoolError::PastLimit {
             needed: ByteSize(needed),
-            limit: ByteSize(limit),
+            available: ByteSize(limit),
         });
     }
     for (node, needed) in needs {
@@ -57,7 +70,14 @@ pub(crate) fn require_room(
         let Ok(memory) = backend.node_memory(node) else {
             continue;
         };
-        let available = page_size.map_or(memory.available_bytes, |ByteSize(size)| {
+        let ordinary = memory.available_bytes.map(|free| {
+            if prefaults(layout) {
+                safely(free)
+            } else {
+                free
+            }
+        });
+        let available = page_size.map_or(ordinary, |ByteSize(size)| {
             let pool = memory
                 .huge_pages
                 .iter()
@@ -90,6 +110,7 @@ pub(crate) struct Site<'a> {
 /// The sites must lie in `mapping`, and no block may have been cut from them.
 pub(crate) unsafe fn realise(
     mapping: &Mapping,
+    topology: &Topology,
     layout: &Layout,
     sites: &[Site],
 ) -> Result<Outcome, PoolError> {
@@ -97,7 +118,13 @@ pub(crate) unsafe fn realise(
     let mut overall = Outcome::NotNeeded;
     let mut bound = Vec::new();
     for site in sites {
-        let outcome = backing.attract(site)?;
+        let outcome = match (backing.attract(site), topology.nodes()) {
+            // Whatever stood in the way, the pages can go nowhere else.
+            (Err(_) | Ok(Outcome::Dropped(_)), [only]) if site.arena.nodes == only.id.into() => {
+                Outcome::NotNeeded
+            }
+            (outcome, _) => outcome?,
+        };
         if matches!(outcome, Outcome::Applied | Outcome::Unverified(_)) {
             bound.push(site);
         }
@@ -108,7 +135,7 @@ pub(crate) unsafe fn realise(
             Outcome::Dropped(_) => 3,
         });
     }
-    if layout.prefault || keeps_pages(layout) {
+    if prefaults(layout) {
         backing.prefault(sites)?;
         bound
             .into_iter()

@@ -32,7 +32,8 @@ pub enum PoolError {
         node: NodeId,
         /// What its arenas need.
         needed: ByteSize,
-        /// What is free there, or held by caches that the kernel can drop.
+        /// What is free there or held by caches that the kernel can drop, less a margin if the
+        /// pool takes every page at once.
         available: ByteSize,
         /// The size of the pages, if they are reserved huge ones.
         page_size: Option<ByteSize>,
@@ -48,12 +49,12 @@ pub enum PoolError {
         page_size: Option<ByteSize>,
     },
     /// The arenas are more than the caller's cgroup permits.
-    #[error("the arenas need {needed:#}, and the cgroup permits {limit:#}")]
+    #[error("the arenas need {needed:#}, and the cgroup leaves them {available:#}")]
     PastLimit {
         /// What the arenas need.
         needed: ByteSize,
-        /// The limit.
-        limit: ByteSize,
+        /// The limit or, for a pool that takes every page at once, what is left of it.
+        available: ByteSize,
     },
     /// The system has no address space for the arenas or for their books.
     #[error("cannot map {bytes:#}")]

@@ -25,6 +25,9 @@ const LEAST_STRIDE: u64 = 2 << 20;
 const MOST_STRIDES: u64 = 4096;
 
 /// The arenas of a pool, each at a multiple of a power-of-two stride in one mapping.
+///
+/// Its alignment keeps the count of handles, which every buffer changes, off its cache lines.
+#[repr(align(128))]
 pub(crate) struct Estate {
     pub(crate) mapping: Arc<Mapping>,
     /// By CPU id, and never empty. Ids that are no CPU share another's.
@@ -83,7 +86,7 @@ impl Estate {
             });
         }
         // SAFETY: the sites add up to `len`, and there is no heap yet.
-        let binding = unsafe { backing::realise(&mapping, layout, &sites) }?;
+        let binding = unsafe { backing::realise(&mapping, topology, layout, &sites) }?;
 
         let mut homed = vec![Vec::new(); sites.len()];
         let mut caches: Vec<Arc<Cache>> = Vec::new();

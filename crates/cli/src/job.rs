@@ -11,6 +11,7 @@ use pinfold::{
     NodeSet, PciAddress, Plan, Reason, Refusal, Topology,
 };
 
+use crate::arena_flags::ArenaFlags;
 use crate::error::{Error, Result, note};
 
 #[derive(clap::Args)]
@@ -96,6 +97,8 @@ pub(crate) struct JobArgs {
     /// Go on without what cannot be had, and say what was dropped
     #[arg(long)]
     best_effort: bool,
+    #[command(flatten)]
+    arenas: ArenaFlags,
 }
 
 impl JobArgs {
@@ -134,6 +137,7 @@ impl JobArgs {
         job.prefer_one = self.prefer_one.or(job.prefer_one);
         job.oversubscribe |= self.oversubscribe;
         job.best_effort |= self.best_effort;
+        self.arenas.apply(&mut job)?;
         job.validate().map_err(Error::input)?;
         Ok(job)
     }

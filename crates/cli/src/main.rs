@@ -1,5 +1,6 @@
 //! The `pinfold` command. Each subcommand is a module with an `Args` that has a `run` method.
 
+mod arena_flags;
 mod audit;
 mod backend;
 mod capture;

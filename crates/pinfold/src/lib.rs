@@ -45,6 +45,6 @@ pub use pinfold_os_linux::Linux;
 pub use pinfold_os_sim::*;
 pub use pinfold_placement::*;
 pub use pinfold_topo_model::*;
-pub use pool::{LAYOUT_VARIABLE, buffer_on, pool, task_layout, task_pool};
+pub use pool::{buffer_on, pass_layout, pool, task_layout, task_pool};
 pub use source::{LoadError, capture, load};
 pub use supervisor::{Failure, Supervisor};

@@ -1,5 +1,6 @@
 //! `pinfold plan`: shows where a job's tasks would go.
 
+mod layout;
 mod table;
 
 use std::process::ExitCode;
@@ -45,7 +46,10 @@ impl Args {
         let plan = pinfold::plan(&topology, &job)?;
         job::show_notes(&plan);
         match self.format {
-            Format::Table => table::write(out, &plan)?,
+            Format::Table => {
+                table::write(out, &plan)?;
+                layout::write(out, &plan.layouts)?;
+            }
             Format::Json => out.json(&plan)?,
         }
         Ok(ExitCode::SUCCESS)

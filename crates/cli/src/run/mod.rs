@@ -109,6 +109,7 @@ impl Job<'_> {
         let mut command = Command::new(&self.command[0]);
         command.args(&self.command[1..]);
         command.envs(pinfold::environment(task, self.plan.tasks.len()));
+        pinfold::pass_layout(&mut command, &self.plan.layouts, task);
         if task.rank != 0 {
             command.stdin(Stdio::null());
         }

@@ -270,12 +270,13 @@ impl<'a> Judge<'a> {
         let rounded = |planned: u32, asked: u32| {
             planned.is_power_of_two() && (asked..2 * asked).contains(&planned)
         };
+        let (count, buffers, buffer_bytes) = spec.shape();
         let mut sets_of: BTreeMap<u32, Vec<usize>> = BTreeMap::new();
         for (index, set) in self.layout.banks.iter().enumerate() {
-            let padding = set.buffer_bytes.checked_sub(spec.buffer_size.0);
+            let padding = set.buffer_bytes.checked_sub(buffer_bytes);
             let lined = set.buffer_bytes.is_multiple_of(BankSpec::CACHE_LINE)
                 && padding.is_some_and(|bytes| bytes < BankSpec::CACHE_LINE);
-            if !(lined && rounded(set.banks, spec.count) && rounded(set.buffers, spec.buffers)) {
+            if !(lined && rounded(set.banks, count) && rounded(set.buffers, buffers)) {
                 faults.push(LayoutFault::WrongBanks { set: index });
             }
             let leader = set.tasks.first().and_then(|&rank| self.task(rank));

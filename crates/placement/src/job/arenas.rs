@@ -63,6 +63,24 @@ impl ArenaSpec {
         Self { per, ..self }
     }
 
+    /// Sets the kind of memory.
+    #[must_use]
+    pub fn kind(self, kind: ArenaMemory) -> Self {
+        Self {
+            kind: Some(kind),
+            ..self
+        }
+    }
+
+    /// Uses huge pages.
+    #[must_use]
+    pub fn huge_pages(self, pages: HugePageChoice) -> Self {
+        Self {
+            huge_pages: Some(pages),
+            ..self
+        }
+    }
+
     /// Never spills to another node.
     #[must_use]
     pub fn strict(self) -> Self {
@@ -290,36 +308,55 @@ impl fmt::Display for HugePageChoice {
 pub struct BankSpec {
     /// The level whose groups each get a set; `numa` by default.
     pub per: Level,
-    /// The banks in a set, rounded up to a power of two; 2 by default.
-    pub count: u32,
-    /// The buffers in a bank, rounded up to a power of two; 16 by default.
-    pub buffers: u32,
-    /// The size of a buffer, rounded up to whole cache lines; 4 KiB by default.
-    #[serde(alias = "buffer-size")]
-    pub buffer_size: ByteSize,
+    /// The banks in a set, rounded up to a power of two; [`COUNT`](Self::COUNT) without it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub count: Option<u32>,
+    /// The buffers in a bank, rounded up to a power of two; [`BUFFERS`](Self::BUFFERS) without it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub buffers: Option<u32>,
+    /// The size of a buffer, rounded up to whole cache lines; [`BUFFER_SIZE`](Self::BUFFER_SIZE)
+    /// without it.
+    #[serde(alias = "buffer-size", skip_serializing_if = "is_default")]
+    pub buffer_size: Option<ByteSize>,
 }
 
 impl Default for BankSpec {
     fn default() -> Self {
         Self {
             per: Level::Numa,
-            count: 2,
-            buffers: 16,
-            buffer_size: ByteSize::kib(4),
+            count: None,
+            buffers: None,
+            buffer_size: None,
         }
     }
 }
 
 impl BankSpec {
+    /// The default of [`count`](Self::count).
+    pub const COUNT: u32 = 2;
+    /// The default of [`buffers`](Self::buffers).
+    pub const BUFFERS: u32 = 16;
+    /// The default of [`buffer_size`](Self::buffer_size).
+    pub const BUFFER_SIZE: ByteSize = ByteSize::kib(4);
     /// What buffers are aligned to: the longest common cache line, and two of x86's, which its
     /// prefetcher fetches as a pair.
     pub const CACHE_LINE: u64 = 128;
 
+    /// The banks, buffers and bytes that it asks for, before rounding.
+    pub(crate) fn shape(&self) -> (u32, u32, u64) {
+        (
+            self.count.unwrap_or(Self::COUNT),
+            self.buffers.unwrap_or(Self::BUFFERS),
+            self.buffer_size.unwrap_or(Self::BUFFER_SIZE).0,
+        )
+    }
+
     pub(super) fn validate(&self) -> Result<(), JobError> {
-        let size = self.buffer_size.0.try_into().unwrap_or(u32::MAX);
+        let (count, buffers, bytes) = self.shape();
+        let size = bytes.try_into().unwrap_or(u32::MAX);
         let counts = [
-            ("bank-count", self.count, 1 << 10),
-            ("bank-buffers", self.buffers, 1 << 20),
+            ("bank-count", count, 1 << 10),
+            ("bank-buffers", buffers, 1 << 20),
             ("bank-buffer-size", size, 1 << 30),
         ];
         match counts

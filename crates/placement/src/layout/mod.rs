@@ -141,7 +141,11 @@ impl Layout {
         }
     }
 
-    fn part_of(&self, task: &Task) -> Self {
+    /// The part of one of its tasks, for a task that is a process of its own. Processes share no
+    /// memory, so tasks that share an arena get an equal part of it each, and together keep to the
+    /// budget.
+    #[must_use]
+    pub fn part_of(&self, task: &Task) -> Self {
         let rank = task.local_rank;
         let mut part = Self {
             hosts: Vec::new(),
@@ -189,12 +193,5 @@ impl Plan {
     /// The layout of a host, for one process whose threads are the host's tasks.
     pub fn layout(&self, host: u32) -> Option<&Layout> {
         self.layouts.iter().find(|layout| layout.is_on(host))
-    }
-
-    /// A task's part of its host's layout, for a task that is a process of its own. Processes
-    /// share no memory, so tasks that share an arena get an equal part of it each, and together
-    /// keep to the budget.
-    pub fn layout_of(&self, task: &Task) -> Option<Layout> {
-        Some(self.layout(task.host)?.part_of(task))
     }
 }

@@ -13,6 +13,7 @@ pub(super) fn lay_out(
 ) -> Result<Vec<BankSet>, Reason> {
     let topology = context.topology;
     let homes = Homes::new(context, None);
+    let (count, buffers, buffer_bytes) = spec.shape();
     let mut sets = Vec::new();
     // Ranks are still local ranks, and so indexes.
     for group in groups::at_level(topology, spec.per, &tasks.iter().collect::<Vec<_>>()) {
@@ -27,9 +28,9 @@ pub(super) fn lay_out(
                 .and_then(|cpu| homes.of(leader, cpu).first())
                 .ok_or(LayoutError::NoMemory)?,
             tasks: group.ranks,
-            banks: spec.count.next_power_of_two(),
-            buffers: spec.buffers.next_power_of_two(),
-            buffer_bytes: spec.buffer_size.0.next_multiple_of(BankSpec::CACHE_LINE),
+            banks: count.next_power_of_two(),
+            buffers: buffers.next_power_of_two(),
+            buffer_bytes: buffer_bytes.next_multiple_of(BankSpec::CACHE_LINE),
         };
         let (node, bytes) = (set.node, set.bytes());
         let left = room

@@ -1,0 +1,9 @@
+//! The pool as its users see it, on simulated nodes and on this machine.
+
+mod making;
+mod model;
+mod nodes;
+mod owners;
+#[cfg(target_os = "linux")]
+mod stress;
+mod support;

@@ -1,0 +1,140 @@
+//! Arenas and banks from the command line, and the examples that use them.
+
+#[path = "../../examples/broadcast.rs"]
+mod broadcast;
+#[path = "../../examples/cache.rs"]
+mod cache;
+
+use std::fs;
+use std::process::Command;
+use std::sync::Arc;
+
+use pinfold::{Backend, ByteSize, Layout, Sim};
+
+use crate::support::{Finish, pinfold};
+
+const MACHINE: &str = "pack:2 numa:2(memory=8GiB) l3:2 core:2 pu:1";
+
+fn plan(flags: &str) -> Command {
+    pinfold(["plan", "-t", MACHINE].into_iter().chain(flags.split(' ')))
+}
+
+/// What follows the table of tasks.
+fn tables(flags: &str) -> String {
+    let output = plan(flags).succeeds();
+    output[output.find("\nARENA").or(output.find("\nBANKS")).unwrap() + 1..].to_owned()
+}
+
+fn simulator() -> Arc<dyn Backend> {
+    Arc::new(Sim::new(MACHINE.parse().unwrap()))
+}
+
+#[test]
+fn the_table_shows_arenas_and_banks() {
+    insta::assert_snapshot!(tables("-n 4 -c 2 --arenas 50% --arena-per l3 --bank-count 3 --bank-buffer-size 1000"), @r"
+    ARENA  NODES  SIZE    SHARDS  CPUS  TASKS  FALLBACK
+    0      0      2.0GiB  2       0-1   0      1
+    1      0      2.0GiB  2       2-3   1      1
+    2      1      2.0GiB  2       4-5   2      0
+    3      1      2.0GiB  2       6-7   3      0
+    8.0GiB in all
+
+    BANKS  NODE  BUFFERS        TASKS
+    0      0     4 x 16 x 1KiB  0-1
+    1      1     4 x 16 x 1KiB  2-3
+    ");
+    insta::assert_snapshot!(tables("-n 4 --arenas 1G --arena-per Interleave --arena-huge-pages thp --arena-strict --arena-prefault --arena-min-shard 512M"), @r"
+    ARENA  NODES  SIZE  SHARDS  CPUS  TASKS  FALLBACK
+    0      0-3    1GiB  2       0-15  0-3    none
+    1GiB in all, in transparent huge pages, strict, prefaulted
+    ");
+}
+
+#[test]
+fn flags_override_a_job_file_key_by_key_and_check_reads_the_plan_back() {
+    let directory = tempfile::tempdir().unwrap();
+    let (job, saved) = (directory.path().join("job.toml"), directory.path().join("plan.json"));
+    let text = "tasks = 8\r\n[arenas]\r\nbudget = '1G'\r\nper = 'task'\r\n[banks]\r\nbuffers = 4\r\n";
+    fs::write(&job, text).unwrap();
+    let from_file = |flags| plan(flags).arg("--job").arg(&job).succeeds();
+    let json = from_file("--arenas 2G --bank-per package --format json");
+    let flags = "-n 8 --arenas 2G --arena-per task --bank-buffers 4 --bank-per package --format json";
+    assert_eq!(json, plan(flags).succeeds());
+
+    let check = |json: &str| {
+        fs::write(&saved, json).unwrap();
+        pinfold(["check", "-t", MACHINE]).arg(&saved).outcome()
+    };
+    assert_eq!(check(&json).status, Some(0));
+    let damaged = check(&json.replacen("268435456", "536870912", 1));
+    assert_eq!(damaged.status, Some(1));
+    assert!(damaged.stdout.contains("the arenas hold 2304MiB, and the budget is 2GiB"));
+}
+
+#[test]
+fn a_budget_that_does_not_fit_is_refused_with_the_numbers() {
+    let refusal = plan("-n 1 -c 2 --arenas 9G").fails(1);
+    let expected = "the arenas need 9GiB on node 0, where they can have 8GiB; it would fit with --arenas 8GiB, or with --best-effort";
+    assert!(refusal.contains(expected), "{refusal}");
+}
+
+#[test]
+fn bad_flags_name_their_cause() {
+    for (flags, cause) in [
+        ("--arena-strict", "--arena-strict needs a budget"),
+        ("--arenas 8", "give it a unit"),
+        ("--arenas 101%", "from 1 to 100"),
+        ("--arenas half", "a whole percentage"),
+        ("--arenas 1G --arena-per rack", "interleave or replica"),
+        ("--arenas 1G --arena-kind fast", "hbm-first"),
+        ("--arenas 1G --arena-huge-pages 3M", "such as 2M or 1G"),
+        ("--bank-count 0", "--bank-count must be from 1"),
+    ] {
+        let message = plan(flags).fails(2);
+        assert!(message.contains(cause), "{flags}: {message}");
+    }
+}
+
+#[test]
+fn run_hands_each_task_its_part_of_the_budget() {
+    let run = |flags: &[&str]| {
+        let mut command = pinfold(["run", "-n", "2", "--oversubscribe"]);
+        let show = ["--", "sh", "-c", r#"echo "$PINFOLD_LAYOUT""#];
+        command.args(flags).args(show).env("PINFOLD_LAYOUT", "of an outer job").succeeds()
+    };
+    let output = run(&["--arenas", "16M"]);
+    let parts = output.lines().map(|line| serde_json::from_str::<Layout>(line).unwrap());
+    let bytes: Vec<u64> = parts.map(|part| part.arenas.iter().map(|arena| arena.bytes).sum()).collect();
+    assert!(bytes.len() == 2 && !bytes.contains(&0));
+    assert_eq!(bytes[0] + bytes[1], 16 << 20);
+    assert_eq!(run(&[]), "\n\n");
+}
+
+#[test]
+fn the_cache_is_local_while_it_fits_and_evicts_when_it_does_not() {
+    let roomy = cache::serve(simulator(), ByteSize::mib(16), 500).unwrap();
+    let tallies: Vec<_> = roomy.iter().map(|tally| (tally.hits, tally.evictions, tally.local, tally.remote)).collect();
+    assert_eq!(tallies, [(500, 0, 500, 0); 8]);
+
+    let tight = cache::serve(simulator(), ByteSize::mib(2), 500).unwrap();
+    let kept: usize = tight.iter().map(|tally| tally.local + tally.remote).sum();
+    assert!((900..=1048).contains(&kept), "{tight:?}");
+    assert!(tight.iter().any(|tally| tally.evictions > 0));
+}
+
+#[test]
+fn the_broadcast_reaches_every_rank_at_any_length() {
+    for len in [0, 1, 4096, 4097, 300_000] {
+        let message: Vec<u8> = (0..len).map(|index| (index % 251) as u8).collect();
+        for ranks in [1, 3, 16] {
+            let copies = broadcast::broadcast(simulator(), ranks, &message).unwrap();
+            assert!(copies == vec![message.clone(); ranks as usize], "{len} bytes to {ranks}");
+        }
+    }
+}
+
+#[test]
+fn the_examples_run_on_this_machine() {
+    cache::main().unwrap();
+    broadcast::main().unwrap();
+}
