@@ -1,0 +1,287 @@
+//! What a launcher would do, and the shortest job that says the same.
+
+use pinfold_placement::{
+    Binding, Distribution, HostLists, HostOrder, Hosts, JobSpec, MemoryPolicy, Order, plan,
+};
+use pinfold_topo_model::{CpuSet, Level, Location, NodeSet, Topology};
+
+use crate::LaunchRefusal;
+
+/// The tasks of one or more equal hosts.
+pub(crate) struct Pattern {
+    pub(crate) machine: usize,
+    /// By local rank; `None` for an unbound task. Either all are bound or none is.
+    pub(crate) cpus: Vec<Option<CpuSet>>,
+    /// The memory policy's nodes by local rank; empty for each task's own.
+    pub(crate) nodes: Vec<NodeSet>,
+}
+
+pub(crate) struct Mapping {
+    pub(crate) patterns: Vec<Pattern>,
+    /// By host; `None` for one without tasks.
+    pub(crate) pattern_of: Vec<Option<usize>>,
+    pub(crate) order: HostOrder,
+    pub(crate) policy: Option<MemoryPolicy>,
+}
+
+impl Mapping {
+    /// Makes one pattern for each distinct machine and count.
+    pub(crate) fn by_count(
+        hosts: Hosts,
+        counts: &[u32],
+        order: HostOrder,
+        mut pattern: impl FnMut(usize, usize) -> Result<Pattern, LaunchRefusal>,
+    ) -> Result<Self, LaunchRefusal> {
+        within_limits(counts)?;
+        let mut mapping = Self {
+            patterns: Vec::new(),
+            pattern_of: Vec::new(),
+            order,
+            policy: None,
+        };
+        for (host, &count) in hosts.list().iter().zip(counts) {
+            let patterns = &mut mapping.patterns;
+            let mut known = patterns.iter().position(|known| {
+                (known.machine, known.cpus.len()) == (host.machine, count as usize)
+            });
+            if known.is_none() && count > 0 {
+                known = Some(patterns.len());
+                patterns.push(pattern(host.machine, count as usize)?);
+            }
+            mapping.pattern_of.push(known);
+        }
+        Ok(mapping)
+    }
+
+    pub(crate) fn into_job(self, hosts: Hosts) -> JobSpec {
+        let count = |pattern: &Option<usize>| {
+            pattern.map_or(0, |pattern| self.patterns[pattern].cpus.len() as u32)
+        };
+        let counts: Vec<u32> = self.pattern_of.iter().map(count).collect();
+
+        let mut job = self.in_own_words(hosts).unwrap_or_default();
+        let listed = job == JobSpec::default();
+        self.add_lists(&mut job, listed);
+        job.tasks = Some(counts.iter().sum());
+        job.mem_policy = self.policy.map(Into::into);
+
+        let dealt_evenly =
+            matches!(self.order, HostOrder::Block | HostOrder::Plane(1)) && is_even(&counts);
+        let has_slots = hosts.list().iter().any(|host| host.slots.is_some());
+        if !matches!(self.order, HostOrder::Listed(_)) && (has_slots || !dealt_evenly) {
+            job.tasks_per_host = shortest_cycle(&counts).iter().copied().collect();
+        }
+        job.host_order = self.order;
+        job
+    }
+
+    /// A size, an order and a binding with which the planner gives every host the same CPUs.
+    fn in_own_words(&self, hosts: Hosts) -> Option<JobSpec> {
+        let topology = |pattern: &Pattern| &hosts.machines()[pattern.machine];
+        let first = self.patterns.first()?;
+        let Some(cpus) = first.cpus.first()? else {
+            let mut job = JobSpec::default();
+            job.bind = Some(Binding::None);
+            job.oversubscribe = self
+                .patterns
+                .iter()
+                .any(|pattern| pattern.cpus.len() > topology(pattern).inherited_cpus().len());
+            return Some(job);
+        };
+        let gives = |job: &JobSpec, pattern: &Pattern| {
+            let mut job = job.clone();
+            job.tasks = Some(pattern.cpus.len() as u32);
+            // A refusal takes long, as it looks for jobs that fit.
+            job.oversubscribe = true;
+            plan(topology(pattern), &job)
+                .is_ok_and(|plan| plan.tasks.iter().map(|task| &task.cpus).eq(&pattern.cpus))
+        };
+        let mut job = candidates(topology(first), cpus)
+            .find(|job| self.patterns.iter().all(|pattern| gives(job, pattern)))?;
+        job.oversubscribe = self.patterns.iter().any(|pattern| {
+            job.tasks = Some(pattern.cpus.len() as u32);
+            plan(topology(pattern), &job).is_err()
+        });
+        Some(job)
+    }
+
+    /// The longest pattern's lists become the job's; hosts that they do not suit get their own.
+    fn add_lists(&self, job: &mut JobSpec, with_cpus: bool) {
+        let Some(longest) = self
+            .patterns
+            .iter()
+            .max_by_key(|pattern| pattern.cpus.len())
+        else {
+            return;
+        };
+        let cpu_list = |pattern: &Pattern| -> Vec<Location> {
+            let listed = shortest_cycle(&pattern.cpus)
+                .iter()
+                .flatten()
+                .filter(|_| with_cpus);
+            listed.cloned().map(Location::from).collect()
+        };
+        job.cpu_list = cpu_list(longest);
+        job.node_list = shortest_cycle(&longest.nodes).to_vec();
+
+        let mut users = vec![Vec::new(); self.patterns.len()];
+        for (host, pattern) in (0..).zip(&self.pattern_of) {
+            pattern
+                .iter()
+                .for_each(|&pattern| users[pattern].push(host));
+        }
+        for (pattern, users) in self.patterns.iter().zip(users) {
+            let mut lists = HostLists::default();
+            if !longest.cpus.starts_with(&pattern.cpus) {
+                lists.cpu_list = cpu_list(pattern);
+            }
+            if !longest.nodes.starts_with(&pattern.nodes) {
+                lists.node_list = shortest_cycle(&pattern.nodes).to_vec();
+            }
+            if lists != HostLists::default() {
+                lists.hosts = users.into_iter().collect();
+                job.host_lists.push(lists);
+            }
+        }
+    }
+}
+
+/// The jobs, simplest first, in which the first task could get `cpus`.
+fn candidates(topology: &Topology, cpus: &CpuSet) -> impl Iterator<Item = JobSpec> + use<> {
+    let is = |level| {
+        cpus.first()
+            .and_then(|cpu| topology.domain_of(level, cpu))
+            .is_some_and(|domain| domain.cpus == *cpus)
+    };
+    let cores: Vec<&CpuSet> = topology
+        .domains(Level::Core)
+        .iter()
+        .map(|core| &core.cpus)
+        .filter(|core| !core.is_disjoint(cpus))
+        .collect();
+    let sized = |job: JobSpec, smt, bind: Option<Level>| {
+        let mut job = job;
+        (job.smt, job.bind) = (smt, bind.map(Binding::To));
+        job
+    };
+
+    let mut sizes = Vec::new();
+    if !cores.is_empty() {
+        let in_cores = JobSpec::default().cores(cores.len() as u32);
+        if cores.iter().all(|core| core.is_subset(cpus)) {
+            sizes.push(in_cores);
+        } else if cpus.len().is_multiple_of(cores.len()) {
+            sizes.push(sized(
+                in_cores,
+                Some((cpus.len() / cores.len()) as u32),
+                None,
+            ));
+        }
+    }
+    let wide = [Level::Numa, Level::Package, Level::L3]
+        .into_iter()
+        .find(|&level| is(level) && cores.len() > 1);
+    sizes.extend(wide.map(|level| sized(JobSpec::default().cores(1), None, Some(level))));
+    sizes.push(JobSpec::default().cpus(cpus.len() as u32));
+
+    let by = |level, order| Distribution::Levels([(level, order)].into());
+    let orders = [
+        Distribution::Pack,
+        by(Level::Package, Order::Cyclic),
+        by(Level::Package, Order::Fcyclic),
+        by(Level::Package, Order::Block),
+        Distribution::Spread,
+    ];
+    sizes.into_iter().flat_map(move |job| {
+        orders.clone().map(|order| {
+            let mut job = job.clone();
+            job.distribute = order;
+            job
+        })
+    })
+}
+
+/// Whether counts differ by at most one, the larger coming first.
+pub(crate) fn is_even(counts: &[u32]) -> bool {
+    counts.is_sorted_by(|a, b| a >= b)
+        && counts
+            .first()
+            .zip(counts.last())
+            .is_none_or(|(most, least)| most - least <= 1)
+}
+
+/// The shortest start of a list that gives all of it by starting over.
+pub(crate) fn shortest_cycle<T: PartialEq>(list: &[T]) -> &[T] {
+    // The longest border of each prefix, as in Knuth, Morris and Pratt's search.
+    let mut borders = vec![0; list.len()];
+    for end in 1..list.len() {
+        let mut border = borders[end - 1];
+        while border > 0 && list[end] != list[border] {
+            border = borders[border - 1];
+        }
+        borders[end] = border + usize::from(list[end] == list[border]);
+    }
+    &list[..list.len() - borders.last().unwrap_or(&0)]
+}
+
+/// The simplest order that gives ranks these hosts.
+pub(crate) fn order_of(hosts_by_rank: &[u32], counts: &[u32]) -> HostOrder {
+    let first_run = hosts_by_rank
+        .chunk_by(|a, b| a == b)
+        .next()
+        .map_or(1, <[u32]>::len);
+    [HostOrder::Block, HostOrder::Plane(first_run as u32)]
+        .into_iter()
+        .find(|order| {
+            order
+                .places(counts)
+                .map(|(host, _)| host)
+                .eq(hosts_by_rank.iter().copied())
+        })
+        .unwrap_or_else(|| {
+            HostOrder::Listed(shortest_cycle(hosts_by_rank).iter().copied().collect())
+        })
+}
+
+/// How many ranks each of `hosts` hosts has.
+pub(crate) fn counts_of(hosts_by_rank: &[u32], hosts: usize) -> Vec<u32> {
+    let mut counts = vec![0; hosts];
+    hosts_by_rank
+        .iter()
+        .for_each(|&host| counts[host as usize] += 1);
+    counts
+}
+
+pub(crate) fn total(counts: &[u32]) -> u64 {
+    counts.iter().copied().map(u64::from).sum()
+}
+
+pub(crate) fn within_limits(counts: &[u32]) -> Result<(), LaunchRefusal> {
+    let tasks = total(counts);
+    if tasks > JobSpec::MAX_TASKS.into()
+        || counts.iter().any(|&count| count > JobSpec::MAX_PER_HOST)
+    {
+        return Err(LaunchRefusal::TooManyTasks(tasks));
+    }
+    Ok(())
+}
+
+/// Adds `tasks` to `counts` in rounds that top each up to the next multiple of `step`, as far as
+/// `limits` permit, and says how many are left over.
+pub(crate) fn top_up(counts: &mut [u32], limits: &[u32], step: u32, mut tasks: u32) -> u32 {
+    let mut open: Vec<usize> = (0..counts.len()).collect();
+    let mut mark = 0_u32;
+    while tasks > 0 && !open.is_empty() {
+        mark = mark.saturating_add(step);
+        open.retain(|&host| {
+            let more = mark
+                .min(limits[host])
+                .saturating_sub(counts[host])
+                .min(tasks);
+            counts[host] += more;
+            tasks -= more;
+            counts[host] < limits[host]
+        });
+    }
+    tasks
+}

@@ -1,0 +1,131 @@
+//! Splits srun's words into flags and values, as `getopt_long` does.
+
+use crate::FlagError;
+
+/// srun's flags. A letter before `/` is the short form; `=` ends one that takes a value, and `?`
+/// one that may have a value attached.
+const PLACING: &str = "n/ntasks= N/nodes= c/cpus-per-task= w/nodelist= F/nodefile= x/exclude= r/relative= \
+    ntasks-per-node= tasks-per-node= ntasks-per-socket= ntasks-per-core= threads-per-core= hint= m/distribution= \
+    cpu-bind= cpu_bind= mem-bind= mem_bind= S/core-spec= thread-spec= exact exclusive? O/overcommit";
+const UNSUPPORTED: &str = "accel-bind= B/extra-node-info= sockets-per-node= cores-per-socket= mincpus= \
+    cpus-per-gpu= gpus-per-socket= ntasks-per-gpu= gres-flags= tres-bind= tres-per-task= het-group= multi-prog \
+    spread-job use-min-nodes segment= Z/no-allocate G/gpus= gpus-per-node= gres= gpus-per-task= gpu-bind=";
+const PASSED_OVER: &str = "A/account= acctg-freq= bb= bbf= bcast? bcast-exclude= b/begin= D/chdir= \
+    cluster-constraint= M/clusters= comment= compress? C/constraint= container= container-id= container-image= \
+    container-mounts= container-workdir= container-name= container-env= container-mount-home \
+    no-container-mount-home container-remap-root container-writable contiguous cpu-freq= deadline= delay-boot= \
+    d/dependency= X/disable-status epilog= e/error= export= gid= gpu-freq= H/hold I/immediate? i/input= J/job-name= \
+    jobid= K/kill-on-bad-exit? l/label L/licenses= mail-type= mail-user= mcs-label= mem= mem-per-cpu= mem-per-gpu= \
+    mpi= msg-timeout= network= nice? k/no-kill? oom-kill-step? open-mode= o/output= overlap s/oversubscribe \
+    p/partition= power= prefer= E/preserve-env priority= profile= prolog= propagate? pty? q/qos= Q/quiet \
+    quit-on-interrupt reboot reservation= resv-ports? send-libs? signal= slurmd-debug= switches= task-epilog= \
+    task-prolog= test-only T/threads= t/time= time-min= tmp= uid= u/unbuffered v/verbose W/wait= wait-for-children \
+    wckey= whole x11?";
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Effect {
+    Places,
+    Unsupported,
+    None,
+}
+
+#[derive(Clone, Copy)]
+struct Flag {
+    short: Option<char>,
+    long: &'static str,
+    needs_value: bool,
+    takes_value: bool,
+    effect: Effect,
+}
+
+fn known() -> impl Iterator<Item = Flag> + Clone {
+    let tables = [
+        (PLACING, Effect::Places),
+        (UNSUPPORTED, Effect::Unsupported),
+        (PASSED_OVER, Effect::None),
+    ];
+    tables.into_iter().flat_map(|(table, effect)| {
+        table.split_whitespace().map(move |entry| {
+            let (short, long) = entry.split_once('/').unwrap_or(("", entry));
+            Flag {
+                short: short.chars().next(),
+                long: long.trim_end_matches(['=', '?']),
+                needs_value: long.ends_with('='),
+                takes_value: long.ends_with(['=', '?']),
+                effect,
+            }
+        })
+    })
+}
+
+/// A long flag may be cut short as long as only one fits.
+fn by_long_name(name: &str) -> Result<Flag, FlagError> {
+    if let Some(flag) = known().find(|flag| flag.long == name) {
+        return Ok(flag);
+    }
+    let mut fitting = known().filter(|flag| flag.long.starts_with(name));
+    match (fitting.next(), fitting.next()) {
+        (Some(flag), None) => Ok(flag),
+        (Some(one), Some(other)) => Err(FlagError::Ambiguous {
+            flag: format!("--{name}"),
+            one: one.long,
+            other: other.long,
+        }),
+        (None, _) => Err(FlagError::Unknown(format!("--{name}"))),
+    }
+}
+
+/// The flags before the program that affect placement, by their long names, with their values.
+pub(super) fn placing_flags(words: &[String]) -> Result<Vec<(&'static str, &str)>, FlagError> {
+    let mut found = Vec::new();
+    let mut words = words.iter().map(String::as_str);
+    while let Some(word) = words
+        .next()
+        .filter(|word| word.starts_with('-') && *word != "--")
+    {
+        let mut flags = Vec::new();
+        if let Some(long) = word.strip_prefix("--") {
+            let (name, attached) = long
+                .split_once('=')
+                .map_or((long, None), |(name, value)| (name, Some(value)));
+            flags.push((by_long_name(name)?, attached));
+        } else {
+            let mut letters = word[1..].chars();
+            while let Some(letter) = letters.next() {
+                let flag = known()
+                    .find(|flag| flag.short == Some(letter))
+                    .ok_or_else(|| FlagError::Unknown(format!("-{letter}")))?;
+                flags.push((
+                    flag,
+                    Some(letters.as_str()).filter(|rest| flag.takes_value && !rest.is_empty()),
+                ));
+                if flag.takes_value {
+                    break;
+                }
+            }
+        }
+        for (flag, attached) in flags {
+            let name = || format!("--{}", flag.long);
+            let value = match attached {
+                Some(value) if !flag.takes_value => {
+                    return Err(FlagError::BadValue {
+                        flag: name(),
+                        value: value.to_owned(),
+                        expected: "wanted, as the flag takes no value",
+                    });
+                }
+                Some(value) => value,
+                None if flag.needs_value => {
+                    words.next().ok_or_else(|| FlagError::NoValue(name()))?
+                }
+                None => "",
+            };
+            match flag.effect {
+                Effect::Places => found.push((flag.long, value)),
+                Effect::Unsupported => return Err(FlagError::Unsupported(name())),
+                Effect::None => {}
+            }
+        }
+    }
+    Ok(found)
+}

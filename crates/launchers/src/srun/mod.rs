@@ -1,0 +1,128 @@
+//! What `srun` does with a step in an exclusive allocation.
+//!
+//! It counts each host's tasks ([`nodes`]), picks the step's cores ([`step`]), lays the tasks out
+//! on them ([`layout`]) and binds them ([`bind`]).
+
+mod bind;
+mod flags;
+mod getopt;
+mod layout;
+mod nodes;
+mod step;
+
+use pinfold_placement::{Host, Hosts, MemoryPolicy};
+use pinfold_topo_model::{CpuSet, Level, NodeSet};
+
+use self::step::Node;
+use crate::LaunchRefusal;
+use crate::mapping::{Mapping, Pattern};
+use crate::shape::Shape;
+
+/// The flags that affect placement, with hints and defaults worked in.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Srun {
+    pub(crate) tasks: Option<u32>,
+    /// The fewest and the most.
+    nodes: Option<(u32, u32)>,
+    nodelist: Vec<String>,
+    exclude: Vec<String>,
+    /// The hosts that are passed over at the start of the allocation.
+    relative: u32,
+    cpus_per_task: Option<u32>,
+    tasks_per_node: Option<u32>,
+    tasks_per_socket: Option<u32>,
+    tasks_per_core: Option<u32>,
+    threads_per_core: Option<u32>,
+    across_nodes: AcrossNodes,
+    across_sockets: AcrossSockets,
+    pack: bool,
+    /// Without it, binding is automatic.
+    cpu_bind: Option<CpuBind>,
+    mem_bind: Option<MemBind>,
+    prefer: bool,
+    core_spec: u32,
+    thread_spec: u32,
+    exact: bool,
+    overcommit: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum AcrossNodes {
+    #[default]
+    Block,
+    Cyclic,
+    Plane(u32),
+    Arbitrary,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum AcrossSockets {
+    Block,
+    #[default]
+    Cyclic,
+    Fcyclic,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum CpuBind {
+    None,
+    To(Level),
+    Rank,
+    RankLdom,
+    Cpus(Vec<CpuSet>),
+    Ldoms(Vec<NodeSet>),
+}
+
+#[derive(Clone, Debug)]
+enum MemBind {
+    Local,
+    Rank,
+    Nodes(Vec<NodeSet>),
+}
+
+impl Srun {
+    pub(crate) fn named_hosts(&self) -> Vec<Host> {
+        let named = Host::merge(self.nodelist.iter().map(Host::new).collect());
+        let mut hosts: Vec<Host> = named.into_iter().map(|host| Host::new(host.name)).collect();
+        // Slurm keeps an allocation sorted, with n9 before n10.
+        hosts.sort_by_cached_key(|host| {
+            let stem = host
+                .name
+                .trim_end_matches(|letter: char| letter.is_ascii_digit());
+            (stem.to_owned(), host.name.len(), host.name.clone())
+        });
+        hosts
+    }
+
+    pub(crate) fn map(&self, hosts: Hosts) -> Result<Mapping, LaunchRefusal> {
+        let shapes: Vec<Shape> = hosts.machines().iter().map(Shape::new).collect();
+        let nodes: Vec<Node> = shapes.iter().map(|shape| Node::new(self, shape)).collect();
+        let (counts, order) = nodes::distribute(self, hosts, &nodes)?;
+        let mut mapping = Mapping::by_count(hosts, &counts, order, |machine, tasks| {
+            let step = nodes[machine].step(tasks)?;
+            let cpus = bind::cpus(&step)?;
+            let nodes = bind::memory(&step, &cpus);
+            Ok(Pattern {
+                machine,
+                cpus: cpus.into_iter().map(Some).collect(),
+                nodes,
+            })
+        })?;
+        mapping.policy = self.mem_bind.as_ref().map(|_| {
+            if self.prefer {
+                MemoryPolicy::Prefer
+            } else {
+                MemoryPolicy::Bind
+            }
+        });
+        Ok(mapping)
+    }
+
+    fn cpus_per_task(&self) -> usize {
+        self.cpus_per_task.unwrap_or(1) as usize
+    }
+
+    fn is_plane(&self) -> bool {
+        matches!(self.across_nodes, AcrossNodes::Plane(_))
+    }
+}

@@ -1,0 +1,3 @@
+//! The launchers' translations, exports and variables.
+
+mod recorded;

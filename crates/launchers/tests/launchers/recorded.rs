@@ -1,0 +1,167 @@
+//! Answers recorded from the real launchers.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use pinfold_launchers::Launch;
+use pinfold_placement::{Cluster, Host, MemoryPolicy, Task, check, plan};
+use pinfold_topo_model::{CpuSet, NodeSet, Topology};
+use serde::Deserialize;
+
+#[derive(Deserialize)]
+struct Case {
+    id: String,
+    topology: String,
+    nodes: u32,
+    args: Vec<String>,
+    rankfile: Option<String>,
+    /// Absent where the launcher refused.
+    tasks: Option<Vec<Place>>,
+    quirk: Option<String>,
+}
+
+#[derive(Debug, PartialEq, Deserialize)]
+struct Place {
+    node: u32,
+    cpus: Option<CpuSet>,
+    mem: Option<Memory>,
+}
+
+#[derive(Debug, PartialEq, Deserialize)]
+struct Memory {
+    policy: String,
+    nodes: NodeSet,
+}
+
+impl From<&Task> for Place {
+    fn from(task: &Task) -> Self {
+        let policy = match task.memory.policy {
+            MemoryPolicy::FirstTouch => None,
+            MemoryPolicy::Prefer => Some("preferred".to_owned()),
+            policy => Some(policy.to_string()),
+        };
+        let mem = policy.map(|policy| Memory {
+            policy,
+            nodes: task.memory.nodes.clone(),
+        });
+        Self {
+            node: task.host,
+            cpus: task.cpus.clone(),
+            mem,
+        }
+    }
+}
+
+fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("../../fixtures/launchers")
+        .join(name)
+}
+
+/// Our answer. Every plan also goes through the checker.
+fn answer(
+    case: &Case,
+    machine: &Topology,
+    is_srun: bool,
+) -> Result<Vec<Place>, Box<dyn std::error::Error>> {
+    let cluster = Cluster::new(vec![machine.clone()], Host::numbered(case.nodes)?)?;
+    let flags = shlex::try_join(case.args.iter().map(String::as_str))?;
+    let read = |_: &str| Ok(case.rankfile.clone().unwrap_or_default());
+    let launch = if is_srun {
+        Launch::srun(&flags, read)
+    } else {
+        Launch::mpirun(&flags, read)
+    };
+    let job = launch?.job(&cluster)?;
+    let plan = plan(&cluster, &job)?;
+    assert_eq!(check(&cluster, &job, &plan), Ok(()), "{}", case.id);
+    Ok(plan.tasks.iter().map(Place::from).collect())
+}
+
+/// Runs a file of cases. Only those that `departures` names, by quirk or by id, may differ.
+fn replay(file: &str, least: usize, departures: &[&str]) {
+    let text = fs::read_to_string(fixture(file)).unwrap();
+    let mut machines = BTreeMap::new();
+    let mut misses = Vec::new();
+    for line in text.lines() {
+        let case: Case = serde_json::from_str(line).unwrap();
+        let machine: &Topology = machines.entry(case.topology.clone()).or_insert_with(|| {
+            fs::read_to_string(fixture(&format!("topologies/{}.xml", case.topology)))
+                .unwrap()
+                .parse()
+                .unwrap()
+        });
+        let ours = answer(&case, machine, file.starts_with("srun"));
+        let excused = case
+            .quirk
+            .as_ref()
+            .is_some_and(|quirk| departures.iter().any(|departure| quirk.contains(departure)));
+        if ours.as_ref().ok() != case.tasks.as_ref() && !excused {
+            misses.push(format!(
+                "{} {} x{} {}\n   ours   {}\n   theirs {}",
+                case.id,
+                case.topology,
+                case.nodes,
+                case.args.join(" "),
+                ours.map_or_else(|error| error.to_string(), |places| show(&places)),
+                case.tasks
+                    .as_deref()
+                    .map_or_else(|| "refused".to_owned(), show),
+            ));
+        }
+    }
+    assert!(text.lines().count() >= least);
+    assert!(
+        misses.is_empty(),
+        "{} cases differ:\n{}",
+        misses.len(),
+        misses.join("\n")
+    );
+}
+
+fn show(places: &[Place]) -> String {
+    let show = |place: &Place| {
+        let cpus = place
+            .cpus
+            .as_ref()
+            .map_or_else(|| "unbound".to_owned(), CpuSet::to_string);
+        let memory = place
+            .mem
+            .as_ref()
+            .map(|memory| format!("/{}", memory.nodes))
+            .unwrap_or_default();
+        format!("{}:{cpus}{memory}", place.node)
+    };
+    places.iter().map(show).collect::<Vec<_>>().join(" ")
+}
+
+const SRUN_DEPARTURES: [&str; 10] = [
+    "fill one socket first",
+    // These two fill one socket first as well, without being marked for it.
+    "slurm-0346",
+    "slurm-1109",
+    "rounds each task up",
+    "waits for ever",
+    "more tasks than --ntasks-per-node",
+    "Pack shrinks",
+    "Pack drops",
+    "specialised CPUs",
+    "starts with a letter",
+];
+const MPIRUN_DEPARTURES: [&str; 3] = ["rankfile-offset", "rankfile-list", "rankfile-order"];
+
+#[test]
+fn srun_is_matched() {
+    replay("srun.jsonl", 1050, &SRUN_DEPARTURES);
+}
+
+#[test]
+fn mpirun_is_matched() {
+    replay("mpirun.jsonl", 840, &MPIRUN_DEPARTURES);
+}
+
+#[test]
+fn mpirun_is_matched_on_other_machines() {
+    replay("mpirun-more.jsonl", 300, &[]);
+}
