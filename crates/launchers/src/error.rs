@@ -93,6 +93,12 @@ pub enum LaunchRefusal {
     /// A rank's CPUs do not lie in one package.
     #[error("the CPUs of rank {local_rank} of a host would not lie in one package")]
     AcrossPackages { local_rank: usize },
+    /// The flags ask for more GPUs than there are.
+    #[error("the flags ask for {asked} GPUs where there are {available}")]
+    TooFewGpus { asked: u64, available: u64 },
+    /// The launcher would start the job, in a way that pinfold does not model.
+    #[error("{0} is not supported")]
+    Unsupported(&'static str),
     /// A rankfile has no line for a rank.
     #[error("the rankfile has no line for rank {0}")]
     MissingRank(u32),

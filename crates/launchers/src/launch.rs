@@ -1,6 +1,7 @@
 //! A launcher's command line, and the job that it stands for.
 
 use std::io;
+use std::num::NonZeroU16;
 
 use pinfold_placement::{Host, Hosts, JobSpec};
 
@@ -42,14 +43,27 @@ impl Launch {
         Ok(Self(Flags::Mpirun(Mpirun::parse(flags, &read)?)))
     }
 
-    /// The same flags with `-n count`.
+    /// The value of `-n`, if the flags have one.
+    pub fn tasks(&self) -> Option<u32> {
+        match &self.0 {
+            Flags::Srun(srun) => srun.tasks,
+            Flags::Mpirun(mpirun) => mpirun.tasks,
+        }
+    }
+
+    /// The same flags for one host that has this many of the job's tasks.
     #[must_use]
-    pub fn tasks(mut self, count: u32) -> Self {
+    pub fn on_one_host(mut self, tasks: NonZeroU16) -> Self {
         match &mut self.0 {
-            Flags::Srun(srun) => srun.tasks = Some(count),
-            Flags::Mpirun(mpirun) => mpirun.tasks = Some(count),
+            Flags::Srun(srun) => srun.on_one_host(tasks.get().into()),
+            Flags::Mpirun(mpirun) => mpirun.on_one_host(tasks.get().into()),
         }
         self
+    }
+
+    /// Whether [`job`](Self::job) takes topologies whose devices were read.
+    pub fn needs_devices(&self) -> bool {
+        matches!(&self.0, Flags::Srun(srun) if srun.needs_devices())
     }
 
     /// The hosts that the flags name, if any: an allocation that suits them.

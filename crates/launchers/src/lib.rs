@@ -20,12 +20,16 @@
 #![forbid(unsafe_code)]
 
 mod error;
+mod export;
 mod launch;
 mod mapping;
 mod mpirun;
+mod rank;
 mod shape;
 mod srun;
 mod words;
 
 pub use error::{FlagError, LaunchRefusal};
+pub use export::{ExportError, ExportFormat, Exported, export, openmp_variables};
 pub use launch::Launch;
+pub use rank::{CommonCpus, Launcher, Rank, RankError};

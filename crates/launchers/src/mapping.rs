@@ -1,7 +1,7 @@
 //! What a launcher would do, and the shortest job that says the same.
 
 use pinfold_placement::{
-    Binding, Distribution, HostLists, HostOrder, Hosts, JobSpec, MemoryPolicy, Order, plan,
+    Binding, DeviceId, Distribution, HostLists, HostOrder, Hosts, JobSpec, MemoryPolicy, Order, plan,
 };
 use pinfold_topo_model::{CpuSet, Level, Location, NodeSet, Topology};
 
@@ -22,6 +22,14 @@ pub(crate) struct Mapping {
     pub(crate) pattern_of: Vec<Option<usize>>,
     pub(crate) order: HostOrder,
     pub(crate) policy: Option<MemoryPolicy>,
+    pub(crate) gpus: Option<Gpus>,
+}
+
+/// Each task gets the GPUs nearest to its CPUs.
+pub(crate) struct Gpus {
+    pub(crate) each: u32,
+    /// Where tasks share GPUs, those that each pattern uses.
+    pub(crate) shared: Option<Vec<Vec<DeviceId>>>,
 }
 
 impl Mapping {
@@ -38,6 +46,7 @@ impl Mapping {
             pattern_of: Vec::new(),
             order,
             policy: None,
+ gpus: None,
         };
         for (host, &count) in hosts.list().iter().zip(counts) {
             let patterns = &mut mapping.patterns;
@@ -59,8 +68,13 @@ impl Mapping {
         };
         let counts: Vec<u32> = self.pattern_of.iter().map(count).collect();
 
-        let mut job = self.in_own_words(hosts).unwrap_or_default();
-        let listed = job == JobSpec::default();
+        // A job in our own words would move the CPUs to the GPUs.
+        let worded = self.gpus.is_none().then(|| self.in_own_words(hosts)).flatten();
+        let listed = worded.is_none();
+        let mut job = worded.unwrap_or_default();
+        if let Some(gpus) = &self.gpus {
+            (job.gpus, job.share_devices) = (Some(gpus.each), gpus.shared.is_some());
+        }
         self.add_lists(&mut job, listed);
         job.tasks = Some(counts.iter().sum());
         job.mem_policy = self.policy.map(Into::into);
@@ -130,8 +144,14 @@ impl Mapping {
                 .iter()
                 .for_each(|&pattern| users[pattern].push(host));
         }
-        for (pattern, users) in self.patterns.iter().zip(users) {
+        let shared_gpus = self.gpus.as_ref().and_then(|gpus| gpus.shared.as_ref());
+        for (index, (pattern, users)) in self.patterns.iter().zip(users).enumerate() {
             let mut lists = HostLists::default();
+            match shared_gpus.map(Vec::as_slice) {
+                Some([only]) => job.gpu_list = Some(only.clone()),
+                Some(several) => lists.gpu_list.clone_from(&several[index]),
+                None => {}
+            }
             if !longest.cpus.starts_with(&pattern.cpus) {
                 lists.cpu_list = cpu_list(pattern);
             }

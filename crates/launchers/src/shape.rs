@@ -18,8 +18,12 @@ pub(crate) struct Shape<'a> {
 
 impl<'a> Shape<'a> {
     pub(crate) fn new(topology: &'a Topology) -> Self {
+        Self::over(topology, topology.inherited_cpus())
+    }
+
+    pub(crate) fn over(topology: &'a Topology, cpus: &CpuSet) -> Self {
         let mut threads = topology.order().to_vec();
-        threads.retain(|&cpu| topology.inherited_cpus().contains(cpu));
+        threads.retain(|&cpu| cpus.contains(cpu));
         let mut shape = Self {
             topology,
             threads,

@@ -40,6 +40,7 @@ pub use backend::{backend, bind_to_node, native_backend, place_thread};
 pub use environment::environment;
 pub use pinfold_arena::*;
 pub use pinfold_backend::*;
+pub use pinfold_launchers::*;
 #[cfg(target_os = "linux")]
 pub use pinfold_os_linux::Linux;
 pub use pinfold_os_sim::*;

@@ -3,10 +3,11 @@
 use std::fmt;
 use std::str::FromStr;
 
-use pinfold_topo_model::{Device, DeviceKind, PciAddress};
+use pinfold_topo_model::{Device, DeviceKind, PciAddress, Topology};
 use serde::{Deserialize, Serialize};
 
 use crate::JobSpec;
+use crate::runtime::runtime_order;
 use crate::text::{ParseValueError, stored_as_text};
 
 /// The identity of a device or of one partition of it, written `0000:3b:00.0` or `0000:3b:00.0/2`.
@@ -21,6 +22,14 @@ pub struct DeviceId {
 }
 
 stored_as_text!(DeviceId);
+
+impl DeviceId {
+    /// A machine's GPUs, each with the device that it is or is a partition of, in the order of a
+    /// [`gpu_list`](JobSpec::gpu_list) that ranks need not follow.
+    pub fn gpus(topology: &Topology) -> impl Iterator<Item = (Self, &Device)> {
+        runtime_order(topology).into_iter().map(|gpu| (gpu.id, gpu.device))
+    }
+}
 
 impl FromStr for DeviceId {
     type Err = ParseValueError;

@@ -40,7 +40,7 @@ pub enum VisibilityError {
 #[derive(Clone, Copy)]
 pub(crate) struct Gpu<'a> {
     pub(crate) id: DeviceId,
-    device: &'a Device,
+    pub(crate) device: &'a Device,
     partition: &'a Partition,
 }
 

@@ -2,6 +2,7 @@
 
 use pinfold_topo_model::{CpuSet, Level};
 
+use super::MapBy;
 use super::policy::Policy;
 use crate::LaunchRefusal;
 use crate::shape::{Shape, Span};
@@ -33,7 +34,11 @@ impl<'a> Binder<'a> {
 
     /// Whether an object has free CPUs for so many ranks.
     pub(super) fn has_room(&self, object: &Span, ranks: usize) -> bool {
-        let unit = self.policy.bind_to.filter(|&level| level <= Level::Core).unwrap_or(self.policy.cpu);
+        let unit = match (self.policy.bind_to, &self.policy.map_by) {
+            (_, MapBy::Ppr(..)) if self.policy.cpu == Level::Thread && self.policy.cpus_per_rank == 1 => Level::Thread,
+            (Some(level), _) if level <= Level::Core => level,
+            _ => self.policy.cpu,
+        };
         self.free_units(unit, object.clone())
             .nth(ranks * self.policy.cpus_per_rank - 1)
             .is_some()

@@ -101,6 +101,11 @@ impl Mpirun {
         }
     }
 
+    pub(crate) fn on_one_host(&mut self, tasks: u32) {
+        (self.tasks, self.hosts) = (Some(tasks), Vec::new());
+        self.sequence = vec![Hosts::LONE.to_owned(); tasks as usize];
+    }
+
     pub(crate) fn map(&self, hosts: Hosts) -> Result<Mapping, LaunchRefusal> {
         let shapes: Vec<Shape> = hosts.machines().iter().map(Shape::new).collect();
         let nodes = self.nodes(hosts, &shapes)?;

@@ -154,9 +154,11 @@ impl Trace {
             return Ok(());
         }
 
-        let mut threads = Vec::new();
-        for index in entries.iter().cloned().flatten() {
-            threads.extend(unit(&units, level, index)?);
+        // CPUs that are not there are passed over, unless all are.
+        let listed = |index: &u32| entries.iter().any(|entry| entry.contains(index));
+        let threads: Vec<usize> = (0..).zip(&units).filter(|(index, _)| listed(index)).flat_map(|(_, unit)| unit.clone()).collect();
+        if let ([], [first, ..]) = (&threads[..], entries) {
+            unit(&units, level, *first.start())?;
         }
         if !shape
             .packages

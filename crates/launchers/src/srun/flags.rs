@@ -44,7 +44,7 @@ impl Srun {
                 // With a value it concerns the allocation.
                 "exclusive" => srun.exact |= text.is_empty(),
                 "overcommit" => srun.overcommit = true,
-                _ => return Err(value.unsupported()),
+                _ => srun.gpus.read(name, value)?,
             }
             cancels_hint |= matches!(name, "ntasks-per-core" | "threads-per-core");
         }

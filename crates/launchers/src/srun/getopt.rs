@@ -6,10 +6,11 @@ use crate::FlagError;
 /// one that may have a value attached.
 const PLACING: &str = "n/ntasks= N/nodes= c/cpus-per-task= w/nodelist= F/nodefile= x/exclude= r/relative= \
     ntasks-per-node= tasks-per-node= ntasks-per-socket= ntasks-per-core= threads-per-core= hint= m/distribution= \
-    cpu-bind= cpu_bind= mem-bind= mem_bind= S/core-spec= thread-spec= exact exclusive? O/overcommit";
+    cpu-bind= cpu_bind= mem-bind= mem_bind= S/core-spec= thread-spec= exact exclusive? O/overcommit \
+    G/gpus= gpus-per-node= gres= gpus-per-task= gpu-bind=";
 const UNSUPPORTED: &str = "accel-bind= B/extra-node-info= sockets-per-node= cores-per-socket= mincpus= \
     cpus-per-gpu= gpus-per-socket= ntasks-per-gpu= gres-flags= tres-bind= tres-per-task= het-group= multi-prog \
-    spread-job use-min-nodes segment= Z/no-allocate G/gpus= gpus-per-node= gres= gpus-per-task= gpu-bind=";
+    spread-job use-min-nodes segment= Z/no-allocate";
 const PASSED_OVER: &str = "A/account= acctg-freq= bb= bbf= bcast? bcast-exclude= b/begin= D/chdir= \
     cluster-constraint= M/clusters= comment= compress? C/constraint= container= container-id= container-image= \
     container-mounts= container-workdir= container-name= container-env= container-mount-home \

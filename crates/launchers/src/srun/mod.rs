@@ -6,6 +6,7 @@
 mod bind;
 mod flags;
 mod getopt;
+mod gpus;
 mod layout;
 mod nodes;
 mod step;
@@ -13,6 +14,7 @@ mod step;
 use pinfold_placement::{Host, Hosts, MemoryPolicy};
 use pinfold_topo_model::{CpuSet, Level, NodeSet};
 
+use self::gpus::GpuFlags;
 use self::step::Node;
 use crate::LaunchRefusal;
 use crate::mapping::{Mapping, Pattern};
@@ -44,6 +46,7 @@ pub(crate) struct Srun {
     thread_spec: u32,
     exact: bool,
     overcommit: bool,
+    gpus: GpuFlags,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -94,6 +97,19 @@ impl Srun {
         hosts
     }
 
+    pub(crate) fn needs_devices(&self) -> bool {
+        self.gpus != GpuFlags::default()
+    }
+
+    pub(crate) fn on_one_host(&mut self, tasks: u32) {
+        (self.tasks, self.nodes, self.relative) = (Some(tasks), None, 0);
+        (self.nodelist, self.exclude) = Default::default();
+        if self.across_nodes == AcrossNodes::Arbitrary {
+            self.across_nodes = AcrossNodes::Block;
+        }
+        self.gpus.in_all = None;
+    }
+
     pub(crate) fn map(&self, hosts: Hosts) -> Result<Mapping, LaunchRefusal> {
         let shapes: Vec<Shape> = hosts.machines().iter().map(Shape::new).collect();
         let nodes: Vec<Node> = shapes.iter().map(|shape| Node::new(self, shape)).collect();
@@ -115,6 +131,7 @@ impl Srun {
                 MemoryPolicy::Bind
             }
         });
+        mapping.gpus = self.gpus.bind(hosts, &mapping)?;
         Ok(mapping)
     }
 

@@ -76,7 +76,7 @@ impl<'a> Node<'a> {
         let cpus: usize = (0..self.shape.cores.len())
             .map(|core| self.worth(core))
             .sum();
-        (cpus / self.srun.cpus_per_task()) as u32
+        ((cpus / self.srun.cpus_per_task()) as u32).min(self.srun.gpus.capacity(self.shape.topology))
     }
 
     pub(super) fn step(&self, tasks: usize) -> Result<Step<'_>, LaunchRefusal> {
@@ -91,7 +91,7 @@ impl<'a> Node<'a> {
             return Err(LaunchRefusal::NoRoom {
                 tasks: tasks as u64,
                 room: self.capacity().into(),
-                limit: "the CPUs of their host",
+                limit: "the CPUs and GPUs of their host",
             });
         }
         let mut held = self.usable.clone();

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::stored::is_default;
 use crate::text::{ParseValueError, keyword, stored_as_text};
-use crate::{JobError, JobSpec};
+use crate::{DeviceId, JobError, JobSpec};
 
 stored_as_text!(Runs, HostOrder, HostSet);
 
@@ -201,6 +201,9 @@ pub struct HostLists {
     /// As [`JobSpec::node_list`].
     #[serde(default, alias = "node-list", skip_serializing_if = "is_default")]
     pub node_list: Vec<NodeSet>,
+    /// As [`JobSpec::gpu_list`].
+    #[serde(default, alias = "gpu-list", skip_serializing_if = "is_default")]
+    pub gpu_list: Vec<DeviceId>,
 }
 
 impl JobSpec {
@@ -222,6 +225,9 @@ impl JobSpec {
             }
             if !lists.node_list.is_empty() {
                 job.node_list.clone_from(&lists.node_list);
+            }
+            if !lists.gpu_list.is_empty() {
+                job.gpu_list = Some(lists.gpu_list.clone());
             }
             job
         };

@@ -89,7 +89,7 @@ pub struct JobSpec {
     /// The policy's nodes by local rank, starting over when the list runs out.
     #[serde(alias = "node-list", skip_serializing_if = "is_default")]
     pub node_list: Vec<NodeSet>,
-    /// Other values of `cpu_list` and `node_list` for some hosts.
+    /// Other values of `cpu_list`, `node_list` and `gpu_list` for some hosts.
     #[serde(alias = "host-lists", skip_serializing_if = "is_default")]
     pub host_lists: Vec<HostLists>,
     /// GPUs per task, which gets the CPUs and memory nearest to them.
