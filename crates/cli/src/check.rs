@@ -4,17 +4,18 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use pinfold::{ByteSize, Devices, Plan};
+use pinfold::{ByteSize, Devices, Host, Plan};
 
 use crate::error::{Error, Result};
+use crate::hosts::HostArgs;
 use crate::job::read_text;
 use crate::output::Output;
-use crate::source::SourceArgs;
 
 const EXAMPLES: &str = "\
 Examples:
   pinfold check plan.json
-  pinfold check -t node7.xml plan.json";
+  pinfold check -t node7.xml plan.json
+  pinfold check -t small.xml -t large.xml plan.json";
 
 const MAX_PLAN_FILE: ByteSize = ByteSize::gib(2);
 
@@ -22,7 +23,7 @@ const MAX_PLAN_FILE: ByteSize = ByteSize::gib(2);
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Args {
     #[command(flatten)]
-    source: SourceArgs,
+    hosts: HostArgs,
     /// What plan --format json printed
     #[arg(value_name = "PLAN.json")]
     plan: PathBuf,
@@ -31,10 +32,11 @@ pub(crate) struct Args {
 impl Args {
     pub(crate) fn run(self, out: &mut Output) -> Result<ExitCode> {
         let plan = read_plan(&self.plan)?;
-        let topology = self
-            .source
-            .load(Devices::read_if(plan.job.needs_devices()))?;
-        match pinfold::check(&topology, &plan.job, &plan) {
+        let named = plan.hosts.iter().map(Host::new).collect();
+        let cluster = self
+            .hosts
+            .load(Devices::read_if(plan.job.needs_devices()), named)?;
+        match pinfold::check(&cluster, &plan.job, &plan) {
             Ok(()) => writeln!(out, "the plan is valid")?,
             Err(faults) => {
                 writeln!(out, "{faults}")?;

@@ -7,12 +7,35 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use pinfold::{
-    Binding, ByteSize, Distribution, GpuVisibility, JobSpec, Level, Location, MemoryRequest,
-    NodeSet, PciAddress, Plan, Reason, Refusal, Topology,
+    Binding, ByteSize, Distribution, GpuVisibility, HostOrder, JobSpec, Launch, Level, Location,
+    MemoryRequest, NodeSet, PciAddress, Plan, Reason, Refusal, Runs, Topology,
 };
 
 use crate::arena_flags::ArenaFlags;
 use crate::error::{Error, Result, note};
+use crate::request::{Request, read_named};
+
+/// The flags that would move tasks from where a launcher's flags put them.
+const MOVING: [&str; 18] = [
+    "job",
+    "tasks",
+    "tasks_per_host",
+    "host_order",
+    "cores",
+    "cpus",
+    "whole_cores",
+    "smt",
+    "distribute",
+    "bind",
+    "within",
+    "reserve",
+    "cpu_list",
+    "gpus",
+    "nics",
+    "require_one",
+    "prefer_one",
+    "oversubscribe",
+];
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Job")]
@@ -20,9 +43,21 @@ pub(crate) struct JobArgs {
     /// Read the job from a TOML or JSON file; flags override it
     #[arg(long, value_name = "FILE")]
     job: Option<PathBuf>,
+    /// Place the job as Slurm's srun would with these flags
+    #[arg(long, value_name = "FLAGS", allow_hyphen_values = true, conflicts_with = "mpirun", conflicts_with_all = MOVING)]
+    srun: Option<String>,
+    /// Place the job as Open MPI's mpirun would with these flags
+    #[arg(long, value_name = "FLAGS", allow_hyphen_values = true, conflicts_with_all = MOVING)]
+    mpirun: Option<String>,
     /// Ranks in all
     #[arg(short = 'n', long, value_name = "N")]
     tasks: Option<u32>,
+    /// Each host's tasks, such as 8 or 4*3,2; with -n, the most that each takes
+    #[arg(long, value_name = "N,...")]
+    tasks_per_host: Option<Runs>,
+    /// The order in which hosts get ranks: block, cyclic, plane=N or each rank's host [default: block]
+    #[arg(long, value_name = "ORDER")]
+    host_order: Option<HostOrder>,
     /// Whole cores per task [default: share out the machine]
     #[arg(short = 'c', long, value_name = "N", conflicts_with = "cpus")]
     cores: Option<u32>,
@@ -102,18 +137,33 @@ pub(crate) struct JobArgs {
 }
 
 impl JobArgs {
-    /// The job file, if there is one, under the flags.
-    pub(crate) fn job(self) -> Result<JobSpec> {
-        let mut job = match &self.job {
-            Some(path) => JobSpec::parse(&read_text(path, MAX_JOB_FILE)?)
-                .map_err(|error| Error::file(path, error))?,
-            None => JobSpec::default(),
+    /// A launcher's flags or a job file, if there is either, under our own flags.
+    pub(crate) fn request(self) -> Result<Request> {
+        let launch = match (&self.srun, &self.mpirun, &self.job) {
+            (Some(flags), ..) => Launch::srun(flags, read_named),
+            (_, Some(flags), _) => Launch::mpirun(flags, read_named),
+            (.., Some(path)) => {
+                let job = JobSpec::parse(&read_text(path, MAX_JOB_FILE)?)
+                    .map_err(|error| Error::file(path, error))?;
+                return Ok(Request::Own(self.over(job)?.into()));
+            }
+            _ => return Ok(Request::Own(self.over(JobSpec::default())?.into())),
         };
+        Ok(Request::Launch(
+            launch.map_err(Error::input)?.into(),
+            self.into(),
+        ))
+    }
+
+    /// `job` as the flags change it.
+    pub(crate) fn over(self, mut job: JobSpec) -> Result<JobSpec> {
         // A flag that sizes the tasks replaces whichever way the file did.
         if self.cores.is_some() || self.cpus.is_some() || !self.cpu_list.is_empty() {
             (job.cores, job.cpus, job.cpu_list) = (self.cores, self.cpus, self.cpu_list);
         }
         job.tasks = self.tasks.or(job.tasks);
+        job.tasks_per_host = self.tasks_per_host.unwrap_or(job.tasks_per_host);
+        job.host_order = self.host_order.unwrap_or(job.host_order);
         job.whole_cores |= self.whole_cores;
         job.smt = self.smt.or(job.smt);
         job.distribute = self.distribute.unwrap_or(job.distribute);
@@ -162,7 +212,7 @@ pub(crate) fn see_gpus(job: &mut JobSpec, topology: &Topology) -> Result<()> {
         .map_err(Error::input)
 }
 
-const MAX_JOB_FILE: ByteSize = ByteSize::mib(16);
+pub(crate) const MAX_JOB_FILE: ByteSize = ByteSize::mib(16);
 
 /// Reads a text file of at most `limit`, which may be a pipe.
 pub(crate) fn read_text(path: &Path, limit: ByteSize) -> Result<String> {

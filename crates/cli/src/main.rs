@@ -8,10 +8,13 @@ mod check;
 mod completions;
 mod cpus;
 mod error;
+mod exec;
+mod hosts;
 mod job;
 mod man;
 mod output;
 mod plan;
+mod request;
 mod run;
 mod source;
 mod topo;
@@ -55,6 +58,8 @@ enum Command {
     Check(check::Args),
     /// Start every task of a job on this machine, in its place, and wait
     Run(Box<run::Args>),
+    /// Be one rank under srun, mpirun or torchrun: take a share of the host and run a command
+    Exec(Box<exec::Args>),
     /// Show where running processes are, and name what is wrong
     Audit(audit::Args),
     /// Print the completions for a shell
@@ -75,6 +80,7 @@ impl Command {
             Self::Plan(args) => args.run(out),
             Self::Check(args) => args.run(out),
             Self::Run(args) => args.run(out),
+            Self::Exec(args) => args.run(out),
             Self::Audit(args) => args.run(out),
             Self::Completions(args) => args.run(out),
             Self::Man(args) => args.run(),

@@ -1,7 +1,8 @@
 //! What a launcher would do, and the shortest job that says the same.
 
 use pinfold_placement::{
-    Binding, DeviceId, Distribution, HostLists, HostOrder, Hosts, JobSpec, MemoryPolicy, Order, plan,
+    Binding, DeviceId, Distribution, HostLists, HostOrder, Hosts, JobSpec, MemoryPolicy, Order,
+    plan,
 };
 use pinfold_topo_model::{CpuSet, Level, Location, NodeSet, Topology};
 
@@ -46,7 +47,7 @@ impl Mapping {
             pattern_of: Vec::new(),
             order,
             policy: None,
- gpus: None,
+            gpus: None,
         };
         for (host, &count) in hosts.list().iter().zip(counts) {
             let patterns = &mut mapping.patterns;
@@ -69,7 +70,11 @@ impl Mapping {
         let counts: Vec<u32> = self.pattern_of.iter().map(count).collect();
 
         // A job in our own words would move the CPUs to the GPUs.
-        let worded = self.gpus.is_none().then(|| self.in_own_words(hosts)).flatten();
+        let worded = self
+            .gpus
+            .is_none()
+            .then(|| self.in_own_words(hosts))
+            .flatten();
         let listed = worded.is_none();
         let mut job = worded.unwrap_or_default();
         if let Some(gpus) = &self.gpus {

@@ -28,7 +28,14 @@ pub enum Launcher {
 
 impl Launcher {
     /// Each can run under those after it.
-    const INNERMOST_FIRST: [Self; 6] = [Self::Torchrun, Self::OpenMpi, Self::Hydra, Self::Pals, Self::Flux, Self::Slurm];
+    const INNERMOST_FIRST: [Self; 6] = [
+        Self::Torchrun,
+        Self::OpenMpi,
+        Self::Hydra,
+        Self::Pals,
+        Self::Flux,
+        Self::Slurm,
+    ];
 
     /// The variable that holds a process's number on its host.
     pub fn local_rank_variable(self) -> &'static str {
@@ -51,11 +58,31 @@ impl Launcher {
     fn variables(self) -> [&'static str; 4] {
         match self {
             Self::Torchrun => ["LOCAL_RANK", "LOCAL_WORLD_SIZE", "RANK", "WORLD_SIZE"],
-            Self::OpenMpi => ["OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"],
+            Self::OpenMpi => [
+                "OMPI_COMM_WORLD_LOCAL_RANK",
+                "OMPI_COMM_WORLD_LOCAL_SIZE",
+                "OMPI_COMM_WORLD_RANK",
+                "OMPI_COMM_WORLD_SIZE",
+            ],
             Self::Hydra => ["MPI_LOCALRANKID", "MPI_LOCALNRANKS", "PMI_RANK", "PMI_SIZE"],
-            Self::Pals => ["PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE", "PALS_RANKID", "PMI_SIZE"],
-            Self::Flux => ["FLUX_TASK_LOCAL_ID", "FLUX_JOB_NNODES", "FLUX_TASK_RANK", "FLUX_JOB_SIZE"],
-            Self::Slurm => ["SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"],
+            Self::Pals => [
+                "PALS_LOCAL_RANKID",
+                "PALS_LOCAL_SIZE",
+                "PALS_RANKID",
+                "PMI_SIZE",
+            ],
+            Self::Flux => [
+                "FLUX_TASK_LOCAL_ID",
+                "FLUX_JOB_NNODES",
+                "FLUX_TASK_RANK",
+                "FLUX_JOB_SIZE",
+            ],
+            Self::Slurm => [
+                "SLURM_LOCALID",
+                "SLURM_STEP_TASKS_PER_NODE",
+                "SLURM_PROCID",
+                "SLURM_STEP_NUM_TASKS",
+            ],
         }
     }
 }
@@ -79,10 +106,17 @@ impl fmt::Display for Launcher {
 pub enum RankError {
     /// A launcher's variables are incomplete.
     #[error("{present} is set and {missing} is not, so this rank's share cannot be told")]
-    Missing { present: &'static str, missing: &'static str },
+    Missing {
+        present: &'static str,
+        missing: &'static str,
+    },
     /// A variable has a value that makes no sense.
     #[error("{variable} is {value:?}, which is not {expected}")]
-    BadValue { variable: &'static str, value: String, expected: &'static str },
+    BadValue {
+        variable: &'static str,
+        value: String,
+        expected: &'static str,
+    },
 }
 
 /// One process of a launched job.
@@ -108,6 +142,8 @@ pub struct Rank {
     pub rank: Option<u32>,
     /// How many the job has, if the launcher says.
     pub tasks: Option<u32>,
+    /// Whether the launcher shows each rank other GPUs, so that ranks cannot share them out.
+    pub sees_own_gpus: bool,
     /// Slurm's `SLURM_CPU_BIND`.
     cpu_bind: Option<String>,
 }
@@ -133,7 +169,9 @@ impl Rank {
     /// # Errors
     /// If the innermost launcher's variables are incomplete or malformed, or a launcher that is
     /// not known has started several ranks.
-    pub fn from_variables(variable: impl Fn(&str) -> Option<String>) -> Result<Vec<Self>, RankError> {
+    pub fn from_variables(
+        variable: impl Fn(&str) -> Option<String>,
+    ) -> Result<Vec<Self>, RankError> {
         let variable = &|name: &str| variable(name).filter(|value| !value.trim().is_empty());
         let mut ranks = Vec::new();
         let mut failure = None;
@@ -145,16 +183,30 @@ impl Rank {
             }
         }
         // Job scripts copy their launcher's numbers into torchrun's variables.
-        let copied = |local_rank| variable("TORCHELASTIC_RUN_ID").is_none() && number(variable, "LOCAL_RANK") == Ok(Some(local_rank));
+        let copied = |local_rank| {
+            variable("TORCHELASTIC_RUN_ID").is_none()
+                && number(variable, "LOCAL_RANK") == Ok(Some(local_rank))
+        };
         match (failure, &ranks[..]) {
-            (Some((Launcher::Torchrun, RankError::Missing { .. })), [outer, ..]) if copied(outer.local_rank) => {}
+            (Some((Launcher::Torchrun, RankError::Missing { .. })), [outer, ..])
+                if copied(outer.local_rank) => {}
             (Some((_, error)), _) => return Err(error),
-            (None, [inner, outer, ..]) if inner.launcher == Launcher::Torchrun && inner.local_tasks == outer.local_tasks && copied(outer.local_rank) => {
+            (None, [inner, outer, ..])
+                if inner.launcher == Launcher::Torchrun
+                    && inner.local_tasks == outer.local_tasks
+                    && copied(outer.local_rank) =>
+            {
                 ranks.remove(0);
             }
             (None, []) if variable("PMI_SIZE").is_none_or(|size| size != "1") => {
-                if let Some(present) = ["PMI_RANK", "PMIX_RANK"].into_iter().find(|name| variable(name).is_some()) {
-                    return Err(RankError::Missing { present, missing: "LOCAL_RANK" });
+                if let Some(present) = ["PMI_RANK", "PMIX_RANK"]
+                    .into_iter()
+                    .find(|name| variable(name).is_some())
+                {
+                    return Err(RankError::Missing {
+                        present,
+                        missing: "LOCAL_RANK",
+                    });
                 }
             }
             _ => {}
@@ -164,33 +216,77 @@ impl Rank {
 
     fn under(launcher: Launcher, variable: Lookup) -> Result<Option<Self>, RankError> {
         let [local_name, count_name, rank_name, size_name] = launcher.variables();
-        let is_step = || [count_name, "SLURM_STEP_ID", "SLURM_STEPID"].into_iter().any(|name| variable(name).is_some());
-        let Some(local_rank) = number(variable, local_name)?.filter(|&local_rank| launcher != Launcher::Slurm || local_rank > 0 || is_step()) else {
+        let is_step = || {
+            [count_name, "SLURM_STEP_ID", "SLURM_STEPID"]
+                .into_iter()
+                .any(|name| variable(name).is_some())
+        };
+        let Some(local_rank) = number(variable, local_name)?
+            .filter(|&local_rank| launcher != Launcher::Slurm || local_rank > 0 || is_step())
+        else {
             return Ok(None);
         };
-        let missing = |missing| RankError::Missing { present: local_name, missing };
+        let missing = |missing| RankError::Missing {
+            present: local_name,
+            missing,
+        };
         let needed = |name| number(variable, name)?.ok_or(missing(name));
         let count = match launcher {
             Launcher::Slurm => {
-                let (name, counts) = [count_name, "SLURM_TASKS_PER_NODE"].into_iter().find_map(|name| Some((name, variable(name)?))).ok_or(missing(count_name))?;
-                let node = if counts.contains(',') { needed("SLURM_NODEID")? } else { 0 };
-                tasks_on_node(&counts, node).ok_or_else(|| bad(variable, name, "a list such as 4(x3),2 that has this node"))?
+                let (name, counts) = [count_name, "SLURM_TASKS_PER_NODE"]
+                    .into_iter()
+                    .find_map(|name| Some((name, variable(name)?)))
+                    .ok_or(missing(count_name))?;
+                let node = if counts.contains(',') {
+                    needed("SLURM_NODEID")?
+                } else {
+                    0
+                };
+                tasks_on_node(&counts, node).ok_or_else(|| {
+                    bad(variable, name, "a list such as 4(x3),2 that has this node")
+                })?
             }
             Launcher::Flux => needed(size_name)?.div_ceil(needed(count_name)?.max(1)),
             _ => needed(count_name)?,
         };
-        let local_tasks = u16::try_from(count).ok().and_then(NonZeroU16::new).ok_or_else(|| bad(variable, count_name, "a count that gives this host from 1 to 65535 tasks"))?;
+        let local_tasks = u16::try_from(count)
+            .ok()
+            .and_then(NonZeroU16::new)
+            .ok_or_else(|| {
+                bad(
+                    variable,
+                    count_name,
+                    "a count that gives this host from 1 to 65535 tasks",
+                )
+            })?;
         if local_rank >= count {
-            return Err(bad(variable, local_name, "below the number of this host's tasks"));
+            return Err(bad(
+                variable,
+                local_name,
+                "below the number of this host's tasks",
+            ));
         }
-        let in_parts = || Some(variable("SLURM_CPU_BIND_TYPE")? + &variable("SLURM_CPU_BIND_LIST").unwrap_or_default());
+        let in_parts = || {
+            Some(
+                variable("SLURM_CPU_BIND_TYPE")?
+                    + &variable("SLURM_CPU_BIND_LIST").unwrap_or_default(),
+            )
+        };
+        let gpu_bind = ["SLURM_GPU_BIND", "SLURM_TRES_BIND", "SLURM_GPUS_PER_TASK"]
+            .into_iter()
+            .find_map(variable);
         Ok(Some(Self {
             launcher,
             local_rank,
             local_tasks,
             rank: number(variable, rank_name)?,
             tasks: number(variable, size_name)?,
-            cpu_bind: (launcher == Launcher::Slurm).then(|| in_parts().or_else(|| variable("SLURM_CPU_BIND"))).flatten(),
+            sees_own_gpus: launcher == Launcher::Slurm
+                && count > 1
+                && gpu_bind.is_some_and(|bind| !bind.ends_with("none")),
+            cpu_bind: (launcher == Launcher::Slurm)
+                .then(|| in_parts().or_else(|| variable("SLURM_CPU_BIND")))
+                .flatten(),
         }))
     }
 
@@ -204,12 +300,21 @@ impl Rank {
             _ => return CommonCpus::OfLauncher,
         };
         let tasks = self.local_tasks.get().into();
-        let list = match CpuBind::parse(Value { flag: "SLURM_CPU_BIND", text }) {
+        let list = match CpuBind::parse(Value {
+            flag: "SLURM_CPU_BIND",
+            text,
+        }) {
             Ok(None | Some(CpuBind::None)) => return CommonCpus::Known(own.clone()),
             Ok(Some(bind)) => bind.list(topology, topology.allowed_cpus(), tasks),
             Err(_) => None,
         };
-        let masks: Vec<CpuSet> = list.iter().flatten().cycle().take(tasks).map(|mask| mask & topology.allowed_cpus()).collect();
+        let masks: Vec<CpuSet> = list
+            .iter()
+            .flatten()
+            .cycle()
+            .take(tasks)
+            .map(|mask| mask & topology.allowed_cpus())
+            .collect();
         // A list that does not describe this rank may not describe the others.
         if masks.get(self.local_rank as usize) == Some(own) {
             CommonCpus::Known(masks.iter().collect())
@@ -220,17 +325,32 @@ impl Rank {
 }
 
 fn number(variable: Lookup, name: &'static str) -> Result<Option<u32>, RankError> {
-    variable(name).map(|value| value.trim().parse().map_err(|_| bad(variable, name, "a number"))).transpose()
+    variable(name)
+        .map(|value| {
+            value
+                .trim()
+                .parse()
+                .map_err(|_| bad(variable, name, "a number"))
+        })
+        .transpose()
 }
 
 fn bad(variable: Lookup, name: &'static str, expected: &'static str) -> RankError {
-    RankError::BadValue { variable: name, value: variable(name).unwrap_or_default(), expected }
+    RankError::BadValue {
+        variable: name,
+        value: variable(name).unwrap_or_default(),
+        expected,
+    }
 }
 
 /// One entry of a list in which `4(x3),2` is 4, 4, 4, 2.
 fn tasks_on_node(counts: &str, mut node: u32) -> Option<u32> {
     for entry in counts.split(',') {
-        let (count, times) = entry.trim().trim_end_matches(')').split_once("(x").unwrap_or((entry.trim(), "1"));
+        let (count, times) = entry
+            .trim()
+            .trim_end_matches(')')
+            .split_once("(x")
+            .unwrap_or((entry.trim(), "1"));
         match node.checked_sub(times.parse().ok()?) {
             Some(further) => node = further,
             None => return count.parse().ok(),

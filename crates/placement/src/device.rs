@@ -27,7 +27,9 @@ impl DeviceId {
     /// A machine's GPUs, each with the device that it is or is a partition of, in the order of a
     /// [`gpu_list`](JobSpec::gpu_list) that ranks need not follow.
     pub fn gpus(topology: &Topology) -> impl Iterator<Item = (Self, &Device)> {
-        runtime_order(topology).into_iter().map(|gpu| (gpu.id, gpu.device))
+        runtime_order(topology)
+            .into_iter()
+            .map(|gpu| (gpu.id, gpu.device))
     }
 }
 

@@ -27,14 +27,14 @@ use crate::{HostOrder, Hosts, JobSpec, Layout, Note, Plan, Reason, Refusal, Task
 /// ```
 #[derive(Debug)]
 pub struct Outline<'a> {
-    hosts: Hosts<'a>,
-    job: JobSpec,
+    pub(crate) hosts: Hosts<'a>,
+    pub(crate) job: JobSpec,
     /// The tasks of each distinct host, by local rank.
-    patterns: Vec<Vec<Task>>,
-    pattern_of: Vec<usize>,
-    counts: Vec<u32>,
-    layouts: Vec<Layout>,
-    notes: Vec<Note>,
+    pub(crate) patterns: Vec<Vec<Task>>,
+    pub(crate) pattern_of: Vec<usize>,
+    pub(crate) counts: Vec<u32>,
+    pub(crate) layouts: Vec<Layout>,
+    pub(crate) notes: Vec<Note>,
 }
 
 impl<'a> Outline<'a> {

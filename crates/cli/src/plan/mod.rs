@@ -1,33 +1,39 @@
 //! `pinfold plan`: shows where a job's tasks would go.
 
+mod groups;
 mod layout;
 mod table;
 
+use std::io::Write;
 use std::process::ExitCode;
 
-use pinfold::Devices;
+use pinfold::{ExportFormat, Hosts, Launch, Outline};
 
-use crate::error::Result;
+use self::groups::GroupArgs;
+use crate::error::{Error, Result, note};
+use crate::hosts::HostArgs;
 use crate::job::{self, JobArgs};
 use crate::output::Output;
-use crate::source::SourceArgs;
 
 const EXAMPLES: &str = "\
 Examples:
   pinfold plan -n 4
   pinfold plan -t 'pack:2 numa:2 core:8 pu:2' -n 4 -c 2 --distribute spread --mem-policy bind
+  pinfold plan --hosts 2 --srun '-n 8 -c 2 -m block:fcyclic'
   pinfold plan --job train.toml --format json > plan.json";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Args {
     #[command(flatten)]
-    source: SourceArgs,
+    hosts: HostArgs,
     /// How to show it
     #[arg(long, value_enum, default_value = "table", ignore_case = true)]
     format: Format,
     #[command(flatten)]
     job: JobArgs,
+    #[command(flatten)]
+    groups: GroupArgs,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -36,22 +42,63 @@ enum Format {
     Table,
     /// The plan with its job, which check reads back
     Json,
+    /// Flags that make srun place the tasks so
+    Srun,
+    /// An Open MPI rankfile
+    Rankfile,
+    /// A numactl command for each rank
+    Numactl,
+    /// A taskset command for each rank
+    Taskset,
+    /// Each rank's linux.resources, for an OCI runtime
+    Oci,
+    /// Each rank's OpenMP variables
+    Openmp,
 }
 
 impl Args {
     pub(crate) fn run(self, out: &mut Output) -> Result<ExitCode> {
-        let mut job = self.job.job()?;
-        let topology = self.source.load(Devices::read_if(job.needs_devices()))?;
-        job::see_gpus(&mut job, &topology)?;
-        let plan = pinfold::plan(&topology, &job)?;
-        job::show_notes(&plan);
+        let request = self.job.request()?;
+        let named = request.launch().map(Launch::hosts).unwrap_or_default();
+        let cluster = self.hosts.load(request.devices(), named)?;
+        let hosts = Hosts::from(&cluster);
+        let mut job = request.job(hosts)?;
+        // This process's variables can describe only one kind of machine.
+        if let [machine] = hosts.machines() {
+            job::see_gpus(&mut job, machine)?;
+        }
+        let outline = Outline::new(hosts, &job)?;
+        outline.notes().iter().for_each(note);
+
         match self.format {
-            Format::Table => {
-                table::write(out, &plan)?;
-                layout::write(out, &plan.layouts)?;
+            Format::Table | Format::Json if self.groups.are_given() => {
+                self.groups
+                    .write(out, hosts, outline, matches!(self.format, Format::Json))?;
             }
-            Format::Json => out.json(&plan)?,
+            _ if self.groups.are_given() => {
+                return Err(Error::input(
+                    "--groups, --tree and --locality go with --format table or json",
+                ));
+            }
+            Format::Table => table::write(out, &outline.into_plan())?,
+            Format::Json => out.json(&outline)?,
+            Format::Srun => export(out, hosts, outline, ExportFormat::Srun)?,
+            Format::Rankfile => export(out, hosts, outline, ExportFormat::Rankfile)?,
+            Format::Numactl => export(out, hosts, outline, ExportFormat::Numactl)?,
+            Format::Taskset => export(out, hosts, outline, ExportFormat::Taskset)?,
+            Format::Oci => export(out, hosts, outline, ExportFormat::Oci)?,
+            Format::Openmp => export(out, hosts, outline, ExportFormat::OpenMp)?,
         }
         Ok(ExitCode::SUCCESS)
     }
+}
+
+fn export(out: &mut Output, hosts: Hosts, outline: Outline, format: ExportFormat) -> Result<()> {
+    let exported = pinfold::export(hosts, &outline.into_plan(), format).map_err(Error::refused)?;
+    for part in exported.left_out {
+        note(format_args!(
+            "this format leaves out {part}, which `pinfold exec` would apply"
+        ));
+    }
+    Ok(out.write_all(exported.text.as_bytes())?)
 }

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pinfold::cgroup::Ceilings;
-use pinfold::{Backend, Devices, Place, Placement, Plan, Supervisor, Task};
+use pinfold::{Backend, Place, Placement, Plan, Supervisor, Task};
 
 use self::confine::{CgroupArgs, Confinement};
 use self::launch::Launch;
@@ -59,13 +59,14 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
 
 impl Args {
     pub(crate) fn run(self, out: &mut Output) -> Result<ExitCode> {
-        let spec = self.job.job()?;
+        let request = self.job.request()?;
         let sim = self.backend.simulator()?;
         let backend: Arc<dyn Backend> = match &sim {
             Some(sim) => Arc::new(sim.clone()),
             None => pinfold::native_backend(),
         };
-        let topology = backend.topology(Devices::read_if(spec.needs_devices()))?;
+        let topology = backend.topology(request.devices())?;
+        let spec = request.job(&topology)?;
         let plan = pinfold::plan(&topology, &spec)?;
         show_notes(&plan);
 

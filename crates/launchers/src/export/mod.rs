@@ -46,7 +46,9 @@ pub enum ExportError {
     #[error("the plan is not for these hosts: they have no place for rank {0}")]
     OtherHosts(u32),
     /// Two tasks with one local rank are placed differently.
-    #[error("srun applies one list of masks on every host, and ranks {0} and {1} need different ones: run `pinfold exec` under srun instead")]
+    #[error(
+        "srun applies one list of masks on every host, and ranks {0} and {1} need different ones: run `pinfold exec` under srun instead"
+    )]
     HostsDiffer(u32, u32),
     /// The tool has no such memory policy.
     #[error("{tool} cannot set the memory policy {memory}: run `pinfold exec` instead")]
@@ -81,13 +83,22 @@ struct Seat<'a> {
 ///
 /// # Errors
 /// If the tool would place the tasks otherwise than the plan does.
-pub fn export<'a>(hosts: impl Into<Hosts<'a>>, plan: &Plan, format: ExportFormat) -> Result<Exported, ExportError> {
+pub fn export<'a>(
+    hosts: impl Into<Hosts<'a>>,
+    plan: &Plan,
+    format: ExportFormat,
+) -> Result<Exported, ExportError> {
     use ExportFormat::{Numactl, Oci, OpenMp, Rankfile, Srun, Taskset};
 
     let hosts = hosts.into();
     let seats = plan.tasks.iter().map(|task| {
-        let seat = hosts.topology(task.host).map(|topology| Seat { task, topology, cpus: task.cpus.as_ref().unwrap_or(topology.inherited_cpus()) });
-        seat.filter(|seat| seat.cpus.is_subset(seat.topology.allowed_cpus())).ok_or(ExportError::OtherHosts(task.rank))
+        let seat = hosts.topology(task.host).map(|topology| Seat {
+            task,
+            topology,
+            cpus: task.cpus.as_ref().unwrap_or(topology.inherited_cpus()),
+        });
+        seat.filter(|seat| seat.cpus.is_subset(seat.topology.allowed_cpus()))
+            .ok_or(ExportError::OtherHosts(task.rank))
     });
     let seats = seats.collect::<Result<Vec<Seat>, _>>()?;
     let text = match format {
@@ -108,10 +119,19 @@ pub fn export<'a>(hosts: impl Into<Hosts<'a>>, plan: &Plan, format: ExportFormat
     let without_variables = matches!(format, Srun | Rankfile | Oci);
     let parts = [
         ("the memory policy", any(&|task| loses_policy(&task.memory))),
-        ("the devices", without_variables && any(&|task| !task.devices.is_empty())),
-        ("the roles", without_variables && any(&|task| !task.roles.is_empty())),
+        (
+            "the devices",
+            without_variables && any(&|task| !task.devices.is_empty()),
+        ),
+        (
+            "the roles",
+            without_variables && any(&|task| !task.roles.is_empty()),
+        ),
     ];
-    let left_out = parts.into_iter().filter_map(|(part, lost)| lost.then_some(part)).collect();
+    let left_out = parts
+        .into_iter()
+        .filter_map(|(part, lost)| lost.then_some(part))
+        .collect();
     Ok(Exported { text, left_out })
 }
 
@@ -127,6 +147,9 @@ fn quoted(word: &str) -> String {
 }
 
 fn command_line(words: impl IntoIterator<Item: AsRef<str>>) -> String {
-    let words: Vec<String> = words.into_iter().map(|word| quoted(word.as_ref())).collect();
+    let words: Vec<String> = words
+        .into_iter()
+        .map(|word| quoted(word.as_ref()))
+        .collect();
     words.join(" ") + "\n"
 }

@@ -12,39 +12,83 @@ use super::{ExportError, Seat, command_line, quoted};
 ///
 /// They are never set unasked: a runtime that reads them pins the main thread to the first place,
 /// and every other thread that the program starts inherits that.
-pub fn openmp_variables(topology: &Topology, job: &JobSpec, task: &Task) -> BTreeMap<String, String> {
-    let cpus = task.roles.get(JobSpec::MAIN_ROLE).or(task.cpus.as_ref()).unwrap_or(topology.inherited_cpus());
+pub fn openmp_variables(
+    topology: &Topology,
+    job: &JobSpec,
+    task: &Task,
+) -> BTreeMap<String, String> {
+    let cpus = task
+        .roles
+        .get(JobSpec::MAIN_ROLE)
+        .or(task.cpus.as_ref())
+        .unwrap_or(topology.inherited_cpus());
     let mut cpus: Vec<CpuId> = cpus.iter().collect();
     cpus.sort_by_key(|&cpu| topology.position(cpu));
-    let core = |cpu| topology.index_of(Level::Core, cpu).filter(|_| job.cpus.is_none());
-    let place = |cpus: &[CpuId]| format!("{{{}}}", cpus.iter().map(CpuId::to_string).collect::<Vec<_>>().join(","));
-    let places: Vec<String> = cpus.chunk_by(|&a, &b| core(a).is_some() && core(a) == core(b)).map(place).collect();
-    let variables = [("OMP_NUM_THREADS", places.len().to_string()), ("OMP_PLACES", places.join(",")), ("OMP_PROC_BIND", "close".to_owned())];
-    variables.map(|(name, value)| (name.to_owned(), value)).into()
+    let core = |cpu| {
+        topology
+            .index_of(Level::Core, cpu)
+            .filter(|_| job.cpus.is_none())
+    };
+    let place = |cpus: &[CpuId]| {
+        format!(
+            "{{{}}}",
+            cpus.iter()
+                .map(CpuId::to_string)
+                .collect::<Vec<_>>()
+                .join(",")
+        )
+    };
+    let places: Vec<String> = cpus
+        .chunk_by(|&a, &b| core(a).is_some() && core(a) == core(b))
+        .map(place)
+        .collect();
+    let variables = [
+        ("OMP_NUM_THREADS", places.len().to_string()),
+        ("OMP_PLACES", places.join(",")),
+        ("OMP_PROC_BIND", "close".to_owned()),
+    ];
+    variables
+        .map(|(name, value)| (name.to_owned(), value))
+        .into()
 }
 
 pub(super) fn openmp_lines(job: &JobSpec, seats: &[Seat]) -> String {
     let line = |seat: &Seat| {
         let variables = openmp_variables(seat.topology, job, seat.task);
-        let assignments: Vec<String> = variables.iter().map(|(name, value)| format!("{name}={}", quoted(value))).collect();
+        let assignments: Vec<String> = variables
+            .iter()
+            .map(|(name, value)| format!("{name}={}", quoted(value)))
+            .collect();
         assignments.join(" ") + "\n"
     };
     seats.iter().map(line).collect()
 }
 
 /// Each rank's `tool`, under `env` where it has devices or roles to be told of.
-pub(super) fn lines(job: &JobSpec, seats: &[Seat], tool: fn(&Seat) -> Result<Vec<String>, ExportError>) -> Result<String, ExportError> {
+pub(super) fn lines(
+    job: &JobSpec,
+    seats: &[Seat],
+    tool: fn(&Seat) -> Result<Vec<String>, ExportError>,
+) -> Result<String, ExportError> {
     let line = |seat: &Seat| {
         let variables = seat.task.resource_variables(seat.topology, job);
         let env = (!variables.is_empty()).then(|| "env".to_owned());
-        let assignments = variables.iter().map(|(name, value)| format!("{name}={value}"));
-        Ok(command_line(env.into_iter().chain(assignments).chain(tool(seat)?)))
+        let assignments = variables
+            .iter()
+            .map(|(name, value)| format!("{name}={value}"));
+        Ok(command_line(
+            env.into_iter().chain(assignments).chain(tool(seat)?),
+        ))
     };
     seats.iter().map(line).collect()
 }
 
 pub(super) fn taskset(seat: &Seat) -> Vec<String> {
-    vec!["taskset".to_owned(), "--cpu-list".to_owned(), seat.cpus.to_string()]
+    vec![
+        "taskset".to_owned(),
+        "--cpu-list".to_owned(),
+        seat.cpus.to_string(),
+    ]
 }
 
 pub(super) fn numactl(seat: &Seat) -> Result<Vec<String>, ExportError> {
@@ -62,8 +106,17 @@ pub(super) fn numactl(seat: &Seat) -> Result<Vec<String>, ExportError> {
         MemoryPolicy::Prefer => "--preferred-many",
         MemoryPolicy::Interleave => "--interleave",
         MemoryPolicy::Weighted => "--weighted-interleave",
-        _ => return Err(ExportError::Policy { tool: "numactl", memory: memory.clone() }),
+        _ => {
+            return Err(ExportError::Policy {
+                tool: "numactl",
+                memory: memory.clone(),
+            });
+        }
     };
-    words.push(if memory.policy.takes_nodes() { format!("{flag}={}", memory.nodes) } else { flag.to_owned() });
+    words.push(if memory.policy.takes_nodes() {
+        format!("{flag}={}", memory.nodes)
+    } else {
+        flag.to_owned()
+    });
     Ok(words)
 }

@@ -13,7 +13,9 @@ pub(super) fn flags(hosts: Hosts, seats: &[Seat]) -> Result<String, ExportError>
     for seat in seats {
         let first: &Seat = by_local_rank.entry(seat.task.local_rank).or_insert(seat);
         let (ours, theirs) = (seat.task, first.task);
-        if ours.cpus != theirs.cpus || (ours.memory.policy.takes_nodes() && ours.memory != theirs.memory) {
+        if ours.cpus != theirs.cpus
+            || (ours.memory.policy.takes_nodes() && ours.memory != theirs.memory)
+        {
             return Err(ExportError::HostsDiffer(theirs.rank, ours.rank));
         }
     }
@@ -26,7 +28,10 @@ pub(super) fn flags(hosts: Hosts, seats: &[Seat]) -> Result<String, ExportError>
     flags.push(if local.iter().all(|seat| seat.task.cpus.is_none()) {
         "--cpu-bind=none".to_owned()
     } else {
-        format!("--cpu-bind=mask_cpu:{}", masks(local.iter().map(|seat| seat.cpus)))
+        format!(
+            "--cpu-bind=mask_cpu:{}",
+            masks(local.iter().map(|seat| seat.cpus))
+        )
     });
 
     let mut prefix = None;
@@ -35,7 +40,12 @@ pub(super) fn flags(hosts: Hosts, seats: &[Seat]) -> Result<String, ExportError>
             MemoryPolicy::FirstTouch => None,
             MemoryPolicy::Bind => Some(""),
             MemoryPolicy::Prefer if memory.nodes.len() == 1 => Some("prefer,"),
-            _ => return Err(ExportError::Policy { tool: "srun", memory: memory.clone() }),
+            _ => {
+                return Err(ExportError::Policy {
+                    tool: "srun",
+                    memory: memory.clone(),
+                });
+            }
         };
     }
     let nodes = local.iter().map(|seat| &seat.task.memory.nodes);
@@ -53,11 +63,18 @@ fn distribution(hosts: Hosts, seats: &[Seat]) -> Vec<String> {
         HostOrder::Block if is_even(&counts) => (format!("--nodes={}", counts.len()), "block"),
         HostOrder::Plane(1) if is_even(&counts) => (format!("--nodes={}", counts.len()), "cyclic"),
         _ => {
-            let names: Vec<&str> = by_rank.iter().map(|&host| hosts.list()[host as usize].name.as_str()).collect();
+            let names: Vec<&str> = by_rank
+                .iter()
+                .map(|&host| hosts.list()[host as usize].name.as_str())
+                .collect();
             (format!("--nodelist={}", names.join(",")), "arbitrary")
         }
     };
-    vec![first, format!("--ntasks={}", seats.len()), format!("--distribution={how}")]
+    vec![
+        first,
+        format!("--ntasks={}", seats.len()),
+        format!("--distribution={how}"),
+    ]
 }
 
 fn masks<'a, I: Id + 'a>(sets: impl Iterator<Item = &'a IdSet<I>>) -> String {

@@ -35,7 +35,11 @@ impl<'a> Binder<'a> {
     /// Whether an object has free CPUs for so many ranks.
     pub(super) fn has_room(&self, object: &Span, ranks: usize) -> bool {
         let unit = match (self.policy.bind_to, &self.policy.map_by) {
-            (_, MapBy::Ppr(..)) if self.policy.cpu == Level::Thread && self.policy.cpus_per_rank == 1 => Level::Thread,
+            (_, MapBy::Ppr(..))
+                if self.policy.cpu == Level::Thread && self.policy.cpus_per_rank == 1 =>
+            {
+                Level::Thread
+            }
             (Some(level), _) if level <= Level::Core => level,
             _ => self.policy.cpu,
         };

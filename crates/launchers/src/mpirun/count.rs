@@ -48,7 +48,8 @@ pub(super) fn by_default(
 pub(super) fn count(
     policy: &Policy,
     tasks: u32,
-    nodes: &[Node], traces: &[Trace],
+    nodes: &[Node],
+    traces: &[Trace],
 ) -> Result<Vec<u32>, LaunchRefusal> {
     let flags = policy.flags;
     let no_room = |room, limit| LaunchRefusal::NoRoom {
@@ -104,12 +105,22 @@ pub(super) fn count(
         dealer.rounds(|index, so_far, _| (so_far + 1).min(traces[nodes[index].machine].room()));
     }
     if dealer.left > 0 {
-        let failure = nodes.iter().find_map(|node| traces[node.machine].failure.clone());
-        return Err(failure.unwrap_or(no_room((tasks - dealer.left).into(), "the mapping and the free CPUs")));
+        let failure = nodes
+            .iter()
+            .find_map(|node| traces[node.machine].failure.clone());
+        return Err(failure.unwrap_or(no_room(
+            (tasks - dealer.left).into(),
+            "the mapping and the free CPUs",
+        )));
     }
     // An object that was started is completed, even past `-n`. Only ranking by slot keeps those ranks.
-    if let (&MapBy::Ppr(ranks, Some(_)), Some(last)) = (&policy.map_by, dealer.counts.iter().rposition(|&count| count > 0)) {
-        let completed = dealer.counts[last].next_multiple_of(ranks).min(open_slots(&nodes[last]));
+    if let (&MapBy::Ppr(ranks, Some(_)), Some(last)) = (
+        &policy.map_by,
+        dealer.counts.iter().rposition(|&count| count > 0),
+    ) {
+        let completed = dealer.counts[last]
+            .next_multiple_of(ranks)
+            .min(open_slots(&nodes[last]));
         traces[nodes[last].machine].first(completed as usize)?;
         if policy.rank_by == RankBy::Slot {
             dealer.counts[last] = completed;

@@ -128,7 +128,11 @@ impl Mpirun {
             _ => tasks,
         };
         let most_slots = nodes.iter().map(|node| node.slots).max().unwrap_or(0);
-        let longest = if self.oversubscribe { wanted } else { wanted.min(most_slots) }
+        let longest = if self.oversubscribe {
+            wanted
+        } else {
+            wanted.min(most_slots)
+        }
         .min(JobSpec::MAX_PER_HOST + 1);
         let traces: Vec<Trace> = shapes
             .iter()

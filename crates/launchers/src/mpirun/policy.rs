@@ -45,7 +45,8 @@ impl<'a> Policy<'a> {
         if matches!(map_by, MapBy::Object(Level::Thread)) && shape.threads_per_core() == 1 {
             map_by = MapBy::Object(Level::Core);
         }
-        let by_thread = flags.thread_cpus || (flags.map_by.is_some() && matches!(map_by, MapBy::Object(Level::Thread)));
+        let by_thread = flags.thread_cpus
+            || (flags.map_by.is_some() && matches!(map_by, MapBy::Object(Level::Thread)));
         let rank_by = flags.rank_by.unwrap_or(match map_by {
             MapBy::Object(_) | MapBy::Ppr(..) if flags.span => RankBy::Span,
             MapBy::Object(_) => RankBy::Fill,
@@ -69,7 +70,8 @@ impl<'a> Policy<'a> {
         if let Some(level) = policy.object().filter(|&level| missing(level)) {
             return Err(LaunchRefusal::NoSuchLevel(level));
         }
-        let counts_cpus = flags.cpus_per_rank.is_some() || matches!(policy.map_by, MapBy::PeList(_));
+        let counts_cpus =
+            flags.cpus_per_rank.is_some() || matches!(policy.map_by, MapBy::PeList(_));
         let conflicts = [
             (
                 counts_cpus

@@ -101,7 +101,7 @@ impl Rankfile {
             pattern_of: Vec::new(),
             order: order_of(&by_rank, &counts),
             policy: None,
- gpus: None,
+            gpus: None,
         };
         for (host, (_, cpus)) in hosts.list().iter().zip(by_host) {
             let is_new = mapping

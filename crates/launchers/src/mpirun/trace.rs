@@ -121,10 +121,7 @@ impl Trace {
         limit: usize,
     ) -> Result<(), LaunchRefusal> {
         for (index, object) in objects.iter().enumerate() {
-            if policy.flags.overload
-                || policy.bind_to.is_none()
-                || binder.has_room(object, ranks)
-            {
+            if policy.flags.overload || policy.bind_to.is_none() || binder.has_room(object, ranks) {
                 for _ in 0..ranks.min(limit - self.picks.len()) {
                     self.push(index, binder.bind(Some(object).filter(|_| are_parts))?);
                 }
@@ -156,7 +153,11 @@ impl Trace {
 
         // CPUs that are not there are passed over, unless all are.
         let listed = |index: &u32| entries.iter().any(|entry| entry.contains(index));
-        let threads: Vec<usize> = (0..).zip(&units).filter(|(index, _)| listed(index)).flat_map(|(_, unit)| unit.clone()).collect();
+        let threads: Vec<usize> = (0..)
+            .zip(&units)
+            .filter(|(index, _)| listed(index))
+            .flat_map(|(_, unit)| unit.clone())
+            .collect();
         if let ([], [first, ..]) = (&threads[..], entries) {
             unit(&units, level, *first.start())?;
         }

@@ -24,7 +24,10 @@ pub(super) fn cpus(step: &Step) -> Result<Vec<CpuSet>, LaunchRefusal> {
     }
     let list = match bind {
         CpuBind::To(level) => lay_out(step, level).map(|tasks| widen(step, level, &tasks)),
-        _ => { let topology = step.node.shape.topology; bind.list(topology, topology.inherited_cpus(), step.tasks) },
+        _ => {
+            let topology = step.node.shape.topology;
+            bind.list(topology, topology.inherited_cpus(), step.tasks)
+        }
     };
     let Some(list) = list else {
         return Ok(vec![held; step.tasks]);
@@ -43,7 +46,12 @@ pub(super) fn cpus(step: &Step) -> Result<Vec<CpuSet>, LaunchRefusal> {
 
 impl CpuBind {
     /// The CPUs of each entry, for the bindings that do not depend on the step.
-    pub(crate) fn list(&self, topology: &Topology, among: &CpuSet, tasks: usize) -> Option<Vec<CpuSet>> {
+    pub(crate) fn list(
+        &self,
+        topology: &Topology,
+        among: &CpuSet,
+        tasks: usize,
+    ) -> Option<Vec<CpuSet>> {
         let mut homes: Vec<_> = topology.domains(Level::Numa).iter().collect();
         homes.sort_by_key(|home| home.os_id);
         let ldom = |number: usize| {

@@ -27,7 +27,10 @@ impl GpuFlags {
         let keyword = value.keyword();
         // A type, as in `a100:2`, chooses the allocation's hosts.
         let count = || match keyword.rsplit(':').next() {
-            Some(count) if !keyword.contains(',') => value.part(count).number().map(|count| Some(count).filter(|&count| count > 0)),
+            Some(count) if !keyword.contains(',') => value
+                .part(count)
+                .number()
+                .map(|count| Some(count).filter(|&count| count > 0)),
             _ => Err(value.unsupported()),
         };
         match (name, keyword.as_str()) {
@@ -43,7 +46,14 @@ impl GpuFlags {
                     "none" => GpuBind::None,
                     "closest" => GpuBind::Closest,
                     "single:1" => GpuBind::PerTask(1),
-                    bind => GpuBind::PerTask(value.part(bind.strip_prefix("per_task:").ok_or_else(|| value.unsupported())?).positive()?),
+                    bind => GpuBind::PerTask(
+                        value
+                            .part(
+                                bind.strip_prefix("per_task:")
+                                    .ok_or_else(|| value.unsupported())?,
+                            )
+                            .positive()?,
+                    ),
                 });
             }
             _ => return Err(value.unsupported()),
@@ -53,14 +63,30 @@ impl GpuFlags {
 
     /// How many tasks a host has GPUs for.
     pub(super) fn capacity(&self, topology: &Topology) -> u32 {
-        self.per_task.map_or(u32::MAX, |each| gpus(topology).count() as u32 / each)
+        self.per_task
+            .map_or(u32::MAX, |each| gpus(topology).count() as u32 / each)
     }
 
-    pub(super) fn bind(&self, hosts: Hosts, mapping: &Mapping) -> Result<Option<Gpus>, LaunchRefusal> {
-        let present = mapping.patterns.iter().map(|pattern| gpus(&hosts.machines()[pattern.machine]).count() as u64);
+    pub(super) fn bind(
+        &self,
+        hosts: Hosts,
+        mapping: &Mapping,
+    ) -> Result<Option<Gpus>, LaunchRefusal> {
+        let present = mapping
+            .patterns
+            .iter()
+            .map(|pattern| gpus(&hosts.machines()[pattern.machine]).count() as u64);
         let present: Vec<u64> = present.collect();
-        let in_all = mapping.pattern_of.iter().flatten().map(|&pattern| present[pattern]).sum();
-        let requests = present.iter().map(|&available| (self.per_node, available)).chain([(self.in_all, in_all)]);
+        let in_all = mapping
+            .pattern_of
+            .iter()
+            .flatten()
+            .map(|&pattern| present[pattern])
+            .sum();
+        let requests = present
+            .iter()
+            .map(|&available| (self.per_node, available))
+            .chain([(self.in_all, in_all)]);
         let mut has_all = true;
         for (asked, available) in requests {
             let asked = asked.map_or(available, u64::from);
@@ -72,9 +98,13 @@ impl GpuFlags {
 
         match (self.bind, self.per_task) {
             (None, None) | (Some(GpuBind::None), _) => Ok(None),
-            (Some(GpuBind::PerTask(each)), _) | (_, Some(each)) => Ok(Some(Gpus { each, shared: None })),
+            (Some(GpuBind::PerTask(each)), _) | (_, Some(each)) => {
+                Ok(Some(Gpus { each, shared: None }))
+            }
             (Some(GpuBind::Closest), None) if has_all => closest(hosts, mapping).map(Some),
-            (Some(GpuBind::Closest), None) => Err(LaunchRefusal::Unsupported("--gpu-bind=closest on a part of the GPUs, without --gpus-per-task,")),
+            (Some(GpuBind::Closest), None) => Err(LaunchRefusal::Unsupported(
+                "--gpu-bind=closest on a part of the GPUs, without --gpus-per-task,",
+            )),
         }
     }
 }
@@ -86,15 +116,32 @@ fn closest(hosts: Hosts, mapping: &Mapping) -> Result<Gpus, LaunchRefusal> {
     for pattern in &mapping.patterns {
         let topology = &hosts.machines()[pattern.machine];
         let tasks = pattern.cpus.iter().flatten();
-        counts.extend(tasks.clone().map(|cpus| gpus(topology).filter(|(_, near)| is_local(near, cpus)).count()));
+        counts.extend(tasks.clone().map(|cpus| {
+            gpus(topology)
+                .filter(|(_, near)| is_local(near, cpus))
+                .count()
+        }));
         let used: CpuSet = tasks.collect();
-        shared.push(gpus(topology).filter(|(_, near)| is_local(near, &used)).map(|(id, _)| id).collect());
+        shared.push(
+            gpus(topology)
+                .filter(|(_, near)| is_local(near, &used))
+                .map(|(id, _)| id)
+                .collect(),
+        );
     }
     counts.dedup();
     match counts[..] {
-        [each @ 1..] => Ok(Gpus { each: each as u32, shared: Some(shared) }),
-        [0] => Err(LaunchRefusal::TooFewGpus { asked: 1, available: 0 }),
-        _ => Err(LaunchRefusal::Unsupported("--gpu-bind=closest that gives tasks different numbers of GPUs, without --gpus-per-task,")),
+        [each] if each > 0 => Ok(Gpus {
+            each: each as u32,
+            shared: Some(shared),
+        }),
+        [0] => Err(LaunchRefusal::TooFewGpus {
+            asked: 1,
+            available: 0,
+        }),
+        _ => Err(LaunchRefusal::Unsupported(
+            "--gpu-bind=closest that gives tasks different numbers of GPUs, without --gpus-per-task,",
+        )),
     }
 }
 

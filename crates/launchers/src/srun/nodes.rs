@@ -120,7 +120,11 @@ fn count_tasks(
     if !srun.overcommit && total(&capacities) < tasks.into() {
         return Err(no_room(
             total(&capacities),
-            if srun.needs_devices() { "the hosts' CPUs and GPUs" } else { "the hosts' CPUs, without --overcommit," },
+            if srun.needs_devices() {
+                "the hosts' CPUs and GPUs"
+            } else {
+                "the hosts' CPUs, without --overcommit,"
+            },
         ));
     }
     if tasks > pinfold_placement::JobSpec::MAX_TASKS {

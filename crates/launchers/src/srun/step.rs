@@ -76,7 +76,8 @@ impl<'a> Node<'a> {
         let cpus: usize = (0..self.shape.cores.len())
             .map(|core| self.worth(core))
             .sum();
-        ((cpus / self.srun.cpus_per_task()) as u32).min(self.srun.gpus.capacity(self.shape.topology))
+        ((cpus / self.srun.cpus_per_task()) as u32)
+            .min(self.srun.gpus.capacity(self.shape.topology))
     }
 
     pub(super) fn step(&self, tasks: usize) -> Result<Step<'_>, LaunchRefusal> {

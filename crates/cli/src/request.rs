@@ -1,0 +1,87 @@
+//! A job as the command line gives it, which with a launcher's flags depends on the hosts.
+
+use std::io;
+use std::num::NonZeroU16;
+use std::path::Path;
+
+use pinfold::{Devices, HostOrder, Hosts, JobSpec, Launch, LaunchRefusal, Runs};
+
+use crate::error::{Error, Result};
+use crate::job::{JobArgs, MAX_JOB_FILE, read_text};
+
+pub(crate) enum Request {
+    Own(Box<JobSpec>),
+    /// With those of our own flags that move no task.
+    Launch(Box<Launch>, Box<JobArgs>),
+}
+
+impl Request {
+    pub(crate) fn launch(&self) -> Option<&Launch> {
+        match self {
+            Self::Own(_) => None,
+            Self::Launch(launch, _) => Some(launch),
+        }
+    }
+
+    /// Whether the machines' devices must be read.
+    pub(crate) fn devices(&self) -> Devices {
+        Devices::read_if(match self {
+            Self::Own(job) => job.needs_devices(),
+            Self::Launch(launch, _) => launch.needs_devices(),
+        })
+    }
+
+    /// The number of ranks that it names.
+    pub(crate) fn tasks(&self) -> Option<u32> {
+        match self {
+            Self::Own(job) => job.tasks,
+            Self::Launch(launch, _) => launch.tasks(),
+        }
+    }
+
+    /// Whether it says which CPUs to use, in place of the inherited ones.
+    pub(crate) fn names_its_cpus(&self) -> bool {
+        matches!(self, Self::Own(job) if job.within.is_some())
+    }
+
+    /// Its part on one host, to which a launcher has sent this many tasks.
+    pub(crate) fn on_one_host(self, tasks: NonZeroU16) -> Result<Self> {
+        Ok(match self {
+            Self::Own(job) if !job.host_lists.is_empty() => {
+                return Err(Error::input(
+                    "a rank cannot tell which host it is on, so its job cannot have host_lists",
+                ));
+            }
+            Self::Own(mut job) => {
+                job.tasks = Some(tasks.get().into());
+                (job.tasks_per_host, job.host_order) = (Runs::default(), HostOrder::Block);
+                Self::Own(job)
+            }
+            Self::Launch(launch, flags) => Self::Launch(Box::new(launch.on_one_host(tasks)), flags),
+        })
+    }
+
+    pub(crate) fn job<'a>(self, hosts: impl Into<Hosts<'a>>) -> Result<JobSpec> {
+        match self {
+            Self::Own(job) => Ok(*job),
+            Self::Launch(launch, flags) => flags.over(launch.job(hosts)?),
+        }
+    }
+}
+
+/// Reads a file that a launcher's flag names.
+pub(crate) fn read_named(path: &str) -> io::Result<String> {
+    read_text(Path::new(path), MAX_JOB_FILE).map_err(|error| match error {
+        Error::File { source, .. } => io::Error::other(source),
+        error => io::Error::other(error),
+    })
+}
+
+impl From<LaunchRefusal> for Error {
+    fn from(refusal: LaunchRefusal) -> Self {
+        match refusal {
+            LaunchRefusal::Unsupported(_) => Self::input(refusal),
+            _ => Self::refused(refusal),
+        }
+    }
+}
