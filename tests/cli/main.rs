@@ -3,6 +3,8 @@
 mod arenas;
 mod audit;
 mod docs;
+mod clusters;
+mod exec;
 mod machines;
 mod odd_machines;
 mod run;

@@ -4,12 +4,15 @@
 mod audit;
 mod backend;
 mod discovery;
+mod launched;
 mod machine;
 mod pool;
 mod run;
 mod run_cgroup;
 #[path = "../cli/support.rs"]
 mod support;
+mod under_mpirun;
+mod under_slurm;
 
 /// These tests change cgroups and take CPUs offline, so none may start on a machine that matters.
 #[ctor::ctor]

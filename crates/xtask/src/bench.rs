@@ -19,6 +19,14 @@ pub(crate) struct Args {
 
 impl Args {
     pub(crate) fn run(self) -> Result<ExitCode> {
+        // Some benchmarks time the command as a whole process.
+        if !crate::cargo()
+            .args(["build", "--release", "--package=pinfold-cli"])
+            .status()?
+            .success()
+        {
+            return Ok(ExitCode::FAILURE);
+        }
         let mut cargo = crate::cargo();
         cargo.arg(if self.build_only { "build" } else { "run" });
         cargo.args([

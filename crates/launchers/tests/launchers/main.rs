@@ -1,3 +1,8 @@
 //! The launchers' translations, exports and variables.
 
+mod any_input;
+mod exports;
+mod flags;
+mod ranks;
 mod recorded;
+mod support;

@@ -23,6 +23,8 @@ pub(super) const BOOTS: &[Boot] = &[
             "run",
             "run_cgroup::everywhere",
             "run_cgroup::v2",
+            "under_mpirun::smoke",
+            "under_slurm::smoke",
         ],
     },
     Boot {
@@ -80,6 +82,12 @@ pub(super) const BOOTS: &[Boot] = &[
             "backend::noprefix",
             "backend::stress",
         ],
+    },
+    Boot {
+        name: "launchers",
+        set: Set::Full,
+        machine: Machine::DEFAULT,
+        modules: &["under_mpirun::full", "under_slurm::full"],
     },
 ];
 

@@ -3,7 +3,9 @@
 
 mod allocators;
 mod cgroup;
+mod cluster;
 mod discovery;
+mod exec;
 mod hwloc;
 mod measure;
 mod plan;
@@ -20,7 +22,9 @@ type Benchmark = fn(&mut Report) -> Result<()>;
 const BENCHMARKS: &[(&str, Benchmark)] = &[
     // One a line.
     ("cgroup", cgroup::run),
+    ("cluster", cluster::run),
     ("discovery", discovery::run),
+    ("exec", exec::run),
     ("plan", plan::run),
     ("pool", pool::run),
 ];

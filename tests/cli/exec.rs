@@ -1,0 +1,131 @@
+//! `pinfold exec` under launchers' variables.
+
+use std::process::Command;
+
+use crate::support::{Finish, pinfold};
+
+/// With these variables and no other launcher's.
+fn exec(variables: &str, flags: &[&str]) -> Command {
+    let mut command = pinfold([&["exec"], flags].concat());
+    command
+        .env_clear()
+        .env("PATH", std::env::var_os("PATH").unwrap());
+    command.envs(
+        variables
+            .split_whitespace()
+            .map(|variable| variable.split_once('=').unwrap()),
+    );
+    command
+}
+
+fn simulated(machine: &str, variables: &str, job: &str) -> Command {
+    let flags: Vec<&str> = ["--backend", "sim", "-t", machine]
+        .into_iter()
+        .chain(job.split_whitespace())
+        .chain(["--", "true"])
+        .collect();
+    exec(variables, &flags)
+}
+
+const MACHINE: &str = "pack:2 numa:1 core:4 pu:1";
+const GPUS: &str = "fixtures/machines/gpu8-crossed.json";
+
+#[test]
+fn it_becomes_the_command_and_tells_it_its_place() {
+    let script = "echo $PINFOLD_RANK/$PINFOLD_TASKS $OMP_NUM_THREADS; [ $PINFOLD_TASK_CPUS = $(grep Cpus_allowed_list /proc/self/status | cut -f2) ] && exit 7";
+    let outcome = exec(
+        "LOCAL_RANK=0 LOCAL_WORLD_SIZE=1 RANK=3 WORLD_SIZE=4",
+        &["--cpus", "1", "--openmp", "--", "sh", "-c", script],
+    )
+    .outcome();
+    assert_eq!(
+        (outcome.status, outcome.stdout.as_str()),
+        (Some(7), "3/4 1\n"),
+        "{}",
+        outcome.stderr
+    );
+    assert_eq!(
+        exec("", &["--", "sh", "-c", "echo $PINFOLD_TASKS${OMP_PLACES}"]).succeeds(),
+        "1\n"
+    );
+}
+
+#[test]
+fn failures_have_the_statuses_of_env() {
+    exec("", &["--", "no-such-program"]).fails(127);
+    exec("", &["--", "/"]).fails(126);
+    assert!(
+        exec("", &["-n", "4", "--", "true"])
+            .fails(125)
+            .contains("pinfold run")
+    );
+    assert!(
+        exec("PMIX_RANK=1", &["--", "true"])
+            .fails(125)
+            .contains("LOCAL_RANK")
+    );
+    assert!(
+        simulated(
+            MACHINE,
+            "LOCAL_RANK=0 LOCAL_WORLD_SIZE=2 WORLD_SIZE=4",
+            "-n 3"
+        )
+        .fails(125)
+        .contains("torchrun started 4")
+    );
+}
+
+#[test]
+fn each_rank_takes_its_own_share() {
+    for (rank, cpus) in ["0-1", "2-3", "4-7"].into_iter().enumerate() {
+        let calls = simulated(
+            MACHINE,
+            &format!("OMPI_COMM_WORLD_LOCAL_RANK={rank} OMPI_COMM_WORLD_LOCAL_SIZE=3"),
+            "",
+        )
+        .succeeds();
+        assert!(calls.contains(cpus), "{calls}");
+    }
+}
+
+#[test]
+fn under_torchrun_a_rank_sits_beside_the_gpu_with_its_number() {
+    let calls = simulated(GPUS, "LOCAL_RANK=0 LOCAL_WORLD_SIZE=8", "--gpus 1").succeeds();
+    assert!(calls.contains("24-27,56-59"), "{calls}");
+    let calls = simulated(
+        GPUS,
+        "LOCAL_RANK=0 LOCAL_WORLD_SIZE=2 CUDA_VISIBLE_DEVICES=2,0",
+        "--gpus 1",
+    )
+    .succeeds();
+    assert!(calls.contains("8-15,40-47"), "{calls}");
+}
+
+#[test]
+fn ranks_that_could_overlap_are_not_silent() {
+    let slurm = "SLURM_LOCALID=1 SLURM_STEP_TASKS_PER_NODE=2";
+    assert!(
+        simulated(
+            MACHINE,
+            &format!("{slurm} SLURM_CPU_BIND_TYPE=mask_cpu:"),
+            ""
+        )
+        .fails(125)
+        .contains("--cpu-bind=none")
+    );
+    assert!(
+        simulated(GPUS, &format!("{slurm} SLURM_GPUS_PER_TASK=2"), "--gpus 1")
+            .fails(125)
+            .contains("--gpu-bind=none")
+    );
+    let nested = simulated(
+        MACHINE,
+        &format!("{slurm} LOCAL_RANK=0 LOCAL_WORLD_SIZE=4"),
+        "",
+    )
+    .outcome();
+    assert!(
+        nested.stdout.contains("0-1") && nested.stderr.contains("overlap"),
+        "{nested:?}"
+    );
+}
