@@ -7,6 +7,7 @@ mod clusters;
 mod exec;
 mod machines;
 mod odd_machines;
+mod pictures;
 mod run;
 mod scheduler;
 mod support;

@@ -1,8 +1,5 @@
 //! `pinfold topo`: shows a machine.
 
-mod shape;
-mod summary;
-
 use std::io::Write;
 use std::process::ExitCode;
 
@@ -16,7 +13,8 @@ const EXAMPLES: &str = "\
 Examples:
   pinfold topo
   pinfold topo -t 'pack:2 numa:2 l3:2 core:8 pu:2'
-  pinfold topo -t node7.tar.gz --format xml > node7.xml";
+  pinfold topo -t node7.tar.gz --format xml > node7.xml
+  pinfold topo --format svg > machine.svg";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
@@ -36,15 +34,18 @@ enum Format {
     Json,
     /// What lstopo and the rest of hwloc read
     Xml,
+    /// A picture
+    Svg,
 }
 
 impl Args {
     pub(crate) fn run(self, out: &mut Output) -> Result<ExitCode> {
         let topology = self.source.load(Devices::Read)?;
         match self.format {
-            Format::Text => summary::write(out, &topology)?,
+            Format::Text => out.write_all(pinfold::machine_text(&topology).as_bytes())?,
             Format::Json => out.json(&topology)?,
             Format::Xml => out.write_all(topology.to_xml().as_bytes())?,
+            Format::Svg => out.write_all(pinfold::machine_svg(&topology).as_bytes())?,
         }
         Ok(ExitCode::SUCCESS)
     }

@@ -4,7 +4,9 @@ use std::cmp::Reverse;
 use std::iter::Peekable;
 use std::ops::Range;
 
-use pinfold::{ByteSize, Domain, Level, Topology};
+use pinfold_topo_model::{Domain, Level, Topology};
+
+use crate::words::size;
 
 /// The lines of the tree, indented.
 pub(super) fn lines(topology: &Topology) -> Vec<String> {
@@ -68,7 +70,7 @@ fn label(topology: &Topology, level: Level, domain: &Domain) -> String {
     let kinds = topology.cpu_kinds();
     match (level, domain.bytes) {
         (Level::L1 | Level::L2 | Level::L3, bytes) => {
-            let size = bytes.map(|bytes| format!(" ({:#})", ByteSize(bytes)));
+            let size = bytes.map(|bytes| format!(" ({})", size(bytes)));
             level.to_string().to_uppercase() + &size.unwrap_or_default()
         }
         (Level::Numa, _) => "node".to_owned(),

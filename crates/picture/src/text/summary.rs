@@ -1,18 +1,20 @@
 //! A machine on one screen.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::{self, Write};
 
-use pinfold::{ByteSize, Device, DeviceKind, Level, Node, NodeSet, Topology};
+use pinfold_placement::DeviceId;
+use pinfold_topo_model::{Device, DeviceKind, Node, NodeSet, Topology};
 
-use super::shape;
+use super::{WIDTH, shape};
+use crate::words::{self, address, cpu_list, printable, size, totals};
 
-const WIDTH: usize = 80;
 const HEADING: usize = 9;
 /// More nodes than this are folded, and their distances with them.
 const LISTED_NODES: usize = 8;
 
-pub(super) fn write(out: &mut impl Write, topology: &Topology) -> io::Result<()> {
+/// A summary of a machine that fits one screen, as identical parts are folded.
+pub fn machine_text(topology: &Topology) -> String {
+    let mut text = String::new();
     let sections = [
         ("Machine", vec![totals(topology)]),
         ("Shape", shape::lines(topology)),
@@ -29,15 +31,15 @@ pub(super) fn write(out: &mut impl Write, topology: &Topology) -> io::Result<()>
         }
         for (index, line) in lines.iter().enumerate() {
             let heading = if index == 0 { heading } else { "" };
-            writeln!(out, "{heading:HEADING$}{}", fit(line, WIDTH - HEADING))?;
+            text += &format!("{heading:HEADING$}{}\n", fit(line, WIDTH - HEADING));
         }
     }
-    Ok(())
+    text
 }
 
 /// Cuts a line to `width`, and keeps a file's names from steering the terminal.
 fn fit(line: &str, width: usize) -> String {
-    let line = line.trim_end().replace(char::is_control, "?");
+    let line = printable(line.trim_end());
     if line.chars().count() <= width {
         return line;
     }
@@ -49,52 +51,21 @@ fn fit(line: &str, width: usize) -> String {
     format!("{}...", &kept[..end])
 }
 
-fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
-}
-
-fn size(bytes: u64) -> String {
-    format!("{:#}", ByteSize(bytes))
-}
-
-fn totals(topology: &Topology) -> String {
-    let devices = topology.devices().unwrap_or_default();
-    let counts = [
-        (topology.domains(Level::Package).len(), "package"),
-        (topology.nodes().len(), "node"),
-        (topology.domains(Level::Core).len(), "core"),
-        (topology.cpus().len(), "CPU"),
-        (
-            devices.iter().map(|device| device.partitions.len()).sum(),
-            "GPU",
-        ),
-    ];
-    let present = counts.into_iter().filter(|&(count, _)| count > 0);
-    let mut parts: Vec<_> = present.map(|(count, noun)| counted(count, noun)).collect();
-    let mut sizes = topology.nodes().iter().map(|node| node.bytes);
-    parts.extend(
-        sizes
-            .try_fold(0u64, |sum, bytes| sum.checked_add(bytes?))
-            .map(size),
-    );
-    parts.join(", ")
-}
-
 fn cpus(topology: &Topology) -> Vec<String> {
     let (online, allowed, isolated) = (
         topology.cpus(),
         topology.allowed_cpus(),
         topology.isolated_cpus(),
     );
-    let mut lines = vec![format!("online     {online}")];
+    let mut lines = vec![format!("online     {}", cpu_list(online))];
     if allowed != online {
-        lines.push(format!("allowed    {allowed}"));
+        lines.push(format!("allowed    {}", cpu_list(allowed)));
     }
     if *topology.inherited_cpus() != allowed - isolated {
-        lines.push(format!("inherited  {}", topology.inherited_cpus()));
+        lines.push(format!("inherited  {}", cpu_list(topology.inherited_cpus())));
     }
     if !isolated.is_empty() {
-        lines.push(format!("isolated   {isolated}"));
+        lines.push(format!("isolated   {}", cpu_list(isolated)));
     }
     if let kinds @ [_, _, ..] = topology.cpu_kinds() {
         for (index, cpus) in kinds.iter().enumerate() {
@@ -103,7 +74,7 @@ fn cpus(topology: &Topology) -> Vec<String> {
                 _ if index + 1 == kinds.len() => " (fastest)",
                 _ => "",
             };
-            lines.push(format!("kind {index:<5} {cpus}{speed}"));
+            lines.push(format!("kind {index:<5} {}{speed}", cpu_list(cpus)));
         }
     }
     lines
@@ -178,8 +149,12 @@ fn nodes(topology: &Topology) -> Vec<String> {
         };
         let cpus = match &group[..] {
             _ if first.cpus.is_empty() => "none".to_owned(),
-            [only] => format!("{near}{}", only.cpus),
-            _ => format!("{near}{} each, from {}", first.cpus.len(), first.cpus),
+            [only] if only.home_cpus.is_empty() => match topology.nodes().iter().find(|home| home.home_cpus == only.cpus) {
+                Some(home) => format!("near node {}", home.id),
+                None => format!("near {}", cpu_list(&only.cpus)),
+            },
+            [only] => cpu_list(&only.cpus),
+            _ => format!("{near}{} each, from {}", first.cpus.len(), cpu_list(&first.cpus)),
         };
         let distances = if listed {
             distances(first)
@@ -292,10 +267,10 @@ fn places(topology: &Topology, devices: &[&Device]) -> Vec<String> {
         .enumerate()
         .map(|(index, (nodes, devices))| {
             let names = match &devices[..] {
-                [first, _, _, _, .., last] => format!("{} ... {}", name(first), name(last)),
+                [first, _, _, _, .., last] => format!("{} ... {}", name(topology, first), name(topology, last)),
                 few => few
                     .iter()
-                    .map(|device| name(device))
+                    .map(|device| name(topology, device))
                     .collect::<Vec<_>>()
                     .join(" "),
             };
@@ -311,13 +286,9 @@ fn places(topology: &Topology, devices: &[&Device]) -> Vec<String> {
 }
 
 /// GPUs go by address, as their numbers depend on who is counting.
-fn name(device: &Device) -> String {
+fn name(topology: &Topology, device: &Device) -> String {
     match device.names.first() {
-        Some(name) if matches!(device.kind, DeviceKind::Nic | DeviceKind::Storage) => name.clone(),
-        _ => device
-            .pci
-            .to_string()
-            .trim_start_matches("0000:")
-            .to_owned(),
+        Some(name) if matches!(device.kind, DeviceKind::Nic | DeviceKind::Storage) => words::name(name),
+        _ => address(topology, DeviceId { pci: device.pci, partition: None }),
     }
 }

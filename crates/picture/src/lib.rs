@@ -1,0 +1,28 @@
+//! Pictures of machines and plans, as SVG and as text for a terminal. Nothing here does I/O.
+//!
+//! ```
+//! use pinfold_picture::{Ink, plan_svg, plan_text};
+//! use pinfold_placement::{JobSpec, plan};
+//! use pinfold_topo_model::Topology;
+//!
+//! let machine = Topology::from_synthetic("pack:2 numa:1 core:4 pu:2")?;
+//! let plan = plan(&machine, &JobSpec::tasks(3).cores(2))?;
+//! let overview = plan.overview(&machine);
+//!
+//! assert!(plan_text(&overview, Ink::Plain).contains(" 2 2 . ."));
+//! assert!(plan_svg(&overview).starts_with("<svg"));
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+#![forbid(unsafe_code)]
+
+mod palette;
+mod report;
+mod seats;
+mod svg;
+mod table;
+mod text;
+mod words;
+
+pub use svg::{machine_svg, plan_svg};
+pub use text::{Ink, explanation_text, machine_text, plan_text};

@@ -1,0 +1,95 @@
+//! Machines and plans as SVG that needs no script, style sheet or font of its own.
+
+mod cores;
+mod devices;
+mod legend;
+mod machine;
+mod memory;
+mod tables;
+mod tile;
+
+use pinfold_placement::{Overview, Pattern};
+use pinfold_topo_model::Topology;
+
+use self::tile::{Font, GREY, INK, Paint, Tile};
+use crate::report::{self, Report};
+use crate::seats::{self, Seat, Takers};
+use crate::words::{counted, ranks, totals};
+
+const TITLE: Font = Font::bold(17, INK);
+const HEADING: Font = Font::bold(13, INK);
+const PROSE: Font = Font::plain(12, GREY);
+const NAME: Font = Font::bold(11, INK);
+const DETAIL: Font = Font::plain(11, GREY);
+const GAP: usize = 8;
+
+/// A machine's packages, nodes, caches, cores, threads and devices, and the distances of its nodes.
+pub fn machine_svg(topology: &Topology) -> String {
+    let scene = Scene::new(topology, None);
+    let title = totals(topology);
+    let machine = machine::draw(&scene);
+    let legend = legend::draw(&scene, machine.width);
+    let parts = [Tile::line(&[(TITLE, "Machine"), (PROSE, &title)]), machine, legend, tables::distances(topology)];
+    Tile::column(parts, 12).document(&title, cores::HATCHING)
+}
+
+/// A plan on its machine: who has each CPU and device, what is reserved or idle, the arenas, and a
+/// table of the tasks. Hosts that are filled alike are drawn once.
+pub fn plan_svg(overview: &Overview) -> String {
+    let report = Report::new(overview);
+    let mut title = counted(report::tasks(&overview.patterns), "task");
+    if !report::is_lone(overview) {
+        title += &format!(" on {}", counted(report::hosts(&overview.patterns), "host"));
+    }
+    let mut parts = vec![Tile::text(TITLE, &title)];
+    let mut width = 0;
+    for section in report.sections {
+        let scene = Scene::new(section.pattern.topology, Some(section.pattern));
+        let machine = machine::draw(&scene);
+        let legend = legend::draw(&scene, machine.width);
+        let totals = totals(scene.topology);
+        match section.hosts {
+            None => parts[0] = Tile::line(&[(TITLE, &title), (PROSE, &format!("on {totals}"))]),
+            Some(hosts) => {
+                let ranks = Tile::text(PROSE, &section.ranks.unwrap_or_default());
+                parts.push(Tile::column([Tile::text(HEADING, &hosts), Tile::text(PROSE, &totals), ranks], 2));
+            }
+        }
+        width = width.max(machine.width);
+        parts.extend([machine, legend]);
+        parts.extend(section.table.map(|table| tables::draw(&table, width)));
+    }
+    parts.extend(report.listing.map(|table| tables::draw(&table, width)));
+    parts.extend(report.left_out.iter().map(|line| Tile::text(PROSE, line)));
+    Tile::column(parts, 12).document(&title, cores::HATCHING)
+}
+
+/// One machine, and the tasks on it if there is a plan.
+struct Scene<'a> {
+    topology: &'a Topology,
+    pattern: Option<&'a Pattern<'a>>,
+    seats: Vec<Seat>,
+    cells: cores::Cells,
+}
+
+impl<'a> Scene<'a> {
+    fn new(topology: &'a Topology, pattern: Option<&'a Pattern>) -> Self {
+        let seats = pattern.map_or_else(|| seats::of_machine(topology), seats::of_pattern);
+        Self {
+            topology,
+            pattern,
+            cells: cores::Cells::new(topology, pattern, &seats),
+            seats,
+        }
+    }
+}
+
+/// A small box for a device or an arena, in the colour of the tasks that have it or else in `paint`.
+fn chip(name: &str, detail: &str, takers: Option<&Takers>, paint: Paint) -> Tile {
+    let (paint, owners) = match takers {
+        Some(takers) => (cores::paint_of(takers.hue()), ranks(&takers.ranks)),
+        None => (paint, String::new()),
+    };
+    let name = Tile::line(&[(Font::bold(10, INK), name), (Font::plain(10, INK), &owners)]);
+    Tile::column([name, Tile::text(Font::plain(9, GREY), detail)], 0).framed(paint, 5)
+}

@@ -1,0 +1,171 @@
+//! The cells of a table of tasks, folded where they are many.
+
+use std::collections::HashMap;
+
+use pinfold_placement::{DeviceClass, Host, JobSpec, NumberList, Pattern, Task};
+use pinfold_topo_model::{CpuSet, Level, NodeSet, Topology};
+
+use crate::palette::Hue;
+use crate::words::{address, cpu_list, name, sequence, size};
+
+/// The most rows that tasks fold into.
+const FOLDED_ROWS: usize = 32;
+
+/// The heading of the last column.
+pub(crate) const ROLES: &str = "ROLES";
+
+pub(crate) struct Table {
+    pub(crate) headings: Vec<String>,
+    pub(crate) rows: Vec<Row>,
+}
+
+pub(crate) struct Row {
+    /// The colour of its task, if it has just one.
+    pub(crate) hue: Option<Hue>,
+    pub(crate) cells: Vec<String>,
+}
+
+type Column = (&'static str, fn(&Topology, &Task) -> String);
+
+const COLUMNS: [Column; 7] = [
+    ("CPUS", |_, task| task.cpus.as_ref().map_or("unbound".to_owned(), cpu_list)),
+    ("CORES", |topology, task| {
+        let count = task.cpus.as_ref().map(|cpus| topology.indexes_in(Level::Core, cpus).len());
+        count.filter(|&count| count > 0).map(|count| count.to_string()).unwrap_or_default()
+    }),
+    ("NODES", |topology, task| homes(topology, task).to_string()),
+    ("MEMORY", memory),
+    ("GPUS", |topology, task| devices(topology, task, DeviceClass::Gpu)),
+    ("NICS", |topology, task| devices(topology, task, DeviceClass::Nic)),
+    (ROLES, |_, task| {
+        let mut roles = Vec::from_iter(&task.roles);
+        roles.sort_by_key(|&(role, _)| role != JobSpec::MAIN_ROLE);
+        let role = |(role, cpus): (&String, _)| format!("{}={}", name(role), cpu_list(cpus));
+        Vec::from_iter(roles.into_iter().map(role)).join(" ")
+    }),
+];
+
+impl Table {
+    /// A row for each task of each host, by rank.
+    pub(crate) fn listing(patterns: &[Pattern], with_hosts: bool) -> Self {
+        let mut rows = Vec::new();
+        for pattern in patterns {
+            for (host, ranks) in &pattern.hosts {
+                for (task, &rank) in pattern.tasks.iter().zip(ranks) {
+                    let host = with_hosts.then_some(*host);
+                    rows.push((rank, row(pattern.topology, rank.to_string(), host, &[task])));
+                }
+            }
+        }
+        rows.sort_by_key(|&(rank, _)| rank);
+        Self::new(rows.into_iter().map(|(_, row)| row).collect())
+    }
+
+    /// The first host of a pattern. Of more than `listed` tasks, those that are alike are one row.
+    pub(crate) fn folded(pattern: &Pattern, listed: usize) -> Self {
+        let topology = pattern.topology;
+        let cpus = |task: &Task| task.cpus.as_ref().map_or(0, CpuSet::len);
+        let groups = if pattern.tasks.len() <= listed {
+            pattern.tasks.iter().map(|task| vec![task]).collect()
+        } else {
+            group(&pattern.tasks, |task| (task.memory.nodes.clone(), homes(topology, task), cpus(task)))
+                .or_else(|| group(&pattern.tasks, cpus))
+                .unwrap_or_else(|| vec![pattern.tasks.iter().collect()])
+        };
+        let fold = |tasks: Vec<&Task>| {
+            let ranks: NumberList = tasks.iter().map(|task| task.rank).collect();
+            row(topology, format!("{ranks:.24}"), None, &tasks)
+        };
+        Self::new(groups.into_iter().map(fold).collect())
+    }
+
+    /// Leaves out the columns that are empty.
+    fn new(mut rows: Vec<Row>) -> Self {
+        let headings = ["RANK", "HOST"].into_iter().chain(COLUMNS.map(|(heading, _)| heading));
+        let mut headings: Vec<String> = headings.map(str::to_owned).collect();
+        for column in (0..headings.len()).rev() {
+            if rows.iter().all(|row| row.cells[column].is_empty()) {
+                headings.remove(column);
+                rows.iter_mut().for_each(|row| _ = row.cells.remove(column));
+            }
+        }
+        Self { headings, rows }
+    }
+}
+
+/// The tasks of each value of `key`, unless that makes too many rows.
+fn group<K: Eq + std::hash::Hash>(tasks: &[Task], key: impl Fn(&Task) -> K) -> Option<Vec<Vec<&Task>>> {
+    let mut groups: HashMap<K, Vec<&Task>> = HashMap::new();
+    for task in tasks {
+        groups.entry(key(task)).or_default().push(task);
+        (groups.len() <= FOLDED_ROWS).then_some(())?;
+    }
+    let mut groups = Vec::from_iter(groups.into_values());
+    groups.sort_by_key(|tasks| tasks[0].local_rank);
+    Some(groups)
+}
+
+/// A cell has what all `tasks` have, or else what each has in turn.
+fn row(topology: &Topology, ranks: String, host: Option<&Host>, tasks: &[&Task]) -> Row {
+    let cell = |(_, of): Column| {
+        let first = of(topology, tasks[0]);
+        let same = |pair: &[&Task]| alike(pair[0], pair[1]) || of(topology, pair[1]) == first;
+        if tasks.windows(2).all(same) {
+            first
+        } else {
+            sequence(tasks, " / ", |task| of(topology, task))
+        }
+    };
+    let host = host.map(|host| name(&host.name)).unwrap_or_default();
+    Row {
+        hue: (tasks.len() == 1).then(|| Hue::of(tasks[0].local_rank)),
+        cells: [ranks, host].into_iter().chain(COLUMNS.map(cell)).collect(),
+    }
+}
+
+fn alike(a: &Task, b: &Task) -> bool {
+    (&a.cpus, &a.memory, &a.charges, &a.devices, &a.roles)
+        == (&b.cpus, &b.memory, &b.charges, &b.devices, &b.roles)
+}
+
+/// The nodes that a task runs on.
+fn homes(topology: &Topology, task: &Task) -> NodeSet {
+    let cpus = task.cpus.as_ref().unwrap_or(topology.inherited_cpus());
+    let nodes = topology.nodes().iter();
+    nodes.filter(|node| !node.home_cpus.is_disjoint(cpus)).map(|node| node.id).collect()
+}
+
+/// Such as `bind:0 4GiB`. It says where that is counted if the rest of the row does not.
+fn memory(topology: &Topology, task: &Task) -> String {
+    let mut cell = task.memory.to_string();
+    for huge in [false, true] {
+        let charges = task.charges.iter().filter(|charge| charge.page_size.is_some() == huge);
+        let Some(bytes) = charges.clone().map(|charge| charge.bytes).reduce(u64::saturating_add) else {
+            continue;
+        };
+        cell += &format!(" {}{}", size(bytes), if huge { " huge" } else { "" });
+        let nodes: NodeSet = charges.map(|charge| charge.node).collect();
+        let shown = match task.memory.policy.takes_nodes() {
+            true => task.memory.nodes.clone(),
+            false => homes(topology, task),
+        };
+        if nodes != shown {
+            cell += &format!(" on {nodes}");
+        }
+    }
+    cell
+}
+
+/// GPUs go by address, as their numbers depend on who is counting, and NICs by name.
+fn devices(topology: &Topology, task: &Task, class: DeviceClass) -> String {
+    let present = topology.devices().unwrap_or_default();
+    let own = task.devices.iter().filter(|device| device.class() == class);
+    let names = own.map(|own| {
+        let index = present.binary_search_by_key(&own.pci, |device| device.pci);
+        match index.ok().and_then(|index| present[index].names.first()) {
+            Some(first) if class == DeviceClass::Nic => name(first),
+            _ => address(topology, own.id()),
+        }
+    });
+    Vec::from_iter(names).join(" ")
+}

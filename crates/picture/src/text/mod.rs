@@ -1,0 +1,111 @@
+//! Machines and plans for a terminal of 80 columns.
+
+mod grid;
+mod map;
+mod shape;
+mod summary;
+
+use anstyle::{Ansi256Color, AnsiColor, Style};
+use pinfold_placement::Overview;
+
+pub use self::summary::machine_text;
+use crate::palette::Hue;
+use crate::report::{self, Report};
+use crate::words::wrap;
+
+const WIDTH: usize = 80;
+const BOLD: Style = Style::new().bold();
+const FAINT: Style = Style::new().dimmed();
+
+/// Whether text has colour. Colour adds nothing that the letters do not say.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ink {
+    /// Letters only.
+    Plain,
+    /// With ANSI escape sequences.
+    Ansi,
+}
+
+impl Ink {
+    fn paint(self, style: Style, text: &str) -> String {
+        match self {
+            Self::Plain => text.to_owned(),
+            Self::Ansi => format!("{style}{text}{style:#}"),
+        }
+    }
+}
+
+/// Black on the task's colour, which reads on dark and light terminals alike.
+fn on(hue: Hue) -> Style {
+    Ansi256Color(16).on(Ansi256Color(hue.terminal))
+}
+
+/// A table of the tasks, and a map of the machine with each task's rank on its cores.
+///
+/// Lines are at most 80 columns. Many tasks, and hosts that are filled alike, are folded.
+pub fn plan_text(overview: &Overview, ink: Ink) -> String {
+    let report = Report::new(overview);
+    let mut blocks = Vec::from_iter(report.listing.map(|table| grid::lines(&table, ink)));
+    for section in report.sections {
+        let hosts = section.hosts.iter().flat_map(|hosts| wrap(hosts, WIDTH));
+        let mut lines: Vec<String> = hosts.map(|line| ink.paint(BOLD, &line)).collect();
+        lines.extend(section.ranks.iter().flat_map(|ranks| wrap(ranks, WIDTH)));
+        if let Some(table) = section.table {
+            lines.extend(grid::lines(&table, ink));
+            lines.push(String::new());
+        }
+        lines.extend(map::lines(section.pattern, ink));
+        blocks.push(lines);
+    }
+    blocks.push(report.left_out.iter().flat_map(|line| wrap(line, WIDTH)).collect());
+    join(blocks)
+}
+
+/// Why the planner chose as it did, and what in the plan usually costs speed.
+///
+/// What holds for an earlier pattern of hosts too is not said again.
+pub fn explanation_text(overview: &Overview, ink: Ink) -> String {
+    let (patterns, _) = report::split(overview);
+    let (mut said, mut blocks) = (Vec::new(), Vec::new());
+    for pattern in patterns {
+        let explanation = overview.explain(pattern);
+        let choices = explanation.choices.iter().map(|choice| ("why", BOLD, choice.to_string()));
+        let yellow = AnsiColor::Yellow.on_default().bold();
+        let warnings = explanation.warnings.iter().map(|warning| ("warning", yellow, warning.to_string()));
+        let mut lines = Vec::new();
+        for (label, style, sentence) in choices.chain(warnings) {
+            if label == "warning" || !said.contains(&sentence) {
+                lines.extend(labelled(&ink.paint(style, &format!("{label}:")), label.len() + 1, &sentence));
+                said.push(sentence);
+            }
+        }
+        if !lines.is_empty() && !report::is_lone(overview) {
+            let mut heading = format!("On {}", report::hosts_of(pattern));
+            if pattern.hosts.len() > 1 {
+                heading += ", with the ranks of the first";
+            }
+            let heading = wrap(&heading, WIDTH).into_iter();
+            lines.splice(..0, heading.map(|line| ink.paint(BOLD, &line)));
+        }
+        blocks.push(lines);
+    }
+    join(blocks)
+}
+
+/// A sentence that hangs beside a label of `length` columns.
+fn labelled(label: &str, length: usize, sentence: &str) -> Vec<String> {
+    const INDENT: usize = "warning: ".len();
+    let lines = wrap(sentence, WIDTH - INDENT).into_iter().enumerate();
+    lines
+        .map(|(index, line)| match index {
+            0 => format!("{label}{}{line}", " ".repeat(INDENT - length)),
+            _ => format!("{:INDENT$}{line}", ""),
+        })
+        .collect()
+}
+
+/// Blocks of lines, with an empty one between them.
+fn join(blocks: Vec<Vec<String>>) -> String {
+    let blocks = blocks.into_iter().filter(|lines| !lines.is_empty());
+    Vec::from_iter(blocks.map(|lines| lines.join("\n") + "\n")).join("\n")
+}

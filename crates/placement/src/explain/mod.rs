@@ -1,0 +1,60 @@
+//! Why a plan is as it is, and what in it usually costs speed.
+//!
+//! Nothing is recorded while planning. The job says which of the planner's rules applied, and the
+//! rest is measured on the plan, so a saved plan is explained as well as a fresh one.
+
+mod choice;
+mod choices;
+mod warning;
+mod warnings;
+
+use pinfold_topo_model::{CpuSet, Level, Topology};
+
+pub use self::choice::{Choice, CpuRule, TaskCount};
+pub use self::warning::{Share, Warning};
+use crate::{Overview, Pattern};
+
+/// The reasons for one [`Pattern`] of a plan. Tasks go by their ranks on its first host.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Explanation {
+    /// What the planner decided, in the order in which it does.
+    pub choices: Vec<Choice>,
+    /// What usually costs speed, and what the job has to go without.
+    pub warnings: Vec<Warning>,
+}
+
+impl Overview<'_> {
+    /// Explains one of the [`patterns`](Self::patterns).
+    ///
+    /// ```
+    /// use pinfold_placement::{JobSpec, Warning, plan};
+    /// use pinfold_topo_model::Topology;
+    ///
+    /// let machine = Topology::from_synthetic("pack:2 numa:1 core:8 pu:1")?;
+    /// let plan = plan(&machine, &JobSpec::tasks(3))?;
+    /// let overview = plan.overview(&machine);
+    ///
+    /// let warnings = overview.explain(&overview.patterns[0]).warnings;
+    /// assert!(matches!(warnings[..], [Warning::UnequalShares { .. }]));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn explain(&self, pattern: &Pattern) -> Explanation {
+        Explanation {
+            choices: choices::of(self, pattern),
+            warnings: warnings::of(self, pattern),
+        }
+    }
+}
+
+/// How many cores some CPUs touch. A CPU in no core is its own.
+fn count_cores(topology: &Topology, cpus: &CpuSet) -> usize {
+    let loose = cpus
+        .iter()
+        .filter(|&cpu| topology.index_of(Level::Core, cpu).is_none());
+    topology.indexes_in(Level::Core, cpus).len() + loose.count()
+}
+
+fn counted(count: usize, noun: &str) -> String {
+    crate::refusal::counted(count as u64, noun)
+}

@@ -1,0 +1,223 @@
+//! Measures a pattern for what usually costs speed.
+
+use std::collections::BTreeMap;
+
+use pinfold_topo_model::{CpuSet, Level, NodeSet};
+
+use super::{Share, Warning, count_cores};
+use crate::{
+    AssignedDevice, DeviceClass, JobSpec, MemoryPolicy, Note, NumberList, Overview, Pattern, Task,
+};
+
+pub(super) fn of(overview: &Overview, pattern: &Pattern) -> Vec<Warning> {
+    let survey = Survey::new(overview.job, pattern);
+    let measured = [
+        survey.across_nodes(),
+        survey.remote_memory(),
+        survey.shared_cpus(),
+        survey.shared_cores(),
+        survey.unequal_shares(),
+        survey.slow_cores(),
+        survey.idle_cores(),
+        survey.far_devices(DeviceClass::Gpu),
+        survey.far_devices(DeviceClass::Nic),
+        survey.shared_devices(DeviceClass::Gpu),
+        survey.shared_devices(DeviceClass::Nic),
+        survey.throttled(),
+    ];
+    // Notes on single tasks name no host and can be thousands; what they say is measured above.
+    let settled = overview
+        .notes
+        .iter()
+        .filter(|note| !matches!(note, Note::FarDevice { .. } | Note::Spilled { .. }));
+    let settled = settled.cloned().map(Warning::Settled);
+    measured.into_iter().flatten().chain(settled).collect()
+}
+
+struct Survey<'a> {
+    job: &'a JobSpec,
+    pattern: &'a Pattern<'a>,
+    /// Each distinct set of CPUs, and the ranks that have it.
+    shares: Vec<(&'a CpuSet, Vec<u32>)>,
+    used: CpuSet,
+    /// The CPUs that several tasks have.
+    common: CpuSet,
+}
+
+impl<'a> Survey<'a> {
+    fn new(job: &'a JobSpec, pattern: &'a Pattern<'a>) -> Self {
+        let (mut used, mut common) = (CpuSet::new(), CpuSet::new());
+        let mut shares = BTreeMap::new();
+        for task in &pattern.tasks {
+            let cpus = pattern.cpus_of(task);
+            common |= &(&used & cpus);
+            used |= cpus;
+            let (_, ranks) = shares.entry(cpus.words()).or_insert((cpus, Vec::new()));
+            ranks.push(task.rank);
+        }
+        Self {
+            job,
+            pattern,
+            shares: shares.into_values().collect(),
+            used,
+            common,
+        }
+    }
+
+    /// The ranks whose CPUs pass a test, if any do.
+    fn ranks(&self, test: impl Fn(&CpuSet) -> bool) -> Option<NumberList> {
+        let passing = self.shares.iter().filter(|(cpus, _)| test(cpus));
+        any(passing.flat_map(|(_, ranks)| ranks).copied())
+    }
+
+    fn across_nodes(&self) -> Option<Warning> {
+        self.ranks(|cpus| self.pattern.topology.indexes_in(Level::Numa, cpus).len() > 1)
+            .map(Warning::AcrossNodes)
+    }
+
+    fn remote_memory(&self) -> Option<Warning> {
+        let topology = self.pattern.topology;
+        let mut nodes = NodeSet::new();
+        let ranks = self.pattern.tasks.iter().filter(|task| {
+            // Whoever interleaves has asked for remote pages.
+            if let MemoryPolicy::Interleave | MemoryPolicy::Weighted = task.memory.policy {
+                return false;
+            }
+            let cpus = self.pattern.cpus_of(task);
+            let charged = task.charges.iter().map(|charge| charge.node);
+            let remote: NodeSet = (task.memory.nodes.iter().chain(charged))
+                .filter(|&id| topology.node(id).is_some_and(|node| node.cpus.is_disjoint(cpus)))
+                .collect();
+            nodes |= &remote;
+            !remote.is_empty()
+        });
+        let ranks = any(ranks.map(|task| task.rank))?;
+        Some(Warning::RemoteMemory { ranks, nodes })
+    }
+
+    fn shared_cpus(&self) -> Option<Warning> {
+        let (tasks, cpus) = (self.pattern.tasks.len(), self.used.len());
+        if tasks > cpus {
+            return Some(Warning::Oversubscribed { tasks, cpus });
+        }
+        self.ranks(|cpus| !cpus.is_disjoint(&self.common))
+            .map(Warning::SharedCpus)
+    }
+
+    fn shared_cores(&self) -> Option<Warning> {
+        let topology = self.pattern.topology;
+        let shares_a_core = |cpus: &CpuSet| {
+            let mut cores = cpus.iter().filter_map(|cpu| topology.domain_of(Level::Core, cpu));
+            cores.any(|core| !(&core.cpus & &self.used).is_subset(cpus))
+        };
+        self.ranks(|cpus| cpus.is_disjoint(&self.common) && shares_a_core(cpus))
+            .map(Warning::SharedCores)
+    }
+
+    fn unequal_shares(&self) -> Option<Warning> {
+        let mut sizes: BTreeMap<_, Vec<u32>> = BTreeMap::new();
+        for (cpus, ranks) in &self.shares {
+            let size = (count_cores(self.pattern.topology, cpus), cpus.len());
+            sizes.entry(size).or_default().extend(ranks);
+        }
+        let (least, most) = (sizes.pop_first()?, sizes.pop_last()?);
+        let [least, most] = [least, most].map(|((cores, cpus), ranks)| Share {
+            cores,
+            cpus,
+            ranks: ranks.into_iter().collect(),
+        });
+        Some(Warning::UnequalShares { least, most })
+    }
+
+    fn slow_cores(&self) -> Option<Warning> {
+        let kinds = self.pattern.topology.cpu_kinds();
+        let fastest = kinds.iter().rposition(|kind| !kind.is_disjoint(&self.used))?;
+        let slower: CpuSet = kinds[..fastest].iter().collect();
+        self.ranks(|cpus| !cpus.is_disjoint(&slower))
+            .map(Warning::SlowCores)
+    }
+
+    fn idle_cores(&self) -> Option<Warning> {
+        let Pattern {
+            topology,
+            permitted,
+            ..
+        } = self.pattern;
+        let is_idle = |&cpu: &_| match topology.domain_of(Level::Core, cpu) {
+            Some(core) => core.cpus.is_disjoint(&self.used),
+            None => !self.used.contains(cpu),
+        };
+        let cpus: CpuSet = permitted.iter().filter(is_idle).collect();
+        (!cpus.is_empty()).then(|| Warning::IdleCores {
+            idle: count_cores(topology, &cpus),
+            permitted: count_cores(topology, permitted),
+            cpus,
+        })
+    }
+
+    /// The CPUs to which a device is local, by the job's word or else the firmware's.
+    fn near(&self, device: &AssignedDevice) -> Option<CpuSet> {
+        let topology = self.pattern.topology;
+        if let Some(location) = self.job.device_near.get(&device.pci) {
+            return location.resolve(topology).ok();
+        }
+        let devices = topology.devices()?;
+        let index = devices.binary_search_by_key(&device.pci, |device| device.pci);
+        Some(devices[index.ok()?].cpus.clone())
+    }
+
+    fn far_devices(&self, class: DeviceClass) -> Option<Warning> {
+        // A task is far if one of its devices has none of its CPUs, or one of its CPUs no device.
+        let farthest = |task: &Task| {
+            let cpus = self.pattern.cpus_of(task);
+            // NICs that follow GPUs are often fewer, and near enough on the same node.
+            let by_node = class == DeviceClass::Nic && self.job.gpus.is_some();
+            let devices = task.devices.iter().filter(|device| device.class() == class);
+            let mut devices: Vec<_> = devices
+                .filter_map(|device| Some((device.id(), self.near(device)?)))
+                .collect();
+            if by_node {
+                let nodes = |cpus| self.pattern.topology.indexes_in(Level::Numa, cpus);
+                let own = nodes(cpus);
+                let is_far = |near| !own.is_empty() && !nodes(near).iter().any(|node| own.contains(node));
+                let far = devices.iter().find(|(_, near)| is_far(near));
+                return Some((task.rank, far?.clone()));
+            }
+            let reach: CpuSet = devices.iter().map(|(_, near)| near).collect();
+            let index = devices
+                .iter()
+                .position(|(_, near)| near.is_disjoint(cpus))
+                .or((!devices.is_empty() && !cpus.is_subset(&reach)).then_some(0))?;
+            Some((task.rank, devices.swap_remove(index)))
+        };
+        let mut far = self.pattern.tasks.iter().filter_map(farthest);
+        let (first, (device, near)) = far.next()?;
+        Some(Warning::FarDevices {
+            ranks: far.map(|(rank, _)| rank).chain([first]).collect(),
+            class,
+            device,
+            near,
+        })
+    }
+
+    fn shared_devices(&self, class: DeviceClass) -> Option<Warning> {
+        let mut users: BTreeMap<_, Vec<u32>> = BTreeMap::new();
+        for task in &self.pattern.tasks {
+            for device in task.devices.iter().filter(|device| device.class() == class) {
+                users.entry(device.id()).or_default().push(task.rank);
+            }
+        }
+        let ranks = any(users.into_values().filter(|ranks| ranks.len() > 1).flatten())?;
+        Some(Warning::SharedDevices { ranks, class })
+    }
+
+    fn throttled(&self) -> Option<Warning> {
+        let cpus = self.used.len();
+        let quota = self.pattern.topology.cpu_quota()?;
+        (quota.cpus() < cpus as f64).then_some(Warning::Throttled { cpus })
+    }
+}
+
+fn any(ranks: impl Iterator<Item = u32>) -> Option<NumberList> {
+    Some(ranks.collect::<NumberList>()).filter(|ranks| !ranks.as_slice().is_empty())
+}
