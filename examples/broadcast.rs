@@ -22,13 +22,20 @@ type Fragment = Arc<(BankBuffer, usize)>;
 pub(crate) fn main() -> Result<()> {
     let message = "all hands ".repeat(50_000);
     let copies = broadcast(pinfold::backend()?, 8, message.as_bytes())?;
-    let intact = copies.iter().filter(|copy| *copy == message.as_bytes()).count();
+    let intact = copies
+        .iter()
+        .filter(|copy| *copy == message.as_bytes())
+        .count();
     println!("{intact} ranks have all {} bytes", message.len());
     Ok(())
 }
 
 /// Sends `message` from rank 0, and gives what each rank received.
-pub(crate) fn broadcast(backend: Arc<dyn Backend>, ranks: u32, message: &[u8]) -> Result<Vec<Vec<u8>>> {
+pub(crate) fn broadcast(
+    backend: Arc<dyn Backend>,
+    ranks: u32,
+    message: &[u8],
+) -> Result<Vec<Vec<u8>>> {
     let machine = backend.topology(Devices::Skip)?;
     let mut job = JobSpec::tasks(ranks);
     (job.banks, job.oversubscribe, job.best_effort) = (Some(BankSpec::default()), true, true);
@@ -41,10 +48,17 @@ pub(crate) fn broadcast(backend: Arc<dyn Backend>, ranks: u32, message: &[u8]) -
     thread::scope(|scope| {
         let mut threads = Vec::new();
         for ((task, node), inbox) in plan.tasks.iter().zip(&tree).zip(inboxes) {
-            let led = layout.banks.iter().position(|set| set.tasks[0] == task.rank);
+            let led = layout
+                .banks
+                .iter()
+                .position(|set| set.tasks[0] == task.rank);
             let rank = Rank {
                 bank: led.map(|set| &banks[set]),
-                children: node.children.iter().map(|&child| senders[child as usize].clone()).collect(),
+                children: node
+                    .children
+                    .iter()
+                    .map(|&child| senders[child as usize].clone())
+                    .collect(),
             };
             let backend = &backend;
             threads.push(scope.spawn(move || {
@@ -57,7 +71,10 @@ pub(crate) fn broadcast(backend: Arc<dyn Backend>, ranks: u32, message: &[u8]) -
         }
         // A rank's message ends when its parent hangs up.
         drop(senders);
-        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+        threads
+            .into_iter()
+            .map(|thread| thread.join().unwrap())
+            .collect()
     })
 }
 
@@ -98,6 +115,9 @@ impl Rank<'_> {
     }
 
     fn pass_on(&self, fragment: &Fragment) -> Result<()> {
-        Ok(self.children.iter().try_for_each(|child| child.send(fragment.clone()))?)
+        Ok(self
+            .children
+            .iter()
+            .try_for_each(|child| child.send(fragment.clone()))?)
     }
 }

@@ -34,7 +34,10 @@ pub(crate) struct Tally {
 /// Runs a worker on each of up to eight cores. Each is asked twice for `keys` keys of its own.
 pub(crate) fn serve(backend: Arc<dyn Backend>, budget: ByteSize, keys: u32) -> Result<Vec<Tally>> {
     let machine = backend.topology(Devices::Skip)?;
-    let workers = machine.indexes_in(pinfold::Level::Core, machine.inherited_cpus()).len().clamp(1, 8);
+    let workers = machine
+        .indexes_in(pinfold::Level::Core, machine.inherited_cpus())
+        .len()
+        .clamp(1, 8);
     let mut job = JobSpec::tasks(workers as u32).arenas(budget);
     job.best_effort = true;
     let plan = pinfold::plan(&machine, &job)?;
@@ -52,13 +55,29 @@ pub(crate) fn serve(backend: Arc<dyn Backend>, budget: ByteSize, keys: u32) -> R
         Ok(shard)
     };
     let shards = thread::scope(|scope| {
-        let workers: Vec<_> = plan.tasks.iter().map(|task| scope.spawn(move || work(task))).collect();
-        workers.into_iter().map(|worker| worker.join().unwrap()).collect::<Result<Vec<_>>>()
+        let workers: Vec<_> = plan
+            .tasks
+            .iter()
+            .map(|task| scope.spawn(move || work(task)))
+            .collect();
+        workers
+            .into_iter()
+            .map(|worker| worker.join().unwrap())
+            .collect::<Result<Vec<_>>>()
     })?;
 
-    let count = |(Shard { values, mut tally, .. }, task): (Shard, &Task)| {
-        let nodes = values.values().filter_map(|value| pool.node_of(value.as_ptr()));
-        tally.local = nodes.filter(|&node| task.memory.nodes.contains(node)).count();
+    let count = |(
+        Shard {
+            values, mut tally, ..
+        },
+        task,
+    ): (Shard, &Task)| {
+        let nodes = values
+            .values()
+            .filter_map(|value| pool.node_of(value.as_ptr()));
+        tally.local = nodes
+            .filter(|&node| task.memory.nodes.contains(node))
+            .count();
         tally.remote = values.len() - tally.local;
         tally
     };

@@ -53,12 +53,17 @@ fn the_table_shows_arenas_and_banks() {
 #[test]
 fn flags_override_a_job_file_key_by_key_and_check_reads_the_plan_back() {
     let directory = tempfile::tempdir().unwrap();
-    let (job, saved) = (directory.path().join("job.toml"), directory.path().join("plan.json"));
-    let text = "tasks = 8\r\n[arenas]\r\nbudget = '1G'\r\nper = 'task'\r\n[banks]\r\nbuffers = 4\r\n";
+    let (job, saved) = (
+        directory.path().join("job.toml"),
+        directory.path().join("plan.json"),
+    );
+    let text =
+        "tasks = 8\r\n[arenas]\r\nbudget = '1G'\r\nper = 'task'\r\n[banks]\r\nbuffers = 4\r\n";
     fs::write(&job, text).unwrap();
     let from_file = |flags| plan(flags).arg("--job").arg(&job).succeeds();
     let json = from_file("--arenas 2G --bank-per package --format json");
-    let flags = "-n 8 --arenas 2G --arena-per task --bank-buffers 4 --bank-per package --format json";
+    let flags =
+        "-n 8 --arenas 2G --arena-per task --bank-buffers 4 --bank-per package --format json";
     assert_eq!(json, plan(flags).succeeds());
 
     let check = |json: &str| {
@@ -68,7 +73,11 @@ fn flags_override_a_job_file_key_by_key_and_check_reads_the_plan_back() {
     assert_eq!(check(&json).status, Some(0));
     let damaged = check(&json.replacen("268435456", "536870912", 1));
     assert_eq!(damaged.status, Some(1));
-    assert!(damaged.stdout.contains("the arenas hold 2304MiB, and the budget is 2GiB"));
+    assert!(
+        damaged
+            .stdout
+            .contains("the arenas hold 2304MiB, and the budget is 2GiB")
+    );
 }
 
 #[test]
@@ -100,11 +109,19 @@ fn run_hands_each_task_its_part_of_the_budget() {
     let run = |flags: &[&str]| {
         let mut command = pinfold(["run", "-n", "2", "--oversubscribe"]);
         let show = ["--", "sh", "-c", r#"echo "$PINFOLD_LAYOUT""#];
-        command.args(flags).args(show).env("PINFOLD_LAYOUT", "of an outer job").succeeds()
+        command
+            .args(flags)
+            .args(show)
+            .env("PINFOLD_LAYOUT", "of an outer job")
+            .succeeds()
     };
     let output = run(&["--arenas", "16M"]);
-    let parts = output.lines().map(|line| serde_json::from_str::<Layout>(line).unwrap());
-    let bytes: Vec<u64> = parts.map(|part| part.arenas.iter().map(|arena| arena.bytes).sum()).collect();
+    let parts = output
+        .lines()
+        .map(|line| serde_json::from_str::<Layout>(line).unwrap());
+    let bytes: Vec<u64> = parts
+        .map(|part| part.arenas.iter().map(|arena| arena.bytes).sum())
+        .collect();
     assert!(bytes.len() == 2 && !bytes.contains(&0));
     assert_eq!(bytes[0] + bytes[1], 16 << 20);
     assert_eq!(run(&[]), "\n\n");
@@ -113,7 +130,10 @@ fn run_hands_each_task_its_part_of_the_budget() {
 #[test]
 fn the_cache_is_local_while_it_fits_and_evicts_when_it_does_not() {
     let roomy = cache::serve(simulator(), ByteSize::mib(16), 500).unwrap();
-    let tallies: Vec<_> = roomy.iter().map(|tally| (tally.hits, tally.evictions, tally.local, tally.remote)).collect();
+    let tallies: Vec<_> = roomy
+        .iter()
+        .map(|tally| (tally.hits, tally.evictions, tally.local, tally.remote))
+        .collect();
     assert_eq!(tallies, [(500, 0, 500, 0); 8]);
 
     let tight = cache::serve(simulator(), ByteSize::mib(2), 500).unwrap();
@@ -128,7 +148,10 @@ fn the_broadcast_reaches_every_rank_at_any_length() {
         let message: Vec<u8> = (0..len).map(|index| (index % 251) as u8).collect();
         for ranks in [1, 3, 16] {
             let copies = broadcast::broadcast(simulator(), ranks, &message).unwrap();
-            assert!(copies == vec![message.clone(); ranks as usize], "{len} bytes to {ranks}");
+            assert!(
+                copies == vec![message.clone(); ranks as usize],
+                "{len} bytes to {ranks}"
+            );
         }
     }
 }

@@ -2,13 +2,16 @@
 
 mod arenas;
 mod audit;
-mod docs;
 mod clusters;
+mod docs;
 mod exec;
+mod gpus;
+mod ledger;
 mod machines;
 mod odd_machines;
 mod pictures;
 mod run;
 mod scheduler;
+mod settings;
 mod support;
 mod usage;

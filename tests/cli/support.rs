@@ -4,9 +4,11 @@ use std::ffi::OsStr;
 use std::fmt::Display;
 use std::io::{BufRead, BufReader};
 use std::process::{Child, ChildStdout, Command, ExitStatus, Stdio};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
-/// The binary, to be run from the repository root, with no `PINFOLD_*` variable of the caller's.
+/// The binary, to be run from the repository root, with none of the caller's settings or GPU
+/// variables, and with a ledger of its own.
 pub(crate) fn pinfold(args: impl IntoIterator<Item: AsRef<OsStr>>) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_pinfold"));
     command
@@ -14,10 +16,26 @@ pub(crate) fn pinfold(args: impl IntoIterator<Item: AsRef<OsStr>>) -> Command {
         .current_dir(env!("CARGO_MANIFEST_DIR"))
         .stdin(Stdio::null());
     for (name, _) in std::env::vars_os() {
-        if name.as_encoded_bytes().starts_with(b"PINFOLD_") {
+        let prefixes = ["PINFOLD_", "CUDA_", "ROCR_", "HIP_", "ZE_"];
+        if prefixes
+            .iter()
+            .any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
+        {
             command.env_remove(name);
         }
     }
+    static COMMANDS: AtomicU32 = AtomicU32::new(0);
+    let number = COMMANDS.fetch_add(1, Ordering::Relaxed);
+    let own = format!(
+        "{}/commands/{}-{number}",
+        env!("CARGO_TARGET_TMPDIR"),
+        std::process::id()
+    );
+    let _ = std::fs::remove_dir_all(&own);
+    command
+        .env("PINFOLD_LEDGER", format!("{own}/ledger.json"))
+        .env("PINFOLD_SYSTEM_CONFIG", format!("{own}/config.toml"))
+        .env("XDG_CONFIG_HOME", own);
     command
 }
 

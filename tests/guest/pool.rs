@@ -33,7 +33,11 @@ fn nodes_of(bytes: &[u8]) -> String {
     let offset = bytes.as_ptr().addr() % 4096;
     let region = Region::new(bytes.as_ptr().addr() - offset, offset + bytes.len());
     let pages = Linux::new().locate(region).unwrap();
-    pages.into_iter().map(Option::unwrap).collect::<NodeSet>().to_string()
+    pages
+        .into_iter()
+        .map(Option::unwrap)
+        .collect::<NodeSet>()
+        .to_string()
 }
 
 /// Runs on the CPUs of a node, with no memory policy.
@@ -48,7 +52,11 @@ fn on_cpus_of<T: Send>(node: u32, work: impl FnOnce() -> T + Send) -> T {
 
 fn blocks(pool: &Pool) -> Vec<Buffer> {
     let sizes = [24, 700, 4096, 50_000, 200_000, MIB];
-    sizes.repeat(2).into_iter().map(|size| pool.buffer(size).unwrap()).collect()
+    sizes
+        .repeat(2)
+        .into_iter()
+        .map(|size| pool.buffer(size).unwrap())
+        .collect()
 }
 
 /// The node of each 2 MiB block that a pool gives until it refuses.
@@ -60,7 +68,12 @@ fn drain(pool: &Pool) -> String {
 #[test]
 fn every_page_is_on_the_planned_node_whoever_touches_it() {
     let transparent = spec(16).huge_pages(HugePageChoice::Transparent);
-    for spec in [spec(16), spec(16).prefault(), spec(16).strict(), transparent] {
+    for spec in [
+        spec(16),
+        spec(16).prefault(),
+        spec(16).strict(),
+        transparent,
+    ] {
         let pool = pinfold::pool(spec).unwrap();
         for node in 0..4 {
             let there = pool.on(NodeId(node)).unwrap();
@@ -89,7 +102,13 @@ fn trimmed_pages_go_to_the_system_and_come_back_on_their_node() {
     let pool = pinfold::pool(spec(16)).unwrap().on(NodeId(2)).unwrap();
     let region = Region::new(pool.buffer(4 * MIB).unwrap().as_ptr().addr(), 4 * MIB);
     pool.trim();
-    assert!(Linux::new().locate(region).unwrap().iter().all(Option::is_none));
+    assert!(
+        Linux::new()
+            .locate(region)
+            .unwrap()
+            .iter()
+            .all(Option::is_none)
+    );
     assert_eq!(on_cpus_of(0, || drain(&pool)), "22");
 }
 
@@ -101,7 +120,10 @@ fn interleaved_arenas_banks_and_lone_buffers_are_where_they_should_be() {
     let mut job = JobSpec::tasks(8);
     job.banks = Some(BankSpec::default());
     let banks = Bank::of_layout(Arc::new(Linux::new()), &layout(job)).unwrap();
-    let nodes: String = banks.iter().map(|bank| nodes_of(&bank.take().unwrap())).collect();
+    let nodes: String = banks
+        .iter()
+        .map(|bank| nodes_of(&bank.take().unwrap()))
+        .collect();
     assert_eq!(nodes, "0123");
 
     assert_eq!(nodes_of(&pinfold::buffer_on(NodeId(3), MIB).unwrap()), "3");
@@ -119,7 +141,13 @@ fn any_number_of_blocks_takes_a_mapping_for_each_arena() {
 fn a_short_node_is_an_error_and_no_kill() {
     let mut layout = layout(JobSpec::tasks(1).cpus(1).arenas(spec(16).strict()));
     layout.arenas[0].bytes = 512 << 20;
-    assert!(matches!(make(&layout), Err(PoolError::NodeShort { node: NodeId(0), .. })));
+    assert!(matches!(
+        make(&layout),
+        Err(PoolError::NodeShort {
+            node: NodeId(0),
+            ..
+        })
+    ));
 }
 
 #[test]
@@ -137,14 +165,25 @@ fn huge_pages_come_from_the_planned_pool_and_a_short_one_is_an_error() {
     let short = make(&layout);
     (1..=2).for_each(|node| reserve(node, 0));
     assert_eq!(nodes.unwrap(), "222211");
-    assert!(matches!(short, Err(PoolError::NodeShort { node: NodeId(1), .. })));
+    assert!(matches!(
+        short,
+        Err(PoolError::NodeShort {
+            node: NodeId(1),
+            ..
+        })
+    ));
 }
 
 /// Alone, it checks that there is no layout. The tests below start it with one.
 #[test]
 fn a_task() {
     if env::var_os("PINFOLD_RANK").is_none() {
-        return assert!(pinfold::task_pool().unwrap_err().to_string().contains("--arenas"));
+        return assert!(
+            pinfold::task_pool()
+                .unwrap_err()
+                .to_string()
+                .contains("--arenas")
+        );
     }
     match pinfold::task_pool() {
         Ok(pool) => println!("\nnodes {}.", drain(&pool)),
@@ -162,7 +201,10 @@ fn run_tasks(flags: &str) -> Command {
 #[test]
 fn tasks_of_run_get_their_own_parts() {
     let output = run_tasks("-n 2 --within 8-15 --arenas 8M").succeeds();
-    assert!(output.contains("nodes 22.") && output.contains("nodes 33."), "{output}");
+    assert!(
+        output.contains("nodes 22.") && output.contains("nodes 33."),
+        "{output}"
+    );
 }
 
 #[test]
@@ -180,8 +222,17 @@ fn prefaulting_up_to_a_cgroups_limit_is_an_error_and_no_kill() {
     let setup = format!(
         "echo $$ >{group}/cgroup.procs; mount -t tmpfs none /mnt; head -c 32M /dev/zero >/mnt/held"
     );
-    let outcome = within(&setup, &run_tasks("-n 1 -c 1 --arenas 40M --arena-prefault")).outcome();
+    let outcome = within(
+        &setup,
+        &run_tasks("-n 1 -c 1 --arenas 40M --arena-prefault"),
+    )
+    .outcome();
     Command::new("umount").arg("/mnt").succeeds();
     fs::remove_dir(group).unwrap();
-    assert!(outcome.stdout.contains("need 40MiB, and the cgroup leaves them"), "{outcome:?}");
+    assert!(
+        outcome
+            .stdout
+            .contains("need 40MiB, and the cgroup leaves them"),
+        "{outcome:?}"
+    );
 }

@@ -54,7 +54,7 @@ impl Args {
         let pids: Vec<_> = self.pids.into_iter().map(Pid).collect();
         // Status 1 is kept for findings.
         let audit = audit(
-            &*pinfold::backend()?,
+            &*crate::backend::of_settings()?,
             &pids,
             plan.as_ref(),
             std::thread::sleep,

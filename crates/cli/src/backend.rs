@@ -1,21 +1,22 @@
 //! The flags that choose the kernel to place on, real or simulated.
 
-use std::env;
 use std::ffi::OsString;
 use std::io::{self, Write};
+use std::sync::Arc;
 
 use clap::ValueEnum;
 use pinfold::kernel::{Call, Errno};
-use pinfold::{BackendError, Devices, Report, Sim};
+use pinfold::settings::BackendChoice;
+use pinfold::{Backend, BackendError, Devices, Report, Sim};
 
 use crate::error::{Error, Result, note};
 use crate::output::Output;
-use crate::source;
+use crate::{settings, source};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Simulation")]
 pub(crate) struct BackendArgs {
-    /// The kernel to place on [default: $PINFOLD_BACKEND, or this machine's]
+    /// The kernel to place on [default: the setting, or this machine's]
     #[arg(long, value_name = "NAME", ignore_case = true)]
     backend: Option<Kind>,
     #[arg(short = 't', long, value_name = "SOURCE", help = source::HELP)]
@@ -36,17 +37,25 @@ impl BackendArgs {
     pub(crate) fn simulator(&self) -> Result<Option<Sim>> {
         let simulated = match self.backend {
             Some(kind) => matches!(kind, Kind::Sim),
-            None => pinfold::backend()?.is_simulated(),
+            None => settings::get().backend == BackendChoice::Sim,
         };
         if !simulated && self.topology.is_some() {
             return Err(Error::input(
                 "tasks can only be placed on this machine; add --backend sim to try the one of -t",
             ));
         }
-        let named = || env::var_os("PINFOLD_TOPOLOGY").filter(|source| !source.is_empty());
+        let named = || settings::get().topology.as_ref().map(OsString::from);
         let machine = || source::load(self.topology.clone().or_else(named).as_ref(), Devices::Read);
         Ok(simulated.then(machine).transpose()?.map(Sim::new))
     }
+}
+
+/// The backend that the settings name.
+pub(crate) fn of_settings() -> Result<Arc<dyn Backend>> {
+    Ok(match settings::get().backend {
+        BackendChoice::Sim => Arc::new(Sim::new(source::load(None, Devices::Read)?)),
+        _ => pinfold::native_backend(),
+    })
 }
 
 /// Prints the calls that would have changed something, under a line that says they were not made.

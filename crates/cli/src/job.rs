@@ -6,9 +6,10 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
+use pinfold::settings::Verbosity;
 use pinfold::{
     Binding, ByteSize, Distribution, GpuVisibility, HostOrder, JobSpec, Launch, Level, Location,
-    MemoryRequest, NodeSet, PciAddress, Plan, Reason, Refusal, Runs, Topology,
+    MemoryRequest, NodeSet, PciAddress, Plan, Reason, Refusal, Runs, Task, Topology,
 };
 
 use crate::arena_flags::ArenaFlags;
@@ -145,14 +146,22 @@ impl JobArgs {
             (.., Some(path)) => {
                 let job = JobSpec::parse(&read_text(path, MAX_JOB_FILE)?)
                     .map_err(|error| Error::file(path, error))?;
-                return Ok(Request::Own(self.over(job)?.into()));
+                return self.own(job);
             }
-            _ => return Ok(Request::Own(self.over(JobSpec::default())?.into())),
+            _ => return self.own(JobSpec::default()),
         };
         Ok(Request::Launch(
             launch.map_err(Error::input)?.into(),
             self.into(),
         ))
+    }
+
+    /// Settings give defaults to our own jobs only: a launcher has its own.
+    fn own(self, job: JobSpec) -> Result<Request> {
+        let mut job = self.over(job)?;
+        crate::settings::get().fill_in(&mut job);
+        job.validate().map_err(Error::input)?;
+        Ok(Request::Own(job.into()))
     }
 
     /// `job` as the flags change it.
@@ -232,6 +241,26 @@ pub(crate) fn read_text(path: &Path, limit: ByteSize) -> Result<String> {
 /// Tells the user where a plan departs from its job.
 pub(crate) fn show_notes(plan: &Plan) {
     plan.notes.iter().for_each(note);
+}
+
+/// Tells a user who asked for it where a task is.
+pub(crate) fn show_place(task: &Task) {
+    let cpus = task
+        .cpus
+        .as_ref()
+        .map_or_else(|| "unbound".to_owned(), |cpus| format!("CPUs {cpus}"));
+    let devices: String = task
+        .devices
+        .iter()
+        .map(|device| format!(", {}", device.id()))
+        .collect();
+    crate::settings::tell(
+        Verbosity::Verbose,
+        format_args!(
+            "rank {}: {cpus}, memory {}{devices}",
+            task.rank, task.memory
+        ),
+    );
 }
 
 impl From<Refusal> for Error {

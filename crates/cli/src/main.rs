@@ -11,11 +11,13 @@ mod error;
 mod exec;
 mod hosts;
 mod job;
+mod ledger;
 mod man;
 mod output;
 mod plan;
 mod request;
 mod run;
+mod settings;
 mod source;
 mod topo;
 mod watchdog;
@@ -39,6 +41,8 @@ Examples:
 struct Cli {
     #[command(subcommand)]
     command: Command,
+    #[command(flatten)]
+    verbosity: settings::VerbosityArgs,
 }
 
 // Only the chosen subcommand's flags are built, which keeps `exec` quick to start. A `///` comment
@@ -66,6 +70,10 @@ enum Command {
     Completions(completions::Args),
     /// Write the man pages
     Man(man::Args),
+    /// Share this machine among scripts: show, admit and release jobs, or replay a trace
+    Ledger(ledger::Args),
+    /// Show each setting and where it came from
+    Config(settings::Args),
     /// Clean up after a killed `run --cgroup`, which starts this itself
     #[command(hide = true)]
     Watchdog(watchdog::Args),
@@ -84,6 +92,8 @@ impl Command {
             Self::Audit(args) => args.run(out),
             Self::Completions(args) => args.run(out),
             Self::Man(args) => args.run(),
+            Self::Ledger(args) => args.run(out),
+            Self::Config(args) => args.run(out),
             Self::Watchdog(args) => args.run(),
         }
     }
@@ -93,7 +103,10 @@ fn main() -> ExitCode {
     let result = match Cli::try_parse() {
         Ok(cli) => {
             let mut out = Output::new();
-            let result = cli.command.run(&mut out);
+            let result = cli
+                .verbosity
+                .load_settings()
+                .and_then(|()| cli.command.run(&mut out));
             let flushed = out.finish();
             result.and_then(|status| Ok(flushed.map(|()| status)?))
         }

@@ -2,9 +2,11 @@
 
 use std::ffi::OsString;
 
+use pinfold::settings::BackendChoice;
 use pinfold::{Devices, Topology};
 
 use crate::error::{Error, Result};
+use crate::settings;
 
 /// The help of `-t`, for commands that declare it themselves in order to take several.
 pub(crate) const HELP: &str = "A directory that holds sys/, a .tar.gz of one, hwloc XML, pinfold's JSON, \
@@ -17,17 +19,26 @@ pub(crate) struct SourceArgs {
 }
 
 impl SourceArgs {
+    pub(crate) fn is_given(&self) -> bool {
+        self.topology.is_some()
+    }
+
     pub(crate) fn load(&self, devices: Devices) -> Result<Topology> {
         load(self.topology.as_ref(), devices)
     }
 }
 
-/// The machine that `source` describes, or else this one.
+/// The machine that `source` describes, or else the simulated one of the settings, or else this one.
 pub(crate) fn load(source: Option<&OsString>, devices: Devices) -> Result<Topology> {
-    match source {
+    let settings = settings::get();
+    let simulated = settings
+        .topology
+        .as_ref()
+        .filter(|_| settings.backend == BackendChoice::Sim);
+    match source.cloned().or(simulated.map(OsString::from)) {
         Some(source) => pinfold::load(source, devices).map_err(Error::input),
-        None => pinfold::backend()
-            .and_then(|backend| backend.topology(devices))
+        None => pinfold::native_backend()
+            .topology(devices)
             .map_err(Error::input),
     }
 }

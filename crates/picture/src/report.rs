@@ -63,10 +63,14 @@ impl<'a> Report<'a> {
             ));
         }
         if !overview.unused.is_empty() {
-            left_out.push(format!("No task on {}", host_list(overview.unused.iter().copied())));
+            left_out.push(format!(
+                "No task on {}",
+                host_list(overview.unused.iter().copied())
+            ));
         }
         Self {
-            listing: (listed && !drawn.is_empty()).then(|| Table::listing(&overview.patterns, named)),
+            listing: (listed && !drawn.is_empty())
+                .then(|| Table::listing(&overview.patterns, named)),
             sections: drawn.iter().map(section).collect(),
             left_out,
         }
@@ -75,12 +79,17 @@ impl<'a> Report<'a> {
 
 /// The patterns that are drawn, and the rest.
 pub(crate) fn split<'a>(overview: &'a Overview) -> (&'a [Pattern<'a>], &'a [Pattern<'a>]) {
-    overview.patterns.split_at(overview.patterns.len().min(PATTERNS))
+    overview
+        .patterns
+        .split_at(overview.patterns.len().min(PATTERNS))
 }
 
 pub(crate) fn is_lone(overview: &Overview) -> bool {
     hosts(&overview.patterns) + overview.unused.len() == 1
-        && overview.patterns.iter().all(|pattern| pattern.hosts[0].0.name == Hosts::LONE)
+        && overview
+            .patterns
+            .iter()
+            .all(|pattern| pattern.hosts[0].0.name == Hosts::LONE)
 }
 
 pub(crate) fn hosts(patterns: &[Pattern]) -> usize {
@@ -102,10 +111,14 @@ fn host_list<'a>(hosts: impl ExactSizeIterator<Item = &'a Host>) -> String {
     // Each run's stem, and its first and last number as they are written.
     let mut runs: Vec<(&str, &str, &str)> = Vec::new();
     for host in hosts {
-        let stem = host.name.trim_end_matches(|letter: char| letter.is_ascii_digit());
+        let stem = host
+            .name
+            .trim_end_matches(|letter: char| letter.is_ascii_digit());
         let number = &host.name[stem.len()..];
         match runs.last_mut() {
-            Some((so_far, first, last)) if *so_far == stem && follows(number, last, first.len()) => {
+            Some((so_far, first, last))
+                if *so_far == stem && follows(number, last, first.len()) =>
+            {
                 *last = number;
             }
             _ => runs.push((stem, number, number)),
@@ -115,7 +128,11 @@ fn host_list<'a>(hosts: impl ExactSizeIterator<Item = &'a Host>) -> String {
         true => name(&format!("{stem}{first}")),
         false => format!("{}[{}-{}]", name(stem), name(first), name(last)),
     });
-    if count > 2 { format!("{list} ({count} hosts)") } else { list }
+    if count > 2 {
+        format!("{list} ({count} hosts)")
+    } else {
+        list
+    }
 }
 
 /// Whether `number` comes after `last` in a range whose numbers are padded to `width`.

@@ -50,7 +50,11 @@ impl Takers {
 
     /// The first rank, and `+` if there are more.
     pub(crate) fn mark(&self) -> String {
-        format!("{}{}", self.first(), if self.are_several() { "+" } else { "" })
+        format!(
+            "{}{}",
+            self.first(),
+            if self.are_several() { "+" } else { "" }
+        )
     }
 }
 
@@ -125,7 +129,9 @@ pub(crate) fn runs<K: PartialEq>(
 
 /// The cores in a run of the logical order. A CPU in no core is its own.
 pub(crate) fn cores(topology: &Topology, span: Range<usize>) -> Vec<Range<usize>> {
-    runs(topology, span, |cpu| topology.index_of(Level::Core, cpu).ok_or(cpu))
+    runs(topology, span, |cpu| {
+        topology.index_of(Level::Core, cpu).ok_or(cpu)
+    })
 }
 
 /// Splits items into as few rows of at most `most` as will do, of about equal length.

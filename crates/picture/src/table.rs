@@ -28,15 +28,27 @@ pub(crate) struct Row {
 type Column = (&'static str, fn(&Topology, &Task) -> String);
 
 const COLUMNS: [Column; 7] = [
-    ("CPUS", |_, task| task.cpus.as_ref().map_or("unbound".to_owned(), cpu_list)),
+    ("CPUS", |_, task| {
+        task.cpus.as_ref().map_or("unbound".to_owned(), cpu_list)
+    }),
     ("CORES", |topology, task| {
-        let count = task.cpus.as_ref().map(|cpus| topology.indexes_in(Level::Core, cpus).len());
-        count.filter(|&count| count > 0).map(|count| count.to_string()).unwrap_or_default()
+        let count = task
+            .cpus
+            .as_ref()
+            .map(|cpus| topology.indexes_in(Level::Core, cpus).len());
+        count
+            .filter(|&count| count > 0)
+            .map(|count| count.to_string())
+            .unwrap_or_default()
     }),
     ("NODES", |topology, task| homes(topology, task).to_string()),
     ("MEMORY", memory),
-    ("GPUS", |topology, task| devices(topology, task, DeviceClass::Gpu)),
-    ("NICS", |topology, task| devices(topology, task, DeviceClass::Nic)),
+    ("GPUS", |topology, task| {
+        devices(topology, task, DeviceClass::Gpu)
+    }),
+    ("NICS", |topology, task| {
+        devices(topology, task, DeviceClass::Nic)
+    }),
     (ROLES, |_, task| {
         let mut roles = Vec::from_iter(&task.roles);
         roles.sort_by_key(|&(role, _)| role != JobSpec::MAIN_ROLE);
@@ -68,9 +80,11 @@ impl Table {
         let groups = if pattern.tasks.len() <= listed {
             pattern.tasks.iter().map(|task| vec![task]).collect()
         } else {
-            group(&pattern.tasks, |task| (task.memory.nodes.clone(), homes(topology, task), cpus(task)))
-                .or_else(|| group(&pattern.tasks, cpus))
-                .unwrap_or_else(|| vec![pattern.tasks.iter().collect()])
+            group(&pattern.tasks, |task| {
+                (task.memory.nodes.clone(), homes(topology, task), cpus(task))
+            })
+            .or_else(|| group(&pattern.tasks, cpus))
+            .unwrap_or_else(|| vec![pattern.tasks.iter().collect()])
         };
         let fold = |tasks: Vec<&Task>| {
             let ranks: NumberList = tasks.iter().map(|task| task.rank).collect();
@@ -81,7 +95,9 @@ impl Table {
 
     /// Leaves out the columns that are empty.
     fn new(mut rows: Vec<Row>) -> Self {
-        let headings = ["RANK", "HOST"].into_iter().chain(COLUMNS.map(|(heading, _)| heading));
+        let headings = ["RANK", "HOST"]
+            .into_iter()
+            .chain(COLUMNS.map(|(heading, _)| heading));
         let mut headings: Vec<String> = headings.map(str::to_owned).collect();
         for column in (0..headings.len()).rev() {
             if rows.iter().all(|row| row.cells[column].is_empty()) {
@@ -94,7 +110,10 @@ impl Table {
 }
 
 /// The tasks of each value of `key`, unless that makes too many rows.
-fn group<K: Eq + std::hash::Hash>(tasks: &[Task], key: impl Fn(&Task) -> K) -> Option<Vec<Vec<&Task>>> {
+fn group<K: Eq + std::hash::Hash>(
+    tasks: &[Task],
+    key: impl Fn(&Task) -> K,
+) -> Option<Vec<Vec<&Task>>> {
     let mut groups: HashMap<K, Vec<&Task>> = HashMap::new();
     for task in tasks {
         groups.entry(key(task)).or_default().push(task);
@@ -132,15 +151,25 @@ fn alike(a: &Task, b: &Task) -> bool {
 fn homes(topology: &Topology, task: &Task) -> NodeSet {
     let cpus = task.cpus.as_ref().unwrap_or(topology.inherited_cpus());
     let nodes = topology.nodes().iter();
-    nodes.filter(|node| !node.home_cpus.is_disjoint(cpus)).map(|node| node.id).collect()
+    nodes
+        .filter(|node| !node.home_cpus.is_disjoint(cpus))
+        .map(|node| node.id)
+        .collect()
 }
 
 /// Such as `bind:0 4GiB`. It says where that is counted if the rest of the row does not.
 fn memory(topology: &Topology, task: &Task) -> String {
     let mut cell = task.memory.to_string();
     for huge in [false, true] {
-        let charges = task.charges.iter().filter(|charge| charge.page_size.is_some() == huge);
-        let Some(bytes) = charges.clone().map(|charge| charge.bytes).reduce(u64::saturating_add) else {
+        let charges = task
+            .charges
+            .iter()
+            .filter(|charge| charge.page_size.is_some() == huge);
+        let Some(bytes) = charges
+            .clone()
+            .map(|charge| charge.bytes)
+            .reduce(u64::saturating_add)
+        else {
             continue;
         };
         cell += &format!(" {}{}", size(bytes), if huge { " huge" } else { "" });

@@ -84,7 +84,11 @@ pub(crate) fn sequence<T>(items: &[T], between: &str, show: impl Fn(&T) -> Strin
 pub(crate) fn wrap(text: &str, width: usize) -> Vec<String> {
     let mut lines: Vec<Vec<char>> = Vec::new();
     for word in text.split(' ') {
-        let breaks: &[char] = if word.chars().count() > width { &[','] } else { &[] };
+        let breaks: &[char] = if word.chars().count() > width {
+            &[',']
+        } else {
+            &[]
+        };
         let mut space = Some(' ');
         for part in word.split_inclusive(breaks) {
             for piece in Vec::from_iter(part.chars()).chunks(width.max(1)) {

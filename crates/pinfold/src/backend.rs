@@ -7,6 +7,8 @@ use pinfold_backend::{Backend, BackendError, Place, Placed, Placement};
 use pinfold_os_sim::Sim;
 use pinfold_topo_model::{Devices, NodeId};
 
+use crate::settings::BackendChoice;
+
 const BACKEND: &str = "PINFOLD_BACKEND";
 const TOPOLOGY: &str = "PINFOLD_TOPOLOGY";
 
@@ -58,16 +60,18 @@ fn chosen() -> Result<&'static dyn Backend, BackendError> {
 
 fn choose() -> Result<Arc<dyn Backend>, BackendError> {
     let native = native_backend();
-    let name = env::var_os(BACKEND).unwrap_or_default();
-    match name.to_string_lossy().trim().to_lowercase().as_str() {
-        "sim" => {}
-        name if ["", "auto", native.name()].contains(&name) => return Ok(native),
-        _ => {
-            return Err(BackendError::Environment {
-                variable: BACKEND,
-                problem: format!("{name:?} is none of auto, {} and sim", native.name()),
-            });
-        }
+    let Some(name) = env::var_os(BACKEND).filter(|name| !name.is_empty()) else {
+        return Ok(native);
+    };
+    let choice = name
+        .to_string_lossy()
+        .parse()
+        .map_err(|problem| BackendError::Environment {
+            variable: BACKEND,
+            problem,
+        })?;
+    if let BackendChoice::Native = choice {
+        return Ok(native);
     }
     let machine = match env::var_os(TOPOLOGY).filter(|source| !source.is_empty()) {
         Some(source) => {

@@ -1,8 +1,14 @@
 //! What a task is told about its place.
 
-use pinfold_placement::Task;
+use std::collections::BTreeMap;
 
-/// The variables for one task of a job of `tasks` tasks, ready for [`Command::envs`].
+use pinfold_placement::{Plan, Task};
+use pinfold_topo_model::Topology;
+
+/// The variable that holds a task's part of the layout, as JSON.
+pub(crate) const LAYOUT: &str = "PINFOLD_LAYOUT";
+
+/// The variables for one task of a plan that was made for `topology`, ready for [`Command::envs`].
 ///
 /// | variable | value |
 /// | --- | --- |
@@ -11,18 +17,24 @@ use pinfold_placement::Task;
 /// | `PINFOLD_LOCAL_RANK` | its number on its host |
 /// | `PINFOLD_TASK_CPUS` | its planned CPUs; empty for an unbound task |
 /// | `PINFOLD_TASK_NODES` | the nodes that its memory should come from |
+/// | `PINFOLD_LAYOUT` | its arenas and banks, for [`task_layout`](crate::task_layout); empty without any, so that an outer job's are not inherited |
+///
+/// A job with devices or roles adds those of [`Task::resource_variables`].
 ///
 /// [`Command::envs`]: std::process::Command::envs
-pub fn environment(task: &Task, tasks: usize) -> Vec<(String, String)> {
+pub fn environment(topology: &Topology, plan: &Plan, task: &Task) -> BTreeMap<String, String> {
     let cpus = task.cpus.as_ref().map(ToString::to_string);
-    let variables = [
+    let layout = plan.layouts.iter().find(|layout| layout.is_on(task.host));
+    let layout = layout.and_then(|layout| serde_json::to_string(&layout.part_of(task)).ok());
+    let place = [
         ("PINFOLD_RANK", task.rank.to_string()),
-        ("PINFOLD_TASKS", tasks.to_string()),
+        ("PINFOLD_TASKS", plan.tasks.len().to_string()),
         ("PINFOLD_LOCAL_RANK", task.local_rank.to_string()),
         ("PINFOLD_TASK_CPUS", cpus.unwrap_or_default()),
         ("PINFOLD_TASK_NODES", task.memory.nodes.to_string()),
+        (LAYOUT, layout.unwrap_or_default()),
     ];
+    let mut variables = task.resource_variables(topology, &plan.job);
+    variables.extend(place.map(|(name, value)| (name.to_owned(), value)));
     variables
-        .map(|(name, value)| (name.to_owned(), value))
-        .into()
 }

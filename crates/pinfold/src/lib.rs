@@ -32,9 +32,13 @@
 
 mod backend;
 mod environment;
+#[cfg(target_os = "linux")]
+pub mod ledger_file;
 mod pool;
+pub mod settings;
 mod source;
 mod supervisor;
+mod workers;
 
 pub use backend::{backend, bind_to_node, native_backend, place_thread};
 pub use environment::environment;
@@ -47,6 +51,7 @@ pub use pinfold_os_sim::*;
 pub use pinfold_picture::*;
 pub use pinfold_placement::*;
 pub use pinfold_topo_model::*;
-pub use pool::{buffer_on, pass_layout, pool, task_layout, task_pool};
+pub use pool::{buffer_on, pool, task_layout, task_pool};
 pub use source::{LoadError, capture, load};
 pub use supervisor::{Failure, Supervisor};
+pub use workers::Workers;

@@ -1,17 +1,14 @@
 //! One-line pools and buffers on the chosen backend.
 
 use std::env;
-use std::process::Command;
 
 use pinfold_arena::{Buffer, Pool, PoolError};
 use pinfold_backend::BackendError;
-use pinfold_placement::{ArenaSpec, Layout, Task};
+use pinfold_placement::{ArenaSpec, Layout};
 use pinfold_topo_model::NodeId;
 
 use crate::backend;
-
-/// The variable in which a launcher hands a task its part of the layout, as JSON.
-const LAYOUT_VARIABLE: &str = "PINFOLD_LAYOUT";
+use crate::environment::LAYOUT;
 
 /// A pool on the nodes that this process runs on, with [`backend`]: see [`Pool::new`].
 ///
@@ -36,28 +33,21 @@ pub fn buffer_on(node: NodeId, len: usize) -> Result<Buffer, PoolError> {
     Buffer::on_node(backend()?, node, len)
 }
 
-/// Hands a task its part of a plan's `layouts`, for [`task_layout`] to find in `PINFOLD_LAYOUT`.
-/// If there is none, it does not inherit the caller's either.
-pub fn pass_layout(command: &mut Command, layouts: &[Layout], task: &Task) {
-    let layout = layouts.iter().find(|layout| layout.is_on(task.host));
-    match layout.and_then(|layout| serde_json::to_string(&layout.part_of(task)).ok()) {
-        Some(json) => command.env(LAYOUT_VARIABLE, json),
-        None => command.env_remove(LAYOUT_VARIABLE),
-    };
-}
-
 /// The arenas and banks that `pinfold run` or `pinfold exec` planned for this process.
 ///
 /// # Errors
 /// If its job asked for neither, or something else started it.
 pub fn task_layout() -> Result<Layout, BackendError> {
     let fault = |problem| BackendError::Environment {
-        variable: LAYOUT_VARIABLE,
+        variable: LAYOUT,
         problem,
     };
-    let text = env::var(LAYOUT_VARIABLE).map_err(|_| {
-        fault("it is not set; start this program with `pinfold run --arenas SIZE`".into())
-    })?;
+    let text = env::var(LAYOUT)
+        .ok()
+        .filter(|text| !text.is_empty())
+        .ok_or_else(|| {
+            fault("it is not set; start this program with `pinfold run --arenas SIZE`".into())
+        })?;
     serde_json::from_str(&text).map_err(|error| fault(error.to_string()))
 }
 

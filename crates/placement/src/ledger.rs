@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::host::{self, Holdings};
 use crate::stored::{self, FileError, Version};
-use crate::{Charge, DeviceId, JobSpec, Layout, Plan, Reason, Refusal, Span, Task};
+use crate::{Charge, DeviceClass, DeviceId, JobSpec, Layout, Plan, Reason, Refusal, Span, Task};
 
 /// The jobs that share one machine, each with CPUs, memory and devices that no other has.
 ///
@@ -91,6 +91,9 @@ pub enum LedgerError {
     /// No job has the name.
     #[error("the ledger has no job named {0:?}")]
     NoSuchJob(String),
+    /// A grant that is being restored is not the job's alone.
+    #[error("the job {0:?} holds CPUs or devices that another job holds too")]
+    Overlap(String),
 }
 
 impl Ledger {
@@ -100,6 +103,27 @@ impl Ledger {
     /// On bad syntax, a newer format version, or grants that overlap.
     pub fn from_json(text: &str) -> Result<Self, FileError> {
         stored::from_json(text)
+    }
+
+    /// A view of this ledger for jobs that divide `grant` among themselves: whatever else the
+    /// machine has counts as held. Memory is fenced only if the grant has some. A snapshot keeps
+    /// the grants and forgets the fence.
+    #[must_use]
+    pub fn inside(mut self, topology: &Topology, grant: &Grant) -> Self {
+        let mut own = Holdings::default();
+        own.add(grant);
+        self.held.cpus |= &(topology.cpus() - &own.cpus);
+        let devices = topology.devices().unwrap_or_default().iter();
+        let all = devices.flat_map(|device| {
+            DeviceClass::Gpu
+                .ids(device)
+                .chain(DeviceClass::Nic.ids(device))
+        });
+        self.held
+            .devices
+            .extend(all.filter(|id| !own.devices.contains(id)));
+        self.held.budget = Some(own.memory).filter(|memory| !memory.is_empty());
+        self
     }
 
     /// Each job's grant, by name.
@@ -128,6 +152,25 @@ impl Ledger {
         }
         let grant = self.offer(topology, job, &[])?;
         Ok(self.insert(name, grant))
+    }
+
+    /// Enters a grant that was made earlier, for a scheduler that keeps each with its job's record.
+    ///
+    /// # Errors
+    /// If the name is taken, or another job holds one of its CPUs or devices.
+    pub fn restore(&mut self, name: &str, grant: Grant) -> Result<(), LedgerError> {
+        if self.grants.contains_key(name) {
+            return Err(LedgerError::NameTaken(name.to_owned()));
+        }
+        if !grant.cpus.is_disjoint(&self.held.cpus)
+            || grant
+                .devices()
+                .any(|device| self.held.devices.contains(&device))
+        {
+            return Err(LedgerError::Overlap(name.to_owned()));
+        }
+        self.insert(name, grant);
+        Ok(())
     }
 
     /// Takes back what a job holds, if there is such a job.
@@ -281,11 +324,17 @@ impl Holdings {
                 .entry((charge.node, charge.page_size))
                 .or_default();
             *held = held.saturating_add(charge.bytes);
+            if let (None, Some(cpu)) = (charge.page_size, grant.cpus.first()) {
+                let held = self.memory_by_job.entry(cpu).or_default();
+                *held = held.saturating_add(charge.bytes);
+            }
         }
     }
 
     fn remove(&mut self, grant: &Grant) {
         self.cpus -= &grant.cpus;
+        self.memory_by_job
+            .retain(|&cpu, _| !grant.cpus.contains(cpu));
         grant
             .devices()
             .for_each(|device| _ = self.devices.remove(&device));
@@ -305,29 +354,19 @@ impl Holdings {
 
 #[derive(Deserialize)]
 struct Snapshot {
-    version: Version,
+    #[serde(rename = "version")]
+    _version: Version,
     grants: BTreeMap<String, Grant>,
 }
 
 impl TryFrom<Snapshot> for Ledger {
-    type Error = String;
+    type Error = LedgerError;
 
-    fn try_from(Snapshot { version, grants }: Snapshot) -> Result<Self, String> {
-        let mut held = Holdings::default();
-        for (name, grant) in &grants {
-            if !grant.cpus.is_disjoint(&held.cpus)
-                || grant.devices().any(|device| held.devices.contains(&device))
-            {
-                return Err(format!(
-                    "the job {name:?} holds CPUs or devices that another job holds too"
-                ));
-            }
-            held.add(grant);
+    fn try_from(snapshot: Snapshot) -> Result<Self, LedgerError> {
+        let mut ledger = Self::default();
+        for (name, grant) in snapshot.grants {
+            ledger.restore(&name, grant)?;
         }
-        Ok(Self {
-            version,
-            grants,
-            held,
-        })
+        Ok(ledger)
     }
 }

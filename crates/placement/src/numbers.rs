@@ -35,7 +35,8 @@ impl NumberList {
         while let [range, later @ ..] = rest {
             let (first, used) = (range[0], range.len());
             let step = later.first().map_or(0, |next| next[0] - first);
-            let in_step = |pair: &&[&[u32]]| pair[1].len() == used && pair[1][0] - pair[0][0] == step;
+            let in_step =
+                |pair: &&[&[u32]]| pair[1].len() == used && pair[1][0] - pair[0][0] == step;
             let count = 1 + rest.windows(2).take_while(in_step).count();
             let count = if count < STRIDED { 1 } else { count };
             let last = rest[count - 1][used - 1];

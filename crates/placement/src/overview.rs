@@ -154,7 +154,10 @@ impl<'a> Folder<'a> {
             host,
             ..task.clone()
         };
-        let reserved = job.reserve.as_ref().and_then(|set| set.resolve(topology).ok());
+        let reserved = job
+            .reserve
+            .as_ref()
+            .and_then(|set| set.resolve(topology).ok());
         candidates.push(patterns.len());
         patterns.push(Pattern {
             topology,

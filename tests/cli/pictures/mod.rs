@@ -33,7 +33,9 @@ fn in_repository(path: &str) -> PathBuf {
 
 fn fixtures() -> Vec<Topology> {
     let files = std::fs::read_dir(in_repository("fixtures/machines")).unwrap();
-    let load = |file: std::io::Result<std::fs::DirEntry>| pinfold::load(file.unwrap().path(), Devices::Read).unwrap();
+    let load = |file: std::io::Result<std::fs::DirEntry>| {
+        pinfold::load(file.unwrap().path(), Devices::Read).unwrap()
+    };
     files.map(load).collect()
 }
 
@@ -51,7 +53,10 @@ fn jobs() -> Vec<JobSpec> {
         "tasks = 1\ngpus = 4\ncores = 2",
         "tasks = 2\nsmt = 1\narenas = {budget = '1G', per = 'task'}",
     ];
-    files.iter().map(|file| JobSpec::parse(file).unwrap()).collect()
+    files
+        .iter()
+        .map(|file| JobSpec::parse(file).unwrap())
+        .collect()
 }
 
 /// A machine whose NIC has a name that tries to be markup and to steer a terminal.

@@ -32,25 +32,42 @@ impl Picture {
         loop {
             let [x, y] = origins[origins.len() - 1];
             match reader.read_event().unwrap() {
-                Event::Start(start) if start.name().0 == b"defs" => _ = reader.read_to_end(start.name()).unwrap(),
+                Event::Start(start) if start.name().0 == b"defs" => {
+                    _ = reader.read_to_end(start.name()).unwrap()
+                }
                 Event::Start(start) => {
-                    picture.elements.insert(String::from_utf8_lossy(start.name().0).into_owned());
-                    let shift = attribute(&start, "transform").unwrap_or("translate(0 0)".to_owned());
-                    let (dx, dy) = shift["translate(".len()..shift.len() - 1].split_once(' ').unwrap();
-                    origins.push([x + dx.parse::<f64>().unwrap(), y + dy.parse::<f64>().unwrap()]);
+                    picture
+                        .elements
+                        .insert(String::from_utf8_lossy(start.name().0).into_owned());
+                    let shift =
+                        attribute(&start, "transform").unwrap_or("translate(0 0)".to_owned());
+                    let (dx, dy) = shift["translate(".len()..shift.len() - 1]
+                        .split_once(' ')
+                        .unwrap();
+                    origins.push([
+                        x + dx.parse::<f64>().unwrap(),
+                        y + dy.parse::<f64>().unwrap(),
+                    ]);
                 }
                 Event::End(end) => {
                     origins.pop();
                     if let b"text" | b"title" = end.name().0 {
-                        picture.texts.push(escape::unescape(text.trim()).unwrap().replace('\u{a0}', " "));
+                        picture.texts.push(
+                            escape::unescape(text.trim())
+                                .unwrap()
+                                .replace('\u{a0}', " "),
+                        );
                         text.clear();
                     }
                 }
                 Event::Empty(rect) => {
                     assert_eq!(rect.name().0, b"rect");
-                    let [left, top, width, height] = ["x", "y", "width", "height"]
-                        .map(|name| attribute(&rect, name).map_or(0.0, |value| value.parse().unwrap()));
-                    picture.boxes.push([x + left, y + top, x + left + width, y + top + height]);
+                    let [left, top, width, height] = ["x", "y", "width", "height"].map(|name| {
+                        attribute(&rect, name).map_or(0.0, |value| value.parse().unwrap())
+                    });
+                    picture
+                        .boxes
+                        .push([x + left, y + top, x + left + width, y + top + height]);
                 }
                 Event::Text(part) => text += &part.decode().unwrap(),
                 Event::GeneralRef(name) => text += &format!("&{};", name.decode().unwrap()),
@@ -63,7 +80,11 @@ impl Picture {
     #[track_caller]
     fn says(&self, texts: &[&str]) {
         for text in texts {
-            assert!(self.texts.iter().any(|own| own == text), "no {text:?} in {:?}", self.texts);
+            assert!(
+                self.texts.iter().any(|own| own == text),
+                "no {text:?} in {:?}",
+                self.texts
+            );
         }
     }
 
@@ -71,18 +92,32 @@ impl Picture {
     #[track_caller]
     fn shows(&self, machine: &Topology) {
         let texts = BTreeSet::from_iter(self.texts.iter().map(String::as_str));
-        assert!(machine.cpus().iter().all(|cpu| texts.contains(&*cpu.to_string())));
+        assert!(
+            machine
+                .cpus()
+                .iter()
+                .all(|cpu| texts.contains(&*cpu.to_string()))
+        );
         for node in machine.nodes() {
             let name = format!("Node {} ", node.id);
-            assert!(texts.iter().any(|text| format!("{text} ").starts_with(&name)), "{name}");
+            assert!(
+                texts
+                    .iter()
+                    .any(|text| format!("{text} ").starts_with(&name)),
+                "{name}"
+            );
         }
-        let holds = |a: &Bounds, b: &Bounds| a[0] <= b[0] && a[1] <= b[1] && b[2] <= a[2] && b[3] <= a[3];
+        let holds =
+            |a: &Bounds, b: &Bounds| a[0] <= b[0] && a[1] <= b[1] && b[2] <= a[2] && b[3] <= a[3];
         assert!(self.boxes.iter().all(|inner| holds(&self.boxes[0], inner)));
         let mut boxes = self.boxes.clone();
         boxes.sort_by(|a, b| a[1].total_cmp(&b[1]));
         for (index, a) in boxes.iter().enumerate() {
             for b in boxes[index + 1..].iter().take_while(|b| b[1] < a[3]) {
-                assert!(a[2] <= b[0] || b[2] <= a[0] || holds(a, b) || holds(b, a), "{a:?} cuts {b:?}");
+                assert!(
+                    a[2] <= b[0] || b[2] <= a[0] || holds(a, b) || holds(b, a),
+                    "{a:?} cuts {b:?}"
+                );
             }
         }
     }
@@ -92,7 +127,11 @@ impl Picture {
 fn every_fixture_is_drawn_whole_and_nothing_overlaps() {
     for machine in fixtures() {
         Picture::read(&machine_svg(&machine)).shows(&machine);
-        let jobs = jobs().into_iter().take(if machine.cpus().len() > 256 { 2 } else { usize::MAX });
+        let jobs = jobs().into_iter().take(if machine.cpus().len() > 256 {
+            2
+        } else {
+            usize::MAX
+        });
         for plan in jobs.filter_map(|job| pinfold::plan(&machine, &job).ok()) {
             Picture::read(&plan_svg(&plan.overview(&machine))).shows(&machine);
         }
@@ -101,7 +140,12 @@ fn every_fixture_is_drawn_whole_and_nothing_overlaps() {
 
 #[test]
 fn levels_nest_in_any_order() {
-    for text in ["pu:1", "numa:2 pack:3 core:2 pu:2", "l3:2 pack:2 die:2 l2:2 core:2 pu:1", "core:2 numa:2 pu:1"] {
+    for text in [
+        "pu:1",
+        "numa:2 pack:3 core:2 pu:2",
+        "l3:2 pack:2 die:2 l2:2 core:2 pu:1",
+        "core:2 numa:2 pu:1",
+    ] {
         let machine = Topology::from_synthetic(text).unwrap();
         Picture::read(&machine_svg(&machine)).shows(&machine);
     }
@@ -113,9 +157,23 @@ fn a_machine_has_its_caches_core_kinds_memory_and_devices() {
         let source = format!("fixtures/machines/{machine}");
         Picture::read(&pinfold(["topo", "--format=svg", "-t", &source]).succeeds())
     };
-    let laptop = ["Package 0", "Node 0 32GiB", "L3 18MiB", "L2 2MiB", "fast", "slow", "GPU", "02:00.0 nvme0"];
+    let laptop = [
+        "Package 0",
+        "Node 0 32GiB",
+        "L3 18MiB",
+        "L2 2MiB",
+        "fast",
+        "slow",
+        "GPU",
+        "02:00.0 nvme0",
+    ];
     topo("laptop-hybrid.json").says(&laptop);
-    topo("gpu4-switched.json").says(&["GPU 2", "93:00.0 NVIDIA", "94:00.0 ib2 mlx5_2", "Distances between nodes"]);
+    topo("gpu4-switched.json").says(&[
+        "GPU 2",
+        "93:00.0 NVIDIA",
+        "94:00.0 ib2 mlx5_2",
+        "Distances between nodes",
+    ]);
     topo("isolated.json").says(&["isolated"]);
     topo("container.json").says(&["not allowed"]);
 }
@@ -124,7 +182,15 @@ fn a_machine_has_its_caches_core_kinds_memory_and_devices() {
 fn a_plan_has_its_tasks_idle_and_reserved_cpus_and_arenas() {
     let flags = "--format svg --gpus 1 -c 3 --reserve core:0 --role io=1 --arenas 8G";
     let picture = Picture::read(&plan("gpu4-switched.json", flags).succeeds());
-    picture.says(&["rank 3", "GPU 3 rank 3", "Arena 4GiB", "ranks 2-3", "idle", "reserved", "role io"]);
+    picture.says(&[
+        "rank 3",
+        "GPU 3 rank 3",
+        "Arena 4GiB",
+        "ranks 2-3",
+        "idle",
+        "reserved",
+        "role io",
+    ]);
 }
 
 #[test]
@@ -138,15 +204,24 @@ fn names_stay_text() {
     let plan = pinfold::plan(&cluster, &JobSpec::parse("nics = 1").unwrap()).unwrap();
     let picture = Picture::read(&plan_svg(&plan.overview(&cluster)));
     picture.says(&["</text><script>: 1 task", r#"01:00.0 <b>&"?[2J????é"#]);
-    assert_eq!(Vec::from_iter(&picture.elements), ["g", "svg", "text", "title", "tspan"]);
+    assert_eq!(
+        Vec::from_iter(&picture.elements),
+        ["g", "svg", "text", "title", "tspan"]
+    );
 }
 
 #[test]
 fn the_picture_in_the_docs_is_current() {
     let flags = "--format svg --gpus 1 --nics 1 -c 3 --reserve core:0 --memory 48G --arenas 64G";
-    let (svg, path) = (plan("gpu4-switched.json", flags).succeeds(), in_repository("docs/plan.svg"));
+    let (svg, path) = (
+        plan("gpu4-switched.json", flags).succeeds(),
+        in_repository("docs/plan.svg"),
+    );
     if std::env::var_os("UPDATE_DOCS").is_some() {
         std::fs::write(&path, &svg).unwrap();
     }
-    assert!(std::fs::read_to_string(path).unwrap() == svg, "stale: run this test with UPDATE_DOCS=1");
+    assert!(
+        std::fs::read_to_string(path).unwrap() == svg,
+        "stale: run this test with UPDATE_DOCS=1"
+    );
 }

@@ -2,7 +2,9 @@
 
 use std::process::Stdio;
 
-use pinfold::{Cluster, Host, Ink, JobSpec, Outline, Topology, explanation_text, machine_text, plan_text};
+use pinfold::{
+    Cluster, Host, Ink, JobSpec, Outline, Topology, explanation_text, machine_text, plan_text,
+};
 
 use super::{fixtures, jobs, plan, transcript, unruly_machine};
 use crate::support::Finish;
@@ -11,12 +13,18 @@ use crate::support::Finish;
 fn few_tasks_are_listed() {
     insta::assert_snapshot!(transcript(
         &[
-            ("epyc-nps4.txt", "-n 6 -c 8 --distribute spread --reserve core:0"),
+            (
+                "epyc-nps4.txt",
+                "-n 6 -c 8 --distribute spread --reserve core:0"
+            ),
             ("laptop-hybrid.json", "-n 14"),
             ("container.json", "-n 2 --memory 1G --mem-policy bind"),
             ("xeon-snc2.txt", "-n 6 --bind numa"),
             ("flat-vm.txt", "-n 2 --bind none"),
-            ("gpu4-switched.json", "--gpus 1 --nics 1 --memory 20G --role io=1"),
+            (
+                "gpu4-switched.json",
+                "--gpus 1 --nics 1 --memory 20G --role io=1"
+            ),
             ("gpu8-crossed.json", "-n 1 --gpus 8"),
             ("xeon-snc2.txt", "--hosts 3 -n 5 -c 4"),
         ],
@@ -41,15 +49,25 @@ fn many_tasks_fold_into_their_pattern() {
 #[test]
 fn every_fixture_keeps_to_80_columns_and_colour_adds_no_letter() {
     for machine in fixtures() {
-        let plans = jobs().into_iter().filter_map(|job| pinfold::plan(&machine, &job).ok());
+        let plans = jobs()
+            .into_iter()
+            .filter_map(|job| pinfold::plan(&machine, &job).ok());
         let plans = Vec::from_iter(plans);
         assert!(plans.len() >= 4);
         for plan in plans {
             let overview = plan.overview(&machine);
             let text = |ink| plan_text(&overview, ink) + &explanation_text(&overview, ink);
             let plain = text(Ink::Plain);
-            assert!(plain.lines().all(|line| line.len() <= 80 && line == line.trim_end()), "{plain}");
-            assert_eq!(anstream::adapter::strip_str(&text(Ink::Ansi)).to_string(), plain);
+            assert!(
+                plain
+                    .lines()
+                    .all(|line| line.len() <= 80 && line == line.trim_end()),
+                "{plain}"
+            );
+            assert_eq!(
+                anstream::adapter::strip_str(&text(Ink::Ansi)).to_string(),
+                plain
+            );
         }
     }
 }
@@ -57,7 +75,9 @@ fn every_fixture_keeps_to_80_columns_and_colour_adds_no_letter() {
 #[test]
 fn colour_follows_the_environment() {
     let coloured = |variables: &[(&str, &str)]| {
-        let output = plan("xeon-2s.txt", "-n 2 --explain").envs(variables.iter().copied()).succeeds();
+        let output = plan("xeon-2s.txt", "-n 2 --explain")
+            .envs(variables.iter().copied())
+            .succeeds();
         output.contains('\x1b')
     };
     assert!(!coloured(&[("TERM", "xterm")]), "in a pipe");
@@ -102,6 +122,9 @@ fn hosts_are_named_in_slurms_notation_and_an_outline_shows_as_its_plan() {
 
     let outline = Outline::new(&cluster, &job).unwrap();
     let text = plan_text(&outline.overview(), Ink::Plain);
-    assert_eq!(plan_text(&outline.into_plan().overview(&cluster), Ink::Plain), text);
+    assert_eq!(
+        plan_text(&outline.into_plan().overview(&cluster), Ink::Plain),
+        text
+    );
     insta::assert_snapshot!(text);
 }

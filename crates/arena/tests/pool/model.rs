@@ -22,9 +22,11 @@ enum Step {
 }
 
 fn step() -> impl Strategy<Value = Step> {
-    let near_a_power = (0..21_u32, 0..3_usize).prop_map(|(bits, more)| (1_usize << bits) + more - 1);
+    let near_a_power =
+        (0..21_u32, 0..3_usize).prop_map(|(bits, more)| (1_usize << bits) + more - 1);
     let size = prop_oneof![0..600_usize, 0..70 * KIB, 0..MIB, near_a_power];
-    let align = prop_oneof![4 => 0..5_u32, 2 => 5..13_u32, 1 => 13..20_u32].prop_map(|bits| 1_usize << bits);
+    let align = prop_oneof![4 => 0..5_u32, 2 => 5..13_u32, 1 => 13..20_u32]
+        .prop_map(|bits| 1_usize << bits);
     let shape = (size, align);
     let copies = prop_oneof![3 => Just(1), 1 => 1..80_usize];
     prop_oneof![

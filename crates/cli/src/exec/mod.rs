@@ -9,10 +9,10 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 use std::sync::Arc;
 
-use pinfold::{Backend, GpuVisibility, Outline, Place, Placement, Rank};
+use pinfold::{Backend, GpuVisibility, Place, Placement, Rank};
 
 use crate::backend::{BackendArgs, print_calls, show_doubts};
-use crate::error::{Error, Result, note};
+use crate::error::{Error, Result};
 use crate::job::{self, JobArgs};
 use crate::output::Output;
 
@@ -70,12 +70,14 @@ impl Args {
             job.gpu_visibility.get_or_insert(GpuVisibility::All);
         }
         job::see_gpus(&mut job, &topology)?;
-        let outline = Outline::new(&topology, &job)?;
+        let plan = pinfold::plan(&topology, &job)?;
         if local_rank == 0 {
-            outline.notes().iter().for_each(note);
+            job::show_notes(&plan);
         }
-        let mut task = outline
-            .task(local_rank)
+        let mut task = plan
+            .tasks
+            .get(local_rank as usize)
+            .cloned()
             .ok_or_else(|| Error::refused(format!("the job has no task {local_rank}")))?;
         task.rank = rank.and_then(|rank| rank.rank).unwrap_or(local_rank);
 
@@ -87,6 +89,7 @@ impl Args {
                 .best_effort(job.best_effort),
         )?;
         show_doubts(task.rank, placed.report());
+        job::show_place(&task);
         if let Some(sim) = sim {
             print_calls(&sim, out)?;
             return Ok(ExitCode::SUCCESS);
@@ -98,8 +101,9 @@ impl Args {
         let mut command = Command::new(&self.command[0]);
         command
             .args(&self.command[1..])
-            .envs(pinfold::environment(&task, tasks as usize))
-            .envs(task.resource_variables(&topology, &job));
+            .envs(pinfold::environment(&topology, &plan, &task))
+            // The plan is of this host alone.
+            .env("PINFOLD_TASKS", tasks.to_string());
         if self.openmp {
             command.envs(pinfold::openmp_variables(&topology, &job, &task));
         }

@@ -1,8 +1,7 @@
 //! `pinfold plan`: shows where a job's tasks would go.
 
 mod groups;
-mod layout;
-mod table;
+mod show;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -10,6 +9,7 @@ use std::process::ExitCode;
 use pinfold::{ExportFormat, Hosts, Launch, Outline};
 
 use self::groups::GroupArgs;
+use self::show::Reasons;
 use crate::error::{Error, Result, note};
 use crate::hosts::HostArgs;
 use crate::job::{self, JobArgs};
@@ -30,6 +30,9 @@ pub(crate) struct Args {
     /// How to show it
     #[arg(long, value_enum, default_value = "table", ignore_case = true)]
     format: Format,
+    /// Say why each choice was made, and warn of what usually costs speed
+    #[arg(long)]
+    explain: bool,
     #[command(flatten)]
     job: JobArgs,
     #[command(flatten)]
@@ -38,10 +41,12 @@ pub(crate) struct Args {
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Format {
-    /// A row for each task
+    /// The tasks, and a map of the machine
     Table,
     /// The plan with its job, which check reads back
     Json,
+    /// A picture of the tasks on the machine
+    Svg,
     /// Flags that make srun place the tasks so
     Srun,
     /// An Open MPI rankfile
@@ -69,6 +74,8 @@ impl Args {
         }
         let outline = Outline::new(hosts, &job)?;
         outline.notes().iter().for_each(note);
+        let below_table = matches!(self.format, Format::Table);
+        let reasons = self.explain.then(|| Reasons::new(&outline, below_table));
 
         match self.format {
             Format::Table | Format::Json if self.groups.are_given() => {
@@ -80,7 +87,8 @@ impl Args {
                     "--groups, --tree and --locality go with --format table or json",
                 ));
             }
-            Format::Table => table::write(out, &outline.into_plan())?,
+            Format::Table => show::table(out, &outline)?,
+            Format::Svg => show::svg(out, &outline)?,
             Format::Json => out.json(&outline)?,
             Format::Srun => export(out, hosts, outline, ExportFormat::Srun)?,
             Format::Rankfile => export(out, hosts, outline, ExportFormat::Rankfile)?,
@@ -89,6 +97,7 @@ impl Args {
             Format::Oci => export(out, hosts, outline, ExportFormat::Oci)?,
             Format::Openmp => export(out, hosts, outline, ExportFormat::OpenMp)?,
         }
+        reasons.map(|reasons| reasons.show(out)).transpose()?;
         Ok(ExitCode::SUCCESS)
     }
 }

@@ -56,7 +56,11 @@ impl CgroupArgs {
         if !self.cgroup {
             return Ok(None);
         }
-        let hierarchy = match &self.cgroup_root {
+        let hierarchy = match self
+            .cgroup_root
+            .as_ref()
+            .or(crate::settings::get().cgroup_root.as_ref())
+        {
             Some(root) => Hierarchy::under(backend.clone(), root)?,
             None => Hierarchy::find(backend.clone())?,
         };

@@ -1,5 +1,6 @@
 //! `pinfold run`: plans a job, starts every task in its place, and waits.
 
+mod admit;
 mod confine;
 mod label;
 mod launch;
@@ -14,14 +15,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pinfold::cgroup::Ceilings;
-use pinfold::{Backend, Place, Placement, Plan, Supervisor, Task};
+use pinfold::settings::Verbosity;
+use pinfold::{Backend, Place, Placement, Plan, Supervisor, Task, Topology};
 
+use self::admit::AdmitArgs;
 use self::confine::{CgroupArgs, Confinement};
 use self::launch::Launch;
 use crate::backend::{BackendArgs, print_calls, show_doubts};
 use crate::error::{Error, Result, note};
-use crate::job::{JobArgs, show_notes};
+use crate::job::{JobArgs, see_gpus, show_notes, show_place};
 use crate::output::Output;
+use crate::settings::tell;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -43,6 +47,8 @@ pub(crate) struct Args {
     grace: Duration,
     #[command(flatten)]
     job: JobArgs,
+    #[command(flatten)]
+    others: AdmitArgs,
     #[command(flatten)]
     cgroups: CgroupArgs,
     #[command(flatten)]
@@ -66,11 +72,15 @@ impl Args {
             None => pinfold::native_backend(),
         };
         let topology = backend.topology(request.devices())?;
-        let spec = request.job(&topology)?;
-        let plan = pinfold::plan(&topology, &spec)?;
-        show_notes(&plan);
+        let mut spec = request.job(&topology)?;
+        see_gpus(&mut spec, &topology)?;
+        let admission = self
+            .others
+            .admit(&topology, &spec, &self.command[0], sim.is_some())?;
+        let plan = &admission.plan;
+        show_notes(plan);
 
-        let confinement = match self.cgroups.confine(&backend, &topology, &plan) {
+        let confinement = match self.cgroups.confine(&backend, &topology, plan) {
             Err(Error::Refused(cause)) if spec.best_effort => {
                 note(format_args!("cgroup dropped: {cause}"));
                 None
@@ -78,11 +88,13 @@ impl Args {
             result => result?,
         };
         if confinement.is_some() {
-            warn_of_quota(&*backend, &plan);
+            warn_of_quota(&*backend, plan);
         }
         let job = Job {
             backend: &*backend,
-            plan: &plan,
+            topology: &topology,
+            plan,
+            variables: &admission.variables,
             command: &self.command,
             confinement,
         };
@@ -98,7 +110,10 @@ impl Args {
 /// A planned job, ready to start.
 struct Job<'a> {
     backend: &'a dyn Backend,
+    topology: &'a Topology,
     plan: &'a Plan,
+    /// What every task is told.
+    variables: &'a [(&'static str, OsString)],
     /// Never empty.
     command: &'a [OsString],
     confinement: Option<Confinement>,
@@ -109,8 +124,8 @@ impl Job<'_> {
     fn command(&self, task: &Task) -> Command {
         let mut command = Command::new(&self.command[0]);
         command.args(&self.command[1..]);
-        command.envs(pinfold::environment(task, self.plan.tasks.len()));
-        pinfold::pass_layout(&mut command, &self.plan.layouts, task);
+        command.envs(pinfold::environment(self.topology, self.plan, task));
+        command.envs(self.variables.iter().cloned());
         if task.rank != 0 {
             command.stdin(Stdio::null());
         }
@@ -127,6 +142,7 @@ impl Job<'_> {
         let child = self.backend.spawn(placement, command);
         let child = child.map_err(|error| crate::backend::start_error(error, &self.command[0]))?;
         show_doubts(task.rank, child.report());
+        show_place(task);
         tasks.add(task.rank, child);
         Ok(())
     }
@@ -155,9 +171,12 @@ fn warn_of_quota(backend: &dyn Backend, plan: &Plan) {
         .ok()
         .and_then(|ceilings| ceilings.cpu_quota);
     if let Some(quota) = quota.filter(|&quota| quota < cpus.len() as f64) {
-        note(format_args!(
-            "the job has {} CPUs, but a cgroup's quota gives it the time of {quota:.2}",
-            cpus.len()
-        ));
+        tell(
+            Verbosity::Normal,
+            format_args!(
+                "the job has {} CPUs, but a cgroup's quota gives it the time of {quota:.2}",
+                cpus.len()
+            ),
+        );
     }
 }

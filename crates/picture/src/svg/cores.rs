@@ -30,36 +30,73 @@ pub(super) struct Cells {
 
 impl Cells {
     pub(super) fn new(topology: &Topology, pattern: Option<&Pattern>, seats: &[Seat]) -> Self {
-        let marks = seats.iter().filter_map(Seat::takers).map(|takers| BAND.width(&takers.mark()));
+        let marks = seats
+            .iter()
+            .filter_map(Seat::takers)
+            .map(|takers| BAND.width(&takers.mark()));
         let ids = topology.cpus().last().map(|cpu| ID.width(&cpu.to_string()));
         let is_split = |core: &Range<usize>| {
-            let mut takers = seats[core.clone()].iter().filter(|seat| seat.takers().is_some());
-            takers.next().is_some_and(|first| takers.any(|other| other != first))
+            let mut takers = seats[core.clone()]
+                .iter()
+                .filter(|seat| seat.takers().is_some());
+            takers
+                .next()
+                .is_some_and(|first| takers.any(|other| other != first))
         };
-        let roles = pattern.iter().flat_map(|pattern| &pattern.tasks).flat_map(|task| &task.roles);
+        let roles = pattern
+            .iter()
+            .flat_map(|pattern| &pattern.tasks)
+            .flat_map(|task| &task.roles);
         Self {
             width: marks.chain(ids).fold(19, usize::max) + 5,
             split: topology.spans(Level::Core).iter().any(is_split),
-            in_roles: roles.filter(|(role, _)| *role != JobSpec::MAIN_ROLE).map(|(_, cpus)| cpus).collect(),
+            in_roles: roles
+                .filter(|(role, _)| *role != JobSpec::MAIN_ROLE)
+                .map(|(_, cpus)| cpus)
+                .collect(),
         }
     }
 }
 
 pub(super) fn paint_of(hue: Hue) -> Paint {
-    Paint { fill: hue.tint, stroke: hue.strong }
+    Paint {
+        fill: hue.tint,
+        stroke: hue.strong,
+    }
 }
 
 pub(super) fn solid(colour: &'static str) -> Paint {
-    Paint { fill: colour, stroke: colour }
+    Paint {
+        fill: colour,
+        stroke: colour,
+    }
 }
 
 /// The colours of a thread's box and of its number.
 pub(super) fn look(seat: &Seat) -> (Paint, &'static str) {
     match seat {
         Seat::Taken(takers) => (paint_of(takers.hue()), INK),
-        Seat::Idle => (Paint { fill: WHITE, stroke: "#8b94a1" }, INK),
-        Seat::Reserved | Seat::Isolated => (Paint { fill: "url(#hatching)", stroke: "#8b94a1" }, INK),
-        Seat::Barred => (Paint { fill: "#c9ced6", stroke: "#aab1bc" }, GREY),
+        Seat::Idle => (
+            Paint {
+                fill: WHITE,
+                stroke: "#8b94a1",
+            },
+            INK,
+        ),
+        Seat::Reserved | Seat::Isolated => (
+            Paint {
+                fill: "url(#hatching)",
+                stroke: "#8b94a1",
+            },
+            INK,
+        ),
+        Seat::Barred => (
+            Paint {
+                fill: "#c9ced6",
+                stroke: "#aab1bc",
+            },
+            GREY,
+        ),
     }
 }
 
@@ -71,20 +108,38 @@ pub(super) fn draw(scene: &Scene, span: Range<usize>) -> Tile {
 
 fn row(scene: &Scene, cores: &[Range<usize>]) -> Tile {
     let Cells { width, split, .. } = scene.cells;
-    let top = if scene.pattern.is_some() && !split { LINE + 1 } else { 0 };
+    let top = if scene.pattern.is_some() && !split {
+        LINE + 1
+    } else {
+        0
+    };
     let cell = if split { 2 * LINE - 5 } else { LINE };
     let bottom = top + cell * cores.iter().map(ExactSizeIterator::len).max().unwrap_or(0);
     let across = |run: Range<usize>, y, height| {
-        Area::new(run.start * (width + GAP), y, run.len() * (width + GAP) - GAP, height)
+        Area::new(
+            run.start * (width + GAP),
+            y,
+            run.len() * (width + GAP) - GAP,
+            height,
+        )
     };
     let mut row = Tile::blank(across(0..cores.len(), 0, 0).width, bottom);
 
     for (index, core) in cores.iter().enumerate() {
         for (depth, position) in core.clone().enumerate() {
-            thread(scene, &mut row, across(index..index + 1, top + depth * cell, cell), position);
+            thread(
+                scene,
+                &mut row,
+                across(index..index + 1, top + depth * cell, cell),
+                position,
+            );
         }
     }
-    let taken = |core: &Range<usize>| scene.seats[core.clone()].iter().find(|seat| seat.takers().is_some());
+    let taken = |core: &Range<usize>| {
+        scene.seats[core.clone()]
+            .iter()
+            .find(|seat| seat.takers().is_some())
+    };
     for (run, seat) in runs(cores, taken).filter(|_| !split) {
         if let Some(takers) = seat.and_then(Seat::takers) {
             band(&mut row, across(run, 0, LINE - 2), takers);
@@ -92,10 +147,19 @@ fn row(scene: &Scene, cores: &[Range<usize>]) -> Tile {
     }
     if let kinds @ [_, _, ..] = scene.topology.cpu_kinds() {
         let order = scene.topology.order();
-        let kind = |core: &Range<usize>| kinds.iter().position(|kind| kind.contains(order[core.start]));
+        let kind = |core: &Range<usize>| {
+            kinds
+                .iter()
+                .position(|kind| kind.contains(order[core.start]))
+        };
         for (run, kind) in runs(cores, kind) {
             if let Some(kind) = kind {
-                caption(&mut row, across(run, bottom + 3, LINE - 4), kind, kinds.len());
+                caption(
+                    &mut row,
+                    across(run, bottom + 3, LINE - 4),
+                    kind,
+                    kinds.len(),
+                );
             }
         }
         row.height += LINE - 3;
@@ -111,11 +175,18 @@ fn thread(scene: &Scene, row: &mut Tile, mut area: Area, position: usize) {
     };
     row.rect(area, 0, paint);
     if scene.cells.split {
-        let rank = Area { y: area.y + 1, height: LINE - 3, ..area };
+        let rank = Area {
+            y: area.y + 1,
+            height: LINE - 3,
+            ..area
+        };
         if let Some(takers) = seat.takers() {
             row.centre(rank, Font { colour, ..BAND }, &takers.mark());
         }
-        area = Area { y: rank.y + rank.height - 1, ..rank };
+        area = Area {
+            y: rank.y + rank.height - 1,
+            ..rank
+        };
     }
     row.centre(area, Font { colour, ..ID }, &cpu.to_string());
 }
@@ -123,7 +194,9 @@ fn thread(scene: &Scene, row: &mut Tile, mut area: Area, position: usize) {
 fn band(row: &mut Tile, area: Area, takers: &Takers) {
     row.rect(area, 2, solid(takers.hue().strong));
     let labels = [ranks(&takers.ranks), format!("{:.24}", takers.ranks)];
-    let fitting = labels.into_iter().find(|label| BAND.width(label) + 4 <= area.width);
+    let fitting = labels
+        .into_iter()
+        .find(|label| BAND.width(label) + 4 <= area.width);
     row.centre(area, BAND, &fitting.unwrap_or_else(|| takers.mark()));
 }
 
@@ -136,8 +209,22 @@ fn caption(row: &mut Tile, area: Area, kind: usize, count: usize) {
         _ if font.width("kind 0") <= area.width => format!("kind {kind}"),
         _ => format!("k{kind}"),
     };
-    row.rect(Area { height: 1, ..area }, 0, Paint { fill: "#aab1bc", stroke: "none" });
-    row.centre(Area { y: area.y + 1, ..area }, font, &label);
+    row.rect(
+        Area { height: 1, ..area },
+        0,
+        Paint {
+            fill: "#aab1bc",
+            stroke: "none",
+        },
+    );
+    row.centre(
+        Area {
+            y: area.y + 1,
+            ..area
+        },
+        font,
+        &label,
+    );
 }
 
 /// The runs of cores that have the same `key`.
@@ -146,8 +233,10 @@ fn runs<K: PartialEq>(
     key: impl Fn(&Range<usize>) -> K + Copy,
 ) -> impl Iterator<Item = (Range<usize>, K)> {
     let mut end = 0;
-    cores.chunk_by(move |a, b| key(a) == key(b)).map(move |run| {
-        end += run.len();
-        (end - run.len()..end, key(&run[0]))
-    })
+    cores
+        .chunk_by(move |a, b| key(a) == key(b))
+        .map(move |run| {
+            end += run.len();
+            (end - run.len()..end, key(&run[0]))
+        })
 }

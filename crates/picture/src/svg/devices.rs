@@ -10,7 +10,10 @@ use super::{Scene, chip};
 use crate::seats::Takers;
 use crate::words::{address, name};
 
-const PLAIN: Paint = Paint { fill: WHITE, stroke: "#aab1bc" };
+const PLAIN: Paint = Paint {
+    fill: WHITE,
+    stroke: "#aab1bc",
+};
 
 /// What a chip stands for, in the order in which they are drawn.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -38,8 +41,22 @@ impl Sort {
     /// Its name, how many are drawn one by one, and its colours where those do not mean tasks.
     fn look(self) -> (&'static str, usize, Paint) {
         match self {
-            Self::Gpu => ("GPU", 32, Paint { fill: "#d9f2e0", stroke: "#4d9a68" }),
-            Self::Nic => ("NIC", 6, Paint { fill: "#fdeccf", stroke: "#cf9b45" }),
+            Self::Gpu => (
+                "GPU",
+                32,
+                Paint {
+                    fill: "#d9f2e0",
+                    stroke: "#4d9a68",
+                },
+            ),
+            Self::Nic => (
+                "NIC",
+                6,
+                Paint {
+                    fill: "#fdeccf",
+                    stroke: "#cf9b45",
+                },
+            ),
             Self::HiddenGpu => ("Hidden GPU", 8, PLAIN),
             Self::Accelerator => ("Accelerator", 2, PLAIN),
             Self::Nvme => ("NVMe", 2, PLAIN),
@@ -56,10 +73,18 @@ pub(super) fn chips(scene: &Scene, devices: &[&Device]) -> Vec<Tile> {
             pci: device.pci,
             partition: (parts > 1).then_some(part),
         });
-        sorts.entry(Sort::of(device)).or_default().extend(ids.map(|id| (id, device)));
+        sorts
+            .entry(Sort::of(device))
+            .or_default()
+            .extend(ids.map(|id| (id, device)));
     }
     let mut users: BTreeMap<DeviceId, Vec<&Task>> = BTreeMap::new();
-    for task in scene.pattern.filter(|_| !devices.is_empty()).iter().flat_map(|pattern| &pattern.tasks) {
+    for task in scene
+        .pattern
+        .filter(|_| !devices.is_empty())
+        .iter()
+        .flat_map(|pattern| &pattern.tasks)
+    {
         for device in &task.devices {
             users.entry(device.id()).or_default().push(task);
         }
@@ -68,18 +93,32 @@ pub(super) fn chips(scene: &Scene, devices: &[&Device]) -> Vec<Tile> {
     let mut chips = Vec::new();
     for (sort, members) in sorts {
         let (noun, most, paint) = sort.look();
-        let paint = if scene.pattern.is_some() { PLAIN } else { paint };
+        let paint = if scene.pattern.is_some() {
+            PLAIN
+        } else {
+            paint
+        };
         let is_free = |&&(id, _): &&(DeviceId, &Device)| !users.contains_key(&id);
         let free: Vec<_> = members.iter().filter(is_free).collect();
         let crowded = free.len() > most;
-        for &(id, device) in members.iter().filter(|member| !(crowded && is_free(member))) {
-            let takers = users.get(&id).and_then(|tasks| Takers::new(tasks.iter().copied()));
+        for &(id, device) in members
+            .iter()
+            .filter(|member| !(crowded && is_free(member)))
+        {
+            let takers = users
+                .get(&id)
+                .and_then(|tasks| Takers::new(tasks.iter().copied()));
             let (title, detail) = describe(scene, noun, id, device);
             chips.push(chip(&title, &detail, takers.as_ref(), paint));
         }
         if crowded {
             let from = format!("from {}", address(scene.topology, free[0].0));
-            chips.push(chip(&format!("{} × {noun}", free.len()), &from, None, paint));
+            chips.push(chip(
+                &format!("{} × {noun}", free.len()),
+                &from,
+                None,
+                paint,
+            ));
         }
     }
     chips
@@ -90,8 +129,18 @@ fn describe(scene: &Scene, noun: &str, id: DeviceId, device: &Device) -> (String
     let address = address(scene.topology, id);
     let Some(partition) = device.partitions.get(id.partition.unwrap_or(0) as usize) else {
         let names = device.names.iter().take(2).map(|own| name(own));
-        return (noun.to_owned(), Vec::from_iter([address].into_iter().chain(names)).join(" "));
+        return (
+            noun.to_owned(),
+            Vec::from_iter([address].into_iter().chain(names)).join(" "),
+        );
     };
-    let title = partition.index.map_or(noun.to_owned(), |index| format!("{noun} {index}"));
-    (title, device.vendor.map_or(address.clone(), |vendor| format!("{address} {vendor}")))
+    let title = partition
+        .index
+        .map_or(noun.to_owned(), |index| format!("{noun} {index}"));
+    (
+        title,
+        device
+            .vendor
+            .map_or(address.clone(), |vendor| format!("{address} {vendor}")),
+    )
 }

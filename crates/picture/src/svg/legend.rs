@@ -25,9 +25,16 @@ pub(super) fn draw(scene: &Scene, width: usize) -> Tile {
     let planned = scene.pattern.is_some();
     if let Some(pattern) = scene.pattern {
         add(true, paint_of(Hue::of(0)), "each task in its colour");
-        let roles = pattern.tasks[0].roles.keys().filter(|role| *role != JobSpec::MAIN_ROLE);
+        let roles = pattern.tasks[0]
+            .roles
+            .keys()
+            .filter(|role| *role != JobSpec::MAIN_ROLE);
         let roles = sequence(&Vec::from_iter(roles), ", ", |role| name(role));
-        add(!roles.is_empty(), solid(Hue::of(0).strong), &format!("role {roles}"));
+        add(
+            !roles.is_empty(),
+            solid(Hue::of(0).strong),
+            &format!("role {roles}"),
+        );
     }
     for (seat, text) in [
         (Seat::Idle, if planned { "idle" } else { "usable" }),
@@ -39,23 +46,39 @@ pub(super) fn draw(scene: &Scene, width: usize) -> Tile {
         add(!alone && scene.seats.contains(&seat), look(&seat).0, text);
     }
     if let Some(pattern) = scene.pattern {
-        add(!pattern.tasks[0].charges.is_empty(), solid(memory::CHARGED), "tasks' memory");
+        add(
+            !pattern.tasks[0].charges.is_empty(),
+            solid(memory::CHARGED),
+            "tasks' memory",
+        );
         add(pattern.layout.is_some(), memory::ARENA, "arenas and banks");
     }
 
     let mut takers = scene.seats.iter().filter_map(Seat::takers);
-    let threaded = scene.topology.spans(Level::Core).iter().any(|core| core.len() > 1);
+    let threaded = scene
+        .topology
+        .spans(Level::Core)
+        .iter()
+        .any(|core| core.len() > 1);
     let remarks = [
-        Some(match (threaded, scene.cells.split) {
-            (true, true) => "A column is a core; each thread has its rank above its CPU id.",
-            (true, false) => "A column is a core, with the CPU ids of its threads.",
-            (false, _) => "Numbers in cells are CPU ids.",
-        }.to_owned()),
-        takers.any(|takers| takers.are_several()).then(|| "N+ is rank N and others.".to_owned()),
+        Some(
+            match (threaded, scene.cells.split) {
+                (true, true) => "A column is a core; each thread has its rank above its CPU id.",
+                (true, false) => "A column is a core, with the CPU ids of its threads.",
+                (false, _) => "Numbers in cells are CPU ids.",
+            }
+            .to_owned(),
+        ),
+        takers
+            .any(|takers| takers.are_several())
+            .then(|| "N+ is rank N and others.".to_owned()),
         (scene.topology.cpu_kinds().len() > 2).then(|| "Kind 0 is the slowest.".to_owned()),
         private_caches(scene).filter(|_| !planned),
     ];
-    let remarks = remarks.into_iter().flatten().map(|remark| Tile::text(DETAIL, &remark));
+    let remarks = remarks
+        .into_iter()
+        .flatten()
+        .map(|remark| Tile::text(DETAIL, &remark));
     Tile::flow(entries.into_iter().chain(remarks), width.max(480), 16)
 }
 
@@ -64,12 +87,24 @@ fn private_caches(scene: &Scene) -> Option<String> {
     let topology = scene.topology;
     let sizes = |(level, label)| {
         let private = topology.domains(level).iter().filter(|cache| {
-            let core = cache.cpus.first().and_then(|cpu| topology.domain_of(Level::Core, cpu));
+            let core = cache
+                .cpus
+                .first()
+                .and_then(|cpu| topology.domain_of(Level::Core, cpu));
             core.is_some_and(|core| core.cpus == cache.cpus)
         });
-        let sizes = Vec::from_iter(private.filter_map(|cache| cache.bytes).collect::<BTreeSet<_>>());
-        (!sizes.is_empty()).then(|| format!("{label} {}", sequence(&sizes, " or ", |&bytes| size(bytes))))
+        let sizes = Vec::from_iter(
+            private
+                .filter_map(|cache| cache.bytes)
+                .collect::<BTreeSet<_>>(),
+        );
+        (!sizes.is_empty())
+            .then(|| format!("{label} {}", sequence(&sizes, " or ", |&bytes| size(bytes))))
     };
-    let caches = Vec::from_iter([(Level::L2, "L2"), (Level::L1, "L1")].into_iter().filter_map(sizes));
+    let caches = Vec::from_iter(
+        [(Level::L2, "L2"), (Level::L1, "L1")]
+            .into_iter()
+            .filter_map(sizes),
+    );
     (!caches.is_empty()).then(|| format!("A core's own caches: {}.", caches.join(", ")))
 }

@@ -10,8 +10,14 @@ use super::tile::{Paint, Tile, WHITE};
 use super::{DETAIL, GAP, NAME, Scene, cores, devices, memory};
 use crate::words::{counted, size};
 
-pub(super) const PACKAGE: Paint = Paint { fill: "#f3f4f6", stroke: "#9ca3af" };
-const CACHE: Paint = Paint { fill: WHITE, stroke: "#d1d5db" };
+pub(super) const PACKAGE: Paint = Paint {
+    fill: "#f3f4f6",
+    stroke: "#9ca3af",
+};
+const CACHE: Paint = Paint {
+    fill: WHITE,
+    stroke: "#d1d5db",
+};
 const PADDING: usize = 7;
 /// What a page of a ticket shows without scaling. Only far larger machines than usual exceed it.
 const WIDTH: usize = 1120;
@@ -52,7 +58,11 @@ impl<'a> Part<'a> {
             let positions = || cpus.iter().filter_map(|cpu| topology.position(cpu));
             positions().min().unwrap_or(0)..positions().max().map_or(usize::MAX, |last| last + 1)
         };
-        for node in topology.nodes().iter().filter(|node| node.home_cpus.is_empty()) {
+        for node in topology
+            .nodes()
+            .iter()
+            .filter(|node| node.home_cpus.is_empty())
+        {
             machine.around(&hull(&node.cpus)).memories.push(node);
         }
         for device in topology.devices().unwrap_or_default() {
@@ -63,7 +73,9 @@ impl<'a> Part<'a> {
 
     /// The smallest part that holds a run, or else this one.
     fn around(&mut self, span: &Range<usize>) -> &mut Self {
-        let before = self.parts.partition_point(|part| part.span.start <= span.start);
+        let before = self
+            .parts
+            .partition_point(|part| part.span.start <= span.start);
         match before.checked_sub(1) {
             Some(index) if span.end <= self.parts[index].span.end => self.parts[index].around(span),
             _ => self,
@@ -84,7 +96,9 @@ fn boxes(topology: &Topology) -> BTreeMap<(usize, Reverse<usize>), Vec<(Level, u
             let tells_more = match level {
                 Package | Numa | L3 => true,
                 L2 => groups_cores,
-                _ => groups_cores && span.len() < topology.order().len() && !boxes.contains_key(&key),
+                _ => {
+                    groups_cores && span.len() < topology.order().len() && !boxes.contains_key(&key)
+                }
             };
             if tells_more {
                 boxes.entry(key).or_default().push((level, index));
@@ -98,11 +112,16 @@ fn framed(scene: &Scene, part: &Part, limit: usize) -> Tile {
     let topology = scene.topology;
     let has = |wanted: &[Level]| part.domains.iter().any(|(level, _)| wanted.contains(level));
     let node = |&(level, index): &(Level, usize)| {
-        let id = topology.domains(level)[index].os_id.filter(|_| level == Level::Numa);
+        let id = topology.domains(level)[index]
+            .os_id
+            .filter(|_| level == Level::Numa);
         topology.node(NodeId(id?))
     };
     let title = |domain @ &(level, index): &(Level, usize)| {
-        let bytes = topology.domains(level)[index].bytes.map(size).unwrap_or_default();
+        let bytes = topology.domains(level)[index]
+            .bytes
+            .map(size)
+            .unwrap_or_default();
         let name = level.to_string();
         let name = name[..1].to_uppercase() + &name[1..];
         match (node(domain), level) {
@@ -112,9 +131,15 @@ fn framed(scene: &Scene, part: &Part, limit: usize) -> Tile {
         }
     };
     let home = part.domains.iter().find_map(node);
-    let arenas = home.map(|node| memory::chips(scene, node)).unwrap_or_default();
+    let arenas = home
+        .map(|node| memory::chips(scene, node))
+        .unwrap_or_default();
     let content = inside(scene, part, arenas, limit.saturating_sub(2 * PADDING));
-    let titles = Tile::flow(part.domains.iter().map(title), content.width.max(NARROW / 2), 14);
+    let titles = Tile::flow(
+        part.domains.iter().map(title),
+        content.width.max(NARROW / 2),
+        14,
+    );
     let meter = home.map(|node| memory::meter(scene, node, content.width.max(titles.width)));
     let paint = match home {
         Some(_) => memory::NODE,
@@ -133,7 +158,10 @@ fn inside(scene: &Scene, part: &Part, mut chips: Vec<Tile>, limit: usize) -> Til
         match count {
             0 => None,
             _ if part.parts.is_empty() => Some(cores),
-            _ => Some(Tile::column([Tile::text(DETAIL, &counted(count, "core")), cores], 5).framed(CACHE, PADDING)),
+            _ => Some(
+                Tile::column([Tile::text(DETAIL, &counted(count, "core")), cores], 5)
+                    .framed(CACHE, PADDING),
+            ),
         }
     };
     let (mut tiles, mut next) = (Vec::new(), part.span.start);

@@ -29,7 +29,12 @@ pub fn machine_svg(topology: &Topology) -> String {
     let title = totals(topology);
     let machine = machine::draw(&scene);
     let legend = legend::draw(&scene, machine.width);
-    let parts = [Tile::line(&[(TITLE, "Machine"), (PROSE, &title)]), machine, legend, tables::distances(topology)];
+    let parts = [
+        Tile::line(&[(TITLE, "Machine"), (PROSE, &title)]),
+        machine,
+        legend,
+        tables::distances(topology),
+    ];
     Tile::column(parts, 12).document(&title, cores::HATCHING)
 }
 
@@ -52,7 +57,14 @@ pub fn plan_svg(overview: &Overview) -> String {
             None => parts[0] = Tile::line(&[(TITLE, &title), (PROSE, &format!("on {totals}"))]),
             Some(hosts) => {
                 let ranks = Tile::text(PROSE, &section.ranks.unwrap_or_default());
-                parts.push(Tile::column([Tile::text(HEADING, &hosts), Tile::text(PROSE, &totals), ranks], 2));
+                parts.push(Tile::column(
+                    [
+                        Tile::text(HEADING, &hosts),
+                        Tile::text(PROSE, &totals),
+                        ranks,
+                    ],
+                    2,
+                ));
             }
         }
         width = width.max(machine.width);

@@ -30,20 +30,34 @@ fn part(table: &Table, rows: &[Row]) -> Tile {
     let heading = |heading: &String| Tile::text(Font::bold(9, GREY), heading);
     let mut cells: Vec<Tile> = table.headings.iter().map(heading).collect();
     for row in rows {
-        cells.extend(row.cells.iter().enumerate().map(|(column, cell)| match row.hue {
-            Some(hue) if column == 0 => {
-                let font = Font::bold(10, WHITE);
-                let area = Area::new(0, 1, font.width(cell).max(20) + 8, 13);
-                let mut badge = Tile::blank(area.width, area.height + 1);
-                badge.rect(area, 2, solid(hue.strong));
-                badge.centre(area, font, cell);
-                badge
+        cells.extend(row.cells.iter().enumerate().map(|(column, cell)| {
+            match row.hue {
+                Some(hue) if column == 0 => {
+                    let font = Font::bold(10, WHITE);
+                    let area = Area::new(0, 1, font.width(cell).max(20) + 8, 13);
+                    let mut badge = Tile::blank(area.width, area.height + 1);
+                    badge.rect(area, 2, solid(hue.strong));
+                    badge.centre(area, font, cell);
+                    badge
+                }
+                _ => Tile::column(
+                    wrap(cell, LETTERS)
+                        .iter()
+                        .map(|line| Tile::text(CELL, line)),
+                    0,
+                ),
             }
-            _ => Tile::column(wrap(cell, LETTERS).iter().map(|line| Tile::text(CELL, line)), 0),
         }));
     }
     let columns = table.headings.len();
-    let widest = |column| cells.iter().skip(column).step_by(columns).map(|cell| cell.width).max();
+    let widest = |column| {
+        cells
+            .iter()
+            .skip(column)
+            .step_by(columns)
+            .map(|cell| cell.width)
+            .max()
+    };
     let widths = Vec::from_iter((0..columns).filter_map(widest));
     Tile::table(cells, &widths, 18, 3)
 }
@@ -56,7 +70,12 @@ pub(super) fn distances(topology: &Topology) -> Tile {
     if !(2..=NODES).contains(&nodes.len()) {
         return Tile::default();
     }
-    let from = |from: &Node| nodes.iter().map(|to| topology.distance(from.id, to.id)).collect();
+    let from = |from: &Node| {
+        nodes
+            .iter()
+            .map(|to| topology.distance(from.id, to.id))
+            .collect()
+    };
     let Some(rows) = nodes.iter().map(from).collect::<Option<Vec<Vec<u32>>>>() else {
         return Tile::default();
     };
@@ -65,7 +84,9 @@ pub(super) fn distances(topology: &Topology) -> Tile {
     steps.dedup();
 
     let font = Font::plain(10, INK);
-    let widest = steps.last().map_or(0, |longest| font.width(&longest.to_string()));
+    let widest = steps
+        .last()
+        .map_or(0, |longest| font.width(&longest.to_string()));
     let (width, height) = (widest.max(24) + 6, 17);
     let cell = |column: usize, row: usize| Area::new(column * width, row * height, width, height);
     let mut matrix = Tile::blank((nodes.len() + 1) * width, (nodes.len() + 1) * height);
@@ -76,7 +97,14 @@ pub(super) fn distances(topology: &Topology) -> Tile {
         for (distance, column) in row.into_iter().zip(1..) {
             let step = steps.partition_point(|&step| step < distance);
             let fill = SHADES[step * SHADES.len() / steps.len().max(SHADES.len())];
-            matrix.rect(cell(column, index), 0, Paint { fill, stroke: "#d1d5db" });
+            matrix.rect(
+                cell(column, index),
+                0,
+                Paint {
+                    fill,
+                    stroke: "#d1d5db",
+                },
+            );
             matrix.centre(cell(column, index), font, &distance.to_string());
         }
     }

@@ -25,11 +25,19 @@ pub(super) struct Font {
 
 impl Font {
     pub(super) const fn plain(size: usize, colour: &'static str) -> Self {
-        Self { size, bold: false, colour }
+        Self {
+            size,
+            bold: false,
+            colour,
+        }
     }
 
     pub(super) const fn bold(size: usize, colour: &'static str) -> Self {
-        Self { size, bold: true, colour }
+        Self {
+            size,
+            bold: true,
+            colour,
+        }
     }
 
     /// The viewer chooses the typeface, so this is the width in DejaVu Sans, the widest of the
@@ -49,8 +57,15 @@ impl Font {
     }
 
     fn attributes(self) -> String {
-        let weight = if self.bold { r#" font-weight="bold""# } else { "" };
-        format!(r#"font-size="{}" fill="{}"{weight}"#, self.size, self.colour)
+        let weight = if self.bold {
+            r#" font-weight="bold""#
+        } else {
+            ""
+        };
+        format!(
+            r#"font-size="{}" fill="{}"{weight}"#,
+            self.size, self.colour
+        )
     }
 }
 
@@ -65,7 +80,12 @@ pub(super) struct Area {
 
 impl Area {
     pub(super) fn new(x: usize, y: usize, width: usize, height: usize) -> Self {
-        Self { x, y, width, height }
+        Self {
+            x,
+            y,
+            width,
+            height,
+        }
     }
 }
 
@@ -81,7 +101,11 @@ pub(super) struct Tile {
 
 impl Tile {
     pub(super) fn blank(width: usize, height: usize) -> Self {
-        Self { width, height, ..Self::default() }
+        Self {
+            width,
+            height,
+            ..Self::default()
+        }
     }
 
     /// One line of text in several fonts. All text enters a picture here or in [`Self::centre`].
@@ -97,7 +121,10 @@ impl Tile {
             let (space, shift) = if index > 0 { ("\u{a0}", 2) } else { ("", 0) };
             line.width += font.width(space) + shift + font.width(text);
             let (font, text) = (font.attributes(), escape(*text));
-            _ = write!(line.body, r#"<tspan dx="{shift}" {font}>{space}{text}</tspan>"#);
+            _ = write!(
+                line.body,
+                r#"<tspan dx="{shift}" {font}>{space}{text}</tspan>"#
+            );
         }
         line.body += "</text>\n";
         line
@@ -112,10 +139,23 @@ impl Tile {
         let x = area.x as f32 + area.width as f32 / 2.0;
         let y = area.y + (area.height + font.size * 3 / 4).div_ceil(2);
         let (font, text) = (font.attributes(), escape(text));
-        _ = writeln!(self.body, r#"<text x="{x}" y="{y}" text-anchor="middle" {font}>{text}</text>"#);
+        _ = writeln!(
+            self.body,
+            r#"<text x="{x}" y="{y}" text-anchor="middle" {font}>{text}</text>"#
+        );
     }
 
-    pub(super) fn rect(&mut self, Area { x, y, width, height }: Area, radius: usize, Paint { fill, stroke }: Paint) {
+    pub(super) fn rect(
+        &mut self,
+        Area {
+            x,
+            y,
+            width,
+            height,
+        }: Area,
+        radius: usize,
+        Paint { fill, stroke }: Paint,
+    ) {
         _ = writeln!(
             self.body,
             r#"<rect x="{x}" y="{y}" width="{width}" height="{height}" rx="{radius}" fill="{fill}" stroke="{stroke}"/>"#
@@ -132,7 +172,11 @@ impl Tile {
         if (x, y) == (0, 0) {
             self.body += &tile.body;
         } else if !tile.body.is_empty() {
-            _ = writeln!(self.body, "<g transform=\"translate({x} {y})\">\n{}</g>", tile.body);
+            _ = writeln!(
+                self.body,
+                "<g transform=\"translate({x} {y})\">\n{}</g>",
+                tile.body
+            );
         }
     }
 
@@ -151,7 +195,11 @@ impl Tile {
     pub(super) fn column(tiles: impl IntoIterator<Item = Self>, gap: usize) -> Self {
         let mut column = Self::default();
         for tile in tiles.into_iter().filter(|tile| !tile.is_empty()) {
-            let y = if column.is_empty() { 0 } else { column.height + gap };
+            let y = if column.is_empty() {
+                0
+            } else {
+                column.height + gap
+            };
             column.put(0, y, tile);
         }
         column
@@ -162,7 +210,9 @@ impl Tile {
         let mut rows: Vec<Self> = Vec::new();
         for tile in tiles.into_iter().filter(|tile| !tile.is_empty()) {
             match rows.last_mut() {
-                Some(row) if row.width + gap + tile.width <= limit => row.put(row.width + gap, 0, tile),
+                Some(row) if row.width + gap + tile.width <= limit => {
+                    row.put(row.width + gap, 0, tile)
+                }
                 _ => rows.push(Self::column([tile], 0)),
             }
         }
@@ -172,12 +222,26 @@ impl Tile {
     /// Tiles in as few even rows as the width `limit` allows, grown to fill their places.
     pub(super) fn grid(tiles: Vec<Self>, limit: usize, gap: usize) -> Self {
         let widths = |columns: usize| -> Vec<usize> {
-            let widest = |column| tiles.iter().skip(column).step_by(columns).map(|tile| tile.width).max();
+            let widest = |column| {
+                tiles
+                    .iter()
+                    .skip(column)
+                    .step_by(columns)
+                    .map(|tile| tile.width)
+                    .max()
+            };
             (0..columns).filter_map(widest).collect()
         };
-        let fits = |&columns: &usize| widths(columns).iter().map(|width| width + gap).sum::<usize>() <= limit + gap;
+        let fits = |&columns: &usize| {
+            widths(columns)
+                .iter()
+                .map(|width| width + gap)
+                .sum::<usize>()
+                <= limit + gap
+        };
         let count = tiles.len();
-        let even = (1..=count.min(limit / gap)).filter(|&columns| count.div_ceil(count.div_ceil(columns)) == columns);
+        let even = (1..=count.min(limit / gap))
+            .filter(|&columns| count.div_ceil(count.div_ceil(columns)) == columns);
         let columns = even.rev().find(fits).unwrap_or(1);
         let widths = widths(columns);
         Self::table(tiles, &widths, gap, gap)
@@ -191,7 +255,15 @@ impl Tile {
         for height in heights {
             let mut x = 0;
             for (&width, tile) in widths.iter().zip(&mut tiles) {
-                table.put(x, y, Self { width, height, ..tile });
+                table.put(
+                    x,
+                    y,
+                    Self {
+                        width,
+                        height,
+                        ..tile
+                    },
+                );
                 x += width + across;
             }
             y += height + down;

@@ -57,7 +57,11 @@ impl<'a> Map<'a> {
     fn new(pattern: &Pattern<'a>, ink: Ink) -> Self {
         let (topology, seats) = (pattern.topology, seats::of_pattern(pattern));
         let cores = seats::cores(topology, 0..seats.len());
-        let differ = |core: &Range<usize>| seats[core.clone()].windows(2).any(|pair| pair[0] != pair[1]);
+        let differ = |core: &Range<usize>| {
+            seats[core.clone()]
+                .windows(2)
+                .any(|pair| pair[0] != pair[1])
+        };
         Self {
             topology,
             ink,
@@ -71,9 +75,15 @@ impl<'a> Map<'a> {
 
     /// A CPU's package and node.
     fn place(&self, cpu: CpuId) -> (Option<u32>, Option<u32>) {
-        let package = self.topology.index_of(Level::Package, cpu).filter(|_| self.by_package);
+        let package = self
+            .topology
+            .index_of(Level::Package, cpu)
+            .filter(|_| self.by_package);
         let node = self.topology.domain_of(Level::Numa, cpu);
-        (package.map(|index| index.0 as u32), node.and_then(|node| node.os_id))
+        (
+            package.map(|index| index.0 as u32),
+            node.and_then(|node| node.os_id),
+        )
     }
 
     fn margin(&self, package: &str, node: &str) -> String {
@@ -86,7 +96,8 @@ impl<'a> Map<'a> {
     /// The lines of CPUs that are in one place.
     fn draw(&self, run: &Range<usize>) -> Vec<String> {
         let (package, node) = self.place(self.topology.order()[run.start]);
-        let [package, node] = [package, node].map(|id| id.map_or("-".to_owned(), |id| id.to_string()));
+        let [package, node] =
+            [package, node].map(|id| id.map_or("-".to_owned(), |id| id.to_string()));
         let mut label = Some(self.margin(&package, &node));
         let mut lines = Vec::new();
         for line in self.break_up(run.clone()) {
@@ -116,16 +127,22 @@ impl<'a> Map<'a> {
         let [first, .., last] = runs else {
             return runs.iter().flat_map(|run| self.draw(run)).collect();
         };
-        let places = runs.iter().map(|run| self.place(self.topology.order()[run.start]));
+        let places = runs
+            .iter()
+            .map(|run| self.place(self.topology.order()[run.start]));
         let (packages, nodes): (Vec<_>, Vec<_>) = places.unzip();
-        let [packages, nodes] = [packages, nodes].map(|ids| NumberList::from_iter(ids.into_iter().flatten()));
+        let [packages, nodes] =
+            [packages, nodes].map(|ids| NumberList::from_iter(ids.into_iter().flatten()));
         let mut sentence = match nodes.as_slice().len() >= packages.as_slice().len() {
             true => format!("likewise on nodes {nodes:.24}"),
             false => format!("likewise on packages {packages:.24}"),
         };
         let seats = self.seats[first.start..last.end].chunk_by(PartialEq::eq);
         let takers = seats.filter_map(|seats| seats[0].takers());
-        let all: NumberList = takers.flat_map(|takers| takers.ranks.as_slice()).copied().collect();
+        let all: NumberList = takers
+            .flat_map(|takers| takers.ranks.as_slice())
+            .copied()
+            .collect();
         if !all.as_slice().is_empty() {
             sentence += &format!(", with {}", ranks(&all));
         }
@@ -137,8 +154,13 @@ impl<'a> Map<'a> {
     /// Breaks a run into lines, between L3s where it can.
     fn break_up(&self, run: Range<usize>) -> Vec<Line> {
         let room = WIDTH - self.margin("", "").len();
-        let l3s = seats::runs(self.topology, run, |cpu| self.topology.index_of(Level::L3, cpu));
-        let l3s: Vec<_> = l3s.into_iter().map(|l3| seats::cores(self.topology, l3)).collect();
+        let l3s = seats::runs(self.topology, run, |cpu| {
+            self.topology.index_of(Level::L3, cpu)
+        });
+        let l3s: Vec<_> = l3s
+            .into_iter()
+            .map(|l3| seats::cores(self.topology, l3))
+            .collect();
         let widest = l3s.iter().map(Vec::len).max().unwrap_or(1) * self.cell;
         if widest <= room {
             let most = (room + DIVIDER.len()) / (widest + DIVIDER.len());
@@ -164,10 +186,16 @@ impl<'a> Map<'a> {
             format!(" {}", self.ink.paint(style, &text[1..]))
         };
         let l3 = |cores: &Vec<Range<usize>>| {
-            let seats: Vec<_> = cores.iter().map(|core| self.seats[core.clone()].get(thread)).collect();
+            let seats: Vec<_> = cores
+                .iter()
+                .map(|core| self.seats[core.clone()].get(thread))
+                .collect();
             seats.chunk_by(PartialEq::eq).map(bar).collect::<String>()
         };
-        Vec::from_iter(line.iter().map(l3)).join(DIVIDER).trim_end().to_owned()
+        Vec::from_iter(line.iter().map(l3))
+            .join(DIVIDER)
+            .trim_end()
+            .to_owned()
     }
 
     /// What the marks on these lines mean.
@@ -181,7 +209,9 @@ impl<'a> Map<'a> {
             (lines.iter().any(|line| line.contains(DIVIDER)), "| next L3"),
             (self.by_thread, "+ next thread"),
         ];
-        let entries = entries.into_iter().filter_map(|(applies, entry)| applies.then_some(entry));
+        let entries = entries
+            .into_iter()
+            .filter_map(|(applies, entry)| applies.then_some(entry));
         let legend = Vec::from_iter(entries).join(", ");
         (!legend.is_empty()).then(|| format!("({legend})"))
     }

@@ -1,6 +1,7 @@
 //! Machines and plans for a terminal of 80 columns.
 
 mod grid;
+mod layout;
 mod map;
 mod shape;
 mod summary;
@@ -56,8 +57,21 @@ pub fn plan_text(overview: &Overview, ink: Ink) -> String {
         }
         lines.extend(map::lines(section.pattern, ink));
         blocks.push(lines);
+        blocks.extend(
+            section
+                .pattern
+                .layout
+                .iter()
+                .flat_map(|own| layout::blocks(own, ink)),
+        );
     }
-    blocks.push(report.left_out.iter().flat_map(|line| wrap(line, WIDTH)).collect());
+    blocks.push(
+        report
+            .left_out
+            .iter()
+            .flat_map(|line| wrap(line, WIDTH))
+            .collect(),
+    );
     join(blocks)
 }
 
@@ -69,13 +83,23 @@ pub fn explanation_text(overview: &Overview, ink: Ink) -> String {
     let (mut said, mut blocks) = (Vec::new(), Vec::new());
     for pattern in patterns {
         let explanation = overview.explain(pattern);
-        let choices = explanation.choices.iter().map(|choice| ("why", BOLD, choice.to_string()));
+        let choices = explanation
+            .choices
+            .iter()
+            .map(|choice| ("why", BOLD, choice.to_string()));
         let yellow = AnsiColor::Yellow.on_default().bold();
-        let warnings = explanation.warnings.iter().map(|warning| ("warning", yellow, warning.to_string()));
+        let warnings = explanation
+            .warnings
+            .iter()
+            .map(|warning| ("warning", yellow, warning.to_string()));
         let mut lines = Vec::new();
         for (label, style, sentence) in choices.chain(warnings) {
             if label == "warning" || !said.contains(&sentence) {
-                lines.extend(labelled(&ink.paint(style, &format!("{label}:")), label.len() + 1, &sentence));
+                lines.extend(labelled(
+                    &ink.paint(style, &format!("{label}:")),
+                    label.len() + 1,
+                    &sentence,
+                ));
                 said.push(sentence);
             }
         }

@@ -62,7 +62,10 @@ fn cpus(topology: &Topology) -> Vec<String> {
         lines.push(format!("allowed    {}", cpu_list(allowed)));
     }
     if *topology.inherited_cpus() != allowed - isolated {
-        lines.push(format!("inherited  {}", cpu_list(topology.inherited_cpus())));
+        lines.push(format!(
+            "inherited  {}",
+            cpu_list(topology.inherited_cpus())
+        ));
     }
     if !isolated.is_empty() {
         lines.push(format!("isolated   {}", cpu_list(isolated)));
@@ -149,12 +152,20 @@ fn nodes(topology: &Topology) -> Vec<String> {
         };
         let cpus = match &group[..] {
             _ if first.cpus.is_empty() => "none".to_owned(),
-            [only] if only.home_cpus.is_empty() => match topology.nodes().iter().find(|home| home.home_cpus == only.cpus) {
+            [only] if only.home_cpus.is_empty() => match topology
+                .nodes()
+                .iter()
+                .find(|home| home.home_cpus == only.cpus)
+            {
                 Some(home) => format!("near node {}", home.id),
                 None => format!("near {}", cpu_list(&only.cpus)),
             },
             [only] => cpu_list(&only.cpus),
-            _ => format!("{near}{} each, from {}", first.cpus.len(), cpu_list(&first.cpus)),
+            _ => format!(
+                "{near}{} each, from {}",
+                first.cpus.len(),
+                cpu_list(&first.cpus)
+            ),
         };
         let distances = if listed {
             distances(first)
@@ -267,7 +278,9 @@ fn places(topology: &Topology, devices: &[&Device]) -> Vec<String> {
         .enumerate()
         .map(|(index, (nodes, devices))| {
             let names = match &devices[..] {
-                [first, _, _, _, .., last] => format!("{} ... {}", name(topology, first), name(topology, last)),
+                [first, _, _, _, .., last] => {
+                    format!("{} ... {}", name(topology, first), name(topology, last))
+                }
                 few => few
                     .iter()
                     .map(|device| name(topology, device))
@@ -288,7 +301,15 @@ fn places(topology: &Topology, devices: &[&Device]) -> Vec<String> {
 /// GPUs go by address, as their numbers depend on who is counting.
 fn name(topology: &Topology, device: &Device) -> String {
     match device.names.first() {
-        Some(name) if matches!(device.kind, DeviceKind::Nic | DeviceKind::Storage) => words::name(name),
-        _ => address(topology, DeviceId { pci: device.pci, partition: None }),
+        Some(name) if matches!(device.kind, DeviceKind::Nic | DeviceKind::Storage) => {
+            words::name(name)
+        }
+        _ => address(
+            topology,
+            DeviceId {
+                pci: device.pci,
+                partition: None,
+            },
+        ),
     }
 }

@@ -150,7 +150,10 @@ impl fmt::Display for Choice {
             }
             Self::Roles => f.write_str("Roles take the end of each share, and main has the rest"),
             Self::Memory { policy, nodes } => memory(f, *policy, nodes.as_ref()),
-            Self::Charged(bytes) => write!(f, "Each task's {bytes:#} is counted against nodes that have room for it"),
+            Self::Charged(bytes) => write!(
+                f,
+                "Each task's {bytes:#} is counted against nodes that have room for it"
+            ),
             Self::Arenas { count, bytes, per } => {
                 write!(f, "{bytes:#} is cut into {}", counted(*count, "arena"))?;
                 match per {
@@ -186,7 +189,9 @@ fn noun(level: Level) -> String {
 
 fn cpus(f: &mut fmt::Formatter<'_>, size: Option<(u32, Unit)>, rule: &CpuRule) -> fmt::Result {
     match (rule, size) {
-        (CpuRule::Listed, _) => return f.write_str("Each task gets the CPUs that the job lists for it"),
+        (CpuRule::Listed, _) => {
+            return f.write_str("Each task gets the CPUs that the job lists for it");
+        }
         (_, Some((each, unit))) => write!(f, "Each task gets {}, ", unit.count(each.into()))?,
         (CpuRule::Beside(class), None) => {
             return write!(
@@ -217,7 +222,11 @@ fn cpus(f: &mut fmt::Formatter<'_>, size: Option<(u32, Unit)>, rule: &CpuRule) -
     }
 }
 
-fn memory(f: &mut fmt::Formatter<'_>, policy: MemoryPolicy, nodes: Option<&NodeChoice>) -> fmt::Result {
+fn memory(
+    f: &mut fmt::Formatter<'_>,
+    policy: MemoryPolicy,
+    nodes: Option<&NodeChoice>,
+) -> fmt::Result {
     let nodes = match nodes {
         None => "the nodes listed for it".to_owned(),
         Some(NodeChoice::Own) => "the nodes nearest to its CPUs".to_owned(),

@@ -4,8 +4,8 @@ use pinfold_topo_model::{CpuSet, Level};
 
 use super::{Choice, CpuRule, TaskCount, count_cores};
 use crate::{
-    ArenaScope, Binding, ByteSize, DeviceClass, Distribution, HostOrder, JobSpec, Obstacle, Overview, Pattern,
-    Span,
+    ArenaScope, Binding, ByteSize, DeviceClass, Distribution, HostOrder, JobSpec, Obstacle,
+    Overview, Pattern, Span,
 };
 
 pub(super) fn of(overview: &Overview, pattern: &Pattern) -> Vec<Choice> {
@@ -49,7 +49,9 @@ pub(super) fn of(overview: &Overview, pattern: &Pattern) -> Vec<Choice> {
             machine,
         }),
         Some(memory(job, pattern)),
-        charged.reduce(u64::saturating_add).map(|bytes| Choice::Charged(ByteSize(bytes))),
+        charged
+            .reduce(u64::saturating_add)
+            .map(|bytes| Choice::Charged(ByteSize(bytes))),
         arenas(job, pattern),
     ];
     choices.into_iter().flatten().collect()
@@ -58,7 +60,10 @@ pub(super) fn of(overview: &Overview, pattern: &Pattern) -> Vec<Choice> {
 /// Whether the job lists CPUs, and whether nodes, for the pattern's first host.
 fn lists(job: &JobSpec, pattern: &Pattern) -> (bool, bool) {
     let host = pattern.tasks[0].host;
-    let own = job.host_lists.iter().rfind(|lists| lists.hosts.contains(host));
+    let own = job
+        .host_lists
+        .iter()
+        .rfind(|lists| lists.hosts.contains(host));
     (
         !job.cpu_list.is_empty() || own.is_some_and(|lists| !lists.cpu_list.is_empty()),
         !job.node_list.is_empty() || own.is_some_and(|lists| !lists.node_list.is_empty()),
@@ -124,7 +129,11 @@ fn memory(job: &JobSpec, pattern: &Pattern) -> Choice {
     let kept = pattern.tasks.iter().any(|task| task.memory.policy == asked);
     let request = job.mem_policy.clone().unwrap_or_default();
     Choice::Memory {
-        policy: if kept { asked } else { pattern.tasks[0].memory.policy },
+        policy: if kept {
+            asked
+        } else {
+            pattern.tasks[0].memory.policy
+        },
         nodes: (!lists(job, pattern).1).then_some(request.nodes),
     }
 }
@@ -136,7 +145,9 @@ fn arenas(job: &JobSpec, pattern: &Pattern) -> Option<Choice> {
         count: arenas.len(),
         bytes: ByteSize(sizes.reduce(u64::saturating_add)?),
         per: match job.arenas.as_ref()?.per {
-            ArenaScope::Group(level) if pattern.topology.domains(level).is_empty() => ArenaScope::Node,
+            ArenaScope::Group(level) if pattern.topology.domains(level).is_empty() => {
+                ArenaScope::Node
+            }
             per => per,
         },
     })

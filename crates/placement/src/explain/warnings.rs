@@ -86,7 +86,11 @@ impl<'a> Survey<'a> {
             let cpus = self.pattern.cpus_of(task);
             let charged = task.charges.iter().map(|charge| charge.node);
             let remote: NodeSet = (task.memory.nodes.iter().chain(charged))
-                .filter(|&id| topology.node(id).is_some_and(|node| node.cpus.is_disjoint(cpus)))
+                .filter(|&id| {
+                    topology
+                        .node(id)
+                        .is_some_and(|node| node.cpus.is_disjoint(cpus))
+                })
                 .collect();
             nodes |= &remote;
             !remote.is_empty()
@@ -107,7 +111,9 @@ impl<'a> Survey<'a> {
     fn shared_cores(&self) -> Option<Warning> {
         let topology = self.pattern.topology;
         let shares_a_core = |cpus: &CpuSet| {
-            let mut cores = cpus.iter().filter_map(|cpu| topology.domain_of(Level::Core, cpu));
+            let mut cores = cpus
+                .iter()
+                .filter_map(|cpu| topology.domain_of(Level::Core, cpu));
             cores.any(|core| !(&core.cpus & &self.used).is_subset(cpus))
         };
         self.ranks(|cpus| cpus.is_disjoint(&self.common) && shares_a_core(cpus))
@@ -131,7 +137,9 @@ impl<'a> Survey<'a> {
 
     fn slow_cores(&self) -> Option<Warning> {
         let kinds = self.pattern.topology.cpu_kinds();
-        let fastest = kinds.iter().rposition(|kind| !kind.is_disjoint(&self.used))?;
+        let fastest = kinds
+            .iter()
+            .rposition(|kind| !kind.is_disjoint(&self.used))?;
         let slower: CpuSet = kinds[..fastest].iter().collect();
         self.ranks(|cpus| !cpus.is_disjoint(&slower))
             .map(Warning::SlowCores)
@@ -179,7 +187,8 @@ impl<'a> Survey<'a> {
             if by_node {
                 let nodes = |cpus| self.pattern.topology.indexes_in(Level::Numa, cpus);
                 let own = nodes(cpus);
-                let is_far = |near| !own.is_empty() && !nodes(near).iter().any(|node| own.contains(node));
+                let is_far =
+                    |near| !own.is_empty() && !nodes(near).iter().any(|node| own.contains(node));
                 let far = devices.iter().find(|(_, near)| is_far(near));
                 return Some((task.rank, far?.clone()));
             }
@@ -207,7 +216,10 @@ impl<'a> Survey<'a> {
                 users.entry(device.id()).or_default().push(task.rank);
             }
         }
-        let ranks = any(users.into_values().filter(|ranks| ranks.len() > 1).flatten())?;
+        let ranks = any(users
+            .into_values()
+            .filter(|ranks| ranks.len() > 1)
+            .flatten())?;
         Some(Warning::SharedDevices { ranks, class })
     }
 

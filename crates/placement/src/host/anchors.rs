@@ -14,12 +14,19 @@ use super::regions::TIERS;
 use crate::Distribution;
 
 /// For each task in turn, `shelf.each` indexes into `shelf.free`, which must be able to serve them.
-pub(super) fn choose(context: Context, shelf: &Shelf, usable: &CpuSet, tasks: usize) -> Vec<usize> {
+/// `nics` are those that the tasks will get afterwards.
+pub(super) fn choose(
+    context: Context,
+    shelf: &Shelf,
+    nics: Option<&Shelf>,
+    usable: &CpuSet,
+    tasks: usize,
+) -> Vec<usize> {
     let (each, count) = (shelf.each, shelf.free.len());
     if shelf.ranked || (tasks * each == count && context.before.is_empty()) {
         return (0..count).cycle().take(tasks * each).collect();
     }
-    let mut chooser = Chooser::new(context, shelf, usable);
+    let mut chooser = Chooser::new(context, shelf, nics, usable);
     let kept: Vec<_> = (0..tasks).map(|rank| shelf.kept(context, rank)).collect();
     kept.iter()
         .flatten()
@@ -59,12 +66,19 @@ struct Chooser<'a> {
     open: Vec<usize>,
     /// How many more tasks the CPUs and memory beside each device can hold.
     room: Vec<usize>,
+    /// How many more the NICs in its node can serve, where those are chosen afterwards.
+    nic_room: Vec<usize>,
     /// For each device and tier, how many of the job's tasks are in its domain.
     company: Vec<[usize; 3]>,
 }
 
 impl<'a> Chooser<'a> {
-    fn new(context: Context<'a>, shelf: &'a Shelf<'a>, usable: &CpuSet) -> Self {
+    fn new(
+        context: Context<'a>,
+        shelf: &'a Shelf<'a>,
+        nics: Option<&Shelf>,
+        usable: &CpuSet,
+    ) -> Self {
         let stock = Stock::new(context);
         let room = |device: &Candidate| {
             let by_memory = device.landmark.map_or(0.0, |cpu| stock.room_beside(cpu));
@@ -72,11 +86,21 @@ impl<'a> Chooser<'a> {
                 .tasks_that_fit()
                 .min(by_memory as usize)
         };
+        let nic_room = |device: &Candidate| {
+            let Some(nics) = nics else { return usize::MAX };
+            let node = device
+                .landmark
+                .and_then(|cpu| context.topology.domain_of(Level::Numa, cpu));
+            let local =
+                |nic: &&Candidate| node.is_none_or(|node| !nic.near.is_disjoint(&node.cpus));
+            nics.free.iter().filter(local).count() / nics.each
+        };
         Self {
             topology: context.topology,
             shelf,
             spread: context.job.distribute != Distribution::Pack,
             open: (0..shelf.free.len()).collect(),
+            nic_room: shelf.free.iter().map(nic_room).collect(),
             room: shelf.free.iter().map(room).collect(),
             company: vec![[0; 3]; shelf.free.len()],
         }
@@ -123,7 +147,7 @@ impl<'a> Chooser<'a> {
                 .count()
                 / self.shelf.each;
             (
-                cramped,
+                (cramped, self.nic_room[first] == 0),
                 apart,
                 bridges,
                 plain,
@@ -152,6 +176,9 @@ impl<'a> Chooser<'a> {
         for other in 0..free.len() {
             if free[other].near == free[home].near {
                 self.room[other] = self.room[other].saturating_sub(1);
+            }
+            if self.together(Level::Numa, home, other) {
+                self.nic_room[other] = self.nic_room[other].saturating_sub(1);
             }
             for (index, tier) in TIERS.into_iter().enumerate() {
                 self.company[other][index] += usize::from(self.together(tier, home, other));

@@ -48,7 +48,13 @@ pub(super) fn give(
     };
     let chosen = match &listed {
         Some(shares) => anchors::nearest_to(context, shelf, shares),
-        None => anchors::choose(context, shelf, &scope.usable, count),
+        None => anchors::choose(
+            context,
+            shelf,
+            gpus.as_ref().and(nics.as_ref()),
+            &scope.usable,
+            count,
+        ),
     };
     let chosen: Vec<&Candidate> = chosen.into_iter().map(|index| &shelf.free[index]).collect();
     let anchors: Vec<&[&Candidate]> = chosen.chunks(shelf.each).collect();

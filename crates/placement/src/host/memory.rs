@@ -1,11 +1,9 @@
 //! Counts the memory that tasks ask for against their nodes.
 
-use std::collections::BTreeMap;
+use pinfold_topo_model::{CpuId, CpuSet, HugePages, Node, NodeId, NodeSet};
 
-use pinfold_topo_model::{CpuId, CpuSet, NodeId, NodeSet};
-
-use super::Context;
 use super::nodes::{Nearest, usable_nodes};
+use super::{Bytes, Context};
 use crate::note::Notes;
 use crate::{ByteSize, Charge, MemoryPolicy, NodeChoice, Note, Reason, Task};
 
@@ -15,7 +13,7 @@ pub(super) struct Stock<'a> {
     context: Context<'a>,
     /// Where a task's memory would be, if it needs any and that depends on its CPUs.
     nearest: Option<Nearest<'a>>,
-    taken: BTreeMap<(NodeId, Option<ByteSize>), u64>,
+    taken: Bytes,
 }
 
 impl<'a> Stock<'a> {
@@ -36,7 +34,7 @@ impl<'a> Stock<'a> {
         Self {
             context,
             nearest,
-            taken: BTreeMap::new(),
+            taken: Bytes::new(),
         }
     }
 
@@ -71,33 +69,16 @@ impl<'a> Stock<'a> {
 
     /// A node of unknown size never runs out.
     pub(super) fn left(&self, id: NodeId, page_size: Option<ByteSize>) -> u64 {
-        let Some(node) = self.context.topology.node(id) else {
+        let Context { topology, held, .. } = self.context;
+        let amount = |bytes: &Bytes| bytes.get(&(id, page_size)).copied().unwrap_or(0);
+        let Some((whole, unused)) = topology.node(id).map(|node| capacity(node, page_size)) else {
             return 0;
         };
-        let Some(bytes) = node.bytes else {
-            return u64::MAX;
-        };
-        let pools = || node.huge_pages.iter();
-        let key = (id, page_size);
-        let held = self.context.held.memory.get(&key).copied().unwrap_or(0);
-        let left = match page_size {
-            None => pools()
-                .fold(bytes, |bytes, pool| {
-                    bytes.saturating_sub(pool.total.saturating_mul(pool.page_bytes))
-                })
-                .saturating_sub(held),
-            // Pages that other jobs hold may or may not be in use yet, so neither count is enough.
-            Some(ByteSize(size)) => {
-                pools()
-                    .find(|pool| pool.page_bytes == size)
-                    .map_or(0, |pool| {
-                        pool.free
-                            .saturating_mul(size)
-                            .min(pool.total.saturating_mul(size).saturating_sub(held))
-                    })
-            }
-        };
-        left.saturating_sub(self.taken.get(&key).copied().unwrap_or(0))
+        let whole = held.budget.as_ref().map_or(whole, amount);
+        // What other jobs hold may or may not be in use yet, so neither count is enough alone.
+        unused
+            .min(whole.saturating_sub(amount(&held.memory)))
+            .saturating_sub(amount(&self.taken))
     }
 
     fn left_on(&self, nodes: &NodeSet, page_size: Option<ByteSize>) -> u64 {
@@ -138,6 +119,28 @@ impl<'a> Stock<'a> {
             }
         }
         bytes
+    }
+}
+
+/// How much a node has in pages of one size, and how much of that nothing uses. Ordinary memory
+/// all counts as unused, since what is free changes by the second and a plan must not.
+fn capacity(node: &Node, page_size: Option<ByteSize>) -> (u64, u64) {
+    let Some(bytes) = node.bytes else {
+        return (u64::MAX, u64::MAX);
+    };
+    let pools = node
+        .huge_pages
+        .iter()
+        .filter(|pool| page_size.is_none_or(|size| size.0 == pool.page_bytes));
+    let sum = |pages: fn(&HugePages) -> u64| {
+        pools
+            .clone()
+            .map(|pool| pages(pool).saturating_mul(pool.page_bytes))
+            .fold(0, u64::saturating_add)
+    };
+    match page_size {
+        Some(_) => (sum(|pool| pool.total), sum(|pool| pool.free)),
+        None => (bytes.saturating_sub(sum(|pool| pool.total)), u64::MAX),
     }
 }
 
@@ -193,14 +196,10 @@ fn within_cgroup_limit(
     }: Context,
     tasks: usize,
 ) -> Result<(), Reason> {
-    let (Some(limit), Some(each)) = (topology.memory_limit(), job.memory) else {
+    let (Some(available), Some(each)) = (held.left_in_cgroup(topology).map(ByteSize), job.memory)
+    else {
         return Ok(());
     };
-    let ordinary = held
-        .memory
-        .iter()
-        .filter(|((_, page_size), _)| page_size.is_none());
-    let available = ByteSize(ordinary.fold(limit, |left, (_, &bytes)| left.saturating_sub(bytes)));
     let needed = ByteSize(each.0.saturating_mul(tasks as u64));
     if needed > available {
         Err(Reason::MemoryLimit { needed, available })

@@ -134,20 +134,19 @@ impl<'a> Pool<'a> {
             }
     }
 
-    /// Whether some thread of the core is taken, held or out of the job's reach.
-    pub(super) fn is_broken(&self, core: usize) -> bool {
+    /// How many threads of a core are taken, held or out of the job's reach.
+    pub(super) fn missing_threads(&self, core: usize) -> usize {
         let index = self.topology.index_of(Level::Core, self.landmark(core));
-        index.is_some_and(|index| {
-            self.cores[core].len() < self.topology.spans(Level::Core)[index.0].len()
-        })
+        index.map_or(1, |index| self.topology.spans(Level::Core)[index.0].len())
+            - self.cores[core].len()
     }
 
     /// Moves `units` from a run of cores into `share`, or all that are left there.
     pub(super) fn take(&mut self, cores: Range<usize>, mut units: usize, share: &mut CpuSet) {
-        // Intact cores go first, and broken ones make up an odd count, so that few get broken.
+        // Intact cores go first, so that a task shares as few as it can.
         if self.unit == Unit::Cpu && !self.job.whole_cores {
             for core in cores.clone() {
-                if self.is_broken(core) {
+                if self.missing_threads(core) > 0 {
                     continue;
                 }
                 if self.cores[core].len() > units {
@@ -170,16 +169,18 @@ impl<'a> Pool<'a> {
         }
     }
 
+    /// Packing finishes a core that the job has begun. Failing that, the core with the least else
+    /// on it is best: a sibling that something else runs on costs more than an idle one.
     fn core_for_odd_threads(&self, cores: Range<usize>) -> Option<usize> {
-        let mut open = cores.filter(|&core| !self.cores[core].is_empty());
-        if self.job.distribute == Distribution::Spread {
-            return open
-                .rev()
-                .max_by_key(|&core| (!self.is_broken(core), self.cores[core].len()));
-        }
-        open.clone()
-            .find(|&core| self.is_broken(core))
-            .or_else(|| open.next())
+        let packs = self.job.distribute != Distribution::Spread;
+        let begun = |core: usize| {
+            self.cores[core].start
+                > core
+                    .checked_sub(1)
+                    .map_or(0, |before| self.cores[before].end)
+        };
+        let open = cores.filter(|&core| !self.cores[core].is_empty());
+        open.min_by_key(|&core| (!(packs && begun(core)), self.missing_threads(core)))
     }
 
     /// Moves up to `units` from one core into `share`, and says how many.

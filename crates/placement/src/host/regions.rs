@@ -9,6 +9,9 @@ use super::pool::Pool;
 /// The levels that a job should span few of, the dearest first.
 pub(super) const TIERS: [Level; 3] = [Level::Package, Level::Numa, Level::L3];
 
+/// The place of NUMA nodes in [`TIERS`].
+pub(super) const NODE: usize = 1;
+
 /// The whole pool, or the part of it in one domain of the [`TIERS`].
 pub(super) struct Region {
     pub(super) cores: Range<usize>,

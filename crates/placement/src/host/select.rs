@@ -5,9 +5,10 @@ use std::cmp::Reverse;
 use pinfold_topo_model::CpuSet;
 
 use super::cover::{self, Cost, Cover, Offer};
+use super::harm::harm;
 use super::memory::Stock;
 use super::pool::Pool;
-use super::regions::{Regions, TIERS};
+use super::regions::{NODE, Regions, TIERS};
 use super::{Context, deal};
 use crate::{Distribution, Unit};
 
@@ -208,17 +209,12 @@ impl<'a> Selection<'a> {
         children().map(|child| self.slots(child)).sum()
     }
 
-    /// The cost of opening a region, counting the tiers up to `last`. Of equals the fullest is
-    /// best, which keeps whole domains free for large jobs.
+    /// The cost of opening a region, counting the tiers up to `last`.
     fn cost(&self, index: usize, last: usize) -> Cost {
-        let region = &self.regions.0[index];
-        let _ = self.context;
+        let opens = self.regions.0[index].opens;
         Cost {
-            domains: std::array::from_fn(|tier| u32::from(tier <= last && region.opens[tier])),
-            harm: region.free as u64,
+            domains: std::array::from_fn(|tier| u32::from(tier <= last && opens[tier])),
+            harm: harm(self.context, &self.pool, &self.regions, index),
         }
     }
 }
-
-/// The place of NUMA nodes in [`TIERS`].
-const NODE: usize = 1;

@@ -19,18 +19,11 @@ pub(super) struct Room<'a> {
 
 impl<'a> Room<'a> {
     pub(super) fn new(context: Context<'a>, tasks: &[Task]) -> Self {
-        let held = context
-            .held
-            .memory
-            .iter()
-            .filter(|((_, page_size), _)| page_size.is_none());
-        let limit = context.topology.memory_limit();
         let mut room = Self {
             topology: context.topology,
             stock: Stock::new(context),
             promised: BTreeMap::new(),
-            cgroup: limit
-                .map(|limit| held.fold(limit, |left, (_, &bytes)| left.saturating_sub(bytes))),
+            cgroup: context.held.left_in_cgroup(context.topology),
         };
         tasks
             .iter()

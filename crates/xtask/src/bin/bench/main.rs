@@ -7,6 +7,7 @@ mod cluster;
 mod discovery;
 mod exec;
 mod hwloc;
+mod ledger;
 mod measure;
 mod plan;
 mod pool;
@@ -27,6 +28,8 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("exec", exec::run),
     ("plan", plan::run),
     ("pool", pool::run),
+    ("ledger", ledger::run),
+    ("gpus", ledger::run_gpus),
 ];
 
 #[derive(Parser)]

@@ -1,0 +1,99 @@
+//! The checker rejects a good plan that is broken in each way that it knows.
+
+use pinfold_placement::{
+    Cluster, Fault, Host, HostOrder, JobSpec, MemoryPolicy, Plan, check, plan,
+};
+use pinfold_topo_model::{NodeId, Topology};
+
+use crate::support::{changed, job, machine, planned, set};
+
+/// Two sockets of 8 cores with siblings n and n+16, and 4 GPUs. CPU 31 is outside the cgroup and 15
+/// outside the affinity.
+fn restricted() -> Topology {
+    changed(&machine("gpu4-switched.json"), |facts| {
+        (facts.allowed_cpus, facts.inherited_cpus) = (Some(set("0-30")), Some(set("0-14,16-30")));
+        facts.memory_limit = Some(400 << 30);
+    })
+}
+
+macro_rules! rejects {
+    ($($name:ident: $job:literal, $breach:expr => $fault:pat,)*) => {$(
+        #[test]
+        fn $name() {
+            let machine = restricted();
+            let mut plan = planned(&machine, $job);
+            let breach: fn(&mut Plan) = $breach;
+            breach(&mut plan);
+            let faults = check(&machine, &plan.job, &plan).unwrap_err();
+            assert!(faults.0.iter().any(|fault| matches!(fault, $fault)), "{faults:?}");
+        }
+    )*};
+}
+
+fn give(plan: &mut Plan, cpus: &str) {
+    plan.tasks[1].cpus = Some(set(cpus));
+}
+
+rejects! {
+    a_job_without_meaning: "tasks=2", |plan| plan.job.smt = Some(0) => Fault::InvalidJob(_),
+    a_location_that_is_not_there: "tasks=2", |plan| plan.job.within = "package:7".parse().ok() => Fault::NoSuchLocation(_),
+    a_missing_layout: "tasks=2; arenas={budget='1G'}", |plan| plan.layouts.clear() => Fault::Layout { .. },
+    a_missing_task: "tasks=2", |plan| drop(plan.tasks.pop()) => Fault::TaskCount { asked: 2, planned: 1 },
+    a_rank_twice: "tasks=2", |plan| plan.tasks[1].rank = 0 => Fault::Misnumbered { place: 1, .. },
+    a_local_rank_twice: "tasks=2", |plan| plan.tasks[1].local_rank = 0 => Fault::Misnumbered { place: 1, .. },
+    a_host_that_is_not_there: "tasks=2", |plan| plan.tasks[1].host = 1 => Fault::NoSuchHost { rank: 1, host: 1 },
+    an_unbound_task: "tasks=2", |plan| plan.tasks[1].cpus = None => Fault::Unbound { rank: 1 },
+    an_empty_set: "tasks=2", |plan| give(plan, "") => Fault::NoCpus { rank: 1 },
+    an_offline_cpu: "tasks=2", |plan| give(plan, "8,32") => Fault::Offline { rank: 1, .. },
+    a_cpu_outside_the_cgroup: "tasks=2", |plan| give(plan, "8,31") => Fault::OutsideCgroup { rank: 1, .. },
+    a_cpu_outside_the_affinity: "tasks=2", |plan| give(plan, "8,15") => Fault::OutsideAffinity { rank: 1, .. },
+    a_cpu_outside_within: "tasks=2; within='0-3'", |plan| give(plan, "4") => Fault::OutsideAffinity { rank: 1, .. },
+    a_reserved_cpu: "tasks=2; reserve='8'", |plan| give(plan, "8-9") => Fault::Reserved { rank: 1, .. },
+    a_shared_cpu: "tasks=2", |plan| give(plan, "7-8") => Fault::Overlap { rank: 1, other: 0, .. },
+    a_shared_whole_core: "tasks=2; cpus=1; whole_cores=true", |plan| {
+        plan.tasks[0].cpus = Some(set("0"));
+        give(plan, "16");
+    } => Fault::Overlap { .. },
+    too_few_cores: "tasks=2; cores=2", |plan| give(plan, "5,21") => Fault::WrongSize { asked: 2, planned: 1, .. },
+    too_many_cpus: "tasks=2; cpus=2", |plan| give(plan, "4-6") => Fault::WrongSize { asked: 2, planned: 3, .. },
+    half_a_core: "tasks=2; cores=1", |plan| give(plan, "5") => Fault::PartialCore { rank: 1, .. },
+    a_second_thread: "tasks=2; cpus=2; smt=1", |plan| give(plan, "5,21") => Fault::PastSmt { limit: 1, .. },
+    a_narrow_binding: "tasks=2; cores=1; bind='numa'", |plan| give(plan, "5,21") => Fault::NotWidened { rank: 1, .. },
+    other_cpus_than_listed: "cpu_list=['0', '1']", |plan| give(plan, "2") => Fault::NotAsListed { rank: 1, .. },
+    two_nodes_for_one: "tasks=2; cpus=8; require_one='numa'", |plan| give(plan, "8-11,24-27") => Fault::NotInOne { .. },
+    a_missing_role: "tasks=2; roles={comm=1}", |plan| drop(plan.tasks[1].roles.remove("comm")) => Fault::WrongRole { problem: "is missing", .. },
+    a_role_outside_its_task: "tasks=2; roles={comm=1}", |plan| drop(plan.tasks[1].roles.insert("comm".into(), set("0"))) => Fault::WrongRole { problem: "has CPUs that are not the task's", .. },
+    roles_that_overlap: "tasks=2; roles={comm=1}", |plan| drop(plan.tasks[1].roles.insert("comm".into(), set("8,24"))) => Fault::WrongRole { problem: "shares CPUs with another", .. },
+    a_role_of_another_size: "tasks=2; roles={comm=1}", |plan| _ = plan.job.roles.insert("comm".into(), 2) => Fault::WrongRole { problem: "has the wrong size", .. },
+    a_role_that_was_not_asked_for: "tasks=2; roles={comm=1}", |plan| plan.job.roles.clear() => Fault::WrongRole { problem: "is not one of the job's", .. },
+    a_missing_gpu: "gpus=1", |plan| plan.tasks[1].devices.clear() => Fault::DeviceCount { asked: 1, planned: 0, .. },
+    a_display_for_a_gpu: "gpus=1", |plan| plan.tasks[1].devices[0].pci = "0000:03:00.0".parse().unwrap() => Fault::UnusableDevice { rank: 1, .. },
+    a_shared_gpu: "gpus=1", |plan| plan.tasks[1].devices = plan.tasks[0].devices.clone() => Fault::SharedDevice { rank: 1, other: 0, .. },
+    another_policy: "tasks=2", |plan| plan.tasks[1].memory.policy = MemoryPolicy::Bind => Fault::WrongPolicy { rank: 1, .. },
+    a_policy_without_nodes: "tasks=2; mem_policy='bind'", |plan| plan.tasks[1].memory.nodes = Default::default() => Fault::NoNodes { rank: 1 },
+    a_node_that_is_not_there: "tasks=2; mem_policy='bind'", |plan| plan.tasks[1].memory.nodes = NodeId(2).into() => Fault::UnusableNodes { rank: 1, .. },
+    a_far_node: "tasks=2; mem_policy='bind'", |plan| plan.tasks[1].memory.nodes = NodeId(0).into() => Fault::WrongNodes { rank: 1, .. },
+    memory_that_is_not_counted: "tasks=2; memory='1G'", |plan| plan.tasks[1].charges.clear() => Fault::WrongCharge { rank: 1, .. },
+    an_overfull_node: "tasks=2; memory='150G'", |plan| plan.tasks[1].charges[0].node = NodeId(0) => Fault::NodeOverfull { node: NodeId(0), .. },
+    memory_past_the_cgroups: "tasks=2; memory='150G'", |plan| plan.job.memory = "250G".parse().ok() => Fault::PastMemoryLimit { .. },
+}
+
+#[test]
+fn hosts_that_are_crowded_or_out_of_order() {
+    let cluster = Cluster::new(vec![machine("core:4 pu:1")], Host::numbered(2).unwrap()).unwrap();
+    let good = plan(&cluster, &JobSpec::tasks(4)).unwrap();
+    let faults = |job: &JobSpec| check(&cluster, job, &good).unwrap_err().0;
+
+    let crowded = faults(&job("tasks=4; tasks_per_host='1,3'"));
+    assert!(
+        crowded.contains(&Fault::CrowdedHost {
+            host: 0,
+            limit: 1,
+            planned: 2
+        }),
+        "{crowded:?}"
+    );
+    let mut cyclic = JobSpec::tasks(4);
+    cyclic.host_order = HostOrder::Plane(1);
+    assert!(faults(&cyclic).contains(&Fault::OutOfOrder { rank: 1, host: 0 }));
+}

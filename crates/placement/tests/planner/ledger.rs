@@ -1,0 +1,229 @@
+//! Resizing, fitting, dividing and replaying.
+
+use pinfold_placement::{JobSpec, Ledger, LedgerError, Reason, replay};
+
+use crate::support::{buses, changed, job, machine, set, shares};
+
+#[test]
+fn a_resized_job_keeps_its_cpus_and_gpus() {
+    let host = machine("gpu4-switched.json");
+    let mut ledger = Ledger::default();
+    ledger
+        .admit(&host, "first", &job("tasks=1; gpus=1; cores=1"))
+        .unwrap();
+    let before = ledger
+        .admit(&host, "a", &job("tasks=2; gpus=1; cores=2"))
+        .unwrap()
+        .clone();
+    ledger.release("first");
+
+    let grown = ledger
+        .resize(&host, "a", &job("tasks=3; gpus=1; cores=3"))
+        .unwrap()
+        .clone();
+    for (old, new) in before.plan.tasks.iter().zip(&grown.plan.tasks) {
+        assert!(
+            old.cpus
+                .as_ref()
+                .unwrap()
+                .is_subset(new.cpus.as_ref().unwrap())
+                && old.devices == new.devices
+        );
+    }
+    let shrunk = ledger
+        .resize(&host, "a", &job("tasks=1; gpus=1; cores=1"))
+        .unwrap()
+        .clone();
+    assert!(
+        shrunk
+            .cpus
+            .is_subset(grown.plan.tasks[0].cpus.as_ref().unwrap())
+    );
+
+    assert!(matches!(
+        ledger.resize(&host, "a", &job("cores=17")),
+        Err(LedgerError::Refused(_))
+    ));
+    assert_eq!(ledger.grants()["a"], shrunk);
+}
+
+#[test]
+fn a_fit_says_how_good_it_is_and_takes_nothing() {
+    let host = machine("pack:2 numa:1 core:2 pu:2");
+    let mut ledger = Ledger::default();
+    ledger
+        .admit(&host, "a", &job("cpu_list=['0', '4']"))
+        .unwrap();
+    let fit = ledger.fit(&host, &job("cpus=4")).unwrap();
+    assert_eq!((fit.span.packages, fit.least.packages), (2, 1));
+    assert!(ledger.fit(&host, &job("cpus=5")).unwrap().shares_core);
+    assert!(!ledger.fit(&host, &job("cores=2")).unwrap().shares_core);
+    assert_eq!(ledger.held_cpus(), &set("0,4"));
+}
+
+#[test]
+fn whole_cores_keep_their_idle_threads_from_others() {
+    let host = machine("core:2 pu:2");
+    let mut ledger = Ledger::default();
+    let grant = ledger
+        .admit(&host, "a", &job("cpus=1; whole_cores=true"))
+        .unwrap();
+    assert_eq!(
+        (shares(&grant.plan), &grant.cpus),
+        ("0".into(), &set("0-1"))
+    );
+}
+
+#[test]
+fn rules_combine() {
+    let host = machine("isolated.json");
+    let mut ledger = Ledger::default();
+    let mut admit = |name, keys| {
+        ledger
+            .admit(&host, name, &job(keys))
+            .map(|grant| grant.cpus.to_string())
+    };
+    assert_eq!(admit("a", "cores=1; within='isolated'").unwrap(), "2,10");
+    assert_eq!(
+        admit("b", "cores=3; require_one='l3'; reserve='core:4'").unwrap(),
+        "5-7,13-15"
+    );
+    let Err(LedgerError::Refused(refusal)) = admit("c", "cores=3; require_one='l3'") else {
+        panic!("no L3 has room")
+    };
+    assert!(matches!(
+        *refusal.reason,
+        Reason::NotInOne { most_cpus: 4, .. }
+    ));
+    assert_eq!(
+        admit("c", "cores=3; prefer_one='l3'").unwrap(),
+        "0-1,4,8-9,12"
+    );
+}
+
+#[test]
+fn memory_sends_a_job_to_the_node_that_has_it() {
+    let host = machine("pack:2 numa:1(memory=16GiB) core:8 pu:1");
+    let mut ledger = Ledger::default();
+    let mut admit = |name| {
+        ledger
+            .admit(&host, name, &job("cores=1; memory='12G'"))
+            .map(|grant| grant.cpus.to_string())
+    };
+    assert_eq!([admit("a"), admit("b")], [Ok("0".into()), Ok("8".into())]);
+    assert!(admit("c").is_err());
+}
+
+#[test]
+fn only_jobs_in_the_same_cgroup_count_against_its_memory_limit() {
+    let host = machine("pack:1 numa:1(memory=64GiB) core:8 pu:1");
+    let cgroup = |cpus| {
+        changed(&host, |facts| {
+            (facts.allowed_cpus, facts.memory_limit) = (Some(set(cpus)), Some(16 << 30))
+        })
+    };
+    let (mut ledger, job) = (Ledger::default(), job("cores=1; memory='12G'"));
+    ledger.admit(&cgroup("0-3"), "a", &job).unwrap();
+    assert!(matches!(
+        *ledger.fit(&cgroup("0-3"), &job).unwrap_err().reason,
+        Reason::MemoryLimit { .. }
+    ));
+    assert!(ledger.fit(&cgroup("4-7"), &job).is_ok());
+}
+
+#[test]
+fn jobs_inside_a_grant_divide_only_that() {
+    let host = machine("gpu4-switched.json");
+    let outer = Ledger::default()
+        .admit(
+            &host,
+            "outer",
+            &job("tasks=1; gpus=2; cores=4; memory='8G'"),
+        )
+        .unwrap()
+        .clone();
+    let mut inner = Ledger::default().inside(&host, &outer);
+    let half = job("tasks=1; gpus=1; cores=2; memory='4G'");
+    let halves = ["a", "b"].map(|name| inner.admit(&host, name, &half).unwrap().clone());
+    assert_eq!(&halves[0].cpus | &halves[1].cpus, outer.cpus);
+    assert_eq!(
+        halves.each_ref().map(|half| buses(&half.plan)).join("+"),
+        buses(&outer.plan)
+    );
+    inner.release("a");
+    for more in ["cores=3", "gpus=2; tasks=1", "cores=1; memory='5G'"] {
+        assert!(inner.fit(&host, &job(more)).is_err(), "{more}");
+    }
+}
+
+#[test]
+fn a_snapshot_with_a_cpu_granted_twice_is_refused() {
+    let mut ledger = Ledger::default();
+    let grant = ledger
+        .admit(&machine("core:2 pu:1"), "a", &job("cores=1"))
+        .unwrap()
+        .clone();
+    let snapshot = serde_json::json!({"version": 1, "grants": {"a": grant, "b": grant}});
+    assert!(
+        Ledger::from_json(&snapshot.to_string())
+            .unwrap_err()
+            .to_string()
+            .contains("\"b\" holds CPUs")
+    );
+}
+
+const TRACE: &str = r#"{"admit":"a","cpus":3}
+{"admit":"b","cpus":3}
+{"admit":"c","cpus":2}
+{"admit":"d","cpus":1}
+{"release":"d"}
+{"release":"a"}
+{"admit":"e","cpus":2}
+"#;
+
+#[test]
+fn a_replay_counts_splits_shared_cores_and_refusals() {
+    let replayed = replay(
+        &machine("pack:2 numa:1 core:2 pu:2"),
+        &JobSpec::default(),
+        TRACE,
+    )
+    .unwrap();
+    let grants: Vec<_> = replayed
+        .grants
+        .iter()
+        .map(|grant| format!("{}:{}", grant.job, grant.cpus))
+        .collect();
+    assert_eq!(grants, ["a:0-2", "b:4-6", "c:3,7", "e:0-1"]);
+    assert_eq!(
+        (
+            replayed.refused,
+            replayed.package_split,
+            replayed.numa_split,
+            replayed.shared_core
+        ),
+        (1, 0.25, 0.25, 0.25)
+    );
+}
+
+#[test]
+fn a_trace_reads_the_same_however_it_was_saved_and_a_bad_line_is_named() {
+    let replayed = |trace: &str| replay(&machine("core:8 pu:1"), &JobSpec::default(), trace);
+    assert_eq!(
+        replayed(&format!("\u{feff}{}", TRACE.replace('\n', "\r\n\r\n"))),
+        replayed(TRACE)
+    );
+    for line in [
+        r#"{"admit":"e","cpus":1}"#,
+        r#"{"release":"z"}"#,
+        r#"{"admit":"z","cpu":1}"#,
+        r#"{"admit":"z","cpus":0}"#,
+        "admit z",
+    ] {
+        assert_eq!(
+            replayed(&format!("{TRACE}{line}")).unwrap_err().line,
+            8,
+            "{line}"
+        );
+    }
+}

@@ -1,0 +1,121 @@
+//! What holds for any machine and any job.
+
+use pinfold_placement::{JobSpec, Ledger, Plan, check, plan};
+use pinfold_topo_model::{CpuId, CpuSet, NodeId, Topology};
+use proptest::collection::vec;
+use proptest::prelude::*;
+
+use crate::generate::{jobs, seeded, shapes};
+
+const LARGE: [usize; 4] = [3, 3, 3, 4];
+
+/// Each task's CPUs by position, its nodes by index, and its devices.
+fn logical(machine: &Topology, plan: &Plan) -> String {
+    let positions = |cpus: &CpuSet| -> CpuSet {
+        cpus.iter()
+            .map(|cpu| CpuId(machine.position(cpu).unwrap() as u32))
+            .collect()
+    };
+    let index = |id: NodeId| machine.nodes().iter().position(|node| node.id == id);
+    let tasks = plan.tasks.iter().map(|task| {
+        let nodes: Vec<_> = task.memory.nodes.iter().map(index).collect();
+        let charges: Vec<_> = task
+            .charges
+            .iter()
+            .map(|charge| (index(charge.node), charge.bytes))
+            .collect();
+        let roles: Vec<_> = task.roles.values().map(positions).collect();
+        (
+            task.cpus.as_ref().map(positions),
+            nodes,
+            charges,
+            roles,
+            &task.devices,
+        )
+    });
+    format!("{:?}", tasks.collect::<Vec<_>>())
+}
+
+proptest! {
+    #![proptest_config(seeded(1500))]
+
+    #[test]
+    fn a_plan_passes_the_check_and_repeats_and_a_suggestion_fits(shape in shapes(LARGE), job in jobs()) {
+        let machine = shape.dense();
+        let outcome = plan(&machine, &job);
+        prop_assert_eq!(&outcome, &plan(&machine.clone(), &job.clone()));
+        match outcome {
+            Ok(plan) => {
+                prop_assert_eq!(check(&machine, &job, &plan), Ok(()));
+                prop_assert_eq!(Plan::from_json(&serde_json::to_string(&plan)?)?, plan);
+            }
+            Err(refusal) => for suggestion in refusal.suggestions {
+                prop_assert_ne!(&suggestion.job, &job);
+                prop_assert_eq!(check(&machine, &suggestion.job, &plan(&machine, &suggestion.job)?), Ok(()));
+            },
+        }
+    }
+
+    #[test]
+    fn other_os_ids_change_nothing_logical(
+        shape in shapes(LARGE),
+        job in jobs(),
+        ids in Just((0..1100).collect::<Vec<u32>>()).prop_shuffle().no_shrink(),
+    ) {
+        let (dense, scattered) = (shape.dense(), shape.numbered(|position| ids[position], |node| 60 + 3 * node as u32));
+        let outcome = |machine| plan(machine, &job).ok().map(|plan| logical(machine, &plan));
+        prop_assert_eq!(outcome(&dense), outcome(&scattered));
+    }
+
+    #[test]
+    fn a_plain_job_is_refused_only_if_it_is_too_large(shape in shapes(LARGE), job in jobs()) {
+        let machine = shape.dense();
+        let mut plain = JobSpec::tasks(job.tasks.unwrap_or(1));
+        (plain.cpus, plain.distribute) = (job.cpus.or(job.cores), job.distribute);
+        let needed = plain.tasks.unwrap() * plain.cpus.unwrap_or(1);
+        match plan(&machine, &plain) {
+            Ok(plan) if plain.cpus.is_none() => {
+                let used: CpuSet = plan.tasks.iter().flat_map(|task| &task.cpus).collect();
+                prop_assert_eq!(&used, machine.inherited_cpus());
+            }
+            outcome => prop_assert_eq!(outcome.is_ok(), needed as usize <= machine.inherited_cpus().len()),
+        }
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded(300))]
+
+    #[test]
+    fn a_ledger_grants_nothing_twice_and_loses_nothing(shape in shapes(LARGE), events in vec((0..5_u8, 0..4_u8, jobs()), 1..16)) {
+        let machine = shape.dense();
+        let mut ledger = Ledger::default();
+        for (name, action, job) in events {
+            let (name, before) = (name.to_string(), ledger.clone());
+            let failed = match action {
+                0 => ledger.release(&name).is_none(),
+                1 => ledger.resize(&machine, &name, &job).is_err(),
+                _ => {
+                    let foreseen = ledger.fit(&machine, &job).ok().filter(|_| !ledger.grants().contains_key(&name));
+                    let granted = ledger.admit(&machine, &name, &job).ok().cloned();
+                    prop_assert_eq!(&granted, &foreseen.map(|fit| fit.grant));
+                    granted.is_none()
+                }
+            };
+            prop_assert!(!failed || ledger == before);
+            // Reading refuses grants that overlap, and counts what is held afresh.
+            prop_assert_eq!(&Ledger::from_json(&serde_json::to_string(&ledger)?)?, &ledger);
+            for node in machine.nodes() {
+                let charges = ledger.grants().values().flat_map(|grant| grant.charges()).filter(|charge| charge.node == node.id);
+                prop_assert!(Some(charges.map(|charge| charge.bytes).sum()) <= node.bytes);
+            }
+            // A job that is widened gets only what is free of its domains, which the checker cannot know.
+            for grant in ledger.grants().values().filter(|grant| grant.plan.job.bind.is_none()) {
+                prop_assert_eq!(check(&machine, &grant.plan.job, &grant.plan), Ok(()));
+                prop_assert!(grant.plan.tasks.iter().flat_map(|task| &task.cpus).all(|cpus| cpus.is_subset(&grant.cpus)));
+            }
+        }
+        (0..5).for_each(|name| drop(ledger.release(&name.to_string())));
+        prop_assert_eq!(ledger, Ledger::default());
+    }
+}

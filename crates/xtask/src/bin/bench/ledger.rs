@@ -1,0 +1,115 @@
+//! Admission through a ledger, beside kubelet's recorded figures and as the machine grows.
+
+use std::collections::VecDeque;
+use std::fs;
+use std::hint::black_box;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use pinfold::{Devices, JobSpec, Ledger, Topology};
+use serde::Deserialize;
+
+use crate::measure::{OURS, Report, Subject, medians};
+
+/// Each machine, the CPUs that it reserves, and the median nanoseconds recorded for kubelet 1.32's
+/// faster configuration on its trace.
+const MACHINES: [(&str, &str, f64); 3] = [
+    ("xeon", "0,64", 0.25e6),
+    ("epyc-nps1", "0,128", 0.34e6),
+    ("epyc-nps4", "0,128", 12e6),
+];
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Event {
+    Admit { admit: String, cpus: u32 },
+    Release { release: String },
+}
+
+pub(crate) fn run(report: &mut Report) -> Result<()> {
+    for (name, reserved, kubelet) in MACHINES {
+        let topology = pinfold::load(
+            format!("../shared/reference/topologies/ledger-{name}.xml"),
+            Devices::Skip,
+        )?;
+        let trace = fs::read_to_string(format!("../shared/reference/ledger/{name}.jsonl"))?;
+        let events: Vec<Event> = trace
+            .lines()
+            .map(serde_json::from_str)
+            .collect::<Result<_, _>>()?;
+        let mut rules = JobSpec::tasks(1);
+        rules.reserve = Some(reserved.parse()?);
+        let ours = median_admission(&topology, &rules, &events)?;
+        report.record(
+            &format!("median admission on {name}"),
+            &[(OURS, ours), ("kubelet (recorded)", kubelet)],
+        );
+    }
+    for nodes in [8, 16, 32, 64] {
+        let topology = Topology::from_synthetic(&format!("pack:{} numa:4 core:8 pu:2", nodes / 4))?;
+        let ours = median_admission(&topology, &JobSpec::tasks(1), &churn(16 * nodes))?;
+        report.record(
+            &format!("median admission on {nodes} nodes of 16 CPUs"),
+            &[(OURS, ours)],
+        );
+    }
+    Ok(())
+}
+
+pub(crate) fn run_gpus(report: &mut Report) -> Result<()> {
+    const MPIBIND_NS: f64 = 80e3;
+    let topology = pinfold::load("../shared/machines/xml/mi250x-tioga.xml", Devices::Read)?;
+    let job = JobSpec::default().gpus(1);
+    pinfold::plan(&topology, &job)?;
+    let mut times = medians([Subject::new(OURS, || {
+        pinfold::plan(black_box(&topology), black_box(&job))
+    })]);
+    times.push(("mpibind (recorded)", MPIBIND_NS));
+    report.record("a task for each of mi250x-tioga's 8 GPUs", &times);
+    Ok(())
+}
+
+/// Times every admission of several replays by itself.
+fn median_admission(topology: &Topology, rules: &JobSpec, events: &[Event]) -> Result<f64> {
+    let mut times = Vec::new();
+    for _ in 0..9 {
+        let mut ledger = Ledger::default();
+        for event in events {
+            match event {
+                Event::Admit { admit, cpus } => {
+                    let job = rules.clone().cpus(*cpus);
+                    let start = Instant::now();
+                    black_box(ledger.admit(topology, admit, &job)?);
+                    times.push(start.elapsed());
+                }
+                Event::Release { release } => drop(ledger.release(release)),
+            }
+        }
+    }
+    times.sort_unstable();
+    Ok(times
+        .get(times.len() / 2)
+        .context("the trace admits nothing")?
+        .as_nanos() as f64)
+}
+
+/// Jobs of mixed sizes that keep a machine four fifths full, the oldest ending first.
+fn churn(machine_cpus: u32) -> Vec<Event> {
+    const SIZES: [u32; 13] = [1, 4, 2, 8, 1, 2, 4, 16, 2, 1, 4, 6, 24];
+    let (mut events, mut live, mut used) = (Vec::new(), VecDeque::new(), 0);
+    for (job, cpus) in SIZES.into_iter().cycle().take(3000).enumerate() {
+        used += cpus;
+        live.push_back((job, cpus));
+        while let Some((oldest, freed)) = live.pop_front_if(|_| used * 5 > machine_cpus * 4) {
+            used -= freed;
+            events.push(Event::Release {
+                release: oldest.to_string(),
+            });
+        }
+        events.push(Event::Admit {
+            admit: job.to_string(),
+            cpus,
+        });
+    }
+    events
+}
