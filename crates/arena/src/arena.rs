@@ -18,6 +18,9 @@ const CLASS_BYTES: usize = 1 << 20;
 const CLASS_FRACTION: usize = 256;
 /// The depot keeps this many times what one CPU does.
 const DEPOT_FACTOR: usize = 4;
+/// For this many calls after an arena has run full, nothing is cached. Cached blocks cannot merge,
+/// which would cost an arena that stays full a twentieth of its room.
+const UNCACHED_CALLS: u64 = 4096;
 
 /// Every block in a cache or the depot is one that the heap cut in the shape of its class, and that
 /// nothing uses. Locks are taken in the order: `stocked`, cache, depot, heap.
@@ -33,6 +36,8 @@ pub(crate) struct Arena {
     /// costs those that spill from it no walk through every cache.
     /// Whoever empties them holds it, so that none fills up again before the memory is used.
     stocked: Mutex<bool>,
+    /// What is left of [`UNCACHED_CALLS`].
+    uncached: AtomicU64,
 }
 
 impl Arena {
@@ -47,6 +52,7 @@ impl Arena {
             depot: (0..Class::COUNT).map(|_| Padded::default()).collect(),
             class_bytes: (share / CLASS_FRACTION).min(CLASS_BYTES),
             stocked: Mutex::new(false),
+            uncached: AtomicU64::new(0),
         }
     }
 
@@ -70,8 +76,9 @@ impl Arena {
         refill
             .or_else(|| self.heap.cut(shape, cache.shard, 0, &mut Vec::new()))
             .or_else(|| {
-                let possible = shape.size <= self.heap.addresses().len();
-                possible.then(|| self.reclaim(|| self.heap.cut_anywhere(shape, cache.shard)))?
+                (shape.size <= self.heap.addresses().len()).then_some(())?;
+                self.uncached.store(UNCACHED_CALLS, Relaxed);
+                self.reclaim(|| self.heap.cut_anywhere(shape, cache.shard))
             })
     }
 
@@ -144,6 +151,14 @@ impl Arena {
             return None;
         }
         if !stacks.is_open() {
+            let count_down = |left: u64| left.checked_sub(1);
+            if self
+                .uncached
+                .fetch_update(Relaxed, Relaxed, count_down)
+                .is_ok()
+            {
+                return None;
+            }
             // Waiting would be against the order of locks.
             *self.stocked.try_lock().ok()? = true;
         }

@@ -100,14 +100,16 @@ impl Stacks {
         !self.open.is_empty()
     }
 
-    /// Opens the cache, and gives the stack of a class room for `depth` blocks.
+    /// Opens the cache, and doubles the room in the stack of a class, up to `depth` blocks. A class
+    /// that is seldom used so keeps few.
     pub(crate) fn open(&mut self, class: Class, depth: usize) -> &mut Stack {
         if !self.is_open() {
             self.open = std::mem::take(&mut self.closed);
             self.open.resize_with(Class::COUNT, Stack::new);
         }
         let stack = &mut self.open[class.0];
-        stack.reserve_exact(depth.saturating_sub(stack.len()));
+        let limit = (2 * stack.capacity()).max(1).min(depth);
+        stack.reserve_exact(limit.saturating_sub(stack.len()));
         stack
     }
 

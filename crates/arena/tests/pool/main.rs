@@ -1,5 +1,6 @@
 //! The pool as its users see it, on simulated nodes and on this machine.
 
+mod churn;
 mod making;
 mod model;
 mod nodes;

@@ -7,7 +7,7 @@ use pinfold_topo_model::NodeId;
 use proptest::prelude::*;
 use proptest::sample::Index;
 
-use crate::support::{Block, KIB, MIB, assert_whole, move_to, random_size, simulated};
+use crate::support::{Block, KIB, MIB, assert_whole, move_to, simulated};
 
 #[derive(Clone, Debug)]
 enum Step {
@@ -90,41 +90,5 @@ proptest! {
         }
         live.clear();
         assert_whole(&pool);
-    }
-}
-
-/// Keeps one arena full for ten times its size in allocations, on both of its CPUs, and gives the
-/// least share of it that live blocks had asked for when a request was refused.
-fn usable_share(sizes: Range<usize>, arena_mib: u64) -> f64 {
-    use pinfold_arena::allocator_api2::vec::Vec as VecIn;
-
-    let mut spec = ArenaSpec::new(ByteSize::mib(4 * arena_mib));
-    spec.min_shard = Some(ByteSize::mib(1));
-    let (sim, pool) = simulated(spec);
-    let (pool, budget) = (pool.on(NodeId(0)).unwrap(), arena_mib as usize * MIB);
-    let mut random = fastrand::Rng::with_seed(1);
-    let mut live: Vec<VecIn<u8, _>> = Vec::new();
-    let (mut held, mut turnover, mut least) = (0, 0, usize::MAX);
-    while turnover < 10 * budget {
-        if random.u8(..) == 0 {
-            move_to(&sim, random.u32(0..2));
-        }
-        let (mut block, size) = (VecIn::new_in(&pool), random_size(&mut random, &sizes));
-        while block.try_reserve_exact(size).is_err() {
-            least = least.min(held);
-            held -= live.swap_remove(random.usize(..live.len())).capacity();
-        }
-        live.push(block);
-        (held, turnover) = (held + size, turnover + size);
-    }
-    least as f64 / budget as f64
-}
-
-#[test]
-fn most_of_the_budget_stays_usable_under_churn() {
-    for (sizes, arena_mib) in [(64..4 * KIB, 4), (4 * KIB..4 * MIB, 250), (64..MIB, 64)] {
-        let share = usable_share(sizes.clone(), arena_mib);
-        println!("{sizes:?} in {arena_mib} MiB: {share:.3}");
-        assert!(share >= 0.85, "{share} for {sizes:?}");
     }
 }
