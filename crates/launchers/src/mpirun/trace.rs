@@ -170,11 +170,15 @@ impl Trace {
         }
         let cpus = shape.cpus(threads);
         let unlimited = flags.oversubscribe && flags.bind_to.is_none();
-        for _ in 0..if unlimited {
+        let mut ranks = if unlimited {
             limit
         } else {
             limit.min(entries.len())
-        } {
+        };
+        if flags.bind_to.is_some() && !flags.overload {
+            ranks = ranks.min((0..).take(units.len()).filter(listed).count());
+        }
+        for _ in 0..ranks {
             self.push(0, Some(cpus.clone()));
         }
         Ok(())
