@@ -23,6 +23,12 @@ pub(super) fn deal_cpus(
         (dealer.left >= size).then_some(())?;
         let mut share = CpuSet::new();
         dealer.deal(size, &mut |core, units| {
+            // A core that nobody else may have is used up at one visit.
+            let units = if pool.rounds_up() {
+                size - share.len()
+            } else {
+                units
+            };
             (
                 pool.take_from(core, units, &mut share),
                 pool.units(core..core + 1),

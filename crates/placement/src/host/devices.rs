@@ -14,7 +14,7 @@ pub(super) struct Candidate<'a> {
     pub(super) id: DeviceId,
     pub(super) device: &'a Device,
     pub(super) near: Cow<'a, CpuSet>,
-    /// The lowest CPU of `near`.
+    /// The first CPU of `near` in logical order.
     pub(super) landmark: Option<CpuId>,
 }
 
@@ -89,7 +89,7 @@ impl<'a> Shelf<'a> {
                 free.push(Candidate {
                     id,
                     device,
-                    landmark: near.first(),
+                    landmark: near.iter().min_by_key(|&cpu| topology.position(cpu)),
                     near,
                 });
             }

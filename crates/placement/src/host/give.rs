@@ -7,7 +7,7 @@ use super::pool::Pool;
 use super::scope::Scope;
 use super::{Context, anchors, listed, nearby, pairing, select, share};
 use crate::note::Notes;
-use crate::{DeviceClass, JobSpec, Note, Reason, Task, Unit};
+use crate::{DeviceClass, JobSpec, Note, Reason, Task};
 
 /// Makes `count` tasks, or as many as the job implies.
 pub(super) fn give(
@@ -143,15 +143,9 @@ fn spare_tasks(context: Context, shelf: &Shelf, chosen: &[&Candidate], cpus: &Cp
 
 fn too_few(context: Context, scope: &Scope, tasks: usize) -> Reason {
     let pool = Pool::new(context, &scope.usable);
-    // Idle siblings count: the task keeps them from others.
-    let rounded_to = if context.job.whole_cores && pool.unit == Unit::Cpu {
-        pool.widest_core()
-    } else {
-        1
-    };
     Reason::TooFewCpus {
         tasks: tasks as u32,
-        each: pool.each.next_multiple_of(rounded_to) as u32,
+        each: pool.footprint() as u32,
         unit: pool.unit,
         available: pool.total() as u32,
         unusable: scope.obstacles(context, context.topology.cpus()),

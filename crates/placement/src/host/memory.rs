@@ -2,6 +2,7 @@
 
 use pinfold_topo_model::{CpuId, CpuSet, HugePages, Node, NodeId, NodeSet};
 
+use super::apportion::{Party, apportion};
 use super::nodes::{Nearest, usable_nodes};
 use super::{Bytes, Context};
 use crate::note::Notes;
@@ -45,16 +46,52 @@ impl<'a> Stock<'a> {
 
     /// How many tasks' memory fits beside a CPU.
     pub(super) fn room_beside(&self, cpu: CpuId) -> f64 {
-        let Some(nearest) = &self.nearest else {
-            return f64::INFINITY;
-        };
-        let room =
-            |(page_size, bytes)| self.left_on(nearest.to_cpu(cpu), page_size) as f64 / bytes as f64;
-        self.context
-            .job
-            .demands()
-            .map(room)
-            .fold(f64::INFINITY, f64::min)
+        let nearest = self.nearest.as_ref();
+        nearest.map_or(f64::INFINITY, |nearest| self.room_on(nearest.to_cpu(cpu)))
+    }
+
+    /// Whether a task on `cpus` would have its memory.
+    pub(super) fn suffices_for(&self, cpus: &CpuSet) -> bool {
+        let nearest = self.nearest.as_ref();
+        nearest.is_none_or(|nearest| self.room_on(&nearest.to_cpus(cpus)) >= 1.0)
+    }
+
+    fn room_on(&self, nodes: &NodeSet) -> f64 {
+        let room = |(page_size, bytes)| self.left_on(nodes, page_size) as f64 / bytes as f64;
+        let demands = self.context.job.demands();
+        demands.map(room).fold(f64::INFINITY, f64::min)
+    }
+
+    /// Divides a task's `units` among as few of the first `sites` as have its memory together, in
+    /// proportion to what each has of it. A site is a CPU of a node, and the units free there.
+    ///
+    /// A job that may spill is not divided: it keeps its CPUs together.
+    pub(super) fn divide(
+        &self,
+        sites: impl Iterator<Item = (CpuId, usize)>,
+        units: usize,
+    ) -> Option<Vec<usize>> {
+        let nearest = self
+            .nearest
+            .as_ref()
+            .filter(|_| !self.context.job.best_effort)?;
+        let (mut parties, mut nodes) = (Vec::new(), NodeSet::new());
+        let (mut covered, mut free, mut least) = (0.0, 0, 0);
+        for (cpu, most) in sites {
+            nodes |= nearest.to_cpu(cpu);
+            let added = self.room_on(&nodes).min(1.0) - covered;
+            let party = Party {
+                weight: 1 + (added * 1024.0) as usize,
+                least: usize::from(added > 0.0 || parties.is_empty()),
+                most,
+            };
+            (covered, free, least) = (covered + added, free + most, least + party.least);
+            parties.push(party);
+            if self.room_on(&nodes) >= 1.0 && free >= units {
+                return (least <= units).then(|| apportion(units, &parties));
+            }
+        }
+        None
     }
 
     /// Takes what it can of the memory of a task on `cpus`.

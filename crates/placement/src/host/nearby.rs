@@ -31,14 +31,20 @@ pub(super) fn remoteness(topology: &Topology, from: &CpuSet, to: &CpuSet) -> (u3
     )
 }
 
-/// Ever wider sets around `near`, up to the whole machine.
-fn rings(topology: &Topology, near: &CpuSet) -> impl Iterator<Item = CpuSet> + use<> {
+/// The CPUs of each node, with its remoteness from `near`, nearest first.
+fn nodes_around<'a>(topology: &'a Topology, near: &CpuSet) -> Vec<(impl Ord + use<>, &'a CpuSet)> {
     let mut nodes: Vec<_> = topology
         .domains(Level::Numa)
         .iter()
         .map(|node| (remoteness(topology, near, &node.cpus), &node.cpus))
         .collect();
     nodes.sort_by_key(|&(remoteness, _)| remoteness);
+    nodes
+}
+
+/// Ever wider sets around `near`, up to the whole machine.
+fn rings(topology: &Topology, near: &CpuSet) -> impl Iterator<Item = CpuSet> + use<> {
+    let nodes = nodes_around(topology, near);
     let mut reach = near.clone();
     let mut rings = vec![reach.clone()];
     for ring in nodes.chunk_by(|a, b| a.0 == b.0) {
@@ -62,6 +68,7 @@ pub(super) fn exact(context: Context, usable: &CpuSet, near: &[CpuSet]) -> Optio
         giver.give(share, task.cpus.as_ref().unwrap_or(&CpuSet::new()));
     }
     for (share, near) in shares.iter_mut().zip(near) {
+        giver.give_for_memory(share, near);
         giver.give(share, near);
     }
     for (share, near) in shares
@@ -69,7 +76,9 @@ pub(super) fn exact(context: Context, usable: &CpuSet, near: &[CpuSet]) -> Optio
         .zip(near)
         .filter(|((_, missing), _)| *missing > 0)
     {
-        if context.job.oversubscribe && Pool::new(context, &giver.free).total() < share.1 {
+        if context.job.oversubscribe
+            && Pool::new(context, &(&giver.free - &share.0)).total() < share.1
+        {
             (giver.free, *share) = (usable.clone(), (CpuSet::new(), each));
         }
         rings(context.topology, near).for_each(|ring| giver.give(share, &ring));
@@ -88,9 +97,35 @@ struct Giver<'a> {
 
 impl Giver<'_> {
     /// Adds to a share as many of the units that it misses as are free in `from`.
-    fn give(&mut self, (share, missing): &mut (CpuSet, usize), from: &CpuSet) {
-        let mut pool = Pool::new(self.context, &(&self.free & from));
-        pool.each = pool.total().min(*missing);
+    fn give(&mut self, share: &mut (CpuSet, usize), from: &CpuSet) {
+        self.give_up_to(share, from, usize::MAX);
+    }
+
+    /// Where the nodes `near` a new task lack its memory, gives it CPUs in the next nearest too.
+    fn give_for_memory(&mut self, share: &mut (CpuSet, usize), near: &CpuSet) {
+        if !share.0.is_empty() || self.stock.suffices_for(near) {
+            return;
+        }
+        let site = |(_, cpus): (_, &CpuSet)| {
+            let free = &self.free & cpus;
+            Some((
+                (free.first()?, Pool::new(self.context, &free).total()),
+                free,
+            ))
+        };
+        let nodes = nodes_around(self.context.topology, near).into_iter();
+        let (sites, nodes): (Vec<_>, Vec<_>) = nodes.filter_map(site).unzip();
+        let quotas = self.stock.divide(sites.into_iter(), share.1);
+        for (cpus, units) in nodes.iter().zip(quotas.unwrap_or_default()) {
+            self.give_up_to(share, cpus, units);
+        }
+    }
+
+    fn give_up_to(&mut self, (share, missing): &mut (CpuSet, usize), from: &CpuSet, most: usize) {
+        // `from` may cut a core that the task must have whole.
+        let from = &super::claimed(self.context, from) - share;
+        let mut pool = Pool::new(self.context, &(&self.free & &from));
+        pool.each = pool.total().min(*missing).min(most);
         if pool.each == 0 {
             return;
         }

@@ -81,7 +81,22 @@ impl<'a> Pool<'a> {
         self.units(0..self.cores.len())
     }
 
-    pub(super) fn widest_core(&self) -> usize {
+    /// Whether a size in CPUs takes whole cores, whose other threads stay idle.
+    pub(super) fn rounds_up(&self) -> bool {
+        self.job.whole_cores && self.unit == Unit::Cpu
+    }
+
+    /// The units that a task uses up, with those idle threads.
+    pub(super) fn footprint(&self) -> usize {
+        let step = if self.rounds_up() {
+            self.widest_core()
+        } else {
+            1
+        };
+        self.each.next_multiple_of(step)
+    }
+
+    fn widest_core(&self) -> usize {
         self.cores
             .iter()
             .map(ExactSizeIterator::len)

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use pinfold_topo_model::CpuSet;
+use pinfold_topo_model::{CpuId, CpuSet};
 
 use super::cover::{self, Cost, Cover, Offer};
 use super::harm::harm;
@@ -10,7 +10,7 @@ use super::memory::Stock;
 use super::pool::Pool;
 use super::regions::{NODE, Regions, TIERS};
 use super::{Context, deal};
-use crate::{Distribution, Unit};
+use crate::Distribution;
 
 /// Gives up to `count` tasks exactly their size each; fewer only if the pool runs out.
 pub(super) fn select(context: Context, pool: Pool, count: usize) -> Vec<CpuSet> {
@@ -52,17 +52,13 @@ struct Selection<'a> {
     pool: Pool<'a>,
     regions: Regions,
     stock: Stock<'a>,
-    /// The units that a task uses up, with the idle threads of its whole cores.
     footprint: usize,
     shares: Vec<CpuSet>,
 }
 
 impl<'a> Selection<'a> {
     fn new(context: Context<'a>, pool: Pool<'a>, stock: Stock<'a>) -> Self {
-        let rounds_up = context.job.whole_cores && pool.unit == Unit::Cpu;
-        let footprint = pool
-            .each
-            .next_multiple_of(if rounds_up { pool.widest_core() } else { 1 });
+        let footprint = pool.footprint();
         Self {
             context,
             regions: Regions::new(context.topology, &pool),
@@ -133,7 +129,7 @@ impl<'a> Selection<'a> {
     fn place_one(&mut self, root: usize) -> bool {
         let Some(cover) = self
             .cover_with_memory(root)
-            .or_else(|| self.cover_one(root, |_| true))
+            .or_else(|| self.cover_one(root, self.pool.each, |_| true))
         else {
             return false;
         };
@@ -148,21 +144,83 @@ impl<'a> Selection<'a> {
         true
     }
 
-    /// A cover by cells whose nodes have the memory for the part of the task that they could hold.
+    /// The best of a few covers whose nodes have the task's memory.
     fn cover_with_memory(&self, root: usize) -> Option<Cover> {
         self.stock.matters().then_some(())?;
-        let room = |cell: usize| {
-            self.stock
-                .room_beside(self.pool.landmark(self.regions.0[cell].cores.start))
+        let (room, each) = (
+            |cell| self.stock.room_beside(self.landmark(cell)),
+            self.pool.each,
+        );
+        let roomy = self.cover_one(root, each, |cell| room(cell) >= 1.0);
+        if roomy
+            .as_ref()
+            .is_some_and(|cover| self.spanned(cover)[NODE] <= 1)
+        {
+            return roomy;
+        }
+        let part = |cell: usize| self.node_units(cell).min(each) as f64 / each as f64;
+        let partly = self.cover_one(root, each, |cell| room(cell) >= part(cell));
+        let anywhere = self.cover_one(root, each, |_| true);
+        let above_nodes =
+            (root..self.regions.0[root].end).filter(|&region| !self.regions.0[region].inside[NODE]);
+        let divided = above_nodes.filter_map(|region| self.cover_by_memory(region));
+        let suffices = |cover: &Cover| {
+            let cells = cover.parts.iter().map(|&(cell, _)| self.landmark(cell));
+            self.stock.suffices_for(&cells.collect())
         };
-        let part =
-            |cell: usize| self.node_units(cell).min(self.pool.each) as f64 / self.pool.each as f64;
-        let roomy = self.cover_one(root, |cell| room(cell) >= 1.0);
-        let partly = self.cover_one(root, |cell| room(cell) >= part(cell));
-        roomy
+        let covers = [roomy, partly, anywhere]
             .into_iter()
-            .chain(partly)
-            .min_by_key(|cover| cover.cost.domains)
+            .flatten()
+            .chain(divided);
+        covers
+            .filter(suffices)
+            .min_by_key(|cover| self.spanned(cover))
+    }
+
+    /// For a task with more memory than its CPUs' nodes have: CPUs in each of the roomiest nodes.
+    fn cover_by_memory(&self, root: usize) -> Option<Cover> {
+        let regions = &self.regions.0;
+        let mut nodes: Vec<usize> = (root..regions[root].end)
+            .filter(|&region| regions[region].opens[NODE] && regions[region].free > 0)
+            .collect();
+        let room = |node: usize| self.stock.room_beside(self.landmark(node));
+        nodes.sort_by(|&a, &b| room(b).total_cmp(&room(a)));
+        let sites = nodes
+            .iter()
+            .map(|&node| (self.landmark(node), regions[node].free));
+        let quotas = self.stock.divide(sites, self.pool.each)?;
+        let mut parts = Vec::new();
+        for (&node, units) in nodes.iter().zip(quotas).filter(|&(_, units)| units > 0) {
+            parts.append(&mut self.cover_one(node, units, |_| true)?.parts);
+        }
+        Some(Cover {
+            cost: Cost::default(),
+            parts,
+        })
+    }
+
+    /// How many domains of each tier a cover is in.
+    fn spanned(&self, cover: &Cover) -> [usize; 3] {
+        let used = self
+            .regions
+            .0
+            .iter()
+            .enumerate()
+            .filter(|&(index, region)| {
+                cover
+                    .parts
+                    .iter()
+                    .any(|(cell, _)| (index..region.end).contains(cell))
+            });
+        std::array::from_fn(|tier| {
+            used.clone()
+                .filter(|(_, region)| region.opens[tier])
+                .count()
+        })
+    }
+
+    fn landmark(&self, region: usize) -> CpuId {
+        self.pool.landmark(self.regions.0[region].cores.start)
     }
 
     /// The free units of the node around a cell.
@@ -173,8 +231,13 @@ impl<'a> Selection<'a> {
         around.map_or(0, |region| region.free)
     }
 
-    fn cover_one(&self, root: usize, eligible: impl Fn(usize) -> bool) -> Option<Cover> {
-        cover::cheapest(&self.regions, root, self.pool.each, |region| {
+    fn cover_one(
+        &self,
+        root: usize,
+        need: usize,
+        eligible: impl Fn(usize) -> bool,
+    ) -> Option<Cover> {
+        cover::cheapest(&self.regions, root, need, |region| {
             let units = || {
                 if eligible(region) {
                     self.regions.0[region].free
@@ -197,10 +260,7 @@ impl<'a> Selection<'a> {
             return by_cpus;
         }
         if region.inside[NODE] {
-            return by_cpus.min(
-                self.stock
-                    .room_beside(self.pool.landmark(region.cores.start)) as usize,
-            );
+            return by_cpus.min(self.stock.room_beside(self.landmark(index)) as usize);
         }
         let children = || self.regions.children(index);
         if children().all(|child| self.regions.0[child].free < self.footprint) {

@@ -95,5 +95,5 @@ fn hosts_that_are_crowded_or_out_of_order() {
     );
     let mut cyclic = JobSpec::tasks(4);
     cyclic.host_order = HostOrder::Plane(1);
-    assert!(faults(&cyclic).contains(&Fault::OutOfOrder { rank: 1, host: 0 }));
+    assert!(faults(&cyclic).contains(&Fault::OutOfOrder { rank: 2, host: 1 }));
 }

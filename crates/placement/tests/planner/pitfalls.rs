@@ -67,11 +67,11 @@ fn each_core_has_its_own_thread_count() {
 fn cores_are_chosen_by_kind() {
     let laptop = machine("laptop-hybrid.json");
     assert_eq!(
-        shares(&planned(&laptop, "tasks=2; within='performance'")),
+        shares(&planned(&laptop, "tasks=2; within='kind:performance'")),
         "0-3 4-7"
     );
     assert_eq!(
-        shares(&planned(&laptop, "cores=2; within='efficiency'")),
+        shares(&planned(&laptop, "cores=2; within='kind:efficiency'")),
         "8-9"
     );
 }
