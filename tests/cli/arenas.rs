@@ -33,9 +33,9 @@ fn simulator() -> Arc<dyn Backend> {
 fn the_table_shows_arenas_and_banks() {
     insta::assert_snapshot!(tables("-n 4 -c 2 --arenas 50% --arena-per l3 --bank-count 3 --bank-buffer-size 1000"), @r"
     ARENA  NODES  SIZE    SHARDS  CPUS  TASKS  FALLBACK
-    0      0      2.0GiB  2       0-1   0      1
-    1      0      2.0GiB  2       2-3   1      1
-    2      1      2.0GiB  2       4-5   2      0
+    0      0      2GiB    2       0-1   0      1
+    1      0      2GiB    2       2-3   1      1
+    2      1      2GiB    2       4-5   2      0
     3      1      2.0GiB  2       6-7   3      0
     8.0GiB in all
 

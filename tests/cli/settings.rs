@@ -46,7 +46,21 @@ fn each_layer_overrides_those_before_it() {
             ("PINFOLD_RESERVE", ""),
         ])
         .succeeds();
-    insta::assert_snapshot!(shown, @"");
+    insta::assert_snapshot!(shown, @r"
+    SETTING           VALUE        FROM
+    backend           auto         default
+    topology          -            default
+    ledger            -            default
+    cgroup_root       -            ./pinfold/config.toml:6
+    reserve           0            system.toml:1
+    bind              core         ./pinfold/config.toml:3
+    mem_policy        first-touch  default
+    arena_min_shard   32MiB        default
+    bank_count        16           PINFOLD_BANK_COUNT
+    bank_buffers      64           flag
+    bank_buffer_size  4KiB         default
+    verbosity         verbose      flag
+    ");
 }
 
 #[test]

@@ -118,7 +118,11 @@ impl Tile {
         line.body = format!(r#"<text y="{size}">"#);
         for (index, (font, text)) in spans().enumerate() {
             // Some viewers drop an ordinary space at the edge of a span.
-            let (space, shift) = if index > 0 { ("\u{a0}", 2) } else { ("", 0) };
+            let (space, shift) = if index > 0 {
+                ("\u{a0}", size / 3)
+            } else {
+                ("", 0)
+            };
             line.width += font.width(space) + shift + font.width(text);
             let (font, text) = (font.attributes(), escape(*text));
             _ = write!(
