@@ -46,9 +46,6 @@ pub(crate) fn nodes(facts: &mut Description) -> Result<(), TopologyError> {
         node.cpus |= &node.home_cpus;
         node.huge_pages.sort_by_key(|pool| pool.page_bytes);
     }
-    if facts.nodes.iter().all(|node| node.home_cpus.is_empty()) {
-        infer_homes(&mut facts.nodes);
-    }
     let count = facts.nodes.len();
     let misshapen =
         |rows: &mut Vec<Vec<u32>>| rows.len() != count || rows.iter().any(|row| row.len() != count);
@@ -68,6 +65,7 @@ fn infer_homes(nodes: &mut [Node]) {
     candidates.sort_by_key(|node| (node.kind.unwrap_or(MemoryKind::Dram), node.cpus.len()));
     let mut housed = CpuSet::new();
     for node in candidates {
+        node.home_cpus = CpuSet::new();
         if node.cpus.is_disjoint(&housed) {
             node.home_cpus = node.cpus.clone();
             housed |= &node.cpus;
@@ -78,32 +76,18 @@ fn infer_homes(nodes: &mut [Node]) {
 /// Takes the domains out of `facts`, and keeps those that agree with more trusted ones.
 pub(crate) fn domains(facts: &mut Description) -> (BTreeMap<Level, Vec<Domain>>, Nesting) {
     let mut given = std::mem::take(&mut facts.domains);
-    let homes = facts.nodes.iter().map(|node| Domain {
-        os_id: Some(node.id.0),
-        ..Domain::new(node.home_cpus.clone())
-    });
-    given.insert(Level::Numa, homes.collect());
-
     let mut nesting = Nesting::new(&facts.cpus);
     let mut kept = BTreeMap::new();
     for level in MOST_TRUSTED_FIRST {
-        let mut domains = given.remove(&level).unwrap_or_default();
-        let mut covered = CpuSet::new();
-        domains.retain_mut(|Domain { cpus, .. }| {
-            *cpus &= &facts.cpus;
-            if cpus.is_empty() {
-                return false;
-            }
-            let sound = cpus.is_disjoint(&covered) && nesting.insert(cpus);
-            if sound {
-                covered |= cpus;
-            } else {
-                facts.dropped.push(format!(
-                    "{level} with CPUs {cpus}, which overlaps another domain"
-                ));
-            }
-            sound
-        });
+        let domains = match level {
+            Level::Numa => homes(&facts.nodes),
+            _ => given.remove(&level).unwrap_or_default(),
+        };
+        let mut domains = keep_sound(level, domains, &mut nesting, facts);
+        if level == Level::Numa && domains.is_empty() {
+            infer_homes(&mut facts.nodes);
+            domains = keep_sound(level, homes(&facts.nodes), &mut nesting, facts);
+        }
         kept.insert(level, domains);
     }
 
@@ -120,6 +104,40 @@ pub(crate) fn domains(facts: &mut Description) -> (BTreeMap<Level, Vec<Domain>>,
         nesting.insert(&node.cpus);
     }
     (kept, nesting)
+}
+
+fn homes(nodes: &[Node]) -> Vec<Domain> {
+    let home = |node: &Node| Domain {
+        os_id: Some(node.id.0),
+        ..Domain::new(node.home_cpus.clone())
+    };
+    nodes.iter().map(home).collect()
+}
+
+fn keep_sound(
+    level: Level,
+    mut domains: Vec<Domain>,
+    nesting: &mut Nesting,
+    facts: &mut Description,
+) -> Vec<Domain> {
+    let mut covered = CpuSet::new();
+    domains.retain_mut(|Domain { cpus, .. }| {
+        *cpus &= &facts.cpus;
+        if cpus.is_empty() {
+            return false;
+        }
+        if cpus.is_disjoint(&covered) && nesting.insert(cpus) {
+            covered |= cpus;
+            return true;
+        }
+        // A home that is inferred again from a saved machine is no new fault.
+        let fault = format!("{level} with CPUs {cpus}, which overlaps another domain");
+        if level != Level::Numa || !facts.dropped.contains(&fault) {
+            facts.dropped.push(fault);
+        }
+        false
+    });
+    domains
 }
 
 /// Leaves each CPU in the slowest kind that names it, and a uniform machine with one kind.

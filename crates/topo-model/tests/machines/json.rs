@@ -81,3 +81,17 @@ fn a_comment_or_fence_above_it_is_named() {
         );
     }
 }
+
+#[test]
+fn a_machine_whose_every_node_cuts_a_core_reads_back() {
+    let mut facts = Topology::from_synthetic("numa:2 core:1 pu:2")
+        .unwrap()
+        .description();
+    for (node, cpus) in facts.nodes.iter_mut().zip(["0,2", "1,3"]) {
+        node.cpus = cpus.parse().unwrap();
+        node.home_cpus = node.cpus.clone();
+    }
+    let machine = Topology::new(facts).unwrap();
+    assert_eq!(machine.dropped().len(), 2);
+    assert_eq!(Topology::from_json(&machine.to_json()), Ok(machine));
+}
