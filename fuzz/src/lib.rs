@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use pinfold::{JobSpec, Level, Plan, Topology, check, plan};
+use pinfold::{Cluster, ExportFormat, Host, JobSpec, Launch, Level, Plan, Topology, check, plan};
 
 /// Larger machines and jobs are legal, but would take all of the fuzzer's time.
 const MOST_CPUS: u32 = 1024;
@@ -44,6 +44,25 @@ pub fn exercise_machine(machine: &Topology) {
     }
     exercise_job(machine, &JobSpec::tasks(3));
     exercise_job(machine, &JobSpec::tasks(2).cores(1).gpus(1));
+}
+
+/// A launcher's flags are refused, or give a plan that passes the checker, on hosts that differ.
+pub fn exercise_launch(launch: &Launch) {
+    static CLUSTER: LazyLock<Cluster> = LazyLock::new(|| {
+        let hosts = Host::parse_file("n0\nn1\nn2 machine=1").unwrap();
+        Cluster::new(MACHINES[..2].to_vec(), hosts).unwrap()
+    });
+    if launch.tasks().is_some_and(|tasks| tasks > MOST_CPUS) {
+        return;
+    }
+    if let Ok(job) = launch.job(&*CLUSTER)
+        && let Ok(plan) = plan(&*CLUSTER, &job)
+    {
+        check(&*CLUSTER, &job, &plan).unwrap();
+        for format in [ExportFormat::Srun, ExportFormat::Rankfile] {
+            drop(pinfold::export(&*CLUSTER, &plan, format));
+        }
+    }
 }
 
 /// A job is refused, or its plan passes the checker and can be saved.
