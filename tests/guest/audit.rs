@@ -121,7 +121,9 @@ fn more_threads_than_cpus() {
             scope.spawn(|| {
                 pinfold::place_thread(Placement::new().cpus("2-3".parse().unwrap())).unwrap();
                 ready.wait();
-                while !done.load(Ordering::Relaxed) {}
+                while !done.load(Ordering::Relaxed) {
+                    std::hint::spin_loop()
+                }
             });
         }
         ready.wait();

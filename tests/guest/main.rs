@@ -3,8 +3,10 @@
 
 mod audit;
 mod backend;
+mod devices;
 mod discovery;
 mod launched;
+mod ledger;
 mod machine;
 mod pool;
 mod run;

@@ -136,7 +136,7 @@ mod v2 {
         with_group(|group| {
             let path = run(
                 &format!("-n 1 --cgroup-root {group}"),
-                "cat /proc/self/cgroup",
+                "grep ^0: /proc/self/cgroup",
             )
             .succeeds();
             assert!(

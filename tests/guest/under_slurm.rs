@@ -48,7 +48,7 @@ mod smoke {
 
     #[test]
     fn srun_obeys_exported_masks() {
-        export_is_obeyed("-n 5 -c 1 --distribute spread --mem-policy bind");
+        export_is_obeyed("-n 6 -c 1 --distribute spread --mem-policy bind");
     }
 }
 

@@ -66,6 +66,8 @@ struct Chooser<'a> {
     open: Vec<usize>,
     /// How many more tasks the CPUs and memory beside each device can hold.
     room: Vec<usize>,
+    /// How far each device is from the usable CPUs, if none is local to it.
+    remoteness: Vec<Option<(u32, bool, bool)>>,
     /// How many more the NICs in its node can serve, where those are chosen afterwards.
     nic_room: Vec<usize>,
     /// For each device and tier, how many of the job's tasks are in its domain.
@@ -95,9 +97,15 @@ impl<'a> Chooser<'a> {
                 |nic: &&Candidate| node.is_none_or(|node| !nic.near.is_disjoint(&node.cpus));
             nics.free.iter().filter(local).count() / nics.each
         };
+        let out_of_reach = |device: &Candidate| {
+            let near = &device.near;
+            near.is_disjoint(usable)
+                .then(|| remoteness(context.topology, usable, near))
+        };
         Self {
             topology: context.topology,
             shelf,
+            remoteness: shelf.free.iter().map(out_of_reach).collect(),
             spread: context.job.distribute != Distribution::Pack,
             open: (0..shelf.free.len()).collect(),
             nic_room: shelf.free.iter().map(nic_room).collect(),
@@ -147,7 +155,7 @@ impl<'a> Chooser<'a> {
                 .count()
                 / self.shelf.each;
             (
-                (cramped, self.nic_room[first] == 0),
+                (cramped, self.remoteness[first], self.nic_room[first] == 0),
                 apart,
                 bridges,
                 plain,

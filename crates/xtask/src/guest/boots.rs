@@ -9,7 +9,10 @@ pub(super) const BOOTS: &[Boot] = &[
     Boot {
         name: "v2",
         set: Set::Smoke,
-        machine: Machine::DEFAULT,
+        machine: Machine {
+            qemu_args: NICS_ON_NODES_3_AND_1,
+            ..Machine::DEFAULT
+        },
         modules: &[
             // One a line.
             "audit",
@@ -17,7 +20,9 @@ pub(super) const BOOTS: &[Boot] = &[
             "backend::differential::short",
             "backend::pages",
             "backend::v2",
+            "devices",
             "discovery",
+            "ledger",
             "machine",
             "pool",
             "run",
@@ -89,6 +94,22 @@ pub(super) const BOOTS: &[Boot] = &[
         machine: Machine::DEFAULT,
         modules: &["under_mpirun::full", "under_slurm::full"],
     },
+];
+
+/// Each behind an expander bridge. The order of their buses is not that of their nodes.
+const NICS_ON_NODES_3_AND_1: &[&str] = &[
+    "-device",
+    "pxb-pcie,id=bridge3,bus=pcie.0,bus_nr=32,numa_node=3",
+    "-device",
+    "pcie-root-port,id=port3,bus=bridge3,chassis=3",
+    "-device",
+    "e1000e,bus=port3,romfile=",
+    "-device",
+    "pxb-pcie,id=bridge1,bus=pcie.0,bus_nr=64,numa_node=1",
+    "-device",
+    "pcie-root-port,id=port1,bus=bridge1,chassis=1",
+    "-device",
+    "e1000e,bus=port1,romfile=",
 ];
 
 pub(super) struct Boot {

@@ -215,6 +215,18 @@ impl Cutter<'_> {
     fn takers(&self, claims: &Claims) -> Vec<(u64, u64)> {
         let by_claims =
             |node: &NodeId| claims[node].values().map(|claim| claim.weight).sum::<u64>();
+        let sizes = claims
+            .keys()
+            .filter_map(|&id| self.topology.node(id)?.bytes);
+        let largest = sizes.max().unwrap_or(0);
+        // The kernel and the firmware take more of some nodes than of their twins.
+        let nominal = |bytes: u64| {
+            if bytes >= largest - largest / 8 {
+                largest
+            } else {
+                bytes
+            }
+        };
         let by_size = |id: &NodeId| {
             let node = self
                 .topology
@@ -226,7 +238,7 @@ impl Cutter<'_> {
                     .iter()
                     .find(|pool| pool.page_bytes == size.0)
                     .map_or(0, |pool| pool.total.saturating_mul(size.0)),
-                None => node.bytes?,
+                None => nominal(node.bytes?),
             };
             let cpus = &claims[id].values().next()?.cpus;
             let part = u128::from(size) * cpus.len() as u128 / (&node.cpus | cpus).len() as u128;
