@@ -51,6 +51,16 @@ fn the_table_shows_arenas_and_banks() {
 }
 
 #[test]
+fn nodes_of_nearly_one_size_get_equal_arenas() {
+    let machine = r#"{"version": 1, "cpus": "0-2", "numa": [{"id": 0, "cpus": "0", "bytes": 7700000000},
+        {"id": 1, "cpus": "1", "bytes": 8589934592}, {"id": 2, "cpus": "2", "bytes": 4294967296}]}"#;
+    let job = pinfold::JobSpec::tasks(3).arenas(ByteSize::mib(500));
+    let plan = pinfold::plan(&pinfold::Topology::from_json(machine).unwrap(), &job).unwrap();
+    let sizes = plan.layouts[0].arenas.iter().map(|arena| arena.bytes >> 20);
+    assert_eq!(Vec::from_iter(sizes), [200, 200, 100]);
+}
+
+#[test]
 fn flags_override_a_job_file_key_by_key_and_check_reads_the_plan_back() {
     let directory = tempfile::tempdir().unwrap();
     let (job, saved) = (

@@ -5,6 +5,7 @@ mod audit;
 mod clusters;
 mod docs;
 mod exec;
+mod formats;
 mod gpus;
 mod ledger;
 mod machines;

@@ -6,11 +6,11 @@ mod example;
 use std::process::Command;
 
 use pinfold::kernel::Call;
-use pinfold::{Backend, Devices, JobSpec, Linux, Place, Sim};
+use pinfold::{Backend, Devices, JobSpec, Linux, Sim};
 
 use crate::support::Finish;
 
-fn log(backend: &(impl Backend + Place), queue: &[(&str, JobSpec)]) -> String {
+fn log(backend: &impl Backend, queue: &[(&str, JobSpec)]) -> String {
     let mut log = Vec::new();
     example::schedule(backend, queue, &mut log).unwrap();
     String::from_utf8(log).unwrap()

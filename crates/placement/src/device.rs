@@ -107,6 +107,7 @@ impl fmt::Display for DeviceClass {
 
 /// A device, or one partition of it, that a task gets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct AssignedDevice {
     /// Its address.

@@ -38,6 +38,8 @@ mod ranks;
 mod refusal;
 mod replay;
 mod runtime;
+#[cfg(feature = "schema")]
+mod schema;
 mod span;
 mod stored;
 mod suggest;
@@ -63,7 +65,7 @@ pub use outline::Outline;
 pub use overview::{Overview, Pattern};
 pub use plan::{Plan, plan};
 pub use refusal::{Obstacle, Reason, Refusal, Suggestion, Unit};
-pub use replay::{Replay, ReplayedGrant, TraceError, replay};
+pub use replay::{Replay, ReplayedGrant, replay};
 pub use runtime::VisibilityError;
 pub use span::Span;
 pub use stored::FileError;

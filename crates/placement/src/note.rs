@@ -9,6 +9,7 @@ use crate::{ByteSize, DeviceId, MemoryPolicy};
 
 /// Something that a job named and its plan goes without. Tasks go by their rank on their host.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(tag = "note", rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Note {

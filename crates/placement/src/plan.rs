@@ -9,6 +9,7 @@ use crate::{
 
 /// What every task of a job gets. Store it with serde; read it with [`from_json`](Self::from_json).
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(from = "PlanFile")]
 #[non_exhaustive]
 pub struct Plan {
@@ -60,6 +61,7 @@ impl Plan {
 }
 
 #[derive(Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 struct PlanFile {
     version: Version,
     job: Option<JobSpec>,

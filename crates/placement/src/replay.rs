@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use pinfold_topo_model::{CpuSet, Topology};
 use serde::{Deserialize, Serialize};
 
+use crate::stored::{self, FileError};
 use crate::{Fit, JobSpec, Ledger, LedgerError, Reason};
 
 /// What came of a trace. Each share is a fraction of the grants; lower is better.
@@ -37,17 +38,6 @@ pub struct ReplayedGrant {
     pub cpus: CpuSet,
 }
 
-/// A line of a trace that cannot be replayed.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("line {line}: {problem}")]
-#[non_exhaustive]
-pub struct TraceError {
-    /// Its number, from 1.
-    pub line: usize,
-    /// What is wrong with it.
-    pub problem: String,
-}
-
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Event {
@@ -61,7 +51,7 @@ struct Event {
 ///
 /// # Errors
 /// On a line that is neither, admits a live job or releases an unknown one.
-pub fn replay(topology: &Topology, rules: &JobSpec, trace: &str) -> Result<Replay, TraceError> {
+pub fn replay(topology: &Topology, rules: &JobSpec, trace: &str) -> Result<Replay, FileError> {
     let mut run = Run {
         topology,
         rules,
@@ -73,8 +63,10 @@ pub fn replay(topology: &Topology, rules: &JobSpec, trace: &str) -> Result<Repla
     };
     for (text, line) in trace.trim_start_matches('\u{feff}').lines().zip(1..) {
         if !text.trim().is_empty() {
-            run.event(text)
-                .map_err(|problem| TraceError { line, problem })?;
+            run.event(text).map_err(|problem| FileError {
+                line: Some(line),
+                problem,
+            })?;
         }
     }
     let Run {
@@ -110,9 +102,7 @@ struct Run<'a> {
 
 impl Run<'_> {
     fn event(&mut self, text: &str) -> Result<(), String> {
-        // serde would call every line "line 1".
-        let event = serde_json::from_str(text)
-            .map_err(|error| error.to_string().replace(" at line 1 column", " at column"))?;
+        let event = stored::from_json(text).map_err(|error| error.problem)?;
         match event {
             Event {
                 admit: Some(name),

@@ -3,16 +3,35 @@
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-/// Why a job, plan or ledger file cannot be read. The message gives the line.
-#[derive(Debug, thiserror::Error)]
+/// Why a job, plan, ledger or trace cannot be read.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{}{problem}", line.map(|line| format!("line {line}: ")).unwrap_or_default())]
 #[non_exhaustive]
-pub enum FileError {
-    /// The text is not the JSON that was expected.
-    #[error(transparent)]
-    Json(#[from] serde_json::Error),
-    /// The text is not the TOML that was expected.
-    #[error(transparent)]
-    Toml(#[from] toml::de::Error),
+pub struct FileError {
+    /// The line at fault, from 1, unless the file is wrong as a whole.
+    pub line: Option<usize>,
+    /// What is wrong.
+    pub problem: String,
+}
+
+impl FileError {
+    fn new(line: Option<usize>, problem: &str) -> Self {
+        Self {
+            line,
+            problem: with_nearest_key(problem).unwrap_or_else(|| problem.to_owned()),
+        }
+    }
+}
+
+/// serde answers an unknown key with all the known ones, in which the nearest would drown.
+fn with_nearest_key(message: &str) -> Option<String> {
+    let (key, known) = message
+        .strip_prefix("unknown field `")?
+        .split_once("`, expected ")?;
+    let likeness = |known: &str| strsim::jaro_winkler(&key.to_lowercase(), known);
+    let known = known.split('`').skip(1).step_by(2);
+    let nearest = known.max_by(|a, b| likeness(a).total_cmp(&likeness(b)))?;
+    Some(format!("unknown key {key:?}; the nearest is {nearest:?}"))
 }
 
 /// The `version` key of a stored file. Reading a newer one fails.
@@ -20,7 +39,7 @@ pub enum FileError {
 #[serde(into = "u32", try_from = "u32")]
 pub(crate) struct Version;
 
-const CURRENT: u32 = 1;
+pub(crate) const CURRENT: u32 = 1;
 
 impl From<Version> for u32 {
     fn from(_: Version) -> Self {
@@ -42,7 +61,21 @@ impl TryFrom<u32> for Version {
 }
 
 pub(crate) fn from_json<T: DeserializeOwned>(text: &str) -> Result<T, FileError> {
-    Ok(serde_json::from_str(text.trim_start_matches('\u{feff}'))?)
+    serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| {
+        let place = format!(" at line {} column {}", error.line(), error.column());
+        let line = Some(error.line()).filter(|&line| line > 0);
+        FileError::new(line, error.to_string().trim_end_matches(&place))
+    })
+}
+
+pub(crate) fn from_toml<T: DeserializeOwned>(text: &str) -> Result<T, FileError> {
+    toml::from_str(text).map_err(|error| {
+        let before = error.span().and_then(|span| text.get(..span.start));
+        FileError::new(
+            before.map(|before| before.split('\n').count()),
+            error.message(),
+        )
+    })
 }
 
 /// For `skip_serializing_if`: a stored file holds only what was asked for.

@@ -10,6 +10,7 @@ use crate::{AssignedDevice, ByteSize};
 
 /// One rank of a plan, and everything that it gets.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct Task {
     /// Its number in the job, from 0.
@@ -47,6 +48,7 @@ impl Task {
 
 /// Where a task's pages go.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Memory {
     /// How the kernel chooses among `nodes`.
     pub policy: MemoryPolicy,
@@ -57,6 +59,7 @@ pub struct Memory {
 
 /// How the kernel chooses a node for a new page.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum MemoryPolicy {
@@ -109,6 +112,7 @@ impl fmt::Display for Memory {
 
 /// Memory that is counted against one node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Charge {
     /// The node.
     pub node: NodeId,

@@ -32,6 +32,7 @@ impl Domain {
 
 /// A cgroup's limit on CPU time. It throttles tasks, and takes no CPU out of their sets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct CpuQuota {
     /// The microseconds that the tasks may run, in all, during each period.
     pub runtime_us: u64,

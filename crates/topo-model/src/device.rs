@@ -76,6 +76,7 @@ impl Device {
 
 /// One GPU as a compute runtime sees it: a whole device or a part of one.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct Partition {
     /// The number that its vendor's runtime gave it when nothing was hidden: `N` in `cudaN`.
@@ -88,6 +89,7 @@ pub struct Partition {
 
 /// What a device is, by its PCI class.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum DeviceKind {

@@ -8,6 +8,7 @@ use crate::{CpuSet, NodeId};
 
 /// A NUMA node. It may lack CPUs, memory or both.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct Node {
     /// The kernel's id.
@@ -65,6 +66,7 @@ impl Node {
 
 /// A node's pool of huge pages of one size.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct HugePages {
     /// The size of one page.
     pub page_bytes: u64,
@@ -76,6 +78,7 @@ pub struct HugePages {
 
 /// What a node's memory is made of.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum MemoryKind {

@@ -4,6 +4,7 @@ mod bench;
 mod conformance;
 mod guest;
 mod package;
+mod schemas;
 
 use std::path::Path;
 use std::process::{Command, ExitCode};
@@ -22,6 +23,8 @@ enum Task {
     Guest(guest::Args),
     /// Package the crates, and use them from outside the checkout
     Package(package::Args),
+    /// Write the JSON Schemas of the stored formats to schemas/
+    Schemas,
 }
 
 fn main() -> Result<ExitCode> {
@@ -30,6 +33,7 @@ fn main() -> Result<ExitCode> {
         Task::Conformance(args) => args.run(),
         Task::Guest(args) => args.run(),
         Task::Package(args) => args.run(),
+        Task::Schemas => schemas::write(),
     }
 }
 

@@ -83,8 +83,11 @@ impl<'a> Part<'a> {
     }
 }
 
-/// The domains that are worth a box, by the start and end of their run, outer ones first.
-fn boxes(topology: &Topology) -> BTreeMap<(usize, Reverse<usize>), Vec<(Level, usize)>> {
+/// The start and end of a run of CPUs, which sorts outer runs first.
+type Extent = (usize, Reverse<usize>);
+
+/// The domains that are worth a box.
+fn boxes(topology: &Topology) -> BTreeMap<Extent, Vec<(Level, usize)>> {
     use Level::{Board, Cluster, Core, Die, L2, L3, Numa, Package};
 
     let mut boxes: BTreeMap<_, Vec<_>> = BTreeMap::new();

@@ -14,6 +14,7 @@ stored_as_text!(Budget, ArenaScope, ArenaMemory, HugePageChoice);
 
 /// A budget of memory for each host, and how to cut it into arenas: a job file's `[arenas]`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct ArenaSpec {
@@ -303,6 +304,7 @@ impl fmt::Display for HugePageChoice {
 
 /// Buffers for message passing, one set for each locality group: a job file's `[banks]`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct BankSpec {

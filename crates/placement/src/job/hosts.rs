@@ -190,6 +190,7 @@ impl fmt::Display for HostSet {
 
 /// Lists that take the place of the job's own on some hosts. An empty one changes nothing.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct HostLists {

@@ -33,6 +33,7 @@ use crate::{ByteSize, DeviceId, MemoryPolicy, Unit};
 /// # Ok::<(), pinfold_placement::FileError>(())
 /// ```
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct JobSpec {
@@ -215,7 +216,7 @@ impl JobSpec {
         {
             stored::from_json(text)
         } else {
-            Ok(toml::from_str(text)?)
+            stored::from_toml(text)
         }
     }
 

@@ -13,6 +13,7 @@ use crate::{ByteSize, Charge, HugePageChoice, Plan, Task};
 
 /// The arenas and payload banks of each of some hosts. Tasks go by their rank on their host.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct Layout {
     /// The hosts that have it, as ascending runs of their indexes.
@@ -39,6 +40,7 @@ pub struct Layout {
 
 /// One range of memory, and those who allocate from it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct Arena {
     /// Its node, or the nodes that its pages are interleaved over.
@@ -58,6 +60,7 @@ pub struct Arena {
 
 /// The payload banks of one locality group.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct BankSet {
     /// The group's node.

@@ -7,7 +7,7 @@ use proptest::prelude::*;
 use proptest::strategy::ValueTree;
 use proptest::test_runner::TestRunner;
 
-use crate::generate::{Shape, seeded, shapes};
+use crate::generate::{Shape, shapes};
 
 const SMALL: [usize; 4] = [2, 2, 2, 3];
 
@@ -66,7 +66,7 @@ fn holding(machine: &Topology, taken: &[bool]) -> Ledger {
 }
 
 proptest! {
-    #![proptest_config(seeded(1500))]
+    #![proptest_config(ProptestConfig::with_cases(1500))]
 
     #[test]
     fn cpus_alone_get_the_fewest_packages_then_nodes_then_l3s(

@@ -8,26 +8,6 @@ use proptest::collection::vec;
 use proptest::option::weighted;
 use proptest::prelude::*;
 use proptest::sample::select;
-use proptest::test_runner::{Config, RngSeed};
-
-/// The same cases on every run; `PROPTEST_CASES` and `PROPTEST_RNG_SEED` ask for more or others.
-pub(crate) fn seeded(cases: u32) -> Config {
-    let default = Config::default();
-    Config {
-        cases: if std::env::var_os("PROPTEST_CASES").is_some() {
-            default.cases
-        } else {
-            cases
-        },
-        rng_seed: if default.rng_seed == RngSeed::Random {
-            RngSeed::Fixed(1)
-        } else {
-            default.rng_seed
-        },
-        failure_persistence: None,
-        ..default
-    }
-}
 
 /// A machine without its OS ids.
 #[derive(Clone, Debug)]

@@ -248,3 +248,21 @@ fn roles_are_carved_from_the_end_of_a_share() {
         }
     ));
 }
+
+#[test]
+fn of_gpus_that_are_all_out_of_reach_the_nearest_is_chosen() {
+    let host = changed(&machine("gpu8-crossed.json"), |facts| {
+        facts.distances = Some(
+            (0..4)
+                .map(|from| (0..4).map(|to| [10, 12, 32, 32][from ^ to]).collect())
+                .collect(),
+        );
+        let beside_node_2 = crate::support::set("16");
+        facts
+            .devices
+            .iter_mut()
+            .for_each(|all| all.retain(|gpu| gpu.cpus.is_disjoint(&beside_node_2)));
+    });
+    let plan = planned(&host, "tasks=1; gpus=1; cores=1; within='numa:2'");
+    assert_eq!(buses(&plan), "21");
+}

@@ -222,7 +222,7 @@ fn a_trace_reads_the_same_however_it_was_saved_and_a_bad_line_is_named() {
     ] {
         assert_eq!(
             replayed(&format!("{TRACE}{line}")).unwrap_err().line,
-            8,
+            Some(8),
             "{line}"
         );
     }

@@ -5,7 +5,7 @@ use pinfold_topo_model::{CpuId, CpuSet, NodeId, Topology};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
-use crate::generate::{jobs, seeded, shapes};
+use crate::generate::{jobs, shapes};
 
 const LARGE: [usize; 4] = [3, 3, 3, 4];
 
@@ -37,7 +37,7 @@ fn logical(machine: &Topology, plan: &Plan) -> String {
 }
 
 proptest! {
-    #![proptest_config(seeded(1500))]
+    #![proptest_config(ProptestConfig::with_cases(1500))]
 
     #[test]
     fn a_plan_passes_the_check_and_repeats_and_a_suggestion_fits(shape in shapes(LARGE), job in jobs()) {
@@ -84,7 +84,7 @@ proptest! {
 }
 
 proptest! {
-    #![proptest_config(seeded(300))]
+    #![proptest_config(ProptestConfig::with_cases(300))]
 
     #[test]
     fn a_ledger_grants_nothing_twice_and_loses_nothing(shape in shapes(LARGE), events in vec((0..5_u8, 0..4_u8, jobs()), 1..16)) {

@@ -6,6 +6,7 @@ use super::list::List;
 use crate::{CpuSet, Device, DeviceKind, Domain, Partition, PciAddress, Vendor, limits};
 
 #[derive(Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub(super) struct DomainEntry {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) id: Option<u32>,
@@ -26,11 +27,13 @@ impl DomainEntry {
 }
 
 #[derive(Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub(super) struct KindEntry {
     pub(super) cpus: CpuSet,
 }
 
 #[derive(Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub(super) struct DeviceEntry {
     pci: PciAddress,
     kind: DeviceKind,
@@ -95,7 +98,7 @@ impl DeviceEntry {
 /// A PCI id, written as `lspci -n` writes it.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
-struct Hex(u16);
+pub(super) struct Hex(u16);
 
 impl From<Hex> for String {
     fn from(id: Hex) -> Self {

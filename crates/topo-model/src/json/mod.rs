@@ -2,6 +2,8 @@
 
 mod entries;
 mod list;
+#[cfg(feature = "schema")]
+mod schema;
 
 use std::fmt;
 
@@ -56,8 +58,10 @@ type Domains = List<DomainEntry, { CpuId::LIMIT as usize }>;
 type PerNode<T> = List<T, { NodeId::LIMIT as usize }>;
 
 #[derive(Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 struct File {
     #[serde(deserialize_with = "known_version")]
+    #[cfg_attr(feature = "schema", schemars(range(min = VERSION, max = VERSION)))]
     version: u32,
     cpus: CpuSet,
     allowed_cpus: Option<CpuSet>,

@@ -72,10 +72,8 @@ impl Topology {
         let raw = topology.0;
         ensure!(configure(raw) == 0, "hwloc refuses the source");
         // SAFETY: the topology is initialised and not yet loaded.
-        ensure!(
-            unsafe { hwloc_topology_load(raw) } == 0,
-            "hwloc cannot load the source"
-        );
+        let status = unsafe { hwloc_topology_load(raw) };
+        ensure!(status == 0, "hwloc cannot load the source");
         Ok(topology)
     }
 
