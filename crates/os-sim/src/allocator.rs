@@ -104,15 +104,25 @@ impl Bank {
     }
 }
 
+/// A policy as the kernel keeps it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Stored {
+    pub(crate) memory: Memory,
+    /// Whether it was asked for as a preference for several nodes, however few were allowed.
+    prefers_many: bool,
+}
+
 /// A policy worked out for one thread: for each slot of a cycle, the nodes to try in order.
 pub(crate) struct Route {
     orders: Vec<Vec<NodeId>>,
     cycle: Vec<usize>,
+    /// The bits of a page's number that choose its slot.
+    mask: usize,
 }
 
 impl Route {
     pub(crate) fn nodes(&self, page_number: usize) -> &[NodeId] {
-        let slot = page_number.checked_rem(self.cycle.len());
+        let slot = (page_number & self.mask).checked_rem(self.cycle.len());
         slot.map_or(&[], |slot| &self.orders[self.cycle[slot]])
     }
 }
@@ -182,7 +192,7 @@ impl Kernel {
 
     /// What the kernel stores of a policy: a preference is narrowed once and for all, while the
     /// others remember the request.
-    pub(crate) fn admit(&self, thread: Pid, memory: &Memory) -> Result<Memory, Errno> {
+    pub(crate) fn admit(&self, thread: Pid, memory: &Memory) -> Result<Stored, Errno> {
         self.require_policy_support(memory)?;
         let usable = &memory.nodes & &self.process_of(thread)?.1.cpuset.nodes;
         let nodes = match memory.policy {
@@ -191,13 +201,20 @@ impl Kernel {
             MemoryPolicy::Prefer => usable,
             _ => memory.nodes.clone(),
         };
-        Ok(Memory {
-            policy: memory.policy,
-            nodes,
+        Ok(Stored {
+            memory: Memory {
+                policy: memory.policy,
+                nodes,
+            },
+            prefers_many: memory.policy == MemoryPolicy::Prefer && memory.nodes.len() > 1,
         })
     }
 
-    pub(crate) fn in_force(&self, thread: Pid, stored: &Memory) -> Result<Memory, Errno> {
+    pub(crate) fn in_force(
+        &self,
+        thread: Pid,
+        Stored { memory: stored, .. }: &Stored,
+    ) -> Result<Memory, Errno> {
         let allowed = &self.process_of(thread)?.1.cpuset.nodes;
         let nodes = match stored.policy {
             MemoryPolicy::FirstTouch | MemoryPolicy::Local | MemoryPolicy::Prefer => {
@@ -229,7 +246,7 @@ impl Kernel {
         order.filter(|&node| nodes.contains(node)).collect()
     }
 
-    pub(crate) fn route(&self, thread: Pid, stored: &Memory) -> Result<Route, Errno> {
+    pub(crate) fn route(&self, thread: Pid, stored: &Stored) -> Result<Route, Errno> {
         let Memory { policy, nodes } = self.in_force(thread, stored)?;
         let allowed = &self.process_of(thread)?.1.cpuset.nodes;
         let cpu = self.cpu_of(thread);
@@ -241,7 +258,7 @@ impl Kernel {
         let home = housed.unwrap_or(&self.machine.nodes()[0]).id;
         let orders = match policy {
             MemoryPolicy::Bind => vec![self.by_distance(home, &nodes)],
-            MemoryPolicy::Prefer if nodes.len() > 1 => {
+            MemoryPolicy::Prefer if stored.prefers_many => {
                 vec![
                     [&nodes & allowed, allowed - &nodes]
                         .iter()
@@ -265,7 +282,16 @@ impl Kernel {
             }
             _ => (0..orders.len()).collect(),
         };
-        Ok(Route { orders, cycle })
+        let mask = if self.release < (6, 7) {
+            u32::MAX as usize
+        } else {
+            usize::MAX
+        };
+        Ok(Route {
+            orders,
+            cycle,
+            mask,
+        })
     }
 
     pub(crate) fn resident(&self, process: Pid) -> BTreeMap<NodeId, u64> {

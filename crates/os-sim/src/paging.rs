@@ -11,7 +11,7 @@ use pinfold_placement::{Memory, MemoryPolicy};
 use pinfold_topo_model::{NodeId, NodeSet};
 
 use crate::Sim;
-use crate::allocator::{PAGE, Route};
+use crate::allocator::{PAGE, Route, Stored};
 use crate::kernel::Kernel;
 use crate::space::Page;
 
@@ -40,7 +40,7 @@ fn each_page(region: Region) -> Result<impl Iterator<Item = usize>, Errno> {
 
 /// The route of the policy last met, which the next page most likely shares.
 #[derive(Default)]
-struct Router(Option<(Memory, Route)>);
+struct Router(Option<(Stored, Route)>);
 
 impl Router {
     fn nodes(
@@ -220,7 +220,7 @@ impl Paging for Sim {
                     kernel
                         .space
                         .policy_at(address)
-                        .unwrap_or(&Memory::default()),
+                        .unwrap_or(&Stored::default()),
                 )
             },
         )
@@ -299,6 +299,6 @@ impl Paging for Sim {
     fn note_unmapped(&self, region: Region) {
         let mut kernel = self.kernel();
         let range = kernel.discard(region);
-        kernel.space.set_policy(range, Memory::default());
+        kernel.space.set_policy(range, Stored::default());
     }
 }

@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use pinfold_placement::{Memory, MemoryPolicy};
 use pinfold_topo_model::NodeId;
+
+use crate::allocator::Stored;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Page {
@@ -17,18 +18,18 @@ pub(crate) struct Page {
 #[derive(Default)]
 pub(crate) struct AddressSpace {
     /// Disjoint ranges, each with its end, by start.
-    pub(crate) policies: BTreeMap<usize, (usize, Memory)>,
+    pub(crate) policies: BTreeMap<usize, (usize, Stored)>,
     /// By address.
     pub(crate) pages: BTreeMap<usize, Page>,
 }
 
 impl AddressSpace {
-    pub(crate) fn policy_at(&self, address: usize) -> Option<&Memory> {
-        let (_, (end, memory)) = self.policies.range(..=address).next_back()?;
-        (address < *end).then_some(memory)
+    pub(crate) fn policy_at(&self, address: usize) -> Option<&Stored> {
+        let (_, (end, policy)) = self.policies.range(..=address).next_back()?;
+        (address < *end).then_some(policy)
     }
 
-    pub(crate) fn set_policy(&mut self, range: Range<usize>, memory: Memory) {
+    pub(crate) fn set_policy(&mut self, range: Range<usize>, policy: Stored) {
         if range.is_empty() {
             return;
         }
@@ -37,16 +38,16 @@ impl AddressSpace {
         self.policies
             .extract_if(range.clone(), |_, _| true)
             .for_each(drop);
-        if memory.policy != MemoryPolicy::FirstTouch {
-            self.policies.insert(range.start, (range.end, memory));
+        if policy != Stored::default() {
+            self.policies.insert(range.start, (range.end, policy));
         }
     }
 
     fn split(&mut self, at: usize) {
-        if let Some((_, (end, memory))) = self.policies.range_mut(..at).next_back()
+        if let Some((_, (end, policy))) = self.policies.range_mut(..at).next_back()
             && *end > at
         {
-            let upper = (std::mem::replace(end, at), memory.clone());
+            let upper = (std::mem::replace(end, at), policy.clone());
             self.policies.insert(at, upper);
         }
     }

@@ -101,7 +101,7 @@ impl Sim {
             {
                 end = *further;
             }
-            let _ = writeln!(text, "range {start:#x}-{end:#x}: {policy}");
+            let _ = writeln!(text, "range {start:#x}-{end:#x}: {}", policy.memory);
         }
         text
     }

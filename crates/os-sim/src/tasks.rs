@@ -6,10 +6,10 @@ use std::sync::{Arc, Weak};
 
 use pinfold_backend::kernel::{Call, Errno, OsResult, Threads};
 use pinfold_backend::{Exit, Pid};
-use pinfold_placement::Memory;
 use pinfold_topo_model::{CpuId, CpuSet, NodeId};
 
 use crate::Sim;
+use crate::allocator::Stored;
 use crate::cgroup::Cpuset;
 use crate::inspect::Program;
 use crate::kernel::{Kernel, OWN};
@@ -37,7 +37,7 @@ pub(crate) struct Thread {
     pub(crate) request: Option<CpuSet>,
     /// What it has. In the root cpuset that may include offline CPUs.
     pub(crate) mask: CpuSet,
-    pub(crate) policy: Memory,
+    pub(crate) policy: Stored,
 }
 
 thread_local! {
@@ -67,7 +67,7 @@ impl Kernel {
             process: OWN,
             request: (mask != process.cpuset.cpus).then(|| mask.clone()),
             mask,
-            policy: Memory::default(),
+            policy: Stored::default(),
         };
         self.processes.insert(OWN, process);
         self.threads.insert(OWN, thread);
@@ -232,7 +232,14 @@ impl Kernel {
             }
         }
         if new.migrates && old.nodes != new.nodes {
-            self.migrate(id, &old.nodes, &new.nodes);
+            // When the cpuset itself changes, Linux moves the pages once for each thread.
+            let threads = self.threads.values().filter(|thread| thread.process == id);
+            let passes = if old.owner == new.owner {
+                threads.count()
+            } else {
+                1
+            };
+            (0..passes).for_each(|_| self.migrate(id, &old.nodes, &new.nodes));
         }
         self.processes
             .entry(id)

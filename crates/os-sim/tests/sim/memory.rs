@@ -7,7 +7,7 @@ use pinfold_placement::MemoryPolicy::{Bind, Interleave, Prefer, Weighted};
 use pinfold_placement::{Memory, MemoryPolicy};
 use pinfold_topo_model::{Devices, HugePages, NodeId, Topology};
 
-use crate::support::{MIB, machine, on, set, shortfall, sim, spawn};
+use crate::support::{MIB, hierarchy, limits, machine, on, set, shortfall, sim, spawn};
 
 fn policy(policy: MemoryPolicy, nodes: &str) -> Memory {
     Memory {
@@ -201,4 +201,21 @@ fn a_node_that_goes_offline_gives_up_its_pages() {
     assert!(
         matches!(shortfall(sim.bind_to_node(NodeId(2))), Shortfall::Nodes { granted, .. } if granted.is_empty())
     );
+}
+
+#[test]
+fn a_preference_for_several_nodes_falls_back_to_the_threads_own_even_if_one_was_allowed() {
+    let sim = sim();
+    let job = hierarchy(&sim)
+        .start_job("u", "j", &limits("12-15", "1-3"))
+        .unwrap();
+    let step = job.start_step("s", &limits("12-15", "1-3")).unwrap();
+    let asked = Placement::new()
+        .cgroup(&step)
+        .memory(Prefer, set("0-1"))
+        .best_effort(true);
+    let task = spawn(&sim, asked).unwrap();
+    sim.touch(task.pid(), 65 * MIB).unwrap();
+    let resident = sim.resident_bytes(task.pid()).unwrap();
+    assert_eq!(resident, [(NodeId(1), 64 * MIB), (NodeId(3), MIB)].into());
 }

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use pinfold::kernel::{OsResult, Region};
+use pinfold::kernel::{OsResult, Region, Threads};
 use pinfold::{
     Backend, BackendError, Devices, Linux, Outcome, Report, Shortfall, Sim, SimCgroups, SimOptions,
 };
@@ -76,6 +76,10 @@ pub(super) fn like_this_kernel() -> SimOptions {
 fn compare<S: Side>(seed: u64, operations: usize) -> BTreeSet<String> {
     let linux = Linux::new();
     let sim = Sim::with_options(linux.topology(Devices::Skip).unwrap(), like_this_kernel());
+    // How often Linux moves a process's pages depends on its threads.
+    for _ in 1..std::fs::read_dir("/proc/self/task").unwrap().count() {
+        sim.start_thread(sim.current_thread()).unwrap();
+    }
     let (_block, region) = untouched(PAGES * 4096);
     let (mut real, mut simulated) = (
         S::new(Arc::new(linux), region),
