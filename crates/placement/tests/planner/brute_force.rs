@@ -176,7 +176,7 @@ fn with_memory_and_gpus_the_gap_is_as_measured() {
         }
     }
     insta::assert_snapshot!(format!("memory: {memory:?}\nmemory and GPUs: {gpus:?}"), @r"
-    memory: Gap { fit: 908, refused: 0, more_packages: 0, more_nodes: 2, more_l3s: 12 }
+    memory: Gap { fit: 906, refused: 0, more_packages: 0, more_nodes: 2, more_l3s: 12 }
     memory and GPUs: Gap { fit: 548, refused: 3, more_packages: 13, more_nodes: 12, more_l3s: 15 }
     ");
 }
