@@ -18,9 +18,12 @@ pub type NodeSet = IdSet<NodeId>;
 #[derive(PartialEq, Eq, Hash)]
 pub struct IdSet<I> {
     /// The last word is never zero, so equal sets have equal words.
-    words: SmallVec<[u64; 4]>,
+    words: SmallVec<[u64; INLINE]>,
     id: PhantomData<I>,
 }
+
+/// The words that a set holds without allocating.
+const INLINE: usize = 4;
 
 #[inline]
 fn word_and_bit(id: impl Id) -> (usize, u64) {
@@ -142,12 +145,10 @@ impl<I: Id> IdSet<I> {
     /// Whether `other` holds every id of this set.
     #[inline]
     pub fn is_subset(&self, other: &Self) -> bool {
+        // Without an early exit this is vectorised.
+        let pairs = self.words.iter().zip(&other.words);
         self.words.len() <= other.words.len()
-            && self
-                .words
-                .iter()
-                .zip(&other.words)
-                .all(|(ours, theirs)| ours & !theirs == 0)
+            && pairs.fold(0, |outside, (ours, theirs)| outside | ours & !theirs) == 0
     }
 
     /// Whether the two sets have no id in common.
@@ -246,6 +247,24 @@ impl<I: Id> From<I> for IdSet<I> {
     #[inline]
     fn from(id: I) -> Self {
         Self::from_iter([id])
+    }
+}
+
+/// Quicker than collecting the ids, and takes no more memory than it needs.
+impl<I: Id> From<&[I]> for IdSet<I> {
+    #[inline]
+    fn from(ids: &[I]) -> Self {
+        let bits = || ids.iter().map(|&id| word_and_bit(id));
+        let width = bits().map(|(index, _)| index + 1).max().unwrap_or(0);
+        let mut words = match width {
+            ..=INLINE => SmallVec::from_buf_and_len([0; INLINE], width),
+            _ => SmallVec::from_vec(vec![0; width]),
+        };
+        bits().for_each(|(index, bit)| words[index] |= bit);
+        Self {
+            words,
+            id: PhantomData,
+        }
     }
 }
 

@@ -52,18 +52,15 @@ impl<'a> Nearest<'a> {
     }
 
     pub(super) fn to_cpus(&self, cpus: &CpuSet) -> NodeSet {
-        let Some(first) = cpus.first() else {
+        // The highest CPU is found without a search.
+        let Some(last) = cpus.last() else {
             return NodeSet::new();
         };
-        let mut nodes = self.to_cpu(first).clone();
-        if !self
-            .topology
-            .domain_of(Level::Numa, first)
-            .is_some_and(|home| cpus.is_subset(&home.cpus))
-        {
-            cpus.iter().for_each(|cpu| nodes |= self.to_cpu(cpu));
+        let home = self.topology.domain_of(Level::Numa, last);
+        if home.is_some_and(|home| cpus.is_subset(&home.cpus)) {
+            return self.to_cpu(last).clone();
         }
-        nodes
+        cpus.iter().map(|cpu| self.to_cpu(cpu)).collect()
     }
 
     fn search(&self, cpu: CpuId) -> NodeSet {

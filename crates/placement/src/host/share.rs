@@ -63,8 +63,7 @@ struct Sharing<'a> {
 
 impl Sharing<'_> {
     fn give(&mut self, cores: Range<usize>) {
-        self.shares
-            .push(self.pool.threads(cores).iter().copied().collect());
+        self.shares.push(self.pool.threads(cores).into());
     }
 
     /// With fewer tasks than nodes each gets whole nodes, of one package if there are tasks enough.
@@ -160,9 +159,8 @@ impl Sharing<'_> {
                 };
                 for (part, sharers) in evenly(0..threads.len(), parts).zip(evenly(0..tasks, parts))
                 {
-                    self.shares.extend(
-                        sharers.map(|_| threads[part.clone()].iter().copied().collect::<CpuSet>()),
-                    );
+                    self.shares
+                        .extend(sharers.map(|_| CpuSet::from(&threads[part.clone()])));
                 }
             }
         }
