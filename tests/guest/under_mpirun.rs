@@ -2,7 +2,9 @@
 
 use crate::launched::{EXEC, exported, observed, planned};
 
-const MPIRUN: &str = "mpirun --allow-run-as-root --mca plm isolated";
+/// It passes over the loopback interface unasked, once that has the second address that Slurm needs.
+pub(crate) const MPIRUN: &str =
+    "mpirun --allow-run-as-root --mca plm isolated --mca oob_tcp_if_include lo";
 
 /// Runs the command that the rankfile's first line gives.
 #[track_caller]

@@ -5,6 +5,7 @@ use std::sync::Once;
 
 use crate::launched::{EXEC, exported, observed, planned, probed};
 use crate::support::Finish;
+use crate::under_mpirun::MPIRUN;
 
 /// A line that runs `step` in an exclusive allocation.
 fn allocated(hosts: u32, step: &str) -> String {
@@ -89,8 +90,7 @@ mod full {
 
     #[test]
     fn the_innermost_launcher_wins() {
-        let mpirun =
-            "srun -n1 -c16 mpirun --allow-run-as-root --mca ras ^slurm --mca plm isolated -n 4";
+        let mpirun = format!("srun -n1 -c16 {MPIRUN} --mca ras ^slurm -n 4");
         assert_eq!(
             observed(&allocated(1, &format!("{mpirun} {EXEC} --"))),
             planned(["-n", "4"])
@@ -121,7 +121,7 @@ mod full {
             "-n6 --cpu-bind=map_cpu:1*2,7 --mem-bind=prefer,map_mem:3,0",
             "-w n1,n0,n1 -m arbitrary -n3 --cpu-bind=sockets",
             "-N1 -r1 -n2 --cpu-bind=threads",
-            "-x n0 -n3 --cpu-bind=boards",
+            "-x n0 -n3 --cpu-bind=rank_ldom",
         ] {
             assert_eq!(
                 observed(&allocated(2, &format!("srun {flags}"))),

@@ -19,6 +19,7 @@ unsafe extern "C" {
 }
 
 // In hwloc.c.
+#[link(name = "hwloc_inline", kind = "static")]
 unsafe extern "C" {
     fn bench_hwloc_count(topology: *mut c_void, name: *const c_char) -> c_int;
     fn bench_hwloc_set_xml(topology: *mut c_void, path: *const c_char) -> c_int;
