@@ -75,7 +75,7 @@ fn refusals_and_bad_flags_have_their_statuses() {
     let fails =
         |flags: &[&str], status| pinfold([&["plan", "-t", SMALL], flags].concat()).fails(status);
     assert!(fails(&["--srun", "-n3"], 1).contains("--overcommit"));
-    assert!(fails(&["--srun", "-N2"], 1).contains("--hosts"));
+    assert!(fails(&["--hosts", "1", "--srun", "-N2"], 1).contains("--hosts"));
     assert!(fails(&["--srun", "--accel-bind=g"], 2).contains("not supported"));
     assert!(fails(&["--srun", "-n2", "-c", "1"], 2).contains("cannot be used with"));
     assert!(fails(&["--mpirun", "--rankfile no/such"], 2).contains("no/such"));

@@ -66,6 +66,14 @@ mod full {
     }
 
     #[test]
+    fn exec_stays_within_mpiruns_cpu_set() {
+        assert_eq!(
+            observed(&format!("{MPIRUN} -n 2 --cpu-set 2-5 {EXEC} --")),
+            ["n0 4-7 default", "n0 8-11 default"]
+        );
+    }
+
+    #[test]
     fn exec_carries_sruns_flags_over() {
         let flags = "-n4 -c2 -m block:fcyclic --mem-bind=local";
         assert_eq!(

@@ -25,7 +25,7 @@ impl HostArgs {
         let sources = self.topology.len();
         let mut hosts = match &self.hosts {
             Some(text) => parse(text)?,
-            None if !named.is_empty() => named,
+            None if !named.is_empty() && (sources <= 1 || !are_numbered(&named)) => named,
             None if sources > 1 => Host::numbered(sources as u32).map_err(Error::input)?,
             None => vec![Host::new(Hosts::LONE)],
         };
@@ -47,11 +47,25 @@ impl HostArgs {
     }
 }
 
+/// Whether they have only the names that a count gives.
+pub(crate) fn are_numbered(hosts: &[Host]) -> bool {
+    (0..)
+        .zip(hosts)
+        .all(|(index, host): (u32, _)| host.name == format!("n{index}"))
+}
+
+/// So that a hostfile that is not there does not pass for a host.
+fn names_a_file(text: &str) -> bool {
+    ["file", "hosts", ".txt", ".list"]
+        .iter()
+        .any(|end| text.ends_with(end))
+}
+
 fn parse(text: &str) -> Result<Vec<Host>> {
     let path = Path::new(text);
     let hosts = if text.bytes().all(|byte| byte.is_ascii_digit()) && !text.is_empty() {
         Host::numbered(text.parse().unwrap_or(u32::MAX))
-    } else if text.contains('/') || path.is_file() {
+    } else if text.contains('/') || path.is_file() || names_a_file(text) {
         return Host::parse_file(&read_text(path, MAX_JOB_FILE)?)
             .map_err(|error| Error::file(path, error));
     } else {

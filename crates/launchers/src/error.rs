@@ -14,6 +14,9 @@ pub enum FlagError {
     /// The launcher has no such flag, as far as pinfold knows.
     #[error("{0} is not a flag that pinfold knows: leave it out if it does not affect placement")]
     Unknown(String),
+    /// A shell's variable stands where flags could.
+    #[error("{0} could hold flags or the program: write its value out, or leave the program out")]
+    Unexpanded(String),
     /// A flag is cut so short that it could be two.
     #[error("{flag} could be --{one} or --{other}")]
     Ambiguous {

@@ -66,7 +66,7 @@ impl Launch {
         matches!(&self.0, Flags::Srun(srun) if srun.needs_devices())
     }
 
-    /// The hosts that the flags name, if any: an allocation that suits them.
+    /// The hosts that the flags name or count, if any: an allocation that suits them.
     pub fn hosts(&self) -> Vec<Host> {
         match &self.0 {
             Flags::Srun(srun) => srun.named_hosts(),

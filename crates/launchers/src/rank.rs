@@ -3,7 +3,7 @@
 use std::fmt;
 use std::num::NonZeroU16;
 
-use pinfold_topo_model::{CpuSet, Topology};
+use pinfold_topo_model::{CpuId, CpuSet, Level, Topology};
 
 use crate::srun::CpuBind;
 use crate::words::Value;
@@ -144,8 +144,20 @@ pub struct Rank {
     pub tasks: Option<u32>,
     /// Whether the launcher shows each rank other GPUs, so that ranks cannot share them out.
     pub sees_own_gpus: bool,
+    binding: Binding,
+}
+
+/// What the variables say of how the launcher has bound the ranks.
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Binding {
+    /// It binds none.
+    Inherited,
+    /// It may bind each within its own affinity.
+    Unsaid,
     /// Slurm's `SLURM_CPU_BIND`.
-    cpu_bind: Option<String>,
+    Slurm(String),
+    /// Open MPI's `--cpu-set`: logical indexes at a level.
+    CpuSet(Level, String),
 }
 
 /// Where a [`Rank`] finds the CPUs that all ranks of its host share out.
@@ -266,12 +278,6 @@ impl Rank {
                 "below the number of this host's tasks",
             ));
         }
-        let in_parts = || {
-            Some(
-                variable("SLURM_CPU_BIND_TYPE")?
-                    + &variable("SLURM_CPU_BIND_LIST").unwrap_or_default(),
-            )
-        };
         let gpu_bind = ["SLURM_GPU_BIND", "SLURM_TRES_BIND", "SLURM_GPUS_PER_TASK"]
             .into_iter()
             .find_map(variable);
@@ -284,9 +290,7 @@ impl Rank {
             sees_own_gpus: launcher == Launcher::Slurm
                 && count > 1
                 && gpu_bind.is_some_and(|bind| !bind.ends_with("none")),
-            cpu_bind: (launcher == Launcher::Slurm)
-                .then(|| in_parts().or_else(|| variable("SLURM_CPU_BIND")))
-                .flatten(),
+            binding: Binding::of(launcher, variable),
         }))
     }
 
@@ -294,10 +298,15 @@ impl Rank {
     /// `topology` is the machine as this process sees it.
     pub fn common_cpus(&self, topology: &Topology) -> CommonCpus {
         let own = topology.inherited_cpus();
-        let text = match (self.launcher, &self.cpu_bind) {
-            (Launcher::Slurm, Some(text)) => text,
-            (Launcher::Slurm | Launcher::Torchrun, _) => return CommonCpus::Known(own.clone()),
-            _ => return CommonCpus::OfLauncher,
+        let text = match &self.binding {
+            Binding::Inherited => return CommonCpus::Known(own.clone()),
+            Binding::Unsaid => return CommonCpus::OfLauncher,
+            Binding::CpuSet(level, list) => {
+                let cpus = by_index(topology, *level, list)
+                    .filter(|cpus| own.is_subset(cpus) || !topology.is_bound(own));
+                return cpus.map_or(CommonCpus::Unknown, CommonCpus::Known);
+            }
+            Binding::Slurm(text) => text,
         };
         let tasks = self.local_tasks.get().into();
         let list = match CpuBind::parse(Value {
@@ -322,6 +331,45 @@ impl Rank {
             CommonCpus::Unknown
         }
     }
+}
+
+impl Binding {
+    fn of(launcher: Launcher, variable: Lookup) -> Self {
+        let hwloc = |name| variable(&format!("OMPI_MCA_hwloc_base_{name}"));
+        match launcher {
+            Launcher::Slurm => {
+                let list = || variable("SLURM_CPU_BIND_LIST").unwrap_or_default();
+                let in_parts = variable("SLURM_CPU_BIND_TYPE").map(|kind| kind + &list());
+                in_parts
+                    .or_else(|| variable("SLURM_CPU_BIND"))
+                    .map_or(Self::Inherited, Self::Slurm)
+            }
+            // Other programs that set its variables are asked to bind nothing.
+            Launcher::Torchrun if variable("TORCHELASTIC_RUN_ID").is_none() => Self::Inherited,
+            Launcher::OpenMpi => {
+                let threads =
+                    hwloc("use_hwthreads_as_cpus").is_some_and(|on| on != "0" && on != "false");
+                let level = if threads { Level::Thread } else { Level::Core };
+                let list = hwloc("cpu_list").or_else(|| hwloc("cpu_set"));
+                list.map_or(Self::Unsaid, |list| Self::CpuSet(level, list))
+            }
+            _ => Self::Unsaid,
+        }
+    }
+}
+
+/// The CPUs of the listed domains, of which only those that the cgroup permits are counted.
+fn by_index(topology: &Topology, level: Level, list: &str) -> Option<CpuSet> {
+    let permitted = topology
+        .domains(level)
+        .iter()
+        .map(|domain| &domain.cpus & topology.allowed_cpus());
+    let domains: Vec<CpuSet> = permitted.filter(|cpus| !cpus.is_empty()).collect();
+    let indexes: CpuSet = list.parse().ok()?;
+    indexes
+        .iter()
+        .map(|CpuId(index)| domains.get(index as usize))
+        .collect()
 }
 
 fn number(variable: Lookup, name: &'static str) -> Result<Option<u32>, RankError> {

@@ -34,6 +34,8 @@ pub(crate) fn split(line: &str, names: &[&str]) -> Result<Vec<String>, FlagError
         .trim_start_matches('\u{feff}')
         .replace("\r\n", "\n")
         .replace("\\\n", "")
+        // A line's end that was pasted as a blank.
+        .replace(" \\ ", " ")
         .replace('\u{a0}', " ");
     let mut words = shlex::split(&line).ok_or(FlagError::OpenQuote)?;
 
@@ -57,6 +59,10 @@ pub(crate) fn split(line: &str, names: &[&str]) -> Result<Vec<String>, FlagError
         {
             return Err(FlagError::Unsupported(setting));
         }
+    } else if let [first, _, ..] = &words[..]
+        && !first.starts_with('-')
+    {
+        return Err(FlagError::Unknown(first.clone()));
     }
     if words.iter().any(|word| word == ":") {
         return Err(FlagError::Unsupported(
@@ -74,6 +80,18 @@ pub(crate) fn split(line: &str, names: &[&str]) -> Result<Vec<String>, FlagError
             expected: "written with plain hyphens",
         }),
         None => Ok(words),
+    }
+}
+
+/// The next flag, unless the program has come.
+pub(crate) fn next_flag<'a>(
+    words: &mut impl Iterator<Item = &'a str>,
+) -> Result<Option<&'a str>, FlagError> {
+    match words.next() {
+        Some(word) if word.starts_with(['$', '`']) && !word.contains('/') => {
+            Err(FlagError::Unexpanded(word.to_owned()))
+        }
+        word => Ok(word.filter(|word| word.starts_with('-') && *word != "--")),
     }
 }
 

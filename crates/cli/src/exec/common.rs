@@ -4,7 +4,7 @@ use std::fs;
 use std::io::ErrorKind;
 use std::os::unix::process::parent_id;
 
-use pinfold::{Backend, CommonCpus, CpuSet, Pid, Rank, Topology};
+use pinfold::{Backend, CommonCpus, CpuSet, Launcher, Pid, Rank, Topology};
 
 use crate::error::{Error, Result, note};
 
@@ -67,13 +67,19 @@ fn launcher_of(rank: &Rank) -> Option<Pid> {
         rank.launcher.local_rank_variable(),
         rank.local_rank
     );
+    let is_this_rank = |variables: &[u8]| {
+        let mut variables = variables.split(|&byte| byte == 0);
+        // A job script may have given torchrun itself a LOCAL_RANK.
+        let by_torchrun = |variable: &[u8]| variable.starts_with(b"TORCHELASTIC_RUN_ID=");
+        variables
+            .clone()
+            .any(|variable| variable == mark.as_bytes())
+            && (rank.launcher != Launcher::Torchrun || variables.any(by_torchrun))
+    };
     let mut process = parent_id();
     loop {
         match fs::read(format!("/proc/{process}/environ")) {
-            Ok(variables)
-                if variables
-                    .split(|&byte| byte == 0)
-                    .any(|variable| variable == mark.as_bytes()) => {}
+            Ok(variables) if is_this_rank(&variables) => {}
             // Process 0, which stands for a parent outside a container, is not found.
             Err(error) if error.kind() != ErrorKind::PermissionDenied => return None,
             _ => return Some(Pid(process)),

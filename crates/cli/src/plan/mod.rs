@@ -11,7 +11,7 @@ use pinfold::{ExportFormat, Hosts, Launch, Outline};
 use self::groups::GroupArgs;
 use self::show::Reasons;
 use crate::error::{Error, Result, note};
-use crate::hosts::HostArgs;
+use crate::hosts::{HostArgs, are_numbered};
 use crate::job::{self, JobArgs};
 use crate::output::Output;
 
@@ -104,6 +104,11 @@ impl Args {
 
 fn export(out: &mut Output, hosts: Hosts, outline: Outline, format: ExportFormat) -> Result<()> {
     let exported = pinfold::export(hosts, &outline.into_plan(), format).map_err(Error::refused)?;
+    if exported.text.starts_with("--nodelist") && are_numbered(hosts.list()) {
+        note(
+            "these flags name the hosts, and n0, n1, ... only stand for yours: give --hosts their names",
+        );
+    }
     for part in exported.left_out {
         note(format_args!(
             "this format leaves out {part}, which `pinfold exec` would apply"

@@ -4,16 +4,17 @@ use std::io::{self, Write};
 
 use anstream::stream::RawStream;
 use anstream::{AutoStream, ColorChoice};
-use pinfold::{Ink, Outline};
+use pinfold::Outline;
+use pinfold::picture::Ink;
 
 /// The table of tasks and the map of their machine.
 pub(super) fn table(out: &mut impl Write, outline: &Outline) -> io::Result<()> {
-    let text = pinfold::plan_text(&outline.overview(), ink(&io::stdout()));
+    let text = pinfold::picture::plan_text(&outline.overview(), ink(&io::stdout()));
     out.write_all(text.as_bytes())
 }
 
 pub(super) fn svg(out: &mut impl Write, outline: &Outline) -> io::Result<()> {
-    out.write_all(pinfold::plan_svg(&outline.overview()).as_bytes())
+    out.write_all(pinfold::picture::plan_svg(&outline.overview()).as_bytes())
 }
 
 /// The text of `--explain`, which is made before the plan is given away and shown after it.
@@ -25,7 +26,7 @@ pub(super) enum Reasons {
 
 impl Reasons {
     pub(super) fn new(outline: &Outline, below_table: bool) -> Self {
-        let text = |ink| pinfold::explanation_text(&outline.overview(), ink);
+        let text = |ink| pinfold::picture::explanation_text(&outline.overview(), ink);
         if below_table {
             Self::BelowTable(text(ink(&io::stdout())))
         } else {

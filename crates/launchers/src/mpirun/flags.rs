@@ -57,10 +57,7 @@ impl Mpirun {
         let words = words::split(line, &["mpirun", "mpiexec", "prterun", "orterun", "oshrun"])?;
         let mut words = words.iter().map(String::as_str);
         let mut mpirun = Self::default();
-        while let Some(word) = words
-            .next()
-            .filter(|word| word.starts_with('-') && *word != "--")
-        {
+        while let Some(word) = words::next_flag(&mut words)? {
             let (flag, mut attached) = split_attached(word);
             let name = flag.trim_start_matches('-');
             let mut value = || {

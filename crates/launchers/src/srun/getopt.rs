@@ -1,6 +1,7 @@
 //! Splits srun's words into flags and values, as `getopt_long` does.
 
 use crate::FlagError;
+use crate::words::next_flag;
 
 /// srun's flags. A letter before `/` is the short form; `=` ends one that takes a value, and `?`
 /// one that may have a value attached.
@@ -80,10 +81,7 @@ fn by_long_name(name: &str) -> Result<Flag, FlagError> {
 pub(super) fn placing_flags(words: &[String]) -> Result<Vec<(&'static str, &str)>, FlagError> {
     let mut found = Vec::new();
     let mut words = words.iter().map(String::as_str);
-    while let Some(word) = words
-        .next()
-        .filter(|word| word.starts_with('-') && *word != "--")
-    {
+    while let Some(word) = next_flag(&mut words)? {
         let mut flags = Vec::new();
         if let Some(long) = word.strip_prefix("--") {
             let (name, attached) = long

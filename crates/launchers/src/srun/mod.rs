@@ -85,6 +85,9 @@ enum MemBind {
 
 impl Srun {
     pub(crate) fn named_hosts(&self) -> Vec<Host> {
+        if let ([], [], Some((fewest @ 2.., _))) = (&*self.nodelist, &*self.exclude, self.nodes) {
+            return Host::numbered(fewest + self.relative).unwrap_or_default();
+        }
         let named = Host::merge(self.nodelist.iter().map(Host::new).collect());
         let mut hosts: Vec<Host> = named.into_iter().map(|host| Host::new(host.name)).collect();
         // Slurm keeps an allocation sorted, with n9 before n10.

@@ -160,3 +160,20 @@ fn closest_shares_the_gpus_of_a_node() {
         gpus(1, "-n2 --cpu-bind=mask_cpu:0x1,0x180 --gpu-bind=closest").contains("not supported")
     );
 }
+
+#[test]
+fn a_word_that_is_no_flag_hides_no_flags() {
+    assert_eq!(
+        answer("srun -n2 \\ -c2", ""),
+        answer("srun -n2 -c2 $HOME/solver -c4", "")
+    );
+    for line in [
+        "srun -n 2 $FLAGS -c 4 ./a",
+        "mpirun -np 2 ${FLAGS} --map-by socket",
+    ] {
+        assert!(answer(line, "").contains("could hold flags"), "{line}");
+    }
+    let launch = |flags| pinfold_launchers::Launch::srun(flags, |_| unreachable!());
+    assert!(launch("aprun -n 4 -d 2").is_err() && launch("n 4").is_err());
+    assert_eq!(launch("-N3 -n4").unwrap().hosts().len(), 3);
+}

@@ -116,3 +116,26 @@ fn slurms_ranks_find_the_same_cpus_however_they_are_bound() {
     );
     assert_eq!(common("0-7", "SLURM_CPU_BIND_TYPE=none"), known("0-7"));
 }
+
+#[test]
+fn mpiruns_cpu_set_and_torchruns_own_affinity_bound_what_is_shared_out() {
+    let common = |variables: &str, own: &str| {
+        let mut facts = machine().description();
+        facts.inherited_cpus = Some(own.parse().unwrap());
+        ranks(variables).unwrap()[0].common_cpus(&Topology::new(facts).unwrap())
+    };
+    let mpirun =
+        "OMPI_COMM_WORLD_LOCAL_RANK=0 OMPI_COMM_WORLD_LOCAL_SIZE=2 OMPI_MCA_hwloc_base_cpu_set=2-3";
+    let by_thread = format!("{mpirun} OMPI_MCA_hwloc_base_use_hwthreads_as_cpus=1");
+    assert_eq!(
+        common(mpirun, "4-5"),
+        CommonCpus::Known("4-7".parse().unwrap())
+    );
+    assert_eq!(
+        common(&by_thread, "2"),
+        CommonCpus::Known("2-3".parse().unwrap())
+    );
+    assert_eq!(common(mpirun, "0-1"), CommonCpus::Unknown);
+    let torchrun = "LOCAL_RANK=0 LOCAL_WORLD_SIZE=2 TORCHELASTIC_RUN_ID=none";
+    assert_eq!(common(torchrun, "0-7"), CommonCpus::OfLauncher);
+}
