@@ -171,3 +171,53 @@ fn the_examples_run_on_this_machine() {
     cache::main().unwrap();
     broadcast::main().unwrap();
 }
+
+#[test]
+fn a_job_must_fit_its_own_memory_limit() {
+    let run = |flags: &str| {
+        let mut command = pinfold([
+            "run",
+            "--backend",
+            "sim",
+            "-t",
+            MACHINE,
+            "-n",
+            "2",
+            "--cgroup",
+        ]);
+        command.args(flags.split(' ')).args(["--", "true"]);
+        command
+    };
+    run("--memory-limit 1G --arenas 50%").succeeds();
+    for flags in [
+        "--memory-limit 1G --arenas 2G",
+        "--memory-limit 1G --memory 1G",
+    ] {
+        assert!(run(flags).fails(125).contains("1GiB"), "{flags}");
+    }
+    assert!(
+        run("--memory-limit 16")
+            .fails(125)
+            .contains("give it a unit")
+    );
+}
+
+#[test]
+fn a_bank_grows_until_its_pool_is_nearly_full() {
+    for (len, growth) in [(4096, 256), (128, 1)] {
+        let backend = Arc::new(Sim::new("core:1 pu:1".parse().unwrap()));
+        let pool = pinfold::Pool::new(backend, ByteSize::mib(1)).unwrap();
+        let counts = pinfold::BankCounts {
+            initial: 1,
+            growth,
+            max: 10_000,
+        };
+        let bank = pinfold::Bank::new(&pool, len, counts).unwrap();
+        let taken = Vec::from_iter(std::iter::from_fn(|| bank.take().ok()));
+        assert!(
+            taken.len() * len > 480 << 10,
+            "{} of {len} bytes",
+            taken.len()
+        );
+    }
+}

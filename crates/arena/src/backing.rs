@@ -34,12 +34,6 @@ fn prefaults(layout: &Layout) -> bool {
     layout.prefault || keeps_pages(layout)
 }
 
-/// What can be taken of `free` bytes at once. The kernel needs page tables for them, and kills
-/// rather than go below its own reserve.
-fn safely(free: u64) -> u64 {
-    free - free / 128 - (free / 16).min(256 << 20)
-}
-
 /// Fails if a node or the cgroup is known to be too small.
 pub(crate) fn require_room(
     backend: &dyn Backend,
@@ -57,7 +51,11 @@ pub(crate) fn require_room(
     let mut limit = topology.memory_limit();
     if prefaults(layout) {
         let headroom = memory_headroom(backend).unwrap_or_default();
-        limit = headroom.into_iter().chain(limit).min().map(safely);
+        limit = headroom
+            .into_iter()
+            .chain(limit)
+            .min()
+            .map(Layout::safe_to_prefault);
     }
     if let Some(limit) = limit.filter(|&limit| needed > limit && page_size.is_none()) {
         return Err(PoolError::PastLimit {
@@ -72,7 +70,7 @@ pub(crate) fn require_room(
         };
         let ordinary = memory.available_bytes.map(|free| {
             if prefaults(layout) {
-                safely(free)
+                Layout::safe_to_prefault(free)
             } else {
                 free
             }

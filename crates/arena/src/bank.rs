@@ -120,8 +120,10 @@ impl Bank {
         let Self(vault) = self;
         let mut stock = lock(&vault.stock);
         if stock.free.is_empty() {
-            let more = vault.counts.growth.min(vault.counts.max - stock.count);
-            vault.grow(&mut stock, more)?;
+            let mut more = vault.counts.growth.min(vault.counts.max - stock.count);
+            while let Err(error) = vault.grow(&mut stock, more) {
+                more = Some(more / 2).filter(|&fewer| fewer > 0).ok_or(error)?;
+            }
         }
         let slot = stock.free.pop().ok_or(PoolError::BankEmpty {
             buffers: stock.count,
@@ -150,9 +152,13 @@ impl Vault {
             .checked_next_multiple_of(BankSpec::CACHE_LINE as usize)
             .unwrap_or(usize::MAX);
         if count > 0 {
-            let slab = self
-                .pool
-                .aligned_buffer(stride.saturating_mul(count), PAGE)?;
+            let bytes = stride.saturating_mul(count);
+            let align = if bytes < PAGE {
+                BankSpec::CACHE_LINE as usize
+            } else {
+                PAGE
+            };
+            let slab = self.pool.aligned_buffer(bytes, align)?;
             // SAFETY: the slab holds `count` strides.
             let slot = |index| Slot(unsafe { slab.start().add(index * stride) });
             stock.free.extend((0..count).rev().map(slot));

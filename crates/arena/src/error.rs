@@ -23,7 +23,7 @@ pub enum PoolError {
         buffers: usize,
     },
     /// The pool has no arena that lies on just this node.
-    #[error("the pool has no arena on node {0}")]
+    #[error("the pool has no arena on node {0} alone")]
     NoArena(NodeId),
     /// A node, or its pool of huge pages, has less than its arenas need.
     #[error("the arenas need {needed:#}{} on node {node}, which has {available:#} to give", in_pages(*page_size))]

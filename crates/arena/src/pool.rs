@@ -91,11 +91,12 @@ impl Pool {
         self.estate.arena_at(pointer.addr())
     }
 
-    /// The node of the arena that a pointer points into. In an interleaved arena it is the node
-    /// that the kernel gave that page, if the page has been touched.
+    /// The node of the arena that a pointer points into. In an interleaved arena, or where binding
+    /// was dropped, it is the node that the kernel gave that page, if it has one and will say.
     pub fn node_of<T: ?Sized>(&self, pointer: *const T) -> Option<NodeId> {
         self.estate.arenas[self.arena_of(pointer)?]
             .node()
+            .filter(|_| !matches!(self.binding(), Outcome::Dropped(_)))
             .or_else(|| {
                 let page = pointer.addr() - pointer.addr() % page_size::get();
                 *self
@@ -135,7 +136,8 @@ impl Pool {
         &self.estate.binding
     }
 
-    /// Gives the system the pages that hold no block, and says how many bytes they span. They come
+    /// Gives the system the pages that hold no block, and says how many bytes they span, whether or
+    /// not they had been touched. They come
     /// back on their node when they are next used.
     ///
     /// A pool that is strict or made of reserved huge pages gives up nothing, since the kernel

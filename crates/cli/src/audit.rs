@@ -61,7 +61,7 @@ impl Args {
         )
         .map_err(Error::input)?;
         for pid in &audit.gone {
-            note(format_args!("process {pid} has ended"));
+            note(format_args!("process {pid} is not running"));
         }
         match self.format {
             Format::Table => print(&audit, out)?,

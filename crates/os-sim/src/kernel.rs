@@ -93,6 +93,12 @@ impl Kernel {
         if cpuset.cpus.is_disjoint(self.machine.inherited_cpus()) {
             machine.inherited_cpus = None;
         }
+        let above = self.processes[&OWN]
+            .cgroups
+            .iter()
+            .flat_map(|cgroup| cgroup.ancestors());
+        let limits = above.filter_map(|path| self.cgroups.memory_limit(path));
+        machine.memory_limit = limits.chain(machine.memory_limit).min();
         machine.allowed_cpus = Some(cpuset.cpus.clone());
         let without_memory = self
             .machine

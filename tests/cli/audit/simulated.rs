@@ -287,3 +287,21 @@ fn a_process_that_exits_meanwhile_is_left_out() {
         (1, vec![leaves], vec![])
     );
 }
+
+#[test]
+fn pages_in_a_planned_arena_are_no_finding() {
+    let sim = machine();
+    let far = |job: &str| {
+        let plan = planned(&sim, &JobSpec::parse(job).unwrap());
+        let placement = on("0-7").memory(MemoryPolicy::Bind, "3".parse().unwrap());
+        let task = start(&sim, placement, &[("PINFOLD_RANK", "0")]);
+        sim.touch(task, 64 * MIB).unwrap();
+        findings(&sim, &[task], Some(&plan))
+            .iter()
+            .any(|finding| finding.starts_with("far"))
+    };
+    assert!(far("tasks = 2"));
+    assert!(!far(
+        "tasks = 2\narenas = { budget = '128M', per = 'interleave' }"
+    ));
+}

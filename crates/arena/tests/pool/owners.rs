@@ -140,7 +140,7 @@ fn a_bank_refuses_what_it_cannot_be() {
         assert!(matches!(too_large, Err(PoolError::Exhausted { .. })));
     }
     assert!(matches!(
-        bank(MIB, 0, 2, 2).unwrap().take(),
+        bank(2 * MIB, 0, 2, 2).unwrap().take(),
         Err(PoolError::Exhausted { .. })
     ));
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use pinfold_placement::{MemoryPolicy, Task};
+use pinfold_placement::{MemoryPolicy, Plan, Task};
 use pinfold_topo_model::{CpuId, CpuSet, NodeSet, Topology};
 
 use super::{Finding, Process};
@@ -16,13 +16,14 @@ pub(super) fn findings(
     topology: &Topology,
     processes: &[Process],
     named: &[Pid],
-    tasks: Option<&[Task]>,
+    plan: Option<&Plan>,
 ) -> Vec<Finding> {
     let judge = Judge {
         topology,
         processes,
         named: named.iter().copied().collect(),
-        tasks: tasks.map(|tasks| tasks.iter().map(|task| (task.rank, task)).collect()),
+        plan,
+        tasks: plan.map(|plan| plan.tasks.iter().map(|task| (task.rank, task)).collect()),
     };
     let mut findings = judge.stacked();
     findings.extend(judge.overlaps());
@@ -38,12 +39,20 @@ struct Judge<'a> {
     topology: &'a Topology,
     processes: &'a [Process],
     named: BTreeSet<Pid>,
+    plan: Option<&'a Plan>,
     tasks: Option<BTreeMap<u32, &'a Task>>,
 }
 
 impl Judge<'_> {
     fn task(&self, process: &Process) -> Option<&Task> {
         self.tasks.as_ref()?.get(&process.rank?).copied()
+    }
+
+    fn pool_nodes(&self, process: &Process) -> NodeSet {
+        let planned = self.plan.zip(self.task(process));
+        planned
+            .map(|(plan, task)| plan.pool_nodes(task))
+            .unwrap_or_default()
     }
 
     fn parent(&self, process: &Process) -> Option<&Process> {
@@ -132,7 +141,7 @@ impl Judge<'_> {
     }
 
     fn far_memory(&self, process: &Process) -> Option<Finding> {
-        let mut fitting = self.near_nodes(&process.cpus);
+        let mut fitting = &self.near_nodes(&process.cpus) | &self.pool_nodes(process);
         // Interleaving is far on purpose, and so is whatever the plan asks for.
         let interleaved = process.memory.as_ref().filter(|memory| {
             matches!(
@@ -219,7 +228,8 @@ impl Judge<'_> {
             });
         }
         if planned.policy.takes_nodes()
-            && let Some((nodes, bytes)) = strays(observed, &planned.nodes)
+            && let Some((nodes, bytes)) =
+                strays(observed, &(&planned.nodes | &self.pool_nodes(observed)))
         {
             findings.push(Finding::PageDrift {
                 process,

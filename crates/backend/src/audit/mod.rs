@@ -108,14 +108,18 @@ pub fn audit(
     sleep: impl FnMut(Duration),
 ) -> Result<Audit, AuditError> {
     let topology = backend.topology(Devices::Skip)?;
-    let tasks = plan.map(|plan| plan.tasks.as_slice());
     let entries = observe::select(backend, processes)?;
-    let ranks = observe::ranks(backend, &entries, processes, tasks.map(<[_]>::len))?;
+    let ranks = observe::ranks(
+        backend,
+        &entries,
+        processes,
+        plan.map(|plan| plan.tasks.len()),
+    )?;
     let quotas = quota::Watch::start(backend, entries.iter().map(|entry| entry.pid));
     let seen = observe::sample(backend, entries, &ranks, sleep).map_err(BackendError::from)?;
     let throttled = quotas.finish(backend);
 
-    let mut findings = judge::findings(&topology, &seen, processes, tasks);
+    let mut findings = judge::findings(&topology, &seen, processes, plan);
     findings.extend(throttled);
     let is_gone = |pid: &Pid| {
         seen.binary_search_by_key(pid, |process| process.pid)

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use pinfold_placement::{MemoryPolicy, Task};
+use pinfold_placement::{MemoryPolicy, Plan, Task};
 use pinfold_topo_model::{CpuSet, NodeSet, Topology};
 
 use crate::{BackendError, Part};
@@ -46,9 +46,13 @@ impl Limits {
         }
     }
 
-    /// The least that lets these tasks run as planned. Only a task that is bound to its nodes
+    /// The least that lets these tasks of a plan run as planned. Only a task that is bound to its nodes
     /// gives up the others, so that confining a job never makes it run out of memory.
-    pub fn covering<'t>(topology: &Topology, tasks: impl IntoIterator<Item = &'t Task>) -> Self {
+    pub fn covering<'t>(
+        topology: &Topology,
+        plan: &Plan,
+        tasks: impl IntoIterator<Item = &'t Task>,
+    ) -> Self {
         let with_memory = topology.nodes().iter().filter(|node| node.has_memory());
         let any_node = &with_memory.map(|node| node.id).collect() & topology.allowed_nodes();
         let mut limits = Self::new(CpuSet::new(), NodeSet::new());
@@ -58,6 +62,7 @@ impl Limits {
                 MemoryPolicy::Bind => &task.memory.nodes,
                 _ => &any_node,
             };
+            limits.nodes |= &plan.pool_nodes(task);
         }
         limits
     }

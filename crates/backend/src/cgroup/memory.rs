@@ -80,6 +80,22 @@ impl Tree {
         )
     }
 
+    /// A group's own limit, or less where a group above it has less.
+    pub(super) fn memory_granted(&self, cgroup: &Path) -> Result<Option<u64>> {
+        let Some(own) = self.memory_limit(cgroup)? else {
+            return Ok(None);
+        };
+        let lower = |least: u64, group| {
+            Ok(self
+                .memory_limit(group)?
+                .map_or(least, |limit| limit.min(least)))
+        };
+        self.ancestors(cgroup)
+            .into_iter()
+            .try_fold(own, lower)
+            .map(Some)
+    }
+
     pub(super) fn limit_memory(
         &self,
         journal: &mut Journal,
@@ -129,7 +145,9 @@ impl Tree {
             }
             .into());
         }
-        if self.memory_mount.is_some() && !self.processes(cgroup)?.is_empty() {
+        let twin = self.twin(cgroup);
+        let is_new = twin.is_some() && self.nearest_twin(cgroup)? != twin;
+        if is_new && !self.processes(cgroup)?.is_empty() {
             return Err(CgroupError::LateMemoryLimit(cgroup.to_owned()).into());
         }
         for twin in above

@@ -67,6 +67,12 @@ impl Tree {
         self.change(journal, state_file(job), &"member", &state)?;
         match self.backend.read_control(&state_file(job))? {
             answer if answer == state => Ok(()),
+            answer if answer.contains("unable to distribute") => Err(refusal(
+                job,
+                format!(
+                    "it must leave a CPU for other processes, so give the job a size (the kernel says {answer:?})"
+                ),
+            )),
             answer if self.base != self.mount.point => Err(refusal(
                 job,
                 format!(

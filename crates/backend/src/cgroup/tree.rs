@@ -233,7 +233,7 @@ impl Tree {
         Ok(Limits {
             cpus,
             nodes,
-            memory_bytes: self.memory_limit(cgroup)?,
+            memory_bytes: self.memory_granted(cgroup)?,
             partition: self.partition(cgroup)?,
         })
     }
@@ -241,7 +241,7 @@ impl Tree {
     /// Reads back what `asked` sets.
     pub(super) fn verify(&self, cgroup: &Path, asked: &Limits) -> Result<()> {
         if self.effective(cgroup)? == asked.sets()
-            && (asked.memory_bytes.is_none() || self.memory_limit(cgroup)? == asked.memory_bytes)
+            && (asked.memory_bytes.is_none() || self.memory_granted(cgroup)? == asked.memory_bytes)
             && (asked.partition == Partition::Shared || self.partition(cgroup)? == asked.partition)
         {
             return Ok(());

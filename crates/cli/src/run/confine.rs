@@ -6,9 +6,11 @@ use std::time::SystemTime;
 
 use clap::ValueEnum;
 use pinfold::cgroup::{Cgroup, Hierarchy, Leftovers, Limits, Partition, Step};
-use pinfold::{Backend, BackendError, ByteSize, Plan, Task, Topology};
+use pinfold::{
+    ArenaSpec, Backend, BackendError, Budget, ByteSize, JobError, JobSpec, Plan, Task, Topology,
+};
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::watchdog::Watchdog;
 
 #[derive(clap::Args)]
@@ -46,6 +48,33 @@ pub(super) struct Confinement {
 }
 
 impl CgroupArgs {
+    /// Refuses a job that needs more than `--memory-limit`, and takes a share of memory to be of that.
+    pub(super) fn fit_to_limit(&self, topology: &Topology, job: &mut JobSpec) -> Result<()> {
+        let Some(limit) = self.memory_limit else {
+            return Ok(());
+        };
+        if limit < ByteSize::mib(1) {
+            return Err(Error::input(JobError::TooLittle {
+                option: "memory-limit",
+                size: limit,
+            }));
+        }
+        let mut machine = topology.description();
+        machine.memory_limit = Some(limit.0.min(machine.memory_limit.unwrap_or(u64::MAX)));
+        let plan = pinfold::plan(&Topology::new(machine).map_err(Error::input)?, job)?;
+        if let Some(
+            spec @ ArenaSpec {
+                budget: Budget::Percent(_),
+                ..
+            },
+        ) = &mut job.arenas
+        {
+            let arenas = plan.layouts.iter().flat_map(|layout| &layout.arenas);
+            spec.budget = ByteSize(arenas.map(|arena| arena.bytes).sum()).into();
+        }
+        Ok(())
+    }
+
     /// Makes the job's cgroups, if they were asked for.
     pub(super) fn confine(
         &self,
@@ -68,7 +97,7 @@ impl CgroupArgs {
             .then(|| Watchdog::start(hierarchy.base()))
             .transpose()?;
 
-        let shares = Limits::covering(topology, &plan.tasks);
+        let shares = Limits::covering(topology, plan, &plan.tasks);
         let mut whole = shares.clone();
         whole.memory_bytes = self.memory_limit.map(|limit| limit.0);
         whole.partition = match self.partition {
@@ -83,7 +112,10 @@ impl CgroupArgs {
         }
         let step = job.start_step("0", &shares)?;
         let group = |task: &Task| {
-            step.add_task(&task.rank.to_string(), &Limits::covering(topology, [task]))
+            step.add_task(
+                &task.rank.to_string(),
+                &Limits::covering(topology, plan, [task]),
+            )
         };
         let groups = plan.tasks.iter().map(group).collect::<Result<_, _>>()?;
         Ok(Some(Confinement {

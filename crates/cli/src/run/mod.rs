@@ -74,6 +74,7 @@ impl Args {
         let topology = backend.topology(request.devices())?;
         let mut spec = request.job(&topology)?;
         see_gpus(&mut spec, &topology)?;
+        self.cgroups.fit_to_limit(&topology, &mut spec)?;
         let admission = self
             .others
             .admit(&topology, &spec, &self.command[0], sim.is_some())?;

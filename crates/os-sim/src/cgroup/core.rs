@@ -222,11 +222,7 @@ impl Kernel {
             .iter()
             .flat_map(|cgroup| cgroup.ancestors());
         above.any(|path| {
-            let limit = self
-                .cgroups
-                .groups
-                .get(path)
-                .and_then(|group| group.memory_limit);
+            let limit = self.cgroups.memory_limit(path);
             limit.is_some_and(|limit| self.memory_used(path) > limit)
         })
     }

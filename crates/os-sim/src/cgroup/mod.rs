@@ -59,6 +59,10 @@ pub(crate) struct Cgroups {
 }
 
 impl Cgroups {
+    pub(crate) fn memory_limit(&self, path: &Path) -> Option<u64> {
+        self.groups.get(path)?.memory_limit
+    }
+
     /// The roots carry the machine's limits, as those of a container do.
     pub(crate) fn new(setup: SimCgroups, machine: &Topology) -> Self {
         let mount = |version, point: PathBuf, options: &[&str]| Mount {

@@ -6,10 +6,10 @@ use std::thread;
 
 use pinfold_backend::cgroup::{Ceilings, CgroupError, Hierarchy, Leftovers, Limits};
 use pinfold_backend::kernel::{Call, CgroupFs, Errno, Paging, Threads};
-use pinfold_backend::{Exit, Place, Placement, Signal, Unsupported};
+use pinfold_backend::{Backend, Exit, Place, Placement, Signal, Unsupported};
 use pinfold_os_sim::{SimCgroups, SimFault};
-use pinfold_placement::{Memory, MemoryPolicy, Task};
-use pinfold_topo_model::{CpuId, NodeId};
+use pinfold_placement::{JobSpec, Memory, MemoryPolicy, Task};
+use pinfold_topo_model::{CpuId, Devices, NodeId};
 
 use crate::support::{
     MIB, changes, hierarchy, kernels, limits, machine, on, refusal, set, sim, sim_of, spawn,
@@ -299,7 +299,8 @@ fn only_bound_tasks_give_up_the_other_nodes() {
             },
         )
     };
-    let covering = |tasks: &[Task]| Limits::covering(&machine(), tasks);
+    let plan = pinfold_placement::plan(&machine(), &JobSpec::default()).unwrap();
+    let covering = |tasks: &[Task]| Limits::covering(&machine(), &plan, tasks);
     assert_eq!(
         covering(&[
             task(Some("4"), MemoryPolicy::Bind),
@@ -349,5 +350,38 @@ fn owners_start_end_and_collect_at_the_same_time() {
             .into_iter()
             .for_each(|owner| owner.join().unwrap());
         assert_eq!(sim.state(), before);
+    }
+}
+
+#[test]
+fn a_bound_task_keeps_the_nodes_of_its_arenas() {
+    let job = "tasks = 2\nmem_policy = 'bind'\n[arenas]\nbudget = '8M'\nper = 'interleave'";
+    let plan = pinfold_placement::plan(&machine(), &JobSpec::parse(job).unwrap()).unwrap();
+    assert_eq!(
+        Limits::covering(&machine(), &plan, &plan.tasks[..1]),
+        limits("0-7", "0-3")
+    );
+}
+
+#[test]
+fn a_step_has_no_more_memory_than_its_job_and_discovery_sees_the_limit() {
+    for sim in kernels() {
+        let with = |mib| limits("0-3", "0").with_memory(mib * MIB);
+        let job = hierarchy(&sim).start_job("u", "j", &with(32)).unwrap();
+        assert!(matches!(
+            refusal(job.start_step("s", &with(64))),
+            CgroupError::NotGranted { .. }
+        ));
+        let step = job.start_step("s", &with(32)).unwrap();
+        sim.place_process(sim.current_process(), Placement::new().cgroup(&step))
+            .unwrap();
+
+        job.resize(&limits("0-3", "0")).unwrap();
+        job.resize(&with(16)).unwrap();
+        assert_eq!(step.granted().unwrap(), with(16));
+        assert_eq!(
+            sim.topology(Devices::Skip).unwrap().memory_limit(),
+            Some(16 * MIB)
+        );
     }
 }
