@@ -3,7 +3,8 @@
 
 #![no_main]
 
-use pinfold::{Devices, Entry, Snapshot, Topology};
+use pinfold::sysfs::{Entry, Snapshot};
+use pinfold::{Devices, Topology};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     let mut tree = Snapshot::default();

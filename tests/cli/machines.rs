@@ -120,14 +120,18 @@ fn lasting(mut value: Value) -> Value {
 #[test]
 fn capture_replaces_nothing_but_an_archive() {
     let notes = tempfile::NamedTempFile::new().unwrap();
-    fs::write(&notes, "my notes").unwrap();
-    assert!(
-        pinfold(["capture"])
-            .arg(notes.path())
-            .fails(2)
-            .contains("left alone")
-    );
-    assert_eq!(fs::read_to_string(&notes).unwrap(), "my notes");
+    let mut zipped = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    std::io::Write::write_all(&mut zipped, b"a,b").unwrap();
+    for content in [b"my notes".to_vec(), zipped.finish().unwrap()] {
+        fs::write(&notes, &content).unwrap();
+        assert!(
+            pinfold(["capture"])
+                .arg(notes.path())
+                .fails(2)
+                .contains("left alone")
+        );
+        assert_eq!(fs::read(&notes).unwrap(), content);
+    }
 }
 
 #[test]

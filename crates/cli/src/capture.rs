@@ -33,13 +33,18 @@ impl Args {
 
 /// Replaces an earlier archive, but nothing else that a slip of the hand might name.
 fn save(path: &Path, archive: &[u8]) -> io::Result<()> {
-    let mut magic = Vec::new();
-    if path.is_file() {
-        File::open(path)?.take(2).read_to_end(&mut magic)?;
-    }
-    if !archive.starts_with(&magic) {
+    let holds_data = fs::metadata(path).is_ok_and(|file| file.is_file() && file.len() > 0);
+    let is_capture = || {
+        let mut magic = [0; 2];
+        File::open(path)
+            .and_then(|mut file| file.read_exact(&mut magic))
+            .is_ok()
+            && archive.starts_with(&magic)
+            && pinfold::load(path, pinfold::Devices::Skip).is_ok()
+    };
+    if holds_data && !is_capture() {
         return Err(io::Error::other(
-            "it exists and is not a .tar.gz, so it is left alone",
+            "it exists and is not a .tar.gz of a machine, so it is left alone",
         ));
     }
     fs::write(path, archive)

@@ -88,6 +88,11 @@ impl Args {
             cpus = cpus.first().into_iter().collect::<CpuSet>();
         }
 
+        if let Some(level) = self.count.or(self.index).or(self.os_id)
+            && topology.domains(level).is_empty()
+        {
+            return Err(Error::input(format!("no {level} of this machine is known")));
+        }
         let answer =
             if let Some(level) = self.count {
                 topology.indexes_in(level, &cpus).len().to_string()

@@ -1,5 +1,6 @@
 //! The flags that describe a job.
 
+use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::fs;
 use std::io::Read;
@@ -182,7 +183,9 @@ impl JobArgs {
         job.memory = self.memory.or(job.memory);
         job.huge_memory = self.huge_memory.or(job.huge_memory);
         job.huge_page_size = self.huge_page_size.or(job.huge_page_size);
-        job.mem_policy = self.mem_policy.or(job.mem_policy);
+        if self.mem_policy.is_some() {
+            (job.mem_policy, job.node_list) = (self.mem_policy, Vec::new());
+        }
         if !self.node_list.is_empty() {
             job.node_list = self.node_list;
         }
@@ -191,6 +194,10 @@ impl JobArgs {
         job.gpu_visibility = self.gpu_visibility.or(job.gpu_visibility);
         job.device_near.extend(self.device_near);
         job.share_devices |= self.share_devices;
+        let mut named = BTreeSet::new();
+        if let Some((role, _)) = self.role.iter().find(|(role, _)| !named.insert(role)) {
+            return Err(Error::input(format!("--role names {role:?} twice")));
+        }
         job.roles.extend(self.role);
         job.require_one = self.require_one.or(job.require_one);
         job.prefer_one = self.prefer_one.or(job.prefer_one);

@@ -64,7 +64,7 @@ enum Action {
 #[derive(clap::Args)]
 struct Admit {
     /// The job's name [default: job- and a number]
-    #[arg(long)]
+    #[arg(long, value_parser = clap::builder::NonEmptyStringValueParser::new())]
     name: Option<String>,
     /// End the grant when this process does, as in --pid $$ [default: keep it until released]
     #[arg(long)]

@@ -5,7 +5,8 @@ use std::os::fd::OwnedFd;
 use std::path::Path;
 
 use pinfold_backend::BackendError;
-use pinfold_topo_model::{CpuSet, Devices, FileTree, Topology, limits};
+use pinfold_topo_model::sysfs::FileTree;
+use pinfold_topo_model::{CpuSet, Devices, Topology, limits};
 use rustix::fs::{self, Access, AtFlags, Dir, Mode, OFlags};
 use rustix::io::Errno;
 

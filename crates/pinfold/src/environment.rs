@@ -24,7 +24,7 @@ pub(crate) const LAYOUT: &str = "PINFOLD_LAYOUT";
 /// [`Command::envs`]: std::process::Command::envs
 pub fn environment(topology: &Topology, plan: &Plan, task: &Task) -> BTreeMap<String, String> {
     let cpus = task.cpus.as_ref().map(ToString::to_string);
-    let layout = plan.layouts.iter().find(|layout| layout.is_on(task.host));
+    let layout = plan.layout(task.host);
     let layout = layout.and_then(|layout| serde_json::to_string(&layout.part_of(task)).ok());
     let place = [
         ("PINFOLD_RANK", task.rank.to_string()),

@@ -48,7 +48,7 @@ pub use pinfold_launchers::*;
 #[cfg(target_os = "linux")]
 pub use pinfold_os_linux::Linux;
 pub use pinfold_os_sim::*;
-pub use pinfold_picture::*;
+pub use pinfold_picture as picture;
 pub use pinfold_placement::*;
 pub use pinfold_topo_model::*;
 pub use pool::{buffer_on, pool, task_layout, task_pool};

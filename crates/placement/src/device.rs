@@ -24,6 +24,16 @@ pub struct DeviceId {
 stored_as_text!(DeviceId);
 
 impl DeviceId {
+    /// A machine's GPUs and NICs.
+    pub(crate) fn all(topology: &Topology) -> impl Iterator<Item = Self> {
+        let devices = topology.devices().unwrap_or_default().iter();
+        devices.flat_map(|device| {
+            DeviceClass::Gpu
+                .ids(device)
+                .chain(DeviceClass::Nic.ids(device))
+        })
+    }
+
     /// A machine's GPUs, each with the device that it is or is a partition of, in the order of a
     /// [`gpu_list`](JobSpec::gpu_list) that ranks need not follow.
     pub fn gpus(topology: &Topology) -> impl Iterator<Item = (Self, &Device)> {

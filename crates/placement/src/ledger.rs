@@ -2,14 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use pinfold_topo_model::{CpuSet, Level, NodeSet, Topology};
+use pinfold_topo_model::{CpuSet, Level, Node, NodeId, NodeSet, Topology};
 use serde::{Deserialize, Serialize};
 
-use crate::host::{self, Holdings};
+use crate::host::{self, Hold, Holdings};
 use crate::stored::{self, FileError, Version};
-use crate::{Charge, DeviceClass, DeviceId, JobSpec, Layout, Plan, Reason, Refusal, Span, Task};
+use crate::{Charge, DeviceId, JobSpec, Layout, Plan, Reason, Refusal, Span, Task};
 
 /// The jobs that share one machine, each with CPUs, memory and devices that no other has.
+/// Only jobs that all set `share_devices` can have a device in common.
 ///
 /// Admission is [`plan()`](crate::plan()) over what is free, so every rule of a [`JobSpec`] applies.
 /// A ledger holds no topology: give each call the machine as it is now. Store it with serde.
@@ -70,9 +71,9 @@ pub struct Repair {
     pub name: String,
     /// Its CPUs that are offline or no longer allowed.
     pub lost_cpus: CpuSet,
-    /// Its nodes that are gone or no longer allowed.
+    /// Its nodes that are gone, no longer allowed, or now too small for what is held on them.
     pub lost_nodes: NodeSet,
-    /// Its devices that are gone.
+    /// Its devices that are gone, or partitioned otherwise.
     pub lost_devices: Vec<DeviceId>,
     /// What [`Ledger::resize`] grants for the same job, once the repairs before this one are made.
     pub offer: Result<Grant, Refusal>,
@@ -113,15 +114,8 @@ impl Ledger {
         let mut own = Holdings::default();
         own.add(grant);
         self.held.cpus |= &(topology.cpus() - &own.cpus);
-        let devices = topology.devices().unwrap_or_default().iter();
-        let all = devices.flat_map(|device| {
-            DeviceClass::Gpu
-                .ids(device)
-                .chain(DeviceClass::Nic.ids(device))
-        });
-        self.held
-            .devices
-            .extend(all.filter(|id| !own.devices.contains(id)));
+        let others = DeviceId::all(topology).filter(|&id| own.hold_on(id).is_none());
+        self.held.devices.extend(others.map(|id| (id, Hold::Alone)));
         self.held.budget = Some(own.memory).filter(|memory| !memory.is_empty());
         self
     }
@@ -162,11 +156,7 @@ impl Ledger {
         if self.grants.contains_key(name) {
             return Err(LedgerError::NameTaken(name.to_owned()));
         }
-        if !grant.cpus.is_disjoint(&self.held.cpus)
-            || grant
-                .devices()
-                .any(|device| self.held.devices.contains(&device))
-        {
+        if !self.held.admits(&grant) {
             return Err(LedgerError::Overlap(name.to_owned()));
         }
         self.insert(name, grant);
@@ -235,17 +225,24 @@ impl Ledger {
             let lost_cpus = &grant.cpus - topology.allowed_cpus();
             let mut nodes: NodeSet = tasks.iter().map(|task| &task.memory.nodes).collect();
             nodes.extend(grant.charges().map(|charge| charge.node));
-            let lost_nodes: NodeSet = nodes
-                .iter()
-                .filter(|&id| {
-                    !(topology.allowed_nodes().contains(id)
-                        && topology.node(id).is_some_and(|node| node.has_memory()))
-                })
-                .collect();
-            let gone = |id: &DeviceId| {
-                topology
-                    .devices()
-                    .is_some_and(|devices| devices.iter().all(|device| device.pci != id.pci))
+            let holds_all = |node: &Node| {
+                let held = repaired.held.memory.get(&(node.id, None));
+                let charged = grant.charges().any(|charge| charge.node == node.id);
+                !charged
+                    || node
+                        .bytes
+                        .zip(held)
+                        .is_none_or(|(bytes, &held)| held <= bytes)
+            };
+            let serves = |id: NodeId| {
+                let node = topology
+                    .node(id)
+                    .filter(|_| topology.allowed_nodes().contains(id));
+                node.is_some_and(|node| node.has_memory() && holds_all(node))
+            };
+            let lost_nodes: NodeSet = nodes.iter().filter(|&id| !serves(id)).collect();
+            let gone = |&id: &DeviceId| {
+                topology.devices().is_some() && DeviceId::all(topology).all(|present| present != id)
             };
             let lost_devices: Vec<DeviceId> = grant.devices().filter(gone).collect();
             if lost_cpus.is_empty() && lost_nodes.is_empty() && lost_devices.is_empty() {
@@ -311,44 +308,6 @@ impl Grant {
             .flat_map(|task| &task.charges)
             .copied();
         own.chain(self.plan.layouts.iter().flat_map(Layout::charges))
-    }
-}
-
-impl Holdings {
-    fn add(&mut self, grant: &Grant) {
-        self.cpus |= &grant.cpus;
-        self.devices.extend(grant.devices());
-        for charge in grant.charges().filter(|charge| charge.bytes > 0) {
-            let held = self
-                .memory
-                .entry((charge.node, charge.page_size))
-                .or_default();
-            *held = held.saturating_add(charge.bytes);
-            if let (None, Some(cpu)) = (charge.page_size, grant.cpus.first()) {
-                let held = self.memory_by_job.entry(cpu).or_default();
-                *held = held.saturating_add(charge.bytes);
-            }
-        }
-    }
-
-    fn remove(&mut self, grant: &Grant) {
-        self.cpus -= &grant.cpus;
-        self.memory_by_job
-            .retain(|&cpu, _| !grant.cpus.contains(cpu));
-        grant
-            .devices()
-            .for_each(|device| _ = self.devices.remove(&device));
-        for charge in grant.charges() {
-            let key = (charge.node, charge.page_size);
-            let left = self
-                .memory
-                .remove(&key)
-                .unwrap_or(0)
-                .saturating_sub(charge.bytes);
-            if left > 0 {
-                self.memory.insert(key, left);
-            }
-        }
     }
 }
 

@@ -23,7 +23,7 @@ mod bytes;
 mod check;
 mod cluster;
 mod device;
-mod explain;
+pub mod explain;
 mod groups;
 mod host;
 mod job;
@@ -50,7 +50,6 @@ pub use bytes::ByteSize;
 pub use check::{Fault, Faults, check};
 pub use cluster::{Cluster, ClusterError, Host, Hosts};
 pub use device::{AssignedDevice, DeviceClass, DeviceId};
-pub use explain::{Choice, CpuRule, Explanation, Share, TaskCount, Warning};
 pub use groups::{Group, Groups, Tier, TreeNode};
 pub use job::{ArenaMemory, ArenaScope, ArenaSpec, BankSpec, Budget, HugePageChoice};
 pub use job::{

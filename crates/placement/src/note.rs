@@ -58,6 +58,9 @@ pub enum Note {
         device: DeviceId,
         /// The task's CPUs that are not local to it.
         cpus: CpuSet,
+        /// Whether the job lists them, so that it is the device that is the next nearest.
+        #[serde(default)]
+        listed: bool,
     },
     /// No domain of a level had room for the job, which preferred one or ran under best effort.
     NotInOne {
@@ -110,6 +113,16 @@ impl fmt::Display for Note {
                 local_rank,
                 device,
                 cpus,
+                listed: true,
+            } => write!(
+                f,
+                "task {local_rank} has the device {device}, which is not local to its CPUs {cpus}"
+            ),
+            Self::FarDevice {
+                local_rank,
+                device,
+                cpus,
+                listed: false,
             } => write!(
                 f,
                 "task {local_rank} has CPUs {cpus}, the nearest that it can use, which are not local to its device {device}"

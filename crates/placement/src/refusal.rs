@@ -157,9 +157,10 @@ pub enum Reason {
         local_rank: u32,
     },
     /// There are too few devices.
-    #[error("the job needs {} ({} x {each}) and can use {available} of the {present} here{}",
+    #[error("the job needs {} ({} x {each}) and can use {available} of the {present} here{}{}",
         counted(u64::from(*tasks) * u64::from(*each), &class.to_string()), counted((*tasks).into(), "task"),
-        if *held > 0 { format!(" (other jobs hold {held})") } else { String::new() })]
+        if *held > 0 { format!(" (other jobs hold {held})") } else { String::new() },
+        if available + held < *present { OUT_OF_SIGHT } else { "" })]
     TooFewDevices {
         /// Which kind.
         class: DeviceClass,
@@ -289,3 +290,5 @@ fn passed_over(unusable: &[(Obstacle, CpuSet)]) -> String {
         format!(" ({})", parts.join("; "))
     }
 }
+
+const OUT_OF_SIGHT: &str = "; the rest are hidden by a variable such as CUDA_VISIBLE_DEVICES or, with --gpu-visibility all, come after one that is held";

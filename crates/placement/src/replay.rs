@@ -61,7 +61,7 @@ pub fn replay(topology: &Topology, rules: &JobSpec, trace: &str) -> Result<Repla
         faults: [0; 4],
         grants: Vec::new(),
     };
-    for (text, line) in trace.trim_start_matches('\u{feff}').lines().zip(1..) {
+    for (text, line) in stored::content(trace)?.lines().zip(1..) {
         if !text.trim().is_empty() {
             run.event(text).map_err(|problem| FileError {
                 line: Some(line),

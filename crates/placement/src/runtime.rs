@@ -141,9 +141,15 @@ fn seen_by_hip<'a>(gpus: &[Gpu<'a>], variable: Lookup) -> Result<Vec<Gpu<'a>>, V
     let rocr = variable(ROCR);
     let (name, list) =
         variable(HIP).map_or_else(|| (CUDA, variable(CUDA)), |list| (HIP, Some(list)));
+    let repeated = list.is_some() && list == rocr;
+    let left = narrow(gpus.to_vec(), ROCR, rocr)?;
+    let seen = narrow(left.clone(), name, list)?;
     // Launchers that do not know the vendor write the same list into every variable.
-    let list = list.filter(|list| Some(list) != rocr.as_ref());
-    narrow(narrow(gpus.to_vec(), ROCR, rocr)?, name, list)
+    Ok(if repeated && seen.len() < left.len() {
+        left
+    } else {
+        seen
+    })
 }
 
 /// Level Zero counts tiles, unless it is told to count cards or the mask says `CARD.TILE`.

@@ -16,10 +16,20 @@ pub struct FileError {
 
 impl FileError {
     fn new(line: Option<usize>, problem: &str) -> Self {
+        let plain = || problem.replace("expected u32", "expected a whole number");
         Self {
             line,
-            problem: with_nearest_key(problem).unwrap_or_else(|| problem.to_owned()),
+            problem: with_nearest_key(problem).unwrap_or_else(plain),
         }
+    }
+}
+
+/// The text without a byte-order mark. An empty file is what a failed export leaves.
+pub(crate) fn content(text: &str) -> Result<&str, FileError> {
+    let text = text.trim_start_matches('\u{feff}');
+    match text.trim() {
+        "" => Err(FileError::new(None, "the file is empty")),
+        _ => Ok(text),
     }
 }
 
@@ -29,9 +39,16 @@ fn with_nearest_key(message: &str) -> Option<String> {
         .strip_prefix("unknown field `")?
         .split_once("`, expected ")?;
     let likeness = |known: &str| strsim::jaro_winkler(&key.to_lowercase(), known);
-    let known = known.split('`').skip(1).step_by(2);
-    let nearest = known.max_by(|a, b| likeness(a).total_cmp(&likeness(b)))?;
-    Some(format!("unknown key {key:?}; the nearest is {nearest:?}"))
+    let nearest = known
+        .split('`')
+        .skip(1)
+        .step_by(2)
+        .max_by(|a, b| likeness(a).total_cmp(&likeness(b)))?;
+    Some(match known.matches('`').count() / 2 {
+        _ if likeness(nearest) > 0.8 => format!("unknown key {key:?}; the nearest is {nearest:?}"),
+        ..=10 => format!("unknown key {key:?}, expected {known}"),
+        _ => format!("unknown key {key:?}"),
+    })
 }
 
 /// The `version` key of a stored file. Reading a newer one fails.
@@ -61,21 +78,27 @@ impl TryFrom<u32> for Version {
 }
 
 pub(crate) fn from_json<T: DeserializeOwned>(text: &str) -> Result<T, FileError> {
-    serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| {
+    serde_json::from_str(content(text)?).map_err(|error| {
         let place = format!(" at line {} column {}", error.line(), error.column());
         let line = Some(error.line()).filter(|&line| line > 0);
-        FileError::new(line, error.to_string().trim_end_matches(&place))
+        let kind = if error.is_data() {
+            ""
+        } else {
+            "not valid JSON: "
+        };
+        FileError::new(line, format!("{kind}{error}").trim_end_matches(&place))
     })
 }
 
 pub(crate) fn from_toml<T: DeserializeOwned>(text: &str) -> Result<T, FileError> {
-    toml::from_str(text).map_err(|error| {
+    let fault = |kind: &str, error: toml::de::Error| {
         let before = error.span().and_then(|span| text.get(..span.start));
-        FileError::new(
-            before.map(|before| before.split('\n').count()),
-            error.message(),
-        )
-    })
+        let line = before.map(|before| before.split('\n').count());
+        FileError::new(line, &format!("{kind}{}", error.message()))
+    };
+    let document =
+        toml::Deserializer::parse(text).map_err(|error| fault("not valid TOML: ", error))?;
+    T::deserialize(document).map_err(|error| fault("", error))
 }
 
 /// For `skip_serializing_if`: a stored file holds only what was asked for.

@@ -38,7 +38,7 @@ mod read;
 mod set;
 mod settle;
 mod synthetic;
-mod sysfs;
+pub mod sysfs;
 mod topology;
 mod xml;
 
@@ -54,5 +54,5 @@ pub use node::{HugePages, MemoryKind, Node};
 pub use pci::{ParsePciError, PciAddress};
 pub use read::ReadError;
 pub use set::{CpuSet, IdSet, Ids, NodeSet};
-pub use sysfs::{Devices, Entry, FileTree, Snapshot};
+pub use sysfs::Devices;
 pub use topology::{Topology, TopologyError};

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use pinfold::{Choice, CpuRule, CpuSet, Level, Plan, Task, Topology, Warning};
+use pinfold::explain::{Choice, CpuRule, Warning};
+use pinfold::{CpuSet, Level, Plan, Task, Topology};
 
 use super::{fixtures, jobs, plan, transcript};
 use crate::support::Finish;

@@ -42,7 +42,7 @@ fn fixtures() -> Vec<Topology> {
 /// Jobs that between them fill every column, and that every fixture takes some of.
 fn jobs() -> Vec<JobSpec> {
     let files = [
-        "",
+        "version = 1",
         "tasks = 3\nreserve = 'thread:0'",
         "tasks = 5\ncpus = 1\ndistribute = 'spread'\nmemory = '1G'\nmem_policy = 'bind'",
         "tasks = 4\nbind = 'numa'",

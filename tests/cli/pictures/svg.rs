@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use pinfold::{Cluster, Host, JobSpec, Topology, machine_svg, plan_svg};
+use pinfold::picture::{machine_svg, plan_svg};
+use pinfold::{Cluster, Host, JobSpec, Topology};
 use quick_xml::events::{BytesStart, Event};
 use quick_xml::{Reader, escape};
 

@@ -2,9 +2,8 @@
 
 use std::process::Stdio;
 
-use pinfold::{
-    Cluster, Host, Ink, JobSpec, Outline, Topology, explanation_text, machine_text, plan_text,
-};
+use pinfold::picture::{Ink, explanation_text, machine_text, plan_text};
+use pinfold::{Cluster, Host, JobSpec, Outline, Topology};
 
 use super::{fixtures, jobs, plan, transcript, unruly_machine};
 use crate::support::Finish;

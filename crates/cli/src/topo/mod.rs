@@ -42,10 +42,10 @@ impl Args {
     pub(crate) fn run(self, out: &mut Output) -> Result<ExitCode> {
         let topology = self.source.load(Devices::Read)?;
         match self.format {
-            Format::Text => out.write_all(pinfold::machine_text(&topology).as_bytes())?,
+            Format::Text => out.write_all(pinfold::picture::machine_text(&topology).as_bytes())?,
             Format::Json => out.json(&topology)?,
             Format::Xml => out.write_all(topology.to_xml().as_bytes())?,
-            Format::Svg => out.write_all(pinfold::machine_svg(&topology).as_bytes())?,
+            Format::Svg => out.write_all(pinfold::picture::machine_svg(&topology).as_bytes())?,
         }
         Ok(ExitCode::SUCCESS)
     }

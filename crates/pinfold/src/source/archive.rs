@@ -5,7 +5,8 @@ use std::io::{self, Read};
 use flate2::Compression;
 use flate2::bufread::MultiGzDecoder;
 use flate2::write::GzEncoder;
-use pinfold_topo_model::{Entry, Snapshot, limits};
+use pinfold_topo_model::limits;
+use pinfold_topo_model::sysfs::{Entry, Snapshot};
 use tar::{Archive, Builder, EntryType, Header};
 
 use super::too_large;
@@ -77,7 +78,6 @@ pub(super) fn unpack(bytes: &[u8]) -> io::Result<Snapshot> {
     survey(bytes)?;
     let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
     let mut snapshot = Snapshot::default();
-    let mut content = Vec::new();
     for entry in open(bytes).entries()? {
         let mut entry = entry?;
         let path = text(&entry.path_bytes());
@@ -86,10 +86,11 @@ pub(super) fn unpack(bytes: &[u8]) -> io::Result<Snapshot> {
             EntryType::Directory => Entry::Directory,
             EntryType::Symlink => Entry::Link(target),
             EntryType::Link => Entry::Link(relative(&target, &path)),
-            EntryType::Regular => {
-                content.clear();
+            EntryType::Regular if path.split('/').any(|part| ["sys", "proc"].contains(&part)) => {
+                let mut content = Vec::with_capacity(entry.size() as usize);
                 entry.read_to_end(&mut content)?;
-                Entry::File(text(&content))
+                // Binary files, such as a device's `config`, are never read.
+                Entry::File(String::from_utf8(content).unwrap_or_default())
             }
             _ => continue,
         };

@@ -7,7 +7,8 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use pinfold_topo_model::{Devices, FileTree, ReadError, Snapshot, Topology, limits};
+use pinfold_topo_model::sysfs::{FileTree, Snapshot};
+use pinfold_topo_model::{Devices, ReadError, Topology, limits};
 
 /// Why a machine could not be loaded or captured.
 #[derive(Debug, thiserror::Error)]

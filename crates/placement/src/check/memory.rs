@@ -97,7 +97,7 @@ fn charge_faults(host: Host, task: &Task) -> impl Iterator<Item = Fault> {
     host.job.demands().filter_map(move |(page_size, asked)| {
         let counted = task.charges.iter().filter(|charge| {
             charge.page_size == page_size
-                && (host.job.best_effort || task.memory.nodes.contains(charge.node))
+                && (host.job.may_spill() || task.memory.nodes.contains(charge.node))
         });
         let planned = counted.fold(0, |sum: u64, charge| sum.saturating_add(charge.bytes));
         (planned != asked).then_some(Fault::WrongCharge {

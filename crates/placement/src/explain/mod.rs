@@ -28,7 +28,8 @@ impl Overview<'_> {
     /// Explains one of the [`patterns`](Self::patterns).
     ///
     /// ```
-    /// use pinfold_placement::{JobSpec, Warning, plan};
+    /// use pinfold_placement::explain::Warning;
+    /// use pinfold_placement::{JobSpec, plan};
     /// use pinfold_topo_model::Topology;
     ///
     /// let machine = Topology::from_synthetic("pack:2 numa:1 core:8 pu:1")?;

@@ -13,6 +13,8 @@ use crate::{DeviceClass, DeviceId, Note, NumberList};
 pub enum Warning {
     /// These ranks have CPUs on more than one node.
     AcrossNodes(NumberList),
+    /// These ranks have CPUs in several packages of one node.
+    AcrossPackages(NumberList),
     /// The memory of these ranks is, or is counted, on nodes that are not local to their CPUs.
     RemoteMemory {
         /// The ranks.
@@ -105,6 +107,11 @@ impl fmt::Display for Warning {
                 "{} across nodes, where threads wait longer for memory that another node holds",
                 subject(ranks, "runs", "run")
             ),
+            Self::AcrossPackages(ranks) => write!(
+                f,
+                "{} across packages, where threads wait longer for each other's data",
+                subject(ranks, "runs", "run")
+            ),
             Self::RemoteMemory { ranks, nodes } => write!(
                 f,
                 "{} remote memory, on node {:.32}",
@@ -140,7 +147,7 @@ impl fmt::Display for Warning {
             }
             Self::SlowCores(ranks) => write!(
                 f,
-                "{} cores that are slower than the job's fastest",
+                "{} cores that are slower than the fastest that the job may use",
                 have(ranks)
             ),
             Self::IdleCores {

@@ -12,7 +12,7 @@ use crate::{
 pub(super) fn of(overview: &Overview, pattern: &Pattern) -> Vec<Warning> {
     let survey = Survey::new(overview.job, pattern);
     let measured = [
-        survey.across_nodes(),
+        survey.across_nodes().or_else(|| survey.across_packages()),
         survey.remote_memory(),
         survey.shared_cpus(),
         survey.shared_cores(),
@@ -135,11 +135,17 @@ impl<'a> Survey<'a> {
         Some(Warning::UnequalShares { least, most })
     }
 
+    fn across_packages(&self) -> Option<Warning> {
+        let spans =
+            |cpus: &CpuSet| self.pattern.topology.indexes_in(Level::Package, cpus).len() > 1;
+        self.ranks(spans).map(Warning::AcrossPackages)
+    }
+
     fn slow_cores(&self) -> Option<Warning> {
         let kinds = self.pattern.topology.cpu_kinds();
         let fastest = kinds
             .iter()
-            .rposition(|kind| !kind.is_disjoint(&self.used))?;
+            .rposition(|kind| !kind.is_disjoint(&self.pattern.permitted))?;
         let slower: CpuSet = kinds[..fastest].iter().collect();
         self.ranks(|cpus| !cpus.is_disjoint(&slower))
             .map(Warning::SlowCores)

@@ -4,7 +4,7 @@ use pinfold_topo_model::{CpuSet, Level};
 
 use super::scope::Scope;
 use super::{Context, Placed};
-use crate::{Note, Reason, Span};
+use crate::{Distribution, Note, Reason, Span};
 
 /// Places the job by `place`, in the domains that its `require_one` and `prefer_one` call for.
 pub(super) fn confine(
@@ -14,13 +14,31 @@ pub(super) fn confine(
 ) -> Result<Placed, Reason> {
     let Context { topology, job, .. } = context;
     let mut unconfined = place(scope);
-    // The whole machine is the one domain of a level that it lacks.
     let present = |level: &Level| !topology.domains(*level).is_empty();
     let (required, preferred) = (
         job.require_one.filter(present),
         job.prefer_one.filter(present),
     );
     let mut missed = Vec::new();
+    // Without packages or boards the machine is one. A cache that it lacks is not.
+    let lacks = |level: &Level| !present(level) && *level < Level::Package;
+    if let Some(level) = job.require_one.filter(lacks).filter(|_| !job.best_effort) {
+        return Err(Reason::NoSuchLevel(level));
+    }
+    let ordered = match &job.distribute {
+        Distribution::Levels(orders) => Some(orders.keys().copied()),
+        _ => None,
+    };
+    let named = job
+        .require_one
+        .into_iter()
+        .chain(job.prefer_one)
+        .chain(ordered.into_iter().flatten());
+    missed.extend(
+        named
+            .filter(lacks)
+            .map(|level| Note::DroppedLevel { level }),
+    );
     for (level, also) in [(preferred, required), (required, None)] {
         let Some(level) = level else { continue };
         let fences = fences(context, &scope.usable, level, also);

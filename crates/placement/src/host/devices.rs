@@ -4,8 +4,8 @@ use std::borrow::Cow;
 
 use pinfold_topo_model::{CpuId, CpuSet, Device, PciAddress, Vendor};
 
-use super::Context;
 use super::scope::resolve;
+use super::{Context, Hold};
 use crate::runtime::runtime_order;
 use crate::{AssignedDevice, DeviceClass, DeviceId, GpuVisibility, Reason};
 
@@ -70,12 +70,7 @@ pub(super) fn near<'a>(context: Context<'a>, pci: PciAddress) -> Result<Cow<'a, 
 impl<'a> Shelf<'a> {
     /// `None` if the job asks for none of the class.
     pub(super) fn new(context: Context<'a>, class: DeviceClass) -> Result<Option<Self>, Reason> {
-        let Context {
-            topology,
-            job,
-            held,
-            ..
-        } = context;
+        let Context { topology, job, .. } = context;
         let Some(each) = class.per_task(job) else {
             return Ok(None);
         };
@@ -105,10 +100,22 @@ impl<'a> Shelf<'a> {
         if class == DeviceClass::Gpu {
             shelf.follow_runtime(context)?;
         }
-        shelf
-            .free
-            .retain(|candidate| !held.devices.contains(&candidate.id));
+        shelf.leave_out_held(context);
         Ok(Some(shelf))
+    }
+
+    /// Where too few are free, a job that shares may join others that do, on the least used.
+    fn leave_out_held(&mut self, Context { job, held, .. }: Context) {
+        let users = |candidate: &Candidate| match held.hold_on(candidate.id) {
+            None => Some(0),
+            Some(Hold::Shared(tasks)) if job.share_devices => Some(tasks),
+            Some(_) => None,
+        };
+        let mut open: Vec<usize> = self.free.iter().filter_map(users).collect();
+        open.sort_unstable();
+        let most = open.get(self.each - 1).copied().unwrap_or(usize::MAX);
+        self.free
+            .retain(|candidate| users(candidate).is_some_and(|users| users <= most));
     }
 
     fn follow_runtime(
@@ -145,7 +152,7 @@ impl<'a> Shelf<'a> {
             // Rank r must get the runtime's GPU r, so none can be skipped.
             listed = &listed[..listed
                 .iter()
-                .take_while(|id| !held.devices.contains(id))
+                .take_while(|id| held.hold_on(**id).is_none())
                 .count()];
         }
         self.free.retain(|candidate| listed.contains(&candidate.id));
@@ -183,7 +190,7 @@ impl<'a> Shelf<'a> {
             tasks: tasks as u32,
             each: self.each as u32,
             available: self.free.len() as u32,
-            held: present().filter(|id| held.devices.contains(id)).count() as u32,
+            held: present().filter(|&id| held.hold_on(id).is_some()).count() as u32,
             present: present().count() as u32,
         })
     }

@@ -7,7 +7,7 @@ use super::pool::Pool;
 use super::scope::Scope;
 use super::{Context, anchors, listed, nearby, pairing, select, share};
 use crate::note::Notes;
-use crate::{DeviceClass, JobSpec, Note, Reason, Task};
+use crate::{DeviceClass, Distribution, JobSpec, Note, Reason, Span, Task};
 
 /// Makes `count` tasks, or as many as the job implies.
 pub(super) fn give(
@@ -63,6 +63,7 @@ pub(super) fn give(
         .map(|devices| devices.iter().map(|device| &*device.near).collect())
         .collect();
 
+    let by_choice = listed.is_none();
     let shares = listed.or_else(|| match job.size() {
         Some(_) => nearby::exact(context, &scope.usable, &near),
         None => nearby::share_out(context, &scope.usable, &near, |cpus| {
@@ -74,11 +75,19 @@ pub(super) fn give(
     for ((task, devices), near) in tasks.iter_mut().zip(&anchors).zip(&near) {
         task.devices
             .extend(devices.iter().map(|device| device.assigned()));
-        if let Some(cpus) = task.cpus.as_ref().filter(|cpus| !cpus.is_subset(near)) {
+        let far = |cpus: &&CpuSet| {
+            if by_choice {
+                !cpus.is_subset(near)
+            } else {
+                cpus.is_disjoint(near)
+            }
+        };
+        if let Some(cpus) = task.cpus.as_ref().filter(far) {
             notes.0.push(Note::FarDevice {
                 local_rank: task.local_rank,
                 device: devices[0].id,
                 cpus: cpus - near,
+                listed: !by_choice,
             });
         }
     }
@@ -114,10 +123,27 @@ fn anywhere(context: Context, usable: &CpuSet, count: usize) -> Option<Vec<CpuSe
     }
     let shares = select::select(context, pool, count.min(most));
     if shares.len() == count {
-        return Some(shares);
+        return Some(on_faster_cores(context, usable, &shares).unwrap_or(shares));
     }
     let rounds = job.oversubscribe && !shares.is_empty();
     rounds.then(|| shares.iter().cycle().take(count).cloned().collect())
+}
+
+/// The same tasks on the fastest kinds of core that hold them in as few domains.
+fn on_faster_cores(context: Context, usable: &CpuSet, shares: &[CpuSet]) -> Option<Vec<CpuSet>> {
+    let Context { topology, job, .. } = context;
+    let kinds = topology.cpu_kinds();
+    let memory_decides = topology.nodes().len() > 1 && job.demands().next().is_some();
+    if job.distribute != Distribution::Pack || memory_decides {
+        return None;
+    }
+    let span = |shares: &[CpuSet]| Span::of(topology, &shares.iter().collect());
+    (1..kinds.len()).rev().find_map(|slowest| {
+        let pool = Pool::new(context, &(usable & &kinds[slowest..].iter().collect()));
+        (pool.tasks_that_fit() >= shares.len())
+            .then(|| select::select(context, pool, shares.len()))
+            .filter(|faster| faster.len() == shares.len() && span(faster) <= span(shares))
+    })
 }
 
 /// On a shared machine, how many tasks like the job's could still get devices within `cpus`.
@@ -133,7 +159,7 @@ fn spare_tasks(context: Context, shelf: &Shelf, chosen: &[&Candidate], cpus: &Cp
         .iter()
         .flat_map(|device| shelf.class.ids(device));
     let spare = all.filter(|id| {
-        !context.held.devices.contains(id) && chosen.iter().all(|device| device.id != *id)
+        context.held.hold_on(*id).is_none() && chosen.iter().all(|device| device.id != *id)
     });
     spare
         .filter(|id| devices::near(context, id.pci).is_ok_and(|near| near.is_subset(cpus)))

@@ -3,7 +3,7 @@
 use pinfold_topo_model::{CpuId, CpuSet, HugePages, Node, NodeId, NodeSet};
 
 use super::apportion::{Party, apportion};
-use super::nodes::{Nearest, usable_nodes};
+use super::nodes::{Nearest, spill_nodes};
 use super::{Bytes, Context};
 use crate::note::Notes;
 use crate::{ByteSize, Charge, MemoryPolicy, NodeChoice, Note, Reason, Task};
@@ -74,7 +74,7 @@ impl<'a> Stock<'a> {
         let nearest = self
             .nearest
             .as_ref()
-            .filter(|_| !self.context.job.best_effort)?;
+            .filter(|_| !self.context.job.may_spill())?;
         let (mut parties, mut nodes) = (Vec::new(), NodeSet::new());
         let (mut covered, mut free, mut least) = (0.0, 0, 0);
         for (cpu, most) in sites {
@@ -207,7 +207,7 @@ pub(super) fn charge(
             .zip(missing)
             .filter(|&(_, missing)| missing > 0)
         {
-            if job.best_effort {
+            if job.may_spill() {
                 missing = spill(&mut stock, task, page_size, missing, notes);
             }
             if missing > 0 {
@@ -253,14 +253,7 @@ fn spill(
     missing: u64,
     notes: &mut Notes,
 ) -> u64 {
-    let topology = stock.context.topology;
-    let own = &task.memory.nodes;
-    let mut others: Vec<NodeId> = usable_nodes(topology, None)
-        .map(|node| node.id)
-        .filter(|&id| !own.contains(id))
-        .collect();
-    others.sort_by_key(|&other| own.iter().map(|node| topology.distance(node, other)).min());
-
+    let others = spill_nodes(stock.context.topology, &task.memory.nodes);
     let first = task.charges.len();
     let left = others.into_iter().fold(missing, |left, node| {
         stock.take(&node.into(), page_size, left, &mut task.charges)

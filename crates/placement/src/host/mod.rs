@@ -8,6 +8,7 @@ mod deal;
 mod devices;
 mod give;
 mod harm;
+mod holdings;
 mod layout;
 mod listed;
 mod memory;
@@ -22,40 +23,13 @@ mod select;
 mod share;
 mod widen;
 
-use std::collections::{BTreeMap, BTreeSet};
+use pinfold_topo_model::{CpuSet, Level, Topology};
 
-use pinfold_topo_model::{CpuId, CpuSet, Level, NodeId, Topology};
-
+use self::holdings::Bytes;
+pub(crate) use self::holdings::{Hold, Holdings};
 use self::scope::Scope;
 use crate::note::Notes;
-use crate::{Binding, ByteSize, DeviceId, JobSpec, Layout, Note, Reason, Task};
-
-/// Bytes by node and, for huge pages, page size.
-type Bytes = BTreeMap<(NodeId, Option<ByteSize>), u64>;
-
-/// What other jobs hold of a host.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Holdings {
-    pub(crate) cpus: CpuSet,
-    pub(crate) memory: Bytes,
-    pub(crate) devices: BTreeSet<DeviceId>,
-    /// All the memory that the jobs may have together, where they divide another's grant.
-    pub(crate) budget: Option<Bytes>,
-    /// Each job's ordinary memory, under the lowest of its CPUs.
-    pub(crate) memory_by_job: BTreeMap<CpuId, u64>,
-}
-
-impl Holdings {
-    /// What the jobs leave of the cgroup's memory limit. One on CPUs that the cgroup does not
-    /// permit is in another.
-    fn left_in_cgroup(&self, topology: &Topology) -> Option<u64> {
-        let jobs = self.memory_by_job.iter();
-        let inside = jobs.filter(|&(&cpu, _)| topology.allowed_cpus().contains(cpu));
-        Some(inside.fold(topology.memory_limit()?, |left, (_, &bytes)| {
-            left.saturating_sub(bytes)
-        }))
-    }
-}
+use crate::{Binding, JobSpec, Layout, Note, Reason, Task};
 
 /// One host's part of a plan.
 pub(crate) struct Placed {

@@ -25,6 +25,19 @@ pub(super) fn usable_nodes(
     })
 }
 
+/// The nodes that memory may spill to from `own`, nearest first. One of unknown kind that is local
+/// to no CPU may be a GPU's.
+pub(super) fn spill_nodes(topology: &Topology, own: &NodeSet) -> Vec<NodeId> {
+    let known =
+        usable_nodes(topology, None).filter(|node| node.kind.is_some() || !node.cpus.is_empty());
+    let mut others: Vec<NodeId> = known
+        .map(|node| node.id)
+        .filter(|&id| !own.contains(id))
+        .collect();
+    others.sort_by_key(|&other| own.iter().map(|node| topology.distance(node, other)).min());
+    others
+}
+
 /// The nearest usable memory of each CPU, worked out when it is first asked for.
 #[derive(Clone)]
 pub(super) struct Nearest<'a> {

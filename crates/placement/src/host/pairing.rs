@@ -18,12 +18,13 @@ pub(super) fn add_nics(
             // A NIC of unknown locality claims every CPU, so a narrower claim is the better one.
             (
                 bridges,
-                nic.near.is_disjoint(&gpu.near),
                 remoteness(context.topology, &gpu.near, &nic.near),
+                nic.is_plain_nic(),
                 nic.near.len(),
+                nic.near.is_disjoint(&gpu.near),
             )
         };
-        (gpus[task].iter().map(from_gpu).min(), nic.is_plain_nic())
+        gpus[task].iter().map(from_gpu).min()
     };
     let chosen = pair_up(context, shelf, tasks.len(), distance);
     for (task, nics) in tasks.iter_mut().zip(chosen) {

@@ -15,7 +15,10 @@ stored_as_text!(Budget, ArenaScope, ArenaMemory, HugePageChoice);
 /// A budget of memory for each host, and how to cut it into arenas: a job file's `[arenas]`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
-#[serde(deny_unknown_fields)]
+#[serde(
+    deny_unknown_fields,
+    expecting = "a table with a budget, such as budget = \"4G\""
+)]
 #[non_exhaustive]
 pub struct ArenaSpec {
     /// What the arenas of a host hold together, at most.
@@ -104,7 +107,7 @@ impl ArenaSpec {
         match (self.budget, self.huge_pages) {
             (Budget::Percent(value @ (0 | 101..)), _) => Err(JobError::OutOfRange {
                 option: "arenas",
-                value,
+                value: value.into(),
                 limit: 100,
             }),
             (Budget::Bytes(size), _) if size < ByteSize::mib(1) => Err(JobError::TooLittle {
@@ -305,7 +308,11 @@ impl fmt::Display for HugePageChoice {
 /// Buffers for message passing, one set for each locality group: a job file's `[banks]`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
-#[serde(default, deny_unknown_fields)]
+#[serde(
+    default,
+    deny_unknown_fields,
+    expecting = "a table, which may be empty"
+)]
 #[non_exhaustive]
 pub struct BankSpec {
     /// The level whose groups each get a set; `numa` by default.
@@ -355,15 +362,14 @@ impl BankSpec {
 
     pub(super) fn validate(&self) -> Result<(), JobError> {
         let (count, buffers, bytes) = self.shape();
-        let size = bytes.try_into().unwrap_or(u32::MAX);
         let counts = [
-            ("bank-count", count, 1 << 10),
-            ("bank-buffers", buffers, 1 << 20),
-            ("bank-buffer-size", size, 1 << 30),
+            ("bank-count", count.into(), 1_u32 << 10),
+            ("bank-buffers", buffers.into(), 1 << 20),
+            ("bank-buffer-size", bytes, 1 << 30),
         ];
         match counts
             .into_iter()
-            .find(|&(_, value, limit)| !(1..=limit).contains(&value))
+            .find(|&(_, value, limit)| !(1..=u64::from(limit)).contains(&value))
         {
             Some((option, value, limit)) => Err(JobError::OutOfRange {
                 option,

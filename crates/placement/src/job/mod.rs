@@ -207,13 +207,10 @@ impl JobSpec {
     /// Reads a job file: JSON if it starts with a brace, which TOML never does, or else TOML.
     ///
     /// # Errors
-    /// On bad syntax, an unknown key, a bad value or a newer format version.
+    /// On an empty file, bad syntax, an unknown key, a bad value or a newer format version.
     pub fn parse(text: &str) -> Result<Self, FileError> {
-        if text
-            .trim_start_matches('\u{feff}')
-            .trim_start()
-            .starts_with('{')
-        {
+        let text = stored::content(text)?;
+        if text.trim_start().starts_with('{') {
             stored::from_json(text)
         } else {
             stored::from_toml(text)
@@ -245,6 +242,11 @@ impl JobSpec {
             .as_ref()
             .map(|request| request.policy)
             .unwrap_or_default()
+    }
+
+    /// Whether a task's memory may be counted on other nodes than its own.
+    pub(crate) fn may_spill(&self) -> bool {
+        self.best_effort || self.policy() == MemoryPolicy::Prefer
     }
 
     /// Each kind of memory that a task needs: the size of its pages if they are huge, and the bytes.

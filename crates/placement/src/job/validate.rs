@@ -14,7 +14,7 @@ pub enum JobError {
         /// The option.
         option: &'static str,
         /// Its value.
-        value: u32,
+        value: u64,
         /// The most that it can be.
         limit: u32,
     },
@@ -65,7 +65,7 @@ impl JobSpec {
             if let Some(value) = value.filter(|value| !(1..=limit).contains(value)) {
                 return Err(JobError::OutOfRange {
                     option,
-                    value,
+                    value: value.into(),
                     limit,
                 });
             }

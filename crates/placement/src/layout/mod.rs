@@ -95,6 +95,12 @@ impl Layout {
     /// The most shards of an arena.
     pub const MAX_SHARDS: u32 = 128;
 
+    /// What arenas that take their pages at once can have of `free` bytes. The kernel needs page
+    /// tables for them, and kills rather than go below its own reserve.
+    pub fn safe_to_prefault(free: u64) -> u64 {
+        free - free / 128 - (free / 16).min(256 << 20)
+    }
+
     /// What the size of every arena is a multiple of.
     pub fn page_bytes(&self) -> u64 {
         match self.huge_pages {
@@ -193,6 +199,15 @@ impl Layout {
 }
 
 impl Plan {
+    /// The nodes of the arenas and banks that a task uses.
+    pub fn pool_nodes(&self, task: &Task) -> NodeSet {
+        let part = self.layout(task.host).map(|layout| layout.part_of(task));
+        part.iter()
+            .flat_map(Layout::charges)
+            .map(|charge| charge.node)
+            .collect()
+    }
+
     /// The layout of a host, for one process whose threads are the host's tasks.
     pub fn layout(&self, host: u32) -> Option<&Layout> {
         self.layouts.iter().find(|layout| layout.is_on(host))

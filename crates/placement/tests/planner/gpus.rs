@@ -266,3 +266,22 @@ fn of_gpus_that_are_all_out_of_reach_the_nearest_is_chosen() {
     let plan = planned(&host, "tasks=1; gpus=1; cores=1; within='numa:2'");
     assert_eq!(buses(&plan), "21");
 }
+
+#[test]
+fn a_fabric_nic_in_the_next_l3_beats_a_management_port() {
+    let host = changed(&machine("gpu4-switched.json"), |facts| {
+        for device in facts.devices.iter_mut().flatten() {
+            device.bridges.clear();
+            device.cpus = crate::support::set(match device.pci.bus {
+                0x13 => "0-3",
+                0x14 => "4-7",
+                0xf0 => "0-7",
+                _ => "8-15",
+            });
+        }
+    });
+    assert_eq!(
+        buses(&planned(&host, "tasks=1; gpus=1; nics=1; within='0-7'")),
+        "13+14"
+    );
+}

@@ -84,9 +84,18 @@ fn spellings_and_line_ends_make_no_difference() {
 }
 
 #[test]
+fn an_empty_file_is_no_job() {
+    let error = JobSpec::parse("\u{feff}\r\n").unwrap_err();
+    assert_eq!(error.to_string(), "the file is empty");
+}
+
+#[test]
 fn a_misspelt_key_or_a_newer_version_is_named_with_its_line() {
     let cases = [
-        ("tasks = 2\ncoers = 4", "coers"),
+        ("tasks = 2\ncoers = 4", r#""coers"; the nearest is "cores""#),
+        ("tasks = 2\ncores = '4'", "expected a whole number"),
+        ("tasks = 2\ncores: 4", "not valid TOML"),
+        ("{\"tasks\": 2,\n}", "not valid JSON"),
         ("{\"tasks\": 2,\n\"coers\": 4}", "coers"),
         ("[arenas]\nbudgte = '1G'", "budgte"),
         ("tasks = 2\nversion = 2", "format version 2"),

@@ -1,6 +1,7 @@
 //! Resizing, fitting, dividing and replaying.
 
 use pinfold_placement::{JobSpec, Ledger, LedgerError, Reason, replay};
+use pinfold_topo_model::{Device, DeviceKind};
 
 use crate::support::{buses, changed, job, machine, set, shares};
 
@@ -226,4 +227,62 @@ fn a_trace_reads_the_same_however_it_was_saved_and_a_bad_line_is_named() {
             "{line}"
         );
     }
+}
+
+#[test]
+fn only_jobs_that_all_ask_share_a_device() {
+    let host = changed(&machine("gpu4-switched.json"), |facts| {
+        let kept = |device: &Device| device.kind != DeviceKind::Nic || device.pci.bus == 0x14;
+        facts.devices.iter_mut().for_each(|all| all.retain(kept));
+    });
+    let (sharing, alone) = (
+        job("tasks=1; gpus=1; nics=1; share_devices=true"),
+        job("tasks=1; cpus=1; nics=1"),
+    );
+    let mut ledger = Ledger::default();
+    let granted = ["a", "b"].map(|name| buses(&ledger.admit(&host, name, &sharing).unwrap().plan));
+    assert_eq!(granted, ["13+14", "53+14"]);
+    assert_eq!(
+        Ledger::from_json(&serde_json::to_string(&ledger).unwrap()),
+        Ok(ledger.clone())
+    );
+    for name in ["a", "b"] {
+        assert!(ledger.fit(&host, &alone).is_err());
+        ledger.release(name);
+    }
+    ledger.admit(&host, "c", &alone).unwrap();
+    assert!(ledger.fit(&host, &sharing).is_err());
+}
+
+#[test]
+fn a_gpu_that_is_partitioned_anew_or_a_node_that_shrinks_breaks_its_grants() {
+    let host = machine("apu-partitioned.json");
+    let mut ledger = Ledger::default();
+    let one = job("tasks=1; gpus=1; cores=1; memory='2G'; within='numa:0'");
+    let part = ledger
+        .admit(&host, "a", &one)
+        .unwrap()
+        .devices()
+        .next()
+        .unwrap();
+
+    let whole = changed(&host, |facts| {
+        facts
+            .devices
+            .iter_mut()
+            .flatten()
+            .for_each(|gpu| gpu.partitions.truncate(1));
+    });
+    assert_eq!(ledger.repairs(&whole)[0].lost_devices, [part]);
+    assert!(
+        ledger
+            .fit(&whole, &one)
+            .unwrap()
+            .grant
+            .devices()
+            .all(|gpu| gpu.pci != part.pci)
+    );
+
+    let shrunk = changed(&host, |facts| facts.nodes[0].bytes = Some(1 << 30));
+    assert_eq!(ledger.repairs(&shrunk)[0].lost_nodes.to_string(), "0");
 }

@@ -1,7 +1,7 @@
 //! Faults that users of other placement tools have met.
 
 use pinfold_placement::{ByteSize, JobSpec, Ledger, Note, Reason, Span};
-use pinfold_topo_model::{CpuSet, Device, DeviceKind, HugePages, Node, NodeId, Topology};
+use pinfold_topo_model::{CpuSet, Device, DeviceKind, HugePages, Level, Node, NodeId, Topology};
 
 use crate::support::{buses, changed, job, machine, planned, refused, set, shares};
 
@@ -331,4 +331,49 @@ fn grants_on_a_node_that_has_gone_are_named_and_offered_anew() {
     assert_eq!(offer.cpus, set("4-6"));
     assert_eq!(ledger.resize(&after, "0", &offer.plan.job), Ok(offer));
     assert!(ledger.repairs(&after).is_empty());
+}
+
+#[test]
+fn a_sized_job_gets_the_fastest_cores_that_hold_it() {
+    let phone = changed(&machine("core:8 pu:1"), |facts| {
+        facts.cpu_kinds = ["0-3", "4-6", "7"].map(set).into();
+    });
+    for (cores, expected) in [(1, "7"), (3, "4-6"), (5, "0-4")] {
+        assert_eq!(
+            shares(&planned(&phone, &format!("cores={cores}"))),
+            expected
+        );
+    }
+}
+
+#[test]
+fn a_cache_that_the_machine_lacks_is_never_passed_over_in_silence() {
+    let host = machine("pack:2 numa:1 core:4 pu:1");
+    let reason = refused(&host, "cores=2; require_one='l3'").reason;
+    assert_eq!(*reason, Reason::NoSuchLevel(Level::L3));
+    for keys in ["prefer_one='l3'", "distribute='l3=cyclic'"] {
+        assert_eq!(
+            planned(&host, keys).notes,
+            [Note::DroppedLevel { level: Level::L3 }]
+        );
+    }
+}
+
+#[test]
+fn memory_that_one_node_lacks_divides_a_task_or_spills_but_never_to_a_node_that_may_be_a_gpus() {
+    let host = changed(
+        &machine("pack:2 numa:1(memory=8GiB) core:8 pu:1"),
+        |facts| {
+            let mut unknown = Node::new(NodeId(255), CpuSet::new());
+            unknown.bytes = Some(16 << 30);
+            facts.nodes.push(unknown);
+        },
+    );
+    assert_eq!(shares(&planned(&host, "cores=6; memory='12G'")), "0-3,8-9");
+    let preferred = planned(&host, "cores=6; memory='12G'; mem_policy='prefer'");
+    assert_eq!(shares(&preferred), "0-5");
+    assert!(matches!(preferred.notes[..], [Note::Spilled { .. }]));
+    for keys in ["memory='20G'", "arenas.budget='20G'"] {
+        refused(&host, &format!("best_effort=true; {keys}"));
+    }
 }

@@ -26,12 +26,18 @@ impl Topology {
     /// # Errors
     /// If the text is not such JSON, or contradicts itself. The error names the line or the key.
     pub fn from_json(text: &str) -> Result<Self, ReadError> {
-        let file: File = serde_json::from_str(content(text)?).map_err(|error| {
-            let place = format!("line {} column {}", error.line(), error.column());
-            let reason = error.to_string();
-            ReadError::invalid(&place, reason.trim_end_matches(&format!(" at {place}")))
-        })?;
-        file.into_topology()
+        let (mut json, mut slip) = (serde_json::Deserializer::from_str(content(text)?), None);
+        let file = serde_ignored::deserialize(&mut json, |key| {
+            slip = slip.take().or_else(|| misspelt(&key))
+        });
+        let file: File = file
+            .and_then(|file| json.end().map(|()| file))
+            .map_err(|error| {
+                let place = format!("line {} column {}", error.line(), error.column());
+                let reason = error.to_string();
+                ReadError::invalid(&place, reason.trim_end_matches(&format!(" at {place}")))
+            })?;
+        slip.map_or_else(|| file.into_topology(), Err)
     }
 
     /// The machine as JSON, from which [`from_json`](Self::from_json) makes an equal value.
@@ -99,6 +105,27 @@ struct File {
     logical_order: Option<Vec<CpuId>>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     dropped: Vec<String>,
+}
+
+/// A later release may add keys, so an unknown one is passed over, unless it is a slip for ours.
+fn misspelt(path: &serde_ignored::Path) -> Option<ReadError> {
+    const KEYS: &str = "allowed_cpus allowed_nodes inherited_cpus isolated_cpus cpu_quota memory_limit \
+        boards packages clusters cores distances cpu_kinds devices logical_order \
+        bytes free_bytes home_cpus huge_pages partitions bridges";
+    let serde_ignored::Path::Map { key, .. } = path else {
+        return None;
+    };
+    let meant = match &*key.to_lowercase() {
+        "nodes" | "numa_nodes" => "numa",
+        "sockets" => "packages",
+        lower => KEYS
+            .split(' ')
+            .find(|known| known != key && strsim::damerau_levenshtein(lower, known) <= 1)?,
+    };
+    Some(ReadError::invalid(
+        path.to_string(),
+        format!("the key is unknown; the nearest is {meant:?}"),
+    ))
 }
 
 fn known_version<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u32, D::Error> {

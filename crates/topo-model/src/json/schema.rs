@@ -28,7 +28,7 @@ schemas! {
     NodeId => {"type": "integer", "minimum": 0, "exclusiveMaximum": NodeId::LIMIT},
     CpuSet => {"type": "string", "description": "A cpulist of OS ids.", "examples": ["0-3,8"]},
     NodeSet => {"type": "string", "description": "A list of NUMA nodes.", "examples": ["0-1"]},
-    Location => {"type": "string", "examples": ["0-3,8", "package:1", "all ~core:0"]},
+    Location => {"type": ["string", "integer"], "examples": ["0-3,8", "package:1", "all ~core:0"]},
     Level => {"type": "string", "examples": ["core", "l3", "numa", "package"]},
     PciAddress => {"type": "string", "examples": ["0000:3b:00.0"]},
     Hex => {"type": "string", "description": "A PCI id.", "examples": ["10de"]},

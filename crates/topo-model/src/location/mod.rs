@@ -3,7 +3,6 @@
 mod parse;
 mod resolve;
 
-use std::borrow::Cow;
 use std::fmt;
 use std::str::FromStr;
 
@@ -189,8 +188,17 @@ impl Serialize for Location {
 
 impl<'de> Deserialize<'de> for Location {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Cow::<str>::deserialize(deserializer)?
-            .parse()
-            .map_err(serde::de::Error::custom)
+        #[derive(Deserialize)]
+        #[serde(untagged, expecting = "expected a cpulist or a location, in quotes")]
+        enum Written {
+            Text(String),
+            Cpu(u32),
+        }
+
+        match Written::deserialize(deserializer)? {
+            Written::Text(text) => text.parse(),
+            Written::Cpu(id) => id.to_string().parse(),
+        }
+        .map_err(serde::de::Error::custom)
     }
 }

@@ -77,7 +77,7 @@ impl Topology {
         if facts.cpus.is_empty() {
             return Err(ReadError::invalid(
                 cpus::DIRECTORY,
-                "no online CPU is described there",
+                "no online CPU is described there; name the directory that holds sys/",
             ));
         }
         Ok(Self::new(facts)?)

@@ -27,7 +27,8 @@ pub enum Entry {
 /// A [`FileTree`] in memory: an archive's contents, a captured machine, or a test's own.
 ///
 /// ```
-/// use pinfold_topo_model::{Devices, Entry, Snapshot, Topology};
+/// use pinfold_topo_model::sysfs::{Entry, Snapshot};
+/// use pinfold_topo_model::{Devices, Topology};
 ///
 /// let mut tree = Snapshot::default();
 /// tree.insert("sys/devices/system/cpu/online", Entry::File("0,3-5\n".into()));

@@ -1,6 +1,6 @@
 //! The limits of cgroups, in each layout that systems and containers have.
 
-use pinfold_topo_model::{Entry, Snapshot};
+use pinfold_topo_model::sysfs::{Entry, Snapshot};
 
 use crate::support::Tree;
 

@@ -1,6 +1,7 @@
 //! Descriptions that are cut short or scrambled give an error or a sound machine, never a panic.
 
-use pinfold_topo_model::{Entry, Location, Topology};
+use pinfold_topo_model::sysfs::Entry;
+use pinfold_topo_model::{Location, Topology};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 

@@ -1,6 +1,7 @@
 //! PCI devices in sysfs.
 
-use pinfold_topo_model::{Device, Snapshot, Topology, Vendor};
+use pinfold_topo_model::sysfs::Snapshot;
+use pinfold_topo_model::{Device, Topology, Vendor};
 
 use crate::support::{Tree, fixture, joined, set};
 

@@ -95,3 +95,22 @@ fn a_machine_whose_every_node_cuts_a_core_reads_back() {
     assert_eq!(machine.dropped().len(), 2);
     assert_eq!(Topology::from_json(&machine.to_json()), Ok(machine));
 }
+
+#[test]
+fn a_new_key_is_passed_over_and_a_slip_is_named() {
+    let with = |key: &str| {
+        Topology::from_json(&format!(r#"{{"version": 1, "cpus": "0-3", "{key}": []}}"#))
+    };
+    assert!(with("comment").is_ok() && with("l4").is_ok());
+    for (key, meant) in [
+        ("alowed_cpus", "allowed_cpus"),
+        ("Cores", "cores"),
+        ("nodes", "numa"),
+    ] {
+        let message = with(key).unwrap_err().to_string();
+        assert!(
+            message.contains(key) && message.contains(meant),
+            "{message}"
+        );
+    }
+}

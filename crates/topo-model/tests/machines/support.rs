@@ -2,7 +2,8 @@
 
 use std::fs;
 
-use pinfold_topo_model::{CpuSet, Devices, Entry, Level, MaskStyle, ReadError, Snapshot, Topology};
+use pinfold_topo_model::sysfs::{Entry, Snapshot};
+use pinfold_topo_model::{CpuSet, Devices, Level, MaskStyle, ReadError, Topology};
 
 const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../fixtures/machines");
 pub(crate) const CPU: &str = "sys/devices/system/cpu";

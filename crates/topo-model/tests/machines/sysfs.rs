@@ -3,7 +3,8 @@
 use std::cell::Cell;
 use std::io;
 
-use pinfold_topo_model::{CpuId, Devices, FileTree, Level, Snapshot, Topology};
+use pinfold_topo_model::sysfs::{FileTree, Snapshot};
+use pinfold_topo_model::{CpuId, Devices, Level, Topology};
 
 use crate::support::{CPU, Tree, joined, level, set};
 
@@ -247,7 +248,7 @@ fn without_sys_the_affinity_is_a_flat_machine() {
     let fault = Tree::default().try_read().unwrap_err();
     assert_eq!(
         fault.to_string(),
-        "sys/devices/system/cpu: no online CPU is described there"
+        "sys/devices/system/cpu: no online CPU is described there; name the directory that holds sys/"
     );
 }
 

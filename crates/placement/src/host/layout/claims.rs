@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use pinfold_topo_model::{CpuId, CpuSet, MemoryKind, NodeId, NodeSet};
 
 use crate::host::Context;
-use crate::host::nodes::{Nearest, usable_nodes};
+use crate::host::nodes::{Nearest, spill_nodes};
 use crate::{Arena, ArenaScope, NodeChoice, Task};
 
 /// A whole CPU's or task's weight, fine enough to be cut among its CPUs and nodes.
@@ -124,18 +124,12 @@ pub(super) fn nearest(
 
 /// For what their own nodes cannot hold: all `claims` again on each other node, nearest first.
 pub(super) fn farther(context: Context, claims: &[Claims]) -> Vec<Claims> {
-    let topology = context.topology;
     let own: NodeSet = claims.iter().flat_map(Claims::keys).copied().collect();
     let mut owners: BTreeMap<usize, Claim> = BTreeMap::new();
     for (&owner, claim) in claims.iter().flat_map(Claims::values).flatten() {
         owners.entry(owner).or_default().absorb(claim);
     }
-    let mut others: Vec<NodeId> = usable_nodes(topology, None)
-        .map(|node| node.id)
-        .filter(|&id| !own.contains(id))
-        .collect();
-    others.sort_by_key(|&other| own.iter().map(|node| topology.distance(node, other)).min());
-    others
+    spill_nodes(context.topology, &own)
         .into_iter()
         .map(|node| Claims::from([(node, owners.clone())]))
         .collect()

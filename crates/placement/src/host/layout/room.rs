@@ -6,7 +6,7 @@ use pinfold_topo_model::{NodeId, Topology};
 
 use crate::host::Context;
 use crate::host::memory::Stock;
-use crate::{ByteSize, Charge, Task};
+use crate::{ByteSize, Charge, Layout, Task};
 
 /// What other jobs, other programs and the job's own tasks leave of each node and of the cgroup.
 pub(super) struct Room<'a> {
@@ -15,11 +15,23 @@ pub(super) struct Room<'a> {
     /// The ordinary memory that the job has been given so far, which is not in use yet.
     promised: BTreeMap<NodeId, u64>,
     cgroup: Option<u64>,
+    /// What can be had of so many free bytes.
+    usable: fn(u64) -> u64,
 }
 
 impl<'a> Room<'a> {
     pub(super) fn new(context: Context<'a>, tasks: &[Task]) -> Self {
+        let prefaults = context
+            .job
+            .arenas
+            .as_ref()
+            .is_some_and(|spec| spec.strict || spec.prefault);
         let mut room = Self {
+            usable: if prefaults {
+                Layout::safe_to_prefault
+            } else {
+                |free| free
+            },
             topology: context.topology,
             stock: Stock::new(context),
             promised: BTreeMap::new(),
@@ -55,11 +67,11 @@ impl<'a> Room<'a> {
             return Some(left);
         };
         let promised = self.promised.get(&id).copied().unwrap_or(0);
-        Some(left.min(available.saturating_sub(promised)))
+        Some(left.min((self.usable)(available).saturating_sub(promised)))
     }
 
     /// What is left of the cgroup's limit, which does not count reserved huge pages.
     pub(super) fn in_cgroup(&self, page_size: Option<ByteSize>) -> Option<u64> {
-        self.cgroup.filter(|_| page_size.is_none())
+        self.cgroup.filter(|_| page_size.is_none()).map(self.usable)
     }
 }

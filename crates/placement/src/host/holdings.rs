@@ -1,0 +1,109 @@
+//! What other jobs hold of a host.
+
+use std::collections::BTreeMap;
+
+use pinfold_topo_model::{CpuId, CpuSet, NodeId, Topology};
+
+use crate::{ByteSize, DeviceId, Grant};
+
+/// Bytes by node and, for huge pages, page size.
+pub(super) type Bytes = BTreeMap<(NodeId, Option<ByteSize>), u64>;
+
+/// The sum of some grants.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Holdings {
+    pub(crate) cpus: CpuSet,
+    pub(crate) memory: Bytes,
+    pub(crate) devices: BTreeMap<DeviceId, Hold>,
+    /// All the memory that the jobs may have together, where they divide another's grant.
+    pub(crate) budget: Option<Bytes>,
+    /// Each job's ordinary memory, under the lowest of its CPUs.
+    memory_by_job: BTreeMap<CpuId, u64>,
+}
+
+/// How a device is held.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Hold {
+    /// By so many tasks of jobs that all share devices.
+    Shared(usize),
+    Alone,
+}
+
+impl Holdings {
+    /// How a device is held, if it is. One that was partitioned otherwise when it was granted is
+    /// another's alone.
+    pub(crate) fn hold_on(&self, id: DeviceId) -> Option<Hold> {
+        let whole = DeviceId {
+            partition: None,
+            ..id
+        };
+        let (first, _) = self.devices.range(whole..).next()?;
+        if first.pci == id.pci && first.partition.is_some() != id.partition.is_some() {
+            return Some(Hold::Alone);
+        }
+        self.devices.get(&id).copied()
+    }
+
+    /// What the jobs leave of the cgroup's memory limit. One on CPUs that the cgroup does not
+    /// permit is in another.
+    pub(super) fn left_in_cgroup(&self, topology: &Topology) -> Option<u64> {
+        let jobs = self.memory_by_job.iter();
+        let inside = jobs.filter(|&(&cpu, _)| topology.allowed_cpus().contains(cpu));
+        Some(inside.fold(topology.memory_limit()?, |left, (_, &bytes)| {
+            left.saturating_sub(bytes)
+        }))
+    }
+
+    /// Whether a grant takes nothing that another job keeps to itself.
+    pub(crate) fn admits(&self, grant: &Grant) -> bool {
+        let open = |device| match self.hold_on(device) {
+            None => true,
+            Some(hold) => grant.plan.job.share_devices && hold != Hold::Alone,
+        };
+        grant.cpus.is_disjoint(&self.cpus) && grant.devices().all(open)
+    }
+
+    pub(crate) fn add(&mut self, grant: &Grant) {
+        self.cpus |= &grant.cpus;
+        for device in grant.devices() {
+            let hold = self.devices.entry(device).or_insert(Hold::Shared(0));
+            *hold = match *hold {
+                Hold::Shared(tasks) if grant.plan.job.share_devices => Hold::Shared(tasks + 1),
+                _ => Hold::Alone,
+            };
+        }
+        for charge in grant.charges().filter(|charge| charge.bytes > 0) {
+            let held = self
+                .memory
+                .entry((charge.node, charge.page_size))
+                .or_default();
+            *held = held.saturating_add(charge.bytes);
+            if let (None, Some(cpu)) = (charge.page_size, grant.cpus.first()) {
+                let held = self.memory_by_job.entry(cpu).or_default();
+                *held = held.saturating_add(charge.bytes);
+            }
+        }
+    }
+
+    pub(crate) fn remove(&mut self, grant: &Grant) {
+        self.cpus -= &grant.cpus;
+        self.memory_by_job
+            .retain(|&cpu, _| !grant.cpus.contains(cpu));
+        for device in grant.devices() {
+            if let Some(Hold::Shared(tasks @ 2..)) = self.devices.remove(&device) {
+                self.devices.insert(device, Hold::Shared(tasks - 1));
+            }
+        }
+        for charge in grant.charges() {
+            let key = (charge.node, charge.page_size);
+            let left = self
+                .memory
+                .remove(&key)
+                .unwrap_or(0)
+                .saturating_sub(charge.bytes);
+            if left > 0 {
+                self.memory.insert(key, left);
+            }
+        }
+    }
+}
