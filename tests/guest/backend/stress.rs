@@ -24,7 +24,9 @@ fn work(mut random: fastrand::Rng) -> ! {
     let mut tally = File::options().append(true).open(TALLY).unwrap();
     for round in 0.. {
         let node = random.usize(..4);
-        let mut limits = limits(&format!("{}-{}", 4 * node, 4 * node + 3), &node.to_string());
+        // Joining other nodes moves pages, which is slow under emulation, so one job has few.
+        let nodes = if node == 0 { "0" } else { "0-3" };
+        let mut limits = limits(&format!("{}-{}", 4 * node, 4 * node + 3), nodes);
         limits.memory_bytes = (node == 0).then_some(256 << 20);
         let job = hierarchy
             .start_job(["ann", "bob"][node % 2], &node.to_string(), &limits)

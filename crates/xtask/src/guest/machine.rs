@@ -58,7 +58,7 @@ impl Machine {
         system: System::CgroupV2,
         kernel_args: "",
         qemu_args: &[],
-        time_limit: Duration::from_secs(600),
+        time_limit: Duration::from_secs(1200),
     };
 
     /// Boots, runs `command` as root in the root of the repository, and prints its output.
