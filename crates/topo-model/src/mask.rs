@@ -74,8 +74,7 @@ impl<I: Id> IdSet<I> {
     pub fn to_mask(&self, style: MaskStyle) -> String {
         let count = self.last().map_or(1, |last| last.get() as usize / 32 + 1);
         let words = (0..count).rev().map(|index| {
-            let word = self.words().get(index / 2).unwrap_or(&0);
-            let bits = (word >> (32 * (index % 2))) as u32;
+            let bits = (self.word(index / 2) >> (32 * (index % 2))) as u32;
             match style {
                 MaskStyle::Taskset if index + 1 == count => format!("{bits:#x}"),
                 MaskStyle::Taskset | MaskStyle::Kernel => format!("{bits:08x}"),

@@ -1,7 +1,9 @@
 //! Sets of OS ids, of any width.
 
 use std::marker::PhantomData;
-use std::ops::{BitAnd, BitAndAssign, BitOr, BitOrAssign, BitXor, BitXorAssign, Sub, SubAssign};
+use std::ops::{
+    BitAnd, BitAndAssign, BitOr, BitOrAssign, BitXor, BitXorAssign, Range, Sub, SubAssign,
+};
 
 use smallvec::SmallVec;
 
@@ -17,7 +19,9 @@ pub type NodeSet = IdSet<NodeId>;
 /// Its width never depends on the host. `&`, `|`, `^` and `-` work on references.
 #[derive(PartialEq, Eq, Hash)]
 pub struct IdSet<I> {
-    /// The last word is never zero, so equal sets have equal words.
+    /// How many zero words come before `words`, so that a core of a large machine is small.
+    start: usize,
+    /// Neither end is zero, and an empty set starts at 0, so equal sets have equal fields.
     words: SmallVec<[u64; INLINE]>,
     id: PhantomData<I>,
 }
@@ -35,6 +39,7 @@ impl<I: Id> IdSet<I> {
     #[inline]
     pub fn new() -> Self {
         Self {
+            start: 0,
             words: SmallVec::new(),
             id: PhantomData,
         }
@@ -43,6 +48,7 @@ impl<I: Id> IdSet<I> {
     /// The set in which id `n` is bit `n % 64` of word `n / 64`.
     pub fn from_words(words: impl IntoIterator<Item = u64>) -> Self {
         let mut set = Self {
+            start: 0,
             words: words.into_iter().collect(),
             id: PhantomData,
         };
@@ -50,10 +56,13 @@ impl<I: Id> IdSet<I> {
         set
     }
 
-    /// The inverse of [`from_words`](Self::from_words), without trailing zero words.
+    /// The ids from `64 * index` on, as bits.
     #[inline]
-    pub fn words(&self) -> &[u64] {
-        &self.words
+    pub(crate) fn word(&self, index: usize) -> u64 {
+        self.words
+            .get(index.wrapping_sub(self.start))
+            .copied()
+            .unwrap_or(0)
     }
 
     /// The number of ids in the set.
@@ -75,15 +84,15 @@ impl<I: Id> IdSet<I> {
     #[inline]
     pub fn contains(&self, id: I) -> bool {
         let (index, bit) = word_and_bit(id);
-        self.words.get(index).is_some_and(|word| word & bit != 0)
+        self.word(index) & bit != 0
     }
 
     /// Adds `id`, and says whether it was new.
     #[inline]
     pub fn insert(&mut self, id: I) -> bool {
         let (index, bit) = word_and_bit(id);
-        self.widen(index + 1);
-        let word = &mut self.words[index];
+        self.widen(index..index + 1);
+        let word = &mut self.words[index - self.start];
         let new = *word & bit == 0;
         *word |= bit;
         new
@@ -95,7 +104,7 @@ impl<I: Id> IdSet<I> {
             return;
         }
         let ((low, low_bit), (high, high_bit)) = (word_and_bit(first), word_and_bit(last));
-        self.widen(high + 1);
+        self.widen(low..high + 1);
         for index in low..=high {
             let from_first = if index == low { !(low_bit - 1) } else { !0 };
             let to_last = if index == high {
@@ -103,7 +112,7 @@ impl<I: Id> IdSet<I> {
             } else {
                 !0
             };
-            self.words[index] |= from_first & to_last;
+            self.words[index - self.start] |= from_first & to_last;
         }
     }
 
@@ -112,7 +121,7 @@ impl<I: Id> IdSet<I> {
         let present = self.contains(id);
         if present {
             let (index, bit) = word_and_bit(id);
-            self.words[index] &= !bit;
+            self.words[index - self.start] &= !bit;
             self.trim();
         }
         present
@@ -128,14 +137,14 @@ impl<I: Id> IdSet<I> {
     #[inline]
     pub fn last(&self) -> Option<I> {
         let top = self.words.last()?;
-        Some(I::new((self.words.len() as u32 - 1) * 64 + top.ilog2()))
+        Some(I::new((self.span().end as u32 - 1) * 64 + top.ilog2()))
     }
 
     /// The ids in ascending order.
     #[inline]
     pub fn iter(&self) -> Ids<'_, I> {
         Ids {
-            words: self.words.iter().enumerate(),
+            words: self.span().zip(self.words.iter()),
             base: 0,
             bits: 0,
             id: PhantomData,
@@ -145,40 +154,85 @@ impl<I: Id> IdSet<I> {
     /// Whether `other` holds every id of this set.
     #[inline]
     pub fn is_subset(&self, other: &Self) -> bool {
-        // Without an early exit this is vectorised.
-        let pairs = self.words.iter().zip(&other.words);
-        self.words.len() <= other.words.len()
-            && pairs.fold(0, |outside, (ours, theirs)| outside | ours & !theirs) == 0
+        self.pairs(other).all(|(ours, theirs)| ours & !theirs == 0)
     }
 
     /// Whether the two sets have no id in common.
     #[inline]
     pub fn is_disjoint(&self, other: &Self) -> bool {
-        self.words
-            .iter()
-            .zip(&other.words)
-            .all(|(ours, theirs)| ours & theirs == 0)
+        let (narrow, wide) = if self.words.len() <= other.words.len() {
+            (self, other)
+        } else {
+            (other, self)
+        };
+        narrow.pairs(wide).all(|(ours, theirs)| ours & theirs == 0)
     }
 
+    /// The indexes of the words that are stored.
     #[inline]
-    fn widen(&mut self, words: usize) {
-        if self.words.len() < words {
-            self.words.resize(words, 0);
+    fn span(&self) -> Range<usize> {
+        self.start..self.start + self.words.len()
+    }
+
+    /// Each stored word, and the one of `other` for the same ids.
+    #[inline]
+    fn pairs(&self, other: &Self) -> impl Iterator<Item = (u64, u64)> {
+        self.words
+            .iter()
+            .zip(self.span())
+            .map(|(&ours, index)| (ours, other.word(index)))
+    }
+
+    /// Stores these words too.
+    #[inline]
+    fn widen(&mut self, span: Range<usize>) {
+        if span.is_empty() {
+            return;
+        }
+        if self.is_empty() {
+            self.start = span.start;
+        }
+        if span.start < self.start {
+            self.words
+                .insert_many(0, std::iter::repeat_n(0, self.start - span.start));
+            self.start = span.start;
+        }
+        if self.span().end < span.end {
+            self.words.resize(span.end - self.start, 0);
         }
     }
 
     #[inline]
     fn trim(&mut self) {
-        while self.words.last() == Some(&0) {
-            self.words.pop();
+        let end = self
+            .words
+            .iter()
+            .rposition(|&word| word != 0)
+            .map_or(0, |last| last + 1);
+        self.words.truncate(end);
+        match self.words.iter().position(|&word| word != 0) {
+            None => self.start = 0,
+            Some(0) => {}
+            Some(zeros) => {
+                self.words.drain(..zeros);
+                self.start += zeros;
+            }
         }
     }
 
+    /// Applies an operation for which a zero word of `other` changes nothing.
     #[inline]
     fn combine(&mut self, other: &Self, operation: impl Fn(u64, u64) -> u64) {
-        for (ours, theirs) in self.words.iter_mut().zip(&other.words) {
-            *ours = operation(*ours, *theirs);
-        }
+        let ours = self
+            .words
+            .iter_mut()
+            .skip(other.start.saturating_sub(self.start));
+        let theirs = other
+            .words
+            .iter()
+            .skip(self.start.saturating_sub(other.start));
+        ours.zip(theirs)
+            .for_each(|(ours, theirs)| *ours = operation(*ours, *theirs));
         self.trim();
     }
 }
@@ -188,6 +242,7 @@ impl<I> Clone for IdSet<I> {
     fn clone(&self) -> Self {
         // SmallVec's own clone goes word by word.
         Self {
+            start: self.start,
             words: SmallVec::from_slice(&self.words),
             id: PhantomData,
         }
@@ -202,21 +257,24 @@ impl<I: Id> Default for IdSet<I> {
 
 impl<I: Id> BitAndAssign<&Self> for IdSet<I> {
     fn bitand_assign(&mut self, other: &Self) {
-        self.words.truncate(other.words.len());
-        self.combine(other, |ours, theirs| ours & theirs);
+        let span = self.span();
+        for (ours, index) in self.words.iter_mut().zip(span) {
+            *ours &= other.word(index);
+        }
+        self.trim();
     }
 }
 
 impl<I: Id> BitOrAssign<&Self> for IdSet<I> {
     fn bitor_assign(&mut self, other: &Self) {
-        self.widen(other.words.len());
+        self.widen(other.span());
         self.combine(other, |ours, theirs| ours | theirs);
     }
 }
 
 impl<I: Id> BitXorAssign<&Self> for IdSet<I> {
     fn bitxor_assign(&mut self, other: &Self) {
-        self.widen(other.words.len());
+        self.widen(other.span());
         self.combine(other, |ours, theirs| ours ^ theirs);
     }
 }
@@ -255,13 +313,18 @@ impl<I: Id> From<&[I]> for IdSet<I> {
     #[inline]
     fn from(ids: &[I]) -> Self {
         let bits = || ids.iter().map(|&id| word_and_bit(id));
-        let width = bits().map(|(index, _)| index + 1).max().unwrap_or(0);
+        let start = bits().map(|(index, _)| index).min().unwrap_or(0);
+        let width = bits()
+            .map(|(index, _)| index + 1 - start)
+            .max()
+            .unwrap_or(0);
         let mut words = match width {
             ..=INLINE => SmallVec::from_buf_and_len([0; INLINE], width),
             _ => SmallVec::from_vec(vec![0; width]),
         };
-        bits().for_each(|(index, bit)| words[index] |= bit);
+        bits().for_each(|(index, bit)| words[index - start] |= bit);
         Self {
+            start,
             words,
             id: PhantomData,
         }
@@ -310,7 +373,7 @@ impl<'a, I: Id> IntoIterator for &'a IdSet<I> {
 /// The ids of an [`IdSet`], in ascending order.
 #[derive(Clone, Debug)]
 pub struct Ids<'a, I> {
-    words: std::iter::Enumerate<std::slice::Iter<'a, u64>>,
+    words: std::iter::Zip<Range<usize>, std::slice::Iter<'a, u64>>,
     base: u32,
     bits: u64,
     id: PhantomData<I>,
@@ -361,6 +424,11 @@ mod tests {
             prop_assert_eq!(x.is_disjoint(&y), a.is_disjoint(&b));
             prop_assert_eq!((x.first(), x.last()), (a.first().copied(), a.last().copied()));
             prop_assert_eq!(x.len(), a.len());
+            prop_assert_eq!(&CpuSet::from(&*Vec::from_iter(a.iter().rev().copied())), &x);
+            prop_assert_eq!(&set(a.iter().rev()), &x);
+            let mut rest = x.clone();
+            y.iter().for_each(|id| _ = rest.remove(id));
+            prop_assert_eq!(rest, &x - &y);
             prop_assert_eq!(x.iter().collect::<BTreeSet<_>>(), a);
         }
 

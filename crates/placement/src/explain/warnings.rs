@@ -52,7 +52,7 @@ impl<'a> Survey<'a> {
             let cpus = pattern.cpus_of(task);
             common |= &(&used & cpus);
             used |= cpus;
-            let (_, ranks) = shares.entry(cpus.words()).or_insert((cpus, Vec::new()));
+            let (_, ranks) = shares.entry(cpus.to_string()).or_insert((cpus, Vec::new()));
             ranks.push(task.rank);
         }
         Self {
