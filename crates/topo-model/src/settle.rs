@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use crate::nesting::Nesting;
 use crate::{
-    CpuSet, Description, Domain, Id, Level, MemoryKind, Node, NodeId, NodeSet, TopologyError,
+    CpuSet, Description, DeviceKind, Domain, Id, Level, MemoryKind, Node, NodeId, NodeSet,
+    TopologyError,
 };
 
 /// Where domains straddle each other, the level that comes first here is believed.
@@ -160,7 +161,7 @@ pub(crate) fn devices(facts: &mut Description) -> Result<(), TopologyError> {
         return Err(TopologyError::DuplicateDevice(pair[0].pci));
     }
     for device in devices {
-        if device.hidden {
+        if device.hidden || device.kind == DeviceKind::Nic {
             device.partitions.clear();
         }
         device.cpus &= &facts.cpus;

@@ -86,7 +86,7 @@ pub(super) fn unpack(bytes: &[u8]) -> io::Result<Snapshot> {
             EntryType::Directory => Entry::Directory,
             EntryType::Symlink => Entry::Link(target),
             EntryType::Link => Entry::Link(relative(&target, &path)),
-            EntryType::Regular if path.split('/').any(|part| ["sys", "proc"].contains(&part)) => {
+            EntryType::Regular => {
                 let mut content = Vec::with_capacity(entry.size() as usize);
                 entry.read_to_end(&mut content)?;
                 // Binary files, such as a device's `config`, are never read.

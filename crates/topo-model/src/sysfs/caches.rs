@@ -58,10 +58,28 @@ impl Reader<'_> {
         if layout.is_empty() {
             return !first_thread;
         }
+        let has = |wanted| {
+            layout
+                .iter()
+                .any(|slot| matches!(*slot, Slot::Cache { level, .. } if level == wanted))
+        };
+        let may_have_more = first_thread && ![Level::L1, Level::L2, Level::L3].into_iter().all(has);
+        // Cores of one kind with equal L2s have equal L1s, so a core's own need not be read.
+        let (uniform, mut own_l1) = (self.facts.cpu_kinds.len() < 2 && has(Level::L2), None);
         for (index, &slot) in layout.iter().chain([&Slot::Absent]).enumerate() {
             match slot {
+                Slot::Cache {
+                    level: Level::L1,
+                    bytes,
+                    sharers,
+                } if uniform && sharers == core.len() => {
+                    own_l1 = Some(Domain {
+                        bytes,
+                        ..Domain::new(core.clone())
+                    });
+                }
                 Slot::Absent
-                    if first_thread && self.shared.is_in(self.files, &directory(cpu, index)) =>
+                    if may_have_more && self.shared.is_in(self.files, &directory(cpu, index)) =>
                 {
                     return false;
                 }
@@ -84,6 +102,9 @@ impl Reader<'_> {
                 _ => {}
             }
         }
+        if let Some(cache) = own_l1.filter(|_| !self.is_covered(Level::L1, cpu)) {
+            self.add(Level::L1, cache);
+        }
         true
     }
 
@@ -97,11 +118,12 @@ impl Reader<'_> {
             .map_or(0, |last| last.0 as usize + 1);
         let slot = |index| {
             let directory = directory(cpu, index);
+            let Some(level) = read_level(self.files, &directory) else {
+                let present = self.shared.is_in(self.files, &directory);
+                return if present { Slot::Ignored } else { Slot::Absent };
+            };
             let Some(cache) = self.read(&directory, cpu, core) else {
                 return Slot::Absent;
-            };
-            let Some(level) = read_level(self.files, &directory) else {
-                return Slot::Ignored;
             };
             let slot = Slot::Cache {
                 level,

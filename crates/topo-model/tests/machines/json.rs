@@ -114,3 +114,12 @@ fn a_new_key_is_passed_over_and_a_slip_is_named() {
         );
     }
 }
+
+#[test]
+fn a_nic_is_no_gpu_whatever_the_file_says() {
+    let nic = BY_HAND.replace(
+        r#""kind": "gpu""#,
+        r#""kind": "nic", "partitions": [{"index": 0}]"#,
+    );
+    assert!(!Topology::from_json(&nic).unwrap().devices().unwrap()[0].computes());
+}
