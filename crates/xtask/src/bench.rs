@@ -28,6 +28,8 @@ impl Args {
             return Ok(ExitCode::FAILURE);
         }
         let mut cargo = crate::cargo();
+        // Without more room for thread-local data, jemalloc cannot be loaded beside mimalloc.
+        cargo.env("GLIBC_TUNABLES", "glibc.rtld.optional_static_tls=16384");
         cargo.arg(if self.build_only { "build" } else { "run" });
         cargo.args([
             "--release",
