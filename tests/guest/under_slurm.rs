@@ -121,7 +121,7 @@ mod full {
             "-n6 --cpu-bind=map_cpu:1*2,7 --mem-bind=prefer,map_mem:3,0",
             "-w n1,n0,n1 -m arbitrary -n3 --cpu-bind=sockets",
             "-N1 -r1 -n2 --cpu-bind=threads",
-            "-x n0 -n3 --cpu-bind=rank_ldom",
+            "-N1 -x n0 -n3 --cpu-bind=rank_ldom",
         ] {
             assert_eq!(
                 observed(&allocated(2, &format!("srun {flags}"))),

@@ -65,6 +65,8 @@ pub(super) fn distribute(
         }
         Some((fewest, most)) => (fewest as usize, most as usize),
         None if named > 0 => (named, named),
+        // The allocation's size stands in for --nodes, whatever is excluded.
+        None if !excluded.is_empty() => (size, size),
         None => (1, size),
     };
     let fewest = srun

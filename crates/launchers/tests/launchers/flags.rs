@@ -59,7 +59,7 @@ fn hosts_can_be_chosen() {
         "1:0-1 1:8-9",
         &[
             "srun -n2 -w n1 --cpu-bind=cores",
-            "srun -n2 -x n0 --cpu-bind=cores",
+            "srun -N1 -n2 -x n0 --cpu-bind=cores",
             "srun -n2 -r1 --cpu-bind=cores",
         ],
     );

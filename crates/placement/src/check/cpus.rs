@@ -215,7 +215,8 @@ impl<'a> Judge<'a> {
         match job.bind {
             None | Some(Binding::To(Level::Thread)) => false,
             Some(Binding::To(Level::Core)) => {
-                let cores_suffice = job.cpus.is_none()
+                // Tasks share a core beside their devices rather than leave them.
+                let cores_suffice = job.cpus.or(job.gpus).or(job.nics).is_none()
                     && tasks.len() <= topology.domains(Level::Core).len()
                     && self.open == *topology.cpus();
                 !(job.cores.is_some() || job.whole_cores || cores_suffice)

@@ -197,7 +197,16 @@ impl<'a> Shelf<'a> {
 
     /// The free devices that a task had before, if they are as many as it needs.
     pub(super) fn kept(&self, context: Context, local_rank: usize) -> Option<Vec<usize>> {
-        let had = context.before.get(local_rank)?.devices.iter();
+        let earlier = context.before.get(..local_rank)?;
+        let is_own = |device: &&AssignedDevice| {
+            context.job.share_devices || earlier.iter().all(|task| !task.devices.contains(device))
+        };
+        let had = context
+            .before
+            .get(local_rank)?
+            .devices
+            .iter()
+            .filter(is_own);
         let kept: Vec<usize> = had
             .filter_map(|had| self.free.iter().position(|free| free.id == had.id()))
             .take(self.each)

@@ -286,3 +286,17 @@ fn a_gpu_that_is_partitioned_anew_or_a_node_that_shrinks_breaks_its_grants() {
     let shrunk = changed(&host, |facts| facts.nodes[0].bytes = Some(1 << 30));
     assert_eq!(ledger.repairs(&shrunk)[0].lost_nodes.to_string(), "0");
 }
+
+#[test]
+fn tasks_that_stop_sharing_get_devices_of_their_own() {
+    let host = machine("gpu4-switched.json");
+    let mut ledger = Ledger::default();
+    ledger
+        .admit(&host, "a", &job("tasks=8; gpus=1; share_devices=true"))
+        .unwrap();
+    let resized = ledger.resize(&host, "a", &job("tasks=4; gpus=1")).unwrap();
+    assert_eq!(
+        std::collections::BTreeSet::from_iter(resized.devices()).len(),
+        4
+    );
+}
