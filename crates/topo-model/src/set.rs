@@ -197,9 +197,7 @@ impl<I: Id> IdSet<I> {
                 .insert_many(0, std::iter::repeat_n(0, self.start - span.start));
             self.start = span.start;
         }
-        if self.span().end < span.end {
-            self.words.resize(span.end - self.start, 0);
-        }
+        (self.span().end..span.end).for_each(|_| self.words.push(0));
     }
 
     #[inline]
@@ -266,7 +264,12 @@ impl<I: Id> BitAndAssign<&Self> for IdSet<I> {
 }
 
 impl<I: Id> BitOrAssign<&Self> for IdSet<I> {
+    #[inline]
     fn bitor_assign(&mut self, other: &Self) {
+        if self.is_empty() {
+            self.start = other.start;
+            return other.words.iter().for_each(|&word| self.words.push(word));
+        }
         self.widen(other.span());
         self.combine(other, |ours, theirs| ours | theirs);
     }
@@ -305,29 +308,6 @@ impl<I: Id> From<I> for IdSet<I> {
     #[inline]
     fn from(id: I) -> Self {
         Self::from_iter([id])
-    }
-}
-
-/// Quicker than collecting the ids, and takes no more memory than it needs.
-impl<I: Id> From<&[I]> for IdSet<I> {
-    #[inline]
-    fn from(ids: &[I]) -> Self {
-        let bits = || ids.iter().map(|&id| word_and_bit(id));
-        let start = bits().map(|(index, _)| index).min().unwrap_or(0);
-        let width = bits()
-            .map(|(index, _)| index + 1 - start)
-            .max()
-            .unwrap_or(0);
-        let mut words = match width {
-            ..=INLINE => SmallVec::from_buf_and_len([0; INLINE], width),
-            _ => SmallVec::from_vec(vec![0; width]),
-        };
-        bits().for_each(|(index, bit)| words[index - start] |= bit);
-        Self {
-            start,
-            words,
-            id: PhantomData,
-        }
     }
 }
 
@@ -424,7 +404,6 @@ mod tests {
             prop_assert_eq!(x.is_disjoint(&y), a.is_disjoint(&b));
             prop_assert_eq!((x.first(), x.last()), (a.first().copied(), a.last().copied()));
             prop_assert_eq!(x.len(), a.len());
-            prop_assert_eq!(&CpuSet::from(&*Vec::from_iter(a.iter().rev().copied())), &x);
             prop_assert_eq!(&set(a.iter().rev()), &x);
             let mut rest = x.clone();
             y.iter().for_each(|id| _ = rest.remove(id));

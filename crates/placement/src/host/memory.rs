@@ -96,9 +96,8 @@ impl<'a> Stock<'a> {
 
     /// Takes what it can of the memory of a task on `cpus`.
     pub(super) fn set_aside_for(&mut self, cpus: &CpuSet) {
-        let Some(nodes) = self.nearest.as_ref().map(|nearest| nearest.to_cpus(cpus)) else {
-            return;
-        };
+        let Some(nearest) = &self.nearest else { return };
+        let nodes = nearest.to_cpus(cpus).into_owned();
         for (page_size, bytes) in self.context.job.demands() {
             self.take(&nodes, page_size, bytes, &mut Vec::new());
         }

@@ -1,12 +1,13 @@
 //! Chooses the nodes of each task's memory policy.
 
+use std::borrow::Cow;
 use std::cell::OnceCell;
 
 use pinfold_topo_model::{CpuId, CpuSet, Level, MemoryKind, Node, NodeId, NodeSet, Topology};
 
 use super::Context;
 use crate::note::Notes;
-use crate::{Memory, MemoryPolicy, NodeChoice, Note, Reason, Task};
+use crate::{NodeChoice, Note, Reason, Task};
 
 /// Whether a policy can name the node.
 fn is_usable(topology: &Topology, node: &Node) -> bool {
@@ -64,16 +65,15 @@ impl<'a> Nearest<'a> {
         self.by_home[home].get_or_init(|| self.search(cpu))
     }
 
-    pub(super) fn to_cpus(&self, cpus: &CpuSet) -> NodeSet {
-        // The highest CPU is found without a search.
+    pub(super) fn to_cpus(&self, cpus: &CpuSet) -> Cow<'_, NodeSet> {
         let Some(last) = cpus.last() else {
-            return NodeSet::new();
+            return Cow::default();
         };
         let home = self.topology.domain_of(Level::Numa, last);
         if home.is_some_and(|home| cpus.is_subset(&home.cpus)) {
-            return self.to_cpu(last).clone();
+            return Cow::Borrowed(self.to_cpu(last));
         }
-        cpus.iter().map(|cpu| self.to_cpu(cpu)).collect()
+        Cow::Owned(cpus.iter().map(|cpu| self.to_cpu(cpu)).collect())
     }
 
     fn search(&self, cpu: CpuId) -> NodeSet {
@@ -102,7 +102,7 @@ impl<'a> Nearest<'a> {
     }
 }
 
-/// Sets the memory policy of tasks that have their CPUs.
+/// Sets the memory policy of tasks that have their CPUs, and no nodes yet.
 pub(super) fn set_policies(
     context: Context,
     tasks: &mut [Task],
@@ -136,11 +136,13 @@ pub(super) fn set_policies(
             _ => None,
         });
         let nodes = match (listed, choice) {
-            (Some(listed), _) => listed & &usable(),
-            (None, NodeChoice::All) => usable_nodes(topology, None).map(|node| node.id).collect(),
+            (Some(listed), _) => Cow::Owned(listed & &usable()),
+            (None, NodeChoice::All) => {
+                Cow::Owned(usable_nodes(topology, None).map(|node| node.id).collect())
+            }
             (None, _) => of_kind.as_ref().unwrap_or(&own).to_cpus(cpus),
         };
-        let lost = listed.filter(|&listed| *listed != nodes);
+        let lost = listed.filter(|&listed| *listed != *nodes);
         let emptied = nodes.is_empty() && policy.takes_nodes();
         if (lost.is_some() || emptied) && !job.best_effort {
             let asked =
@@ -155,15 +157,13 @@ pub(super) fn set_policies(
                 nodes: listed - &nodes,
             });
         }
-        task.memory = if emptied {
+        if emptied {
             notes.add(Note::DroppedPolicy { policy });
-            Memory {
-                policy: MemoryPolicy::FirstTouch,
-                nodes: own.to_cpus(cpus),
-            }
+            task.memory.nodes |= &own.to_cpus(cpus);
         } else {
-            Memory { policy, nodes }
-        };
+            task.memory.policy = policy;
+            task.memory.nodes |= &nodes;
+        }
     }
     Ok(())
 }

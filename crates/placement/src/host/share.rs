@@ -63,7 +63,9 @@ struct Sharing<'a> {
 
 impl Sharing<'_> {
     fn give(&mut self, cores: Range<usize>) {
-        self.shares.push(self.pool.threads(cores).into());
+        // In place: moving a set that was just written stalls the processor.
+        let share = self.shares.push_mut(CpuSet::new());
+        share.extend(self.pool.threads(cores).iter().copied());
     }
 
     /// With fewer tasks than nodes each gets whole nodes, of one package if there are tasks enough.
@@ -159,8 +161,9 @@ impl Sharing<'_> {
                 };
                 for (part, sharers) in evenly(0..threads.len(), parts).zip(evenly(0..tasks, parts))
                 {
-                    self.shares
-                        .extend(sharers.map(|_| CpuSet::from(&threads[part.clone()])));
+                    self.shares.extend(
+                        sharers.map(|_| CpuSet::from_iter(threads[part.clone()].iter().copied())),
+                    );
                 }
             }
         }
