@@ -34,7 +34,7 @@ pub(crate) fn rejected_commands(script: &str) -> Vec<String> {
     let lines = lines.filter(|line| line.split_whitespace().any(|word| word == "pinfold"));
     let mut faults = Vec::new();
     for line in lines {
-        let words = shell_words::split(line).unwrap_or_else(|error| panic!("{line}: {error}"));
+        let words = shlex::split(line).unwrap_or_else(|| panic!("{line}: a quote is open"));
         for command in words.split(ends_a_command) {
             let args = command.iter().skip_while(|word| *word != "pinfold").skip(1);
             let args: Vec<_> = args.map(String::as_str).collect();

@@ -32,7 +32,10 @@ impl Shell {
             while command.ends_with('\\') {
                 command = format!("{command}\n{}", lines.next().unwrap());
             }
-            script += &format!("prompt {}\n{command}\n", shell_words::quote(&command));
+            script += &format!(
+                "prompt {}\n{command}\n",
+                shlex::try_quote(&command).unwrap()
+            );
         }
         // The script ends before it would become the binary, which only lends its environment.
         let printed = within(&(script + "exit 0"), &pinfold(["help"]))

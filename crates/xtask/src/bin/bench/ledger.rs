@@ -27,7 +27,10 @@ enum Event {
 }
 
 pub(crate) fn run(report: &mut Report) -> Result<()> {
-    for (name, reserved, kubelet) in MACHINES {
+    let recorded = MACHINES
+        .into_iter()
+        .filter(|_| is_there("../shared/reference/ledger"));
+    for (name, reserved, kubelet) in recorded {
         let topology = pinfold::load(
             format!("../shared/reference/topologies/ledger-{name}.xml"),
             Devices::Skip,
@@ -58,7 +61,11 @@ pub(crate) fn run(report: &mut Report) -> Result<()> {
 
 pub(crate) fn run_gpus(report: &mut Report) -> Result<()> {
     const MPIBIND_NS: f64 = 80e3;
-    let topology = pinfold::load("../shared/machines/xml/mi250x-tioga.xml", Devices::Read)?;
+    const TIOGA: &str = "../shared/machines/xml/mi250x-tioga.xml";
+    if !is_there(TIOGA) {
+        return Ok(());
+    }
+    let topology = pinfold::load(TIOGA, Devices::Read)?;
     let job = JobSpec::default().gpus(1);
     pinfold::plan(&topology, &job)?;
     let mut times = medians([Subject::new(OURS, || {
@@ -67,6 +74,13 @@ pub(crate) fn run_gpus(report: &mut Report) -> Result<()> {
     times.push(("mpibind (recorded)", MPIBIND_NS));
     report.record("a task for each of mi250x-tioga's 8 GPUs", &times);
     Ok(())
+}
+
+/// Says so if an input that is no part of this repository is missing.
+fn is_there(path: &str) -> bool {
+    fs::metadata(path)
+        .inspect_err(|_| eprintln!("a case is not timed: there is no {path}"))
+        .is_ok()
 }
 
 /// Times every admission of several replays by itself.
