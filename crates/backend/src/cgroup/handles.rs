@@ -56,7 +56,6 @@ impl Job {
         let limits = leaf_limits(tree, &path, limits)?;
         let _lock = tree.lock()?;
         let hold = tree.transact(|journal| {
-            tree.require_within(self.path(), &limits)?;
             if !tree.make(journal, &path)? {
                 if tree.is_held(&path)? {
                     return Err(CgroupError::InUse(path.clone()).into());
@@ -151,7 +150,6 @@ impl Step {
             if !tree.members(step)?.is_empty() {
                 return Err(CgroupError::Occupied(step.clone()).into());
             }
-            tree.require_within(step, &limits)?;
             tree.enable(journal, step, "cpuset")?;
             if !tree.make(journal, &path)? {
                 return Err(CgroupError::InUse(path.clone()).into());
@@ -218,8 +216,11 @@ fn leaf_limits(tree: &Tree, path: &Path, limits: &Limits) -> Result<Limits> {
 }
 
 fn furnish(tree: &Tree, journal: &mut Journal, path: &Path, limits: &Limits) -> Result<()> {
-    tree.fill(journal, path, limits)?;
-    tree.verify(path, limits)
+    // The group is new and empty, so its parent need only be read to explain a failure.
+    let furnished = tree
+        .fill(journal, path, limits)
+        .and_then(|()| tree.verify(path, limits));
+    furnished.or_else(|error| tree.require_within(parent(path), limits).and(Err(error)))
 }
 
 /// A step or a task: a group that [`Placement::cgroup`](crate::Placement::cgroup) puts processes in.

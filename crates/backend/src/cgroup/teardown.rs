@@ -20,21 +20,25 @@ pub enum Leftovers {
 }
 
 impl Tree {
-    fn is_populated(&self, cgroup: &Path) -> Result<bool> {
+    /// The processes in or below a group, unless it is empty. Version 2 also counts those that
+    /// are dying or cannot be named.
+    fn population(&self, cgroup: &Path) -> Result<Option<Vec<Pid>>> {
         if !self.is_v2() {
-            return Ok(!self.processes(cgroup)?.is_empty());
+            return Ok(Some(self.processes(cgroup)?).filter(|all| !all.is_empty()));
         }
         let events = if_present(self.backend.read_control(&cgroup.join("cgroup.events")))?;
-        Ok(events.is_some_and(|events| events.lines().any(|line| line == "populated 1")))
+        let populated =
+            events.is_some_and(|events| events.lines().any(|line| line == "populated 1"));
+        populated.then(|| self.processes(cgroup)).transpose()
     }
 
     /// Rids a group and all below it of processes. The caller itself is moved out, never killed.
     pub(super) fn drain(&self, cgroup: &Path, leftovers: Leftovers, limit: Duration) -> Result<()> {
         let caller = self.backend.current_process();
-        for pause in patience::pauses(limit) {
-            if !self.is_populated(cgroup)? {
+        for (pass, pause) in patience::pauses(limit).enumerate() {
+            let Some(processes) = self.population(cgroup)? else {
                 return Ok(());
-            }
+            };
             if self
                 .home
                 .first()
@@ -42,8 +46,7 @@ impl Tree {
             {
                 return Err(CgroupError::InUse(cgroup.to_owned()).into());
             }
-            let (moved, killed): (Vec<Pid>, Vec<Pid>) = self
-                .processes(cgroup)?
+            let (moved, killed): (Vec<Pid>, Vec<Pid>) = processes
                 .into_iter()
                 .partition(|&process| process == caller || leftovers == Leftovers::MoveOut);
             for process in moved {
@@ -52,7 +55,10 @@ impl Tree {
             if leftovers == Leftovers::Kill {
                 self.kill(cgroup, &killed)?;
             }
-            self.backend.await_empty(cgroup, pause);
+            // A move is over when the write is.
+            if leftovers == Leftovers::Kill || pass > 0 {
+                self.backend.await_empty(cgroup, pause);
+            }
         }
         let (cgroup, seconds) = (cgroup.to_owned(), limit.as_secs());
         Err(CgroupError::StillPopulated { cgroup, seconds }.into())
@@ -62,15 +68,13 @@ impl Tree {
         if self.home.is_empty() {
             return Err(CgroupError::NotMounted.into());
         }
-        let now = if_alive(self.whereabouts(process))?.unwrap_or_default();
+        // It was just found in the cpuset tree, so only a second tree is in question.
+        let now = match self.home.len() {
+            1 => Vec::new(),
+            _ => if_alive(self.whereabouts(process))?.unwrap_or_default(),
+        };
         // The cpuset goes last, as it is where the leftovers are looked for.
-        for (home, _) in self
-            .home
-            .iter()
-            .zip(&now)
-            .rev()
-            .filter(|(home, now)| home != now)
-        {
+        for home in self.home.iter().rev().filter(|home| !now.contains(home)) {
             if_alive(
                 self.backend
                     .write_control(&home.join("cgroup.procs"), &process.to_string()),

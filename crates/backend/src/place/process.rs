@@ -65,7 +65,7 @@ fn bind_threads(journal: &mut Journal, process: Pid, asked: &CpuSet) -> OsResult
     let mut verdict = Ok(Outcome::Applied);
     let mut changed = false;
     for pass in 0..MOST_PASSES {
-        changed = pass == 0;
+        changed = false;
         let mut vanished = false;
         for thread in backend.threads(process)? {
             if !seen.insert(thread) {
@@ -80,8 +80,9 @@ fn bind_threads(journal: &mut Journal, process: Pid, asked: &CpuSet) -> OsResult
                 Err(error) => return Ok(judge::cpus(backend, asked, Readback::Failed(error))),
                 Ok(bound) => bound,
             };
-            let born_bound = pass > 0 && matches!(&readback, Readback::Got(now) if *now == before);
-            changed |= !born_bound;
+            let was_bound = matches!(&readback, Readback::Got(now) if *now == before);
+            let born_bound = pass > 0 && was_bound;
+            changed |= !was_bound;
             journal.record(Undo::Affinity(
                 thread,
                 if born_bound { original.clone() } else { before },
