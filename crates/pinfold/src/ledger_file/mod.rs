@@ -1,4 +1,4 @@
-//! A [`Ledger`](crate::Ledger) in a file, through which independent processes stay apart without
+//! A [`Ledger`] in a file, through which independent processes stay apart without
 //! a daemon.
 //!
 //! ```
