@@ -52,7 +52,7 @@ fn it_becomes_the_command_and_tells_it_its_place() {
 
 #[test]
 fn failures_have_the_statuses_of_env() {
-    exec("", &["--", "no-such-program"]).fails(127);
+    exec("", &["--", "./no-such-program"]).fails(127);
     exec("", &["--", "/"]).fails(126);
     assert!(
         exec("", &["-n", "4", "--", "true"])

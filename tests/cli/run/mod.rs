@@ -91,9 +91,9 @@ fn the_launchers_own_failures_are_125_to_127() {
     let directory = tempfile::tempdir().unwrap();
     let data = directory.path().join("data");
     fs::write(&data, "").unwrap();
-    let missing = pinfold(["run", "-n1", "--", "no-such-program"]).fails(127);
+    let missing = pinfold(["run", "-n1", "--", "./no-such-program"]).fails(127);
     assert!(
-        missing.contains("cannot run no-such-program: no such file"),
+        missing.contains("cannot run ./no-such-program: no such file"),
         "{missing}"
     );
     pinfold(["run", "-n1", "--"]).arg(data).fails(126);
