@@ -33,8 +33,8 @@ enum Kind {
 }
 
 impl BackendArgs {
-    /// The simulator, if it is chosen. Otherwise the backend is [`pinfold::native_backend`].
-    pub(crate) fn simulator(&self) -> Result<Option<Sim>> {
+    /// The backend, and the same as a simulator if it is one.
+    pub(crate) fn choose(&self) -> Result<(Arc<dyn Backend>, Option<Sim>)> {
         let simulated = match self.backend {
             Some(kind) => matches!(kind, Kind::Sim),
             None => settings::get().backend == BackendChoice::Sim,
@@ -44,9 +44,15 @@ impl BackendArgs {
                 "tasks can only be placed on this machine; add --backend sim to try the one of -t",
             ));
         }
+        if !simulated {
+            return Ok((pinfold::native_backend(), None));
+        }
         let named = || settings::get().topology.as_ref().map(OsString::from);
-        let machine = || source::load(self.topology.clone().or_else(named).as_ref(), Devices::Read);
-        Ok(simulated.then(machine).transpose()?.map(Sim::new))
+        let sim = Sim::new(source::load(
+            self.topology.clone().or_else(named).as_ref(),
+            Devices::Read,
+        )?);
+        Ok((Arc::new(sim.clone()), Some(sim)))
     }
 }
 

@@ -26,12 +26,9 @@ stored_as_text!(DeviceId);
 impl DeviceId {
     /// A machine's GPUs and NICs.
     pub(crate) fn all(topology: &Topology) -> impl Iterator<Item = Self> {
-        let devices = topology.devices().unwrap_or_default().iter();
-        devices.flat_map(|device| {
-            DeviceClass::Gpu
-                .ids(device)
-                .chain(DeviceClass::Nic.ids(device))
-        })
+        DeviceClass::Gpu
+            .on(topology)
+            .chain(DeviceClass::Nic.on(topology))
     }
 
     /// A machine's GPUs, each with the device that it is or is a partition of, in the order of a
@@ -90,6 +87,12 @@ impl DeviceClass {
             Self::Gpu => job.gpus,
             Self::Nic => job.nics,
         }
+    }
+
+    /// What a machine has to give out of this class.
+    pub(crate) fn on(self, topology: &Topology) -> impl Iterator<Item = DeviceId> {
+        let devices = topology.devices().unwrap_or_default().iter();
+        devices.flat_map(move |device| self.ids(device))
     }
 
     /// What a device has to give out of this class.

@@ -7,9 +7,8 @@ use std::ffi::OsString;
 use std::num::NonZeroU16;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
-use std::sync::Arc;
 
-use pinfold::{Backend, GpuVisibility, Place, Placement, Rank};
+use pinfold::{GpuVisibility, Place, Placement, Rank};
 
 use crate::backend::{BackendArgs, print_calls, show_doubts};
 use crate::error::{Error, Result};
@@ -50,11 +49,7 @@ impl Args {
             .map_or(Ok(()), |asked| must_agree(asked, rank))?;
         let request = request.on_one_host(local_tasks)?;
 
-        let sim = self.backend.simulator()?;
-        let backend: Arc<dyn Backend> = match &sim {
-            Some(sim) => Arc::new(sim.clone()),
-            None => pinfold::native_backend(),
-        };
+        let (backend, sim) = self.backend.choose()?;
         let mut topology = backend.topology(request.devices())?;
         if !request.names_its_cpus() {
             topology = common::widen(topology, &ranks, &*backend)?;

@@ -11,7 +11,6 @@ mod wait;
 
 use std::ffi::OsString;
 use std::process::{Command, ExitCode, Stdio};
-use std::sync::Arc;
 use std::time::Duration;
 
 use pinfold::cgroup::Ceilings;
@@ -66,11 +65,7 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
 impl Args {
     pub(crate) fn run(self, out: &mut Output) -> Result<ExitCode> {
         let request = self.job.request()?;
-        let sim = self.backend.simulator()?;
-        let backend: Arc<dyn Backend> = match &sim {
-            Some(sim) => Arc::new(sim.clone()),
-            None => pinfold::native_backend(),
-        };
+        let (backend, sim) = self.backend.choose()?;
         let topology = backend.topology(request.devices())?;
         let mut spec = request.job(&topology)?;
         see_gpus(&mut spec, &topology)?;

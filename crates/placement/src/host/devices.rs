@@ -178,13 +178,7 @@ impl<'a> Shelf<'a> {
         if self.each.saturating_mul(exclusive) <= self.free.len() {
             return Ok(());
         }
-        let present = || {
-            topology
-                .devices()
-                .unwrap_or_default()
-                .iter()
-                .flat_map(|device| self.class.ids(device))
-        };
+        let present = || self.class.on(topology);
         Err(Reason::TooFewDevices {
             class: self.class,
             tasks: tasks as u32,

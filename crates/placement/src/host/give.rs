@@ -152,13 +152,7 @@ fn spare_tasks(context: Context, shelf: &Shelf, chosen: &[&Candidate], cpus: &Cp
     if !context.shared || shelf.class != DeviceClass::Gpu {
         return 0;
     }
-    let all = context
-        .topology
-        .devices()
-        .unwrap_or_default()
-        .iter()
-        .flat_map(|device| shelf.class.ids(device));
-    let spare = all.filter(|id| {
+    let spare = shelf.class.on(context.topology).filter(|id| {
         context.held.hold_on(*id).is_none() && chosen.iter().all(|device| device.id != *id)
     });
     spare
