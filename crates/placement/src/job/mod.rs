@@ -51,12 +51,19 @@ pub struct JobSpec {
     /// The order in which hosts get ranks.
     #[serde(alias = "host-order", skip_serializing_if = "is_default")]
     pub host_order: HostOrder,
-    /// Whole cores per task. A job with neither `cores` nor `cpus` shares out the machine.
+    /// Whole cores per task. A job without `cores`, `cpus` or `millicpus` shares out the machine.
     #[serde(skip_serializing_if = "is_default")]
     pub cores: Option<u32>,
     /// Hardware threads per task.
     #[serde(skip_serializing_if = "is_default")]
     pub cpus: Option<u32>,
+    /// Thousandths of a CPU per task. The job holds no CPUs: its tasks run on all of the pool that
+    /// they may use, and a ledger keeps the pool large enough for them.
+    #[serde(skip_serializing_if = "is_default")]
+    pub millicpus: Option<u32>,
+    /// A quota on each task's CPU time, in thousandths of a CPU. A ledger does not count it.
+    #[serde(alias = "max-millicpus", skip_serializing_if = "is_default")]
+    pub max_millicpus: Option<u32>,
     /// No task shares a core with anything else; threads that `cpus` leaves over stay idle.
     #[serde(alias = "whole-cores", skip_serializing_if = "is_default")]
     pub whole_cores: bool,
@@ -161,6 +168,7 @@ impl JobSpec {
         Self {
             cores: Some(count),
             cpus: None,
+            millicpus: None,
             ..self
         }
     }
@@ -171,6 +179,27 @@ impl JobSpec {
         Self {
             cpus: Some(count),
             cores: None,
+            millicpus: None,
+            ..self
+        }
+    }
+
+    /// Makes it a shared job, and counts `count` thousandths of a CPU of the pool for each task.
+    #[must_use]
+    pub fn millicpus(self, count: u32) -> Self {
+        Self {
+            millicpus: Some(count),
+            cores: None,
+            cpus: None,
+            ..self
+        }
+    }
+
+    /// Limits each task's CPU time to `count` thousandths of a CPU.
+    #[must_use]
+    pub fn max_millicpus(self, count: u32) -> Self {
+        Self {
+            max_millicpus: Some(count),
             ..self
         }
     }

@@ -42,6 +42,8 @@ impl JobSpec {
     pub const MAX_TASKS: u32 = 1 << 22;
     /// The most tasks on one host, and the most of anything that one task can ask for.
     pub const MAX_PER_HOST: u32 = 1 << 16;
+    /// The `millicpus` of one CPU.
+    pub const MILLICPUS_PER_CPU: u32 = 1000;
 
     /// Checks what can be checked without a machine. [`plan()`](crate::plan()) does this too.
     ///
@@ -49,10 +51,13 @@ impl JobSpec {
     /// The first thing that is wrong.
     pub fn validate(&self) -> Result<(), JobError> {
         self.validate_hosts()?;
+        let most_millicpus = Self::MAX_PER_HOST * Self::MILLICPUS_PER_CPU;
         let counts = [
             ("tasks", self.tasks, Self::MAX_TASKS),
             ("cores", self.cores, Self::MAX_PER_HOST),
             ("cpus", self.cpus, Self::MAX_PER_HOST),
+            ("millicpus", self.millicpus, most_millicpus),
+            ("max-millicpus", self.max_millicpus, most_millicpus),
             ("smt", self.smt, Self::MAX_PER_HOST),
             ("gpus", self.gpus, Self::MAX_PER_HOST),
             ("nics", self.nics, Self::MAX_PER_HOST),
@@ -83,6 +88,7 @@ impl JobSpec {
         }
 
         let listed = !self.cpu_list.is_empty();
+        let fractional = self.millicpus.is_some();
         let names_nodes = self
             .mem_policy
             .as_ref()
@@ -97,6 +103,16 @@ impl JobSpec {
                 listed && self.distribute != Distribution::Pack,
             ),
             ("cpu-list", "whole-cores", listed && self.whole_cores),
+            ("millicpus", "cores", fractional && self.cores.is_some()),
+            ("millicpus", "cpus", fractional && self.cpus.is_some()),
+            ("millicpus", "cpu-list", fractional && listed),
+            ("millicpus", "whole-cores", fractional && self.whole_cores),
+            ("millicpus", "role", fractional && !self.roles.is_empty()),
+            (
+                "millicpus",
+                "distribute",
+                fractional && self.distribute != Distribution::Pack,
+            ),
             (
                 "node-list",
                 "mem-policy with nodes",
@@ -110,6 +126,11 @@ impl JobSpec {
         let nodeless = !self.policy().takes_nodes();
         let policy = "one of the policies bind, prefer, interleave and weighted";
         let needs = [
+            (
+                "max-millicpus",
+                "at least the value of --millicpus",
+                self.max_millicpus.is_some() && self.max_millicpus < self.millicpus,
+            ),
             (
                 "gpu-list",
                 "each GPU once",
