@@ -1,0 +1,109 @@
+//! What every error of pinfold has in common.
+
+use std::{fmt, io};
+
+use serde::{Deserialize, Serialize};
+
+/// What a caller can do about an error. Every error of pinfold has a `kind()`.
+///
+/// Messages change between releases, and the names of kinds do not. A kind that a later release
+/// adds is read as [`System`](Self::System).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(into = "&str", from = "String")]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The request, or a file or text that it names, makes no sense. Correct it.
+    InvalidInput,
+    /// There are too few CPUs or devices, or too little memory. Ask for less, elsewhere or later.
+    DoesNotFit,
+    /// A job, process, cgroup or file is not there.
+    NotFound,
+    /// The name is taken.
+    AlreadyExists,
+    /// Something else holds it for now.
+    InUse,
+    /// The caller lacks the right.
+    PermissionDenied,
+    /// This kernel, machine or build cannot do it.
+    Unsupported,
+    /// The kernel gave, or a plan gives, something other than what was asked for.
+    NotGranted,
+    /// A wait or a search reached its limit.
+    TimedOut,
+    /// Any other failure of the system.
+    System,
+}
+
+impl ErrorKind {
+    /// Every kind of this release.
+    pub const ALL: &[Self] = &[
+        Self::InvalidInput,
+        Self::DoesNotFit,
+        Self::NotFound,
+        Self::AlreadyExists,
+        Self::InUse,
+        Self::PermissionDenied,
+        Self::Unsupported,
+        Self::NotGranted,
+        Self::TimedOut,
+        Self::System,
+    ];
+
+    /// Its stable name, such as `does_not_fit`.
+    pub const fn as_str(self) -> &'static str {
+        match self {
+            Self::InvalidInput => "invalid_input",
+            Self::DoesNotFit => "does_not_fit",
+            Self::NotFound => "not_found",
+            Self::AlreadyExists => "already_exists",
+            Self::InUse => "in_use",
+            Self::PermissionDenied => "permission_denied",
+            Self::Unsupported => "unsupported",
+            Self::NotGranted => "not_granted",
+            Self::TimedOut => "timed_out",
+            Self::System => "system",
+        }
+    }
+}
+
+impl fmt::Display for ErrorKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.as_str())
+    }
+}
+
+impl From<ErrorKind> for &'static str {
+    fn from(kind: ErrorKind) -> Self {
+        kind.as_str()
+    }
+}
+
+impl From<String> for ErrorKind {
+    fn from(name: String) -> Self {
+        let known = Self::ALL.iter().find(|kind| kind.as_str() == name);
+        known.copied().unwrap_or(Self::System)
+    }
+}
+
+impl From<io::ErrorKind> for ErrorKind {
+    fn from(kind: io::ErrorKind) -> Self {
+        use io::ErrorKind as Io;
+        match kind {
+            Io::InvalidInput
+            | Io::InvalidData
+            | Io::InvalidFilename
+            | Io::IsADirectory
+            | Io::NotADirectory
+            | Io::FileTooLarge
+            | Io::UnexpectedEof => Self::InvalidInput,
+            Io::OutOfMemory => Self::DoesNotFit,
+            Io::NotFound => Self::NotFound,
+            Io::AlreadyExists => Self::AlreadyExists,
+            Io::ResourceBusy | Io::ExecutableFileBusy | Io::AddrInUse => Self::InUse,
+            Io::PermissionDenied | Io::ReadOnlyFilesystem => Self::PermissionDenied,
+            Io::Unsupported => Self::Unsupported,
+            Io::TimedOut => Self::TimedOut,
+            _ => Self::System,
+        }
+    }
+}
