@@ -17,7 +17,7 @@ mod under_mpirun;
 mod under_slurm;
 
 /// These tests change cgroups and take CPUs offline, so none may start on a machine that matters.
-#[ctor::ctor]
+#[ctor::ctor(unsafe)]
 fn refuse_to_run_outside_the_guest() {
     let read = |path| std::fs::read_to_string(path).unwrap_or_default();
     let in_guest = read("/proc/cmdline")

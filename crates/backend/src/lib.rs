@@ -20,7 +20,6 @@
 
 pub mod audit;
 pub mod cgroup;
-pub mod contract;
 pub mod kernel;
 
 mod capabilities;

@@ -45,6 +45,8 @@ pub use backend::{backend, bind_to_node, native_backend, place_thread};
 pub use environment::{environment, set_environment};
 pub use pinfold_arena::*;
 pub use pinfold_backend::*;
+#[cfg(feature = "contract")]
+pub use pinfold_contract as contract;
 pub use pinfold_launchers::*;
 #[cfg(target_os = "linux")]
 pub use pinfold_os_linux::Linux;

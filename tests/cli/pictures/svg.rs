@@ -23,7 +23,7 @@ struct Picture {
 
 fn attribute(element: &BytesStart, name: &str) -> Option<String> {
     let value = element.try_get_attribute(name).unwrap()?.value;
-    Some(String::from_utf8(value.into_owned()).unwrap())
+    Some(value.into_owned())
 }
 
 impl Picture {
@@ -33,13 +33,11 @@ impl Picture {
         loop {
             let [x, y] = origins[origins.len() - 1];
             match reader.read_event().unwrap() {
-                Event::Start(start) if start.name().0 == b"defs" => {
+                Event::Start(start) if start.name().0 == "defs" => {
                     _ = reader.read_to_end(start.name()).unwrap()
                 }
                 Event::Start(start) => {
-                    picture
-                        .elements
-                        .insert(String::from_utf8_lossy(start.name().0).into_owned());
+                    picture.elements.insert(start.name().0.to_owned());
                     let shift =
                         attribute(&start, "transform").unwrap_or("translate(0 0)".to_owned());
                     let (dx, dy) = shift["translate(".len()..shift.len() - 1]
@@ -52,7 +50,7 @@ impl Picture {
                 }
                 Event::End(end) => {
                     origins.pop();
-                    if let b"text" | b"title" = end.name().0 {
+                    if let "text" | "title" = end.name().0 {
                         picture.texts.push(
                             escape::unescape(text.trim())
                                 .unwrap()
@@ -62,7 +60,7 @@ impl Picture {
                     }
                 }
                 Event::Empty(rect) => {
-                    assert_eq!(rect.name().0, b"rect");
+                    assert_eq!(rect.name().0, "rect");
                     let [left, top, width, height] = ["x", "y", "width", "height"].map(|name| {
                         attribute(&rect, name).map_or(0.0, |value| value.parse().unwrap())
                     });
@@ -70,8 +68,8 @@ impl Picture {
                         .boxes
                         .push([x + left, y + top, x + left + width, y + top + height]);
                 }
-                Event::Text(part) => text += &part.decode().unwrap(),
-                Event::GeneralRef(name) => text += &format!("&{};", name.decode().unwrap()),
+                Event::Text(part) => text += &part,
+                Event::GeneralRef(name) => text += &format!("&{};", &*name),
                 Event::Eof => return picture,
                 other => panic!("{other:?}"),
             }

@@ -9,9 +9,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 use std::{env, fs, thread};
 
-use pinfold_backend::contract::{self, Reach, Verdict};
 use pinfold_backend::kernel::{Call, Errno, Threads};
 use pinfold_backend::{BackendError, Exit, Outcome, Pid, Place, Placement, Signal};
+use pinfold_contract::{self as contract, Reach, Verdict};
 use pinfold_os_linux::Linux;
 use pinfold_topo_model::CpuSet;
 

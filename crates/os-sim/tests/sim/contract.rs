@@ -1,8 +1,8 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use pinfold_backend::contract::{self, Reach, Verdict};
 use pinfold_backend::kernel::{Call, Errno};
+use pinfold_contract::{self as contract, Reach, Verdict};
 use pinfold_os_sim::{Sim, SimFault};
 
 use crate::support::{kernels, sim};

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use crate::{Id, IdSet};
 
 /// Each name and raw value, split once.
-pub(super) struct Attributes<'a>(SmallVec<[(&'a [u8], &'a [u8]); 16]>);
+pub(super) struct Attributes<'a>(SmallVec<[(&'a str, &'a str); 16]>);
 
 impl<'a> Attributes<'a> {
     pub(super) fn new(tag: &'a BytesStart<'_>) -> Result<Self, String> {
@@ -25,8 +25,8 @@ impl<'a> Attributes<'a> {
 
     /// A value as it is written, which will do for keywords and numbers.
     pub(super) fn raw(&self, name: &str) -> Option<&'a str> {
-        let (_, value) = self.0.iter().find(|(key, _)| *key == name.as_bytes())?;
-        str::from_utf8(value).ok()
+        let (_, value) = self.0.iter().find(|(key, _)| *key == name)?;
+        Some(value)
     }
 
     pub(super) fn text(&self, name: &str) -> Result<Option<String>, String> {

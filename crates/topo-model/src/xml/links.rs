@@ -44,11 +44,11 @@ impl Matrices {
 
     /// Takes the text of `<indexes>` or `<u64values>`. Indexes come first, and where the objects
     /// differ in type are written as `OSDev:802`.
-    pub(super) fn text(&mut self, text: &[u8]) -> Result<(), String> {
+    pub(super) fn text(&mut self, text: &str) -> Result<(), String> {
         let Some(matrix) = self.0.last_mut() else {
             return Ok(());
         };
-        for word in String::from_utf8_lossy(text).split_ascii_whitespace() {
+        for word in text.split_ascii_whitespace() {
             let digits = word.rsplit(':').next().unwrap_or(word);
             let number = digits.parse();
             let number =

@@ -87,7 +87,7 @@ fn is_foreign(text: &str) -> bool {
 
 /// Before version 1.0, hwloc wrote `<root>`.
 fn is_root(tag: &BytesStart<'_>) -> bool {
-    matches!(tag.name().into_inner(), b"topology" | b"root")
+    matches!(tag.name().into_inner(), "topology" | "root")
 }
 
 fn next_element<'a>(reader: &mut Reader<&'a [u8]>) -> Option<BytesStart<'a>> {

@@ -58,24 +58,24 @@ struct Scope {
 }
 
 impl Machine {
-    pub(super) fn open(&mut self, name: &[u8], tag: &BytesStart<'_>) -> Result<(), String> {
+    pub(super) fn open(&mut self, name: &str, tag: &BytesStart<'_>) -> Result<(), String> {
         let parent = self.open.last().copied();
         let attributes = || Attributes::new(tag);
         let element = match (name, parent) {
             (_, None) => self.version(&attributes()?)?,
-            (b"object", _) => self.object(&attributes()?)?,
-            (b"info", Some(Element::Root)) => {
+            ("object", _) => self.object(&attributes()?)?,
+            ("info", Some(Element::Root)) => {
                 confinement::read(&attributes()?, &mut self.facts).map(|()| Element::Other)?
             }
-            (b"info", Some(Element::Io)) => {
+            ("info", Some(Element::Io)) => {
                 let attributes = attributes()?;
                 self.gpus.info(&attributes)?;
                 self.pci.info(&attributes).map(|()| Element::Other)?
             }
-            (b"info", Some(Element::Kind)) => {
+            ("info", Some(Element::Kind)) => {
                 self.kinds.info(&attributes()?).map(|()| Element::Other)?
             }
-            (b"info", Some(Element::Node(index))) => {
+            ("info", Some(Element::Node(index))) => {
                 let attributes = attributes()?;
                 if matches!(attributes.raw("name"), Some("Type" | "DAXType")) {
                     let kind = &mut self.facts.nodes[index].kind;
@@ -83,13 +83,13 @@ impl Machine {
                 }
                 Element::Other
             }
-            (b"page_type", Some(parent)) => self.page_type(parent, &attributes()?)?,
-            (b"cpukind", _) => self.kinds.add(&attributes()?).map(|()| Element::Kind)?,
-            (b"distances2" | b"distances2hetero", _) if self.links.open(&attributes()?)? => {
+            ("page_type", Some(parent)) => self.page_type(parent, &attributes()?)?,
+            ("cpukind", _) => self.kinds.add(&attributes()?).map(|()| Element::Kind)?,
+            ("distances2" | "distances2hetero", _) if self.links.open(&attributes()?)? => {
                 Element::Links
             }
-            (b"indexes" | b"u64values", Some(Element::Links)) => Element::LinkNumbers,
-            (b"distances", Some(Element::Root)) | (b"distances2", _) => {
+            ("indexes" | "u64values", Some(Element::Links)) => Element::LinkNumbers,
+            ("distances", Some(Element::Root)) | ("distances2", _) => {
                 match Matrix::new(name, &attributes()?)? {
                     Some(matrix) => {
                         self.matrices.push(matrix);
@@ -98,9 +98,9 @@ impl Machine {
                     None => Element::Other,
                 }
             }
-            (b"indexes", Some(Element::Matrix)) => Element::Indexes,
-            (b"u64values", Some(Element::Matrix)) => Element::Values,
-            (b"latency", Some(Element::Matrix)) => {
+            ("indexes", Some(Element::Matrix)) => Element::Indexes,
+            ("u64values", Some(Element::Matrix)) => Element::Values,
+            ("latency", Some(Element::Matrix)) => {
                 let attributes = attributes()?;
                 self.matrices
                     .last_mut()
@@ -114,7 +114,7 @@ impl Machine {
         Ok(())
     }
 
-    pub(super) fn text(&mut self, text: &[u8]) -> Result<(), String> {
+    pub(super) fn text(&mut self, text: &str) -> Result<(), String> {
         match (self.open.last(), self.matrices.last_mut()) {
             (Some(Element::Indexes), Some(matrix)) => matrix.add_indexes(text),
             (Some(Element::Values), Some(matrix)) => matrix.add_values(text),

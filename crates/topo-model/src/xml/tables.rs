@@ -24,8 +24,8 @@ enum Objects {
 }
 
 impl Matrix {
-    pub(super) fn new(element: &[u8], attributes: &Attributes<'_>) -> Result<Option<Self>, String> {
-        let objects = if element == b"distances" {
+    pub(super) fn new(element: &str, attributes: &Attributes<'_>) -> Result<Option<Self>, String> {
+        let objects = if element == "distances" {
             Objects::AtDepth {
                 depth: attributes.number("relative_depth")?.unwrap_or(0),
                 base: attributes.number("latency_base")?.unwrap_or(1.0),
@@ -57,14 +57,14 @@ impl Matrix {
         Ok(())
     }
 
-    pub(super) fn add_indexes(&mut self, text: &[u8]) -> Result<(), String> {
+    pub(super) fn add_indexes(&mut self, text: &str) -> Result<(), String> {
         match &mut self.objects {
             Objects::Listed(ids) => add_numbers(ids, text, self.count),
             Objects::AtDepth { .. } => Ok(()),
         }
     }
 
-    pub(super) fn add_values(&mut self, text: &[u8]) -> Result<(), String> {
+    pub(super) fn add_values(&mut self, text: &str) -> Result<(), String> {
         add_numbers(&mut self.values, text, self.count * self.count)
     }
 
@@ -106,8 +106,8 @@ impl Matrix {
     }
 }
 
-fn add_numbers(numbers: &mut Vec<u32>, text: &[u8], most: usize) -> Result<(), String> {
-    for word in String::from_utf8_lossy(text).split_ascii_whitespace() {
+fn add_numbers(numbers: &mut Vec<u32>, text: &str, most: usize) -> Result<(), String> {
+    for word in text.split_ascii_whitespace() {
         let number: u64 = word
             .parse()
             .map_err(|_| format!("the distances hold \"{word:.20}\", which is no number"))?;

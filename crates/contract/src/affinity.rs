@@ -2,12 +2,12 @@
 
 use std::thread;
 
+use pinfold_backend::kernel::Errno;
+use pinfold_backend::{BackendError, Outcome, Part, Pid, Place, Placement, Shortfall};
 use pinfold_topo_model::{CpuSet, Devices};
 
 use super::rig::{NO_CPU, NO_PROCESS, errno, shortfall};
 use super::{Checked, Rig, Stop};
-use crate::kernel::Errno;
-use crate::{BackendError, Outcome, Part, Pid, Place, Placement, Shortfall};
 
 checks! {
     an_affinity_reads_back,

@@ -3,10 +3,11 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use pinfold_backend::cgroup::{CgroupError, Leftovers};
+use pinfold_backend::{Exit, Place, Placement, Shortfall, Signal};
+
 use super::rig::{refusal, shortfall};
 use super::{Checked, Rig};
-use crate::cgroup::{CgroupError, Leftovers};
-use crate::{Exit, Place, Placement, Shortfall, Signal};
 
 checks! {
     ending_a_step_kills_what_is_left,

@@ -1,17 +1,19 @@
 //! The contract that every backend keeps, as checks that run against any of them.
 //!
 //! They cover what Linux does with each raw call, silent narrowing included, and what
-//! [`Place`](crate::Place) and the [`Hierarchy`](crate::cgroup::Hierarchy) must make of that.
+//! [`Place`](pinfold_backend::Place) and the [`Hierarchy`](pinfold_backend::cgroup::Hierarchy) must make of that.
 //!
 //! ```
 //! use std::sync::Arc;
 //!
 //! use pinfold_backend::Unsupported;
-//! use pinfold_backend::contract::{self, Reach, Verdict};
+//! use pinfold_contract::{self as contract, Reach, Verdict};
 //!
 //! let verdicts = contract::run(Arc::new(Unsupported::new(8)), Reach::OwnProcesses);
 //! assert!(verdicts.iter().any(|(_, verdict)| matches!(verdict, Verdict::Failed(_))));
 //! ```
+
+#![forbid(unsafe_code)]
 
 /// Fails the check unless two values are equal.
 macro_rules! expect_eq {
@@ -57,7 +59,8 @@ mod teardown;
 use std::sync::Arc;
 use std::thread;
 
-use crate::Backend;
+use pinfold_backend::Backend;
+
 use rig::Rig;
 
 /// What the checks may change.

@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
+use pinfold_backend::cgroup::Limits;
+use pinfold_backend::kernel::{Access, Errno, Resident, Version};
+use pinfold_backend::{Place, Placement, Shortfall};
 use pinfold_placement::MemoryPolicy::{Bind, Prefer};
 
 use super::rig::{NO_CPU, NO_NODE, errno, memory, shortfall};
 use super::{Checked, Rig};
-use crate::cgroup::Limits;
-use crate::kernel::{Access, Errno, Resident, Version};
-use crate::{Place, Placement, Shortfall};
 
 checks! {
     a_cpuset_narrows_silently,

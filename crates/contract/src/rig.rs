@@ -7,13 +7,13 @@ use std::process::Command;
 use std::sync::Arc;
 use std::time::Duration;
 
+use pinfold_backend::cgroup::{CgroupError, Hierarchy, Limits};
+use pinfold_backend::kernel::{Errno, Mount, OsResult, Region, Version};
+use pinfold_backend::{Backend, BackendError, Child, Pid, Place, Placement, Shortfall, Signal};
 use pinfold_placement::{Memory, MemoryPolicy};
 use pinfold_topo_model::{CpuId, CpuSet, Devices, Id, NodeId, NodeSet, Topology};
 
 use super::{Checked, Reach, Stop};
-use crate::cgroup::{CgroupError, Hierarchy, Limits};
-use crate::kernel::{Errno, Mount, OsResult, Region, Version};
-use crate::{Backend, BackendError, Child, Pid, Place, Placement, Shortfall, Signal};
 
 /// Ids that no machine under test has.
 pub(super) const NO_CPU: CpuId = CpuId(CpuId::LIMIT - 1);

@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
+use pinfold_backend::cgroup::{Ceilings, CgroupError, Hierarchy, Leftovers, Limits, Partition};
+use pinfold_backend::kernel::Version;
+use pinfold_backend::{BackendError, Outcome, Place, Placement, Shortfall};
 use pinfold_placement::MemoryPolicy::Bind;
 use pinfold_topo_model::NodeSet;
 
 use super::rig::{NO_CPU, memory, refusal, shortfall};
 use super::{Checked, Rig, Stop};
-use crate::cgroup::{Ceilings, CgroupError, Hierarchy, Leftovers, Limits, Partition};
-use crate::kernel::Version;
-use crate::{BackendError, Outcome, Place, Placement, Shortfall};
 
 checks! {
     a_task_cannot_leave_its_step,

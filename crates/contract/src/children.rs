@@ -1,11 +1,11 @@
 //! Children and other running processes.
 
+use pinfold_backend::kernel::Errno;
+use pinfold_backend::{Exit, Outcome, Pid, Place, Placement, Shortfall, Signal};
 use pinfold_placement::MemoryPolicy::Bind;
 
 use super::rig::{NO_CPU, NO_NODE, NO_PROCESS, errno, shortfall};
 use super::{Checked, Rig};
-use crate::kernel::Errno;
-use crate::{Exit, Outcome, Pid, Place, Placement, Shortfall, Signal};
 
 checks! {
     a_child_starts_in_place,

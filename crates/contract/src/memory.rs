@@ -2,14 +2,14 @@
 
 use std::thread;
 
+use pinfold_backend::kernel::{Errno, Region, Resident};
+use pinfold_backend::{Outcome, Place, Placement, Shortfall};
 use pinfold_placement::Memory;
 use pinfold_placement::MemoryPolicy::{Bind, FirstTouch, Interleave, Local, Prefer, Weighted};
 use pinfold_topo_model::NodeSet;
 
 use super::rig::{NO_NODE, errno, memory, shortfall};
 use super::{Checked, Rig, Stop};
-use crate::kernel::{Errno, Region, Resident};
-use crate::{Outcome, Place, Placement, Shortfall};
 
 checks! {
     every_node_can_be_bound_to,
