@@ -1,10 +1,9 @@
 //! A job as the command line gives it, which with a launcher's flags depends on the hosts.
 
 use std::io;
-use std::num::NonZeroU16;
 
 use pinfold::ledger_file::Translation;
-use pinfold::{Devices, HostOrder, Hosts, JobSpec, Launch, LaunchRefusal, Runs};
+use pinfold::{Devices, Hosts, JobSpec, Launch, LaunchRefusal};
 
 use crate::error::{Error, Result};
 use crate::job::{JobArgs, MAX_JOB_FILE, see_gpus};
@@ -29,36 +28,6 @@ impl Request {
             Self::Own(job) => job.devices(),
             Self::Launch(launch, _) => Devices::read_if(launch.needs_devices()),
         }
-    }
-
-    /// The number of ranks that it names.
-    pub(crate) fn tasks(&self) -> Option<u32> {
-        match self {
-            Self::Own(job) => job.tasks,
-            Self::Launch(launch, _) => launch.tasks(),
-        }
-    }
-
-    /// Whether it says which CPUs to use, in place of the inherited ones.
-    pub(crate) fn names_its_cpus(&self) -> bool {
-        matches!(self, Self::Own(job) if job.within.is_some())
-    }
-
-    /// Its part on one host, to which a launcher has sent this many tasks.
-    pub(crate) fn on_one_host(self, tasks: NonZeroU16) -> Result<Self> {
-        Ok(match self {
-            Self::Own(job) if !job.host_lists.is_empty() => {
-                return Err(Error::input(
-                    "a rank cannot tell which host it is on, so its job cannot have host_lists",
-                ));
-            }
-            Self::Own(mut job) => {
-                job.tasks = Some(tasks.get().into());
-                (job.tasks_per_host, job.host_order) = (Runs::default(), HostOrder::Block);
-                Self::Own(job)
-            }
-            Self::Launch(launch, flags) => Self::Launch(Box::new(launch.on_one_host(tasks)), flags),
-        })
     }
 
     pub(crate) fn job<'a>(&self, hosts: impl Into<Hosts<'a>>) -> Result<JobSpec> {

@@ -1,6 +1,7 @@
 //! What a task is told of its devices and roles.
 
 use std::collections::BTreeMap;
+use std::process::Command;
 
 use pinfold_placement::{DeviceClass, DeviceId, GpuVisibility, JobSpec, Task};
 use pinfold_topo_model::Topology;
@@ -22,6 +23,14 @@ pub struct Variables {
 }
 
 impl Variables {
+    /// Makes these changes to the environment of a command.
+    pub fn apply(&self, command: &mut Command) {
+        command.envs(&self.set);
+        for name in self.removed.keys() {
+            command.env_remove(name);
+        }
+    }
+
     pub(crate) fn set(&mut self, name: &str, value: impl ToString) {
         self.set.insert(name.to_owned(), value.to_string());
     }

@@ -10,6 +10,10 @@ use pinfold_topo_model::Topology;
 
 /// The variable that holds a task's part of the layout, as JSON.
 pub(crate) const LAYOUT: &str = "PINFOLD_LAYOUT";
+pub(crate) const TASKS: &str = "PINFOLD_TASKS";
+
+/// Looks up a variable of the environment that a task inherits.
+pub(crate) type Lookup<'a> = &'a dyn Fn(&str) -> Option<String>;
 
 /// The variables for one task of a plan that was made for `topology`, ready for [`Command::envs`].
 ///
@@ -32,7 +36,7 @@ pub fn environment(topology: &Topology, plan: &Plan, task: &Task) -> BTreeMap<St
         mut set,
         mut removed,
         ..
-    } = variables(topology, plan, task);
+    } = variables(topology, plan, task, &inherited);
     removed.retain(|name, _| env::var_os(name).is_some());
     set.append(&mut removed);
     set
@@ -41,29 +45,32 @@ pub fn environment(topology: &Topology, plan: &Plan, task: &Task) -> BTreeMap<St
 /// Gives a command a task's [`environment`], and removes the GPU variables that some frameworks
 /// refuse beside it.
 pub fn set_environment(command: &mut Command, topology: &Topology, plan: &Plan, task: &Task) {
-    let variables = variables(topology, plan, task);
-    command.envs(variables.set);
-    for name in variables.removed.keys() {
-        command.env_remove(name);
-    }
+    variables(topology, plan, task, &inherited).apply(command);
 }
 
-fn variables(topology: &Topology, plan: &Plan, task: &Task) -> Variables {
+fn inherited(name: &str) -> Option<String> {
+    env::var(name).ok()
+}
+
+pub(crate) fn variables(
+    topology: &Topology,
+    plan: &Plan,
+    task: &Task,
+    inherited: Lookup,
+) -> Variables {
     let cpus = task.cpus.as_ref().map(ToString::to_string);
     let layout = plan.layout(task.host);
     let layout = layout.and_then(|layout| serde_json::to_string(&layout.part_of(task)).ok());
     let place = [
         ("PINFOLD_RANK", task.rank.to_string()),
-        ("PINFOLD_TASKS", plan.tasks.len().to_string()),
+        (TASKS, plan.tasks.len().to_string()),
         ("PINFOLD_LOCAL_RANK", task.local_rank.to_string()),
         ("PINFOLD_TASK_CPUS", cpus.unwrap_or_default()),
         ("PINFOLD_TASK_NODES", task.memory.nodes.to_string()),
         (LAYOUT, layout.unwrap_or_default()),
     ];
     let host_tasks = plan.tasks.iter().filter(|other| other.host == task.host);
-    let mut variables = resource_variables(topology, &plan.job, task, host_tasks, |name| {
-        env::var(name).ok()
-    });
+    let mut variables = resource_variables(topology, &plan.job, task, host_tasks, inherited);
     variables
         .set
         .extend(place.map(|(name, value)| (name.to_owned(), value)));

@@ -35,6 +35,7 @@ mod environment;
 #[cfg(target_os = "linux")]
 pub mod ledger_file;
 mod pool;
+pub mod rank;
 mod replay;
 pub mod settings;
 mod source;

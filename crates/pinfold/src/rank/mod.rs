@@ -1,0 +1,153 @@
+//! Being one rank under a launcher.
+//!
+//! Every rank works out the same plan for its host and takes its own task, so ranks need not talk to
+//! each other. Nothing here prints, or changes the process.
+//!
+//! ```
+//! use pinfold::{JobSpec, Place, Sim, Topology};
+//!
+//! let backend = Sim::new(Topology::from_synthetic("pack:2 core:4 pu:1")?);
+//! let variables = [("MPI_LOCALRANKID", "1"), ("MPI_LOCALNRANKS", "2")];
+//! let variable = |name: &str| Some(variables.iter().find(|(set, _)| *set == name)?.1.to_owned());
+//!
+//! let share = pinfold::rank::share_in(&backend, &JobSpec::default(), variable)?;
+//! assert_eq!(share.task.cpus, Some("4-7".parse()?));
+//! backend.place_thread(share.placement())?;
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod common;
+mod error;
+mod launched;
+mod launcher;
+
+use std::env;
+use std::fmt;
+
+use pinfold_backend::{Backend, Placement};
+use pinfold_launchers::{Launch, Launcher, Variables};
+use pinfold_placement::{HostOrder, JobSpec, Plan, Runs, Task};
+use pinfold_topo_model::{Devices, Topology};
+
+pub use self::error::Error;
+use self::launched::Launched;
+
+/// One rank's part of its host.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Share {
+    /// The machine, with the CPUs that the host's ranks share out as its inherited ones.
+    pub topology: Topology,
+    /// The plan of this host alone.
+    pub plan: Plan,
+    /// This rank's task, with the launcher's numbers.
+    pub task: Task,
+    /// How many ranks the whole job has, or this host if the launcher does not say.
+    pub tasks: u32,
+    /// Who started this process, if any launcher did.
+    pub launcher: Option<Launcher>,
+    /// What the user should know, besides the plan's notes. All ranks of a host get the same.
+    pub notes: Vec<Note>,
+    variables: Variables,
+}
+
+impl Share {
+    /// What to give [`place_thread`](crate::Place::place_thread), or
+    /// [`place_process`](crate::Place::place_process) if threads are running already.
+    pub fn placement(&self) -> Placement {
+        // An unbound task still leaves what its launcher bound it to.
+        let cpus = self.task.cpus.as_ref();
+        Placement::from(&self.task)
+            .cpus(cpus.unwrap_or(self.topology.inherited_cpus()).clone())
+            .best_effort(self.plan.job.best_effort)
+    }
+
+    /// The variables to set and to remove: those of [`environment`](crate::environment).
+    pub fn variables(&self) -> &Variables {
+        &self.variables
+    }
+}
+
+/// Something doubtful that does not stop a rank.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Note {
+    /// Several copies of the inner launcher may be sharing out the same CPUs.
+    NestedOverlap {
+        /// The launcher that started them.
+        outer: Launcher,
+        /// How many tasks it has on this host.
+        tasks: u16,
+        /// This rank's launcher.
+        inner: Launcher,
+    },
+}
+
+impl fmt::Display for Note {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self::NestedOverlap {
+            outer,
+            tasks,
+            inner,
+        } = self;
+        write!(
+            f,
+            "{outer} started {tasks} tasks on this host and did not bind them apart: if each runs {inner}, their ranks overlap"
+        )
+    }
+}
+
+/// This process's share of `job`, which all ranks of its host must give alike.
+///
+/// The launcher decides how many ranks there are. Without one, the process is the only rank.
+///
+/// # Errors
+/// If the ranks could not agree on a plan, or the job does not fit the host.
+pub fn share(backend: &dyn Backend, job: &JobSpec) -> Result<Share, Error> {
+    share_in(backend, job, |name| env::var(name).ok())
+}
+
+/// As [`share`], for a process in whose environment `variable` looks one up.
+///
+/// # Errors
+/// As for [`share`].
+pub fn share_in(
+    backend: &dyn Backend,
+    job: &JobSpec,
+    variable: impl Fn(&str) -> Option<String>,
+) -> Result<Share, Error> {
+    let launched = Launched::new(backend, &variable, job.tasks)?;
+    if !job.host_lists.is_empty() {
+        return Err(Error::HostLists);
+    }
+    let mut job = job.clone();
+    job.tasks = Some(launched.local_tasks().get().into());
+    (job.tasks_per_host, job.host_order) = (Runs::default(), HostOrder::Block);
+    let machine = backend.topology(job.devices())?;
+    match job.within {
+        Some(_) => launched.share(machine, job, Vec::new()),
+        None => {
+            let (machine, notes) = launched.widen(machine)?;
+            launched.share(machine, job, notes)
+        }
+    }
+}
+
+/// As [`share_in`], for the job that another launcher's flags stand for on this host. `amend` may
+/// add to that job what moves no task, such as its memory.
+///
+/// # Errors
+/// As for [`share`], and those of `amend`.
+pub fn share_as<E: From<Error>>(
+    backend: &dyn Backend,
+    launch: &Launch,
+    amend: impl FnOnce(JobSpec) -> Result<JobSpec, E>,
+    variable: impl Fn(&str) -> Option<String>,
+) -> Result<Share, E> {
+    let launched = Launched::new(backend, &variable, launch.tasks())?;
+    let launch = launch.clone().on_one_host(launched.local_tasks());
+    let machine = backend.topology(Devices::read_if(launch.needs_devices()));
+    let (machine, notes) = launched.widen(machine.map_err(Error::from)?)?;
+    let job = amend(launch.job(&machine).map_err(Error::from)?)?;
+    Ok(launched.share(machine, job, notes)?)
+}
