@@ -4,7 +4,7 @@ use std::io;
 
 use pinfold_backend::BackendError;
 use pinfold_placement::{ByteSize, Refusal};
-use pinfold_topo_model::{NodeId, NodeSet};
+use pinfold_topo_model::{ErrorKind, NodeId, NodeSet};
 
 /// Why a pool cannot be made, or cannot serve a request.
 #[derive(Debug, thiserror::Error)]
@@ -73,6 +73,24 @@ pub enum PoolError {
     /// The machine cannot be read, or the kernel will not bind the arenas.
     #[error(transparent)]
     Backend(#[from] BackendError),
+}
+
+impl PoolError {
+    /// What a caller can do about it.
+    pub fn kind(&self) -> ErrorKind {
+        match self {
+            Self::Refused(refusal) => refusal.kind(),
+            Self::Backend(error) => error.kind(),
+            Self::Map { source, .. } => source.kind().into(),
+            Self::Exhausted { .. } | Self::NodeShort { .. } | Self::PastLimit { .. } => {
+                ErrorKind::DoesNotFit
+            }
+            Self::BankEmpty { .. } => ErrorKind::InUse,
+            Self::NoArena(_) => ErrorKind::NotFound,
+            Self::PagesRefused { .. } => ErrorKind::NotGranted,
+            Self::Invalid(_) => ErrorKind::InvalidInput,
+        }
+    }
 }
 
 fn in_pages(size: Option<ByteSize>) -> String {

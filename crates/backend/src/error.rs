@@ -1,6 +1,6 @@
 //! Why a transaction failed.
 
-use pinfold_topo_model::NodeId;
+use pinfold_topo_model::{ErrorKind, NodeId};
 
 use crate::cgroup::CgroupError;
 use crate::kernel::OsError;
@@ -52,6 +52,21 @@ pub enum BackendError {
         /// The first failure while undoing it.
         undo: OsError,
     },
+}
+
+impl BackendError {
+    /// What a caller can do about it.
+    pub fn kind(&self) -> ErrorKind {
+        match self {
+            Self::NotGranted { shortfall, .. } => shortfall.kind(),
+            Self::Cgroup(error) => error.kind(),
+            Self::Os(error) => error.kind(),
+            Self::Empty(_) | Self::Environment { .. } => ErrorKind::InvalidInput,
+            Self::NoSuchNode(_) => ErrorKind::NotFound,
+            Self::NodeOutOfReach(_) => ErrorKind::DoesNotFit,
+            Self::Discovery(_) | Self::NotUndone { .. } => ErrorKind::System,
+        }
+    }
 }
 
 impl From<CgroupError> for BackendError {

@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::PathBuf;
 
 use pinfold_placement::Memory;
-use pinfold_topo_model::{CpuSet, NodeSet};
+use pinfold_topo_model::{CpuSet, ErrorKind, NodeSet};
 
 use crate::kernel::{Call, Errno, OsError};
 
@@ -173,6 +173,18 @@ pub enum Shortfall {
     /// The kernel accepted the process, but it is not in the cgroup.
     #[error("the process did not arrive in {}; it may have exited", .0.display())]
     NotMember(PathBuf),
+}
+
+impl Shortfall {
+    /// What a caller can do about it.
+    pub fn kind(&self) -> ErrorKind {
+        match self {
+            Self::Failed(error) => error.kind(),
+            Self::Denied(_) => ErrorKind::PermissionDenied,
+            Self::Unsupported(_) | Self::AlreadyRunning => ErrorKind::Unsupported,
+            _ => ErrorKind::NotGranted,
+        }
+    }
 }
 
 impl From<OsError> for Shortfall {

@@ -10,6 +10,7 @@ mod counts;
 mod cpus;
 mod error;
 mod exec;
+mod flags;
 mod hosts;
 mod job;
 mod ledger;
@@ -105,6 +106,10 @@ impl Command {
 }
 
 fn main() -> ExitCode {
+    pinfold::with_spelling(flags::spell, run)
+}
+
+fn run() -> ExitCode {
     let result = match Cli::try_parse() {
         Ok(cli) => {
             let mut out = Output::new();

@@ -1,7 +1,7 @@
 //! Why a launcher's flags give no job.
 
 use pinfold_placement::JobSpec;
-use pinfold_topo_model::{CpuSet, Level};
+use pinfold_topo_model::{CpuSet, ErrorKind, Level};
 
 /// Flags that mean nothing on any machine, or that pinfold cannot follow.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -45,15 +45,23 @@ pub enum FlagError {
     File { path: String, reason: String },
 }
 
+impl FlagError {
+    /// What a caller can do about it.
+    pub fn kind(&self) -> ErrorKind {
+        match self {
+            Self::Unsupported(_) => ErrorKind::Unsupported,
+            _ => ErrorKind::InvalidInput,
+        }
+    }
+}
+
 /// Why the launcher would not start the job on these hosts.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 #[expect(missing_docs, reason = "each message says what its fields are")]
 pub enum LaunchRefusal {
     /// The flags ask for more hosts than there are.
-    #[error(
-        "the flags ask for {asked} hosts, and the allocation has {available}: give more with --hosts"
-    )]
+    #[error("the flags ask for {asked} hosts, and the allocation has {available}")]
     TooFewHosts { asked: usize, available: usize },
     /// The flags name a host that is not there.
     #[error("host {0} is not in the allocation")]
@@ -108,4 +116,18 @@ pub enum LaunchRefusal {
     /// The flags contradict each other on this machine.
     #[error("{0}")]
     Conflict(&'static str),
+}
+
+impl LaunchRefusal {
+    /// What a caller can do about it.
+    pub fn kind(&self) -> ErrorKind {
+        match self {
+            Self::Unsupported(_) => ErrorKind::Unsupported,
+            Self::NoSuchHost(_)
+            | Self::TooManyTasks(_)
+            | Self::MissingRank(_)
+            | Self::Conflict(_) => ErrorKind::InvalidInput,
+            _ => ErrorKind::DoesNotFit,
+        }
+    }
 }

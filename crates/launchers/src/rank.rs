@@ -3,7 +3,7 @@
 use std::fmt;
 use std::num::NonZeroU16;
 
-use pinfold_topo_model::{CpuId, CpuSet, Level, Topology};
+use pinfold_topo_model::{CpuId, CpuSet, ErrorKind, Level, Topology};
 
 use crate::srun::CpuBind;
 use crate::words::Value;
@@ -117,6 +117,13 @@ pub enum RankError {
         value: String,
         expected: &'static str,
     },
+}
+
+impl RankError {
+    /// What a caller can do about it.
+    pub fn kind(&self) -> ErrorKind {
+        ErrorKind::InvalidInput
+    }
 }
 
 /// One process of a launched job.

@@ -4,7 +4,8 @@ use std::fmt::{self, Write};
 
 use pinfold_placement::explain::{Choice, CpuRule, GpuRule, TaskCount};
 use pinfold_placement::{
-    ArenaScope, Binding, Distribution, HostOrder, MemoryPolicy, NodeChoice, Unit,
+    ArenaScope, Binding, Distribution, HostOrder, JobChange, KeyValue, MemoryPolicy, NodeChoice,
+    Term, Unit,
 };
 use pinfold_topo_model::Level;
 
@@ -41,7 +42,11 @@ fn write_choice(f: &mut String, choice: &Choice) -> fmt::Result {
         }
         Choice::Smt(limit) => {
             let threads = counted(*limit as usize, "thread");
-            write!(f, "With --smt, the job uses at most {threads} of each core")
+            write!(
+                f,
+                "With {}, the job uses at most {threads} of each core",
+                Term::Key("smt")
+            )
         }
         Choice::InOne(level) => write!(f, "The job keeps to one {}, as asked", noun(*level)),
         Choice::Cpus { size, rule } => cpus(f, *size, rule),
@@ -67,18 +72,24 @@ fn write_choice(f: &mut String, choice: &Choice) -> fmt::Result {
         ),
         Choice::Rounds(rounds) => write!(
             f,
-            "With --oversubscribe, the tasks go round the CPUs {rounds} times"
+            "With {}, the tasks go round the CPUs {rounds} times",
+            JobChange::new("oversubscribe", KeyValue::Switch(true))
         ),
         Choice::Gpus(rule) => gpus(f, *rule),
         Choice::NicsByGpus => {
             f.write_str("NICs go to the tasks whose GPUs are the fewest PCIe bridges away")
         }
         Choice::Widened(Binding::None) => {
-            f.write_str("With --bind none, each task may run on any CPU of the job")
+            write!(
+                f,
+                "With {}, each task may run on any CPU of the job",
+                JobChange::text("bind", Binding::None)
+            )
         }
         Choice::Widened(Binding::To(level)) => write!(
             f,
-            "With --bind {level}, each task may run on all the job's CPUs in any {} that it touches",
+            "With {}, each task may run on all the job's CPUs in any {} that it touches",
+            JobChange::text("bind", level),
             noun(*level)
         ),
         Choice::Span { job, machine } => {

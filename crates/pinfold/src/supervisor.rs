@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use pinfold_backend::kernel::{Call, Errno, OsError};
 use pinfold_backend::{BackendError, Child, Exit, Pid, Signal};
+use pinfold_topo_model::ErrorKind;
 
 /// The tasks of one job, which succeed or fail together.
 ///
@@ -43,6 +44,11 @@ impl fmt::Display for Failure {
 impl std::error::Error for Failure {}
 
 impl Failure {
+    /// What a caller can do about it.
+    pub fn kind(&self) -> ErrorKind {
+        ErrorKind::System
+    }
+
     /// The status that a shell would give: the task's own, or 128 plus its signal.
     pub fn status(&self) -> u8 {
         match self.exit {

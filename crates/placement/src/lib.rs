@@ -32,7 +32,7 @@ mod stored;
 pub use check::{Fault, Faults, check};
 pub use job::bytes::ByteSize;
 pub use job::device::{AssignedDevice, DeviceClass};
-pub use job::text::ParseValueError;
+pub use job::key::{JobChange, JobKey, KeyValue, Term, with_spelling};
 pub use job::{ArenaMemory, ArenaScope, ArenaSpec, BankSpec, Budget, HugePageChoice};
 pub use job::{
     Binding, Distribution, GpuVisibility, HostLists, HostOrder, HostSet, JobError, JobSpec,

@@ -1,5 +1,6 @@
 //! What job, plan and ledger files have in common.
 
+use pinfold_topo_model::ErrorKind;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use toml::de::{DeTable, DeValue};
@@ -15,6 +16,11 @@ pub struct FileError {
 }
 
 impl FileError {
+    /// What a caller can do about it.
+    pub fn kind(&self) -> ErrorKind {
+        ErrorKind::InvalidInput
+    }
+
     fn new(line: Option<usize>, problem: &str) -> Self {
         let plain = || problem.replace("expected u32", "expected a whole number");
         Self {

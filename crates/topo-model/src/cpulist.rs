@@ -6,61 +6,13 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::{Id, IdSet};
-
-/// Why text is not a set.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum ParseSetError {
-    /// An entry is neither a number nor a range.
-    #[error("{entry:?} is not a number or a range such as 0-3")]
-    Malformed {
-        /// The text between two commas.
-        entry: String,
-    },
-    /// What follows a range's colon is not a stride.
-    #[error("{entry:?} has no valid stride: 0-15:2/4 takes 2 of every 4, and 0-15:4 every 4th")]
-    Stride {
-        /// The text between two commas.
-        entry: String,
-    },
-    /// Strides go over the same ids again and again, which would only cost time.
-    #[error("the list's strides are past the limit of {limit} steps")]
-    Steps {
-        /// The limit, which is that on ids.
-        limit: u32,
-    },
-    /// A mask holds something other than hexadecimal words.
-    #[error("{word:?} is not a word of a hexadecimal mask")]
-    Mask {
-        /// The text between two commas.
-        word: String,
-    },
-    /// A range ends before it starts.
-    #[error("the range {first}-{last} runs backwards")]
-    Backwards {
-        /// Its start.
-        first: u32,
-        /// Its end.
-        last: u32,
-    },
-    /// An id is at or above [`Id::LIMIT`].
-    #[error("{noun} {number} is past the limit: ids must be below {limit}")]
-    TooLarge {
-        /// What the id names.
-        noun: &'static str,
-        /// The id as it was written.
-        number: String,
-        /// The limit.
-        limit: u32,
-    },
-}
+use crate::{Id, IdSet, ParseError};
 
 /// Takes the kernel's strides (`0-15:2/4`) and taskset's (`0-15:4`) too.
 impl<I: Id> FromStr for IdSet<I> {
-    type Err = ParseSetError;
+    type Err = ParseError;
 
-    fn from_str(text: &str) -> Result<Self, ParseSetError> {
+    fn from_str(text: &str) -> Result<Self, ParseError> {
         let mut set = Self::new();
         let mut steps = 0;
         for entry in text
@@ -73,21 +25,21 @@ impl<I: Id> FromStr for IdSet<I> {
             let (first, last) = range.split_once('-').unwrap_or((range, range));
             let (first, last) = (parse_id::<I>(first, entry)?, parse_id::<I>(last, entry)?);
             if first > last {
-                return Err(ParseSetError::Backwards {
-                    first: first.get(),
-                    last: last.get(),
-                });
+                return Err(ParseError::saying(format!(
+                    "the range {first}-{last} runs backwards"
+                )));
             }
             let Some(stride) = stride else {
                 set.insert_range(first, last);
                 continue;
             };
-            let (used, group) = parse_stride(stride).ok_or_else(|| ParseSetError::Stride {
-                entry: entry.to_owned(),
-            })?;
+            let (used, group) = parse_stride(stride).ok_or_else(|| ParseError::saying(format!("{entry:?} has no valid stride: 0-15:2/4 takes 2 of every 4, and 0-15:4 every 4th")))?;
             steps += (last.get() - first.get()) / group + 1;
             if steps > I::LIMIT {
-                return Err(ParseSetError::Steps { limit: I::LIMIT });
+                return Err(ParseError::saying(format!(
+                    "the list's strides are past the limit of {} steps",
+                    I::LIMIT
+                )));
             }
             for start in (first.get()..=last.get()).step_by(group as usize) {
                 let end = start.saturating_add(used - 1).min(last.get());
@@ -105,20 +57,14 @@ fn parse_stride(stride: &str) -> Option<(u32, u32)> {
     (1..=group).contains(&used).then_some((used, group))
 }
 
-fn parse_id<I: Id>(digits: &str, entry: &str) -> Result<I, ParseSetError> {
+fn parse_id<I: Id>(digits: &str, entry: &str) -> Result<I, ParseError> {
     let digits = digits.trim();
     if digits.is_empty() || !digits.bytes().all(|byte| byte.is_ascii_digit()) {
-        return Err(ParseSetError::Malformed {
-            entry: entry.to_owned(),
-        });
+        return Err(ParseError::new(entry, "a number or a range such as 0-3"));
     }
     match digits.parse() {
         Ok(number) if number < I::LIMIT => Ok(I::new(number)),
-        _ => Err(ParseSetError::TooLarge {
-            noun: I::NOUN,
-            number: digits.to_owned(),
-            limit: I::LIMIT,
-        }),
+        _ => Err(ParseError::past_limit::<I>(digits)),
     }
 }
 

@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::{Device, PciAddress, Topology};
+use crate::{Device, ParseError, PciAddress, Topology};
 
 /// The identity of a device or of one partition of it, written `0000:3b:00.0` or `0000:3b:00.0/2`.
 ///
@@ -54,15 +54,11 @@ impl From<PciAddress> for DeviceId {
     }
 }
 
-/// Text that is not a [`DeviceId`].
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{0:?} is not a PCI address such as 0000:3b:00.0, or 0000:3b:00.0/2 for a partition")]
-pub struct ParseDeviceIdError(String);
-
 impl FromStr for DeviceId {
-    type Err = ParseDeviceIdError;
+    type Err = ParseError;
 
-    fn from_str(text: &str) -> Result<Self, ParseDeviceIdError> {
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        let expected = "a PCI address such as 0000:3b:00.0, or 0000:3b:00.0/2 for a partition";
         let parse = || match text.split_once('/') {
             Some((pci, partition)) => Some(Self {
                 pci: pci.parse().ok()?,
@@ -70,7 +66,7 @@ impl FromStr for DeviceId {
             }),
             None => text.parse::<PciAddress>().ok().map(Self::from),
         };
-        parse().ok_or_else(|| ParseDeviceIdError(text.trim().to_owned()))
+        parse().ok_or_else(|| ParseError::new(text, expected))
     }
 }
 

@@ -1,8 +1,10 @@
-//! What every error of pinfold has in common.
+//! The kinds of all errors, and the error of the small parsers.
 
 use std::{fmt, io};
 
 use serde::{Deserialize, Serialize};
+
+use crate::Id;
 
 /// What a caller can do about an error. Every error of pinfold has a `kind()`.
 ///
@@ -105,5 +107,45 @@ impl From<io::ErrorKind> for ErrorKind {
             Io::TimedOut => Self::TimedOut,
             _ => Self::System,
         }
+    }
+}
+
+/// Text that is not the set, level, address, size or keyword that it should be.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[error("{message}")]
+pub struct ParseError {
+    message: String,
+    past_limit: bool,
+}
+
+impl ParseError {
+    /// Says that `text` is not what was `expected`, such as `a size`.
+    pub fn new(text: &str, expected: &str) -> Self {
+        Self::saying(format!("{:?} is not {expected}", text.trim()))
+    }
+
+    pub(crate) fn saying(message: String) -> Self {
+        Self {
+            message,
+            past_limit: false,
+        }
+    }
+
+    pub(crate) fn past_limit<I: Id>(number: impl fmt::Display) -> Self {
+        let (noun, limit) = (I::NOUN, I::LIMIT);
+        Self {
+            message: format!("{noun} {number} is past the limit: ids must be below {limit}"),
+            past_limit: true,
+        }
+    }
+
+    /// What a caller can do about it.
+    pub fn kind(&self) -> ErrorKind {
+        ErrorKind::InvalidInput
+    }
+
+    /// Whether the text names an id at or above [`Id::LIMIT`].
+    pub fn is_past_limit(&self) -> bool {
+        self.past_limit
     }
 }

@@ -6,6 +6,8 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+use crate::ParseError;
+
 /// A way in which a machine groups its CPUs.
 ///
 /// Levels are ordered as they usually nest, smallest first, but no machine is bound to that:
@@ -67,16 +69,13 @@ impl Level {
     }
 }
 
-/// Text that names no [`Level`].
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{0:?} is not a level: use thread, core, l1, l2, cluster, l3, die, numa, package or board")]
-pub struct ParseLevelError(String);
-
 /// Takes any letter case, plurals, and other tools' names such as `socket` and `pu`.
 impl FromStr for Level {
-    type Err = ParseLevelError;
+    type Err = ParseError;
 
-    fn from_str(text: &str) -> Result<Self, ParseLevelError> {
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        let expected =
+            "a level: use thread, core, l1, l2, cluster, l3, die, numa, package or board";
         let word = text.trim();
         let singular = word.strip_suffix(['s', 'S']).unwrap_or(word);
         Self::ALL
@@ -87,7 +86,7 @@ impl FromStr for Level {
                     .iter()
                     .any(|name| name.eq_ignore_ascii_case(singular))
             })
-            .ok_or_else(|| ParseLevelError(word.to_owned()))
+            .ok_or_else(|| ParseError::new(word, expected))
     }
 }
 

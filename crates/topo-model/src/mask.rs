@@ -1,6 +1,6 @@
 //! Sets as hexadecimal masks.
 
-use crate::{Id, IdSet, ParseSetError};
+use crate::{Id, IdSet, ParseError};
 
 /// A way of writing a set as a mask, shown here for `0,64`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,7 +19,7 @@ impl<I: Id> IdSet<I> {
     ///
     /// # Errors
     /// If the text is not a mask, or sets an id at or above [`Id::LIMIT`].
-    pub fn from_mask(text: &str) -> Result<Self, ParseSetError> {
+    pub fn from_mask(text: &str) -> Result<Self, ParseError> {
         let text = text.trim();
         // Only a mask without commas has a word of more than 32 bits.
         let has_words = text.contains(',');
@@ -30,8 +30,11 @@ impl<I: Id> IdSet<I> {
         let mut set = Self::new();
         let mut offset = 0;
         for word in text.as_bytes().rsplit(|&byte| byte == b',') {
-            let malformed = || ParseSetError::Mask {
-                word: String::from_utf8_lossy(word).into_owned(),
+            let malformed = || {
+                ParseError::new(
+                    &String::from_utf8_lossy(word),
+                    "a word of a hexadecimal mask",
+                )
             };
             let digits = match word.trim_ascii() {
                 [b'0', b'x' | b'X', digits @ ..] if !digits.is_empty() => digits,
@@ -52,17 +55,13 @@ impl<I: Id> IdSet<I> {
         Ok(set)
     }
 
-    fn insert_bits(&mut self, offset: usize, mut bits: u32) -> Result<(), ParseSetError> {
+    fn insert_bits(&mut self, offset: usize, mut bits: u32) -> Result<(), ParseError> {
         while bits != 0 {
             let start = bits.trailing_zeros();
             let run = (bits >> start).trailing_ones();
             let first = offset + start as usize;
             if first >= I::LIMIT as usize {
-                return Err(ParseSetError::TooLarge {
-                    noun: I::NOUN,
-                    number: first.to_string(),
-                    limit: I::LIMIT,
-                });
+                return Err(ParseError::past_limit::<I>(first));
             }
             self.insert_range(I::new(first as u32), I::new(first as u32 + run - 1));
             bits &= u32::MAX.checked_shl(start + run).unwrap_or(0);

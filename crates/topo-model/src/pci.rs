@@ -6,6 +6,8 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+use crate::ParseError;
+
 /// A PCI address, written `0000:3b:00.0`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PciAddress {
@@ -19,16 +21,12 @@ pub struct PciAddress {
     pub function: u8,
 }
 
-/// Text that is not a [`PciAddress`].
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{0:?} is not a PCI address such as 0000:3b:00.0")]
-pub struct ParsePciError(String);
-
 /// The domain may be left out, as `lspci` does.
 impl FromStr for PciAddress {
-    type Err = ParsePciError;
+    type Err = ParseError;
 
-    fn from_str(text: &str) -> Result<Self, ParsePciError> {
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        let expected = "a PCI address such as 0000:3b:00.0";
         let parse = || {
             let (rest, function) = text.trim().rsplit_once('.')?;
             let (rest, device) = rest.rsplit_once(':')?;
@@ -40,7 +38,7 @@ impl FromStr for PciAddress {
                 function: u8::from_str_radix(function, 16).ok()?,
             })
         };
-        parse().ok_or_else(|| ParsePciError(text.to_owned()))
+        parse().ok_or_else(|| ParseError::new(text, expected))
     }
 }
 

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::str::FromStr;
 
-use crate::{Topology, TopologyError, limits, synthetic};
+use crate::{ErrorKind, Topology, TopologyError, limits, synthetic};
 
 /// Why a description of a machine could not be read.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -36,6 +36,11 @@ pub enum ReadError {
 }
 
 impl ReadError {
+    /// What a caller can do about it.
+    pub fn kind(&self) -> ErrorKind {
+        ErrorKind::InvalidInput
+    }
+
     pub(crate) fn invalid(place: impl Display, reason: impl Display) -> Self {
         Self::Invalid {
             place: place.to_string(),

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use crate::{
-    CpuId, CpuQuota, CpuSet, Description, Device, Domain, Level, Link, LogicalIndex, Node, NodeId,
-    NodeSet, PciAddress, link, settle,
+    CpuId, CpuQuota, CpuSet, Description, Device, Domain, ErrorKind, Level, Link, LogicalIndex,
+    Node, NodeId, NodeSet, PciAddress, link, settle,
 };
 
 /// Why a [`Description`] is not a machine.
@@ -44,6 +44,13 @@ pub enum TopologyError {
         /// Its CPUs.
         cpus: CpuSet,
     },
+}
+
+impl TopologyError {
+    /// What a caller can do about it.
+    pub fn kind(&self) -> ErrorKind {
+        ErrorKind::InvalidInput
+    }
 }
 
 /// A machine: its CPUs, how they are grouped, its memory and its devices.

@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use pinfold_placement::{Memory, Plan};
-use pinfold_topo_model::{CpuId, CpuSet, Devices, NodeId};
+use pinfold_topo_model::{CpuId, CpuSet, Devices, ErrorKind, NodeId};
 use serde::Serialize;
 
 use crate::{Backend, BackendError, Pid};
@@ -90,6 +90,17 @@ pub enum AuditError {
     /// The backend failed.
     #[error(transparent)]
     Backend(#[from] BackendError),
+}
+
+impl AuditError {
+    /// What a caller can do about it.
+    pub fn kind(&self) -> ErrorKind {
+        match self {
+            Self::Backend(error) => error.kind(),
+            Self::NoSuchProcess(_) => ErrorKind::NotFound,
+            Self::NoRanks { .. } => ErrorKind::InvalidInput,
+        }
+    }
 }
 
 /// Audits `processes` and their descendants or, if none is named, all of the user's; the calling

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use pinfold_topo_model::{CpuSet, NodeSet};
+use pinfold_topo_model::{CpuSet, ErrorKind, NodeSet};
 
 use super::Limits;
 use crate::kernel::OsError;
@@ -141,4 +141,30 @@ pub enum CgroupError {
         /// Its text.
         text: String,
     },
+}
+
+impl CgroupError {
+    /// What a caller can do about it.
+    pub fn kind(&self) -> ErrorKind {
+        match self {
+            Self::NotACgroup(_) | Self::Divided(_) | Self::BadName(_) | Self::Stranded(_) => {
+                ErrorKind::InvalidInput
+            }
+            Self::ExceedsParent { .. } => ErrorKind::DoesNotFit,
+            Self::NoSuchJob(_) => ErrorKind::NotFound,
+            Self::InUse(_) | Self::OtherLimits { .. } | Self::Foreign(_) => {
+                ErrorKind::AlreadyExists
+            }
+            Self::Frozen(_) | Self::Occupied(_) | Self::BelowUsage { .. } => ErrorKind::InUse,
+            Self::Forbidden(_) | Self::NotDelegated(_) | Self::WouldEscape(_) => {
+                ErrorKind::PermissionDenied
+            }
+            Self::NotMounted | Self::MissingController { .. } | Self::LateMemoryLimit(_) => {
+                ErrorKind::Unsupported
+            }
+            Self::NotGranted { .. } | Self::Partition { .. } => ErrorKind::NotGranted,
+            Self::Locked { .. } | Self::StillPopulated { .. } => ErrorKind::TimedOut,
+            Self::Garbled { .. } => ErrorKind::System,
+        }
+    }
 }

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use pinfold_topo_model::ErrorKind;
+
 /// The result of a raw call.
 pub type OsResult<T> = Result<T, OsError>;
 
@@ -19,6 +21,11 @@ pub struct OsError {
 }
 
 impl OsError {
+    /// What a caller can do about it.
+    pub fn kind(&self) -> ErrorKind {
+        self.errno.kind()
+    }
+
     /// The failure of `call` on `subject`.
     pub fn new(call: Call, subject: impl fmt::Display, errno: Errno) -> Self {
         Self {
@@ -120,4 +127,20 @@ errnos! {
     ERANGE "out of range",
     EROFS "read-only file system",
     ESRCH "no such process",
+}
+
+impl Errno {
+    /// What a caller can do about it.
+    pub fn kind(&self) -> ErrorKind {
+        match self {
+            Self::EACCES | Self::EPERM | Self::EROFS => ErrorKind::PermissionDenied,
+            Self::EBUSY => ErrorKind::InUse,
+            Self::EEXIST => ErrorKind::AlreadyExists,
+            Self::EINVAL | Self::ERANGE => ErrorKind::InvalidInput,
+            Self::ENODEV | Self::ENOENT | Self::ESRCH => ErrorKind::NotFound,
+            Self::ENOMEM => ErrorKind::DoesNotFit,
+            Self::ENOSYS | Self::EOPNOTSUPP => ErrorKind::Unsupported,
+            _ => ErrorKind::System,
+        }
+    }
 }

@@ -66,7 +66,7 @@ impl CgroupArgs {
         };
         if limit < ByteSize::mib(1) {
             return Err(Error::input(JobError::TooLittle {
-                option: "memory-limit",
+                key: "memory_limit".into(),
                 size: limit,
             }));
         }

@@ -8,7 +8,7 @@ mod srun;
 use std::fmt;
 
 use pinfold_placement::{Memory, Overview, Task};
-use pinfold_topo_model::{CpuSet, Topology};
+use pinfold_topo_model::{CpuSet, ErrorKind, Topology};
 
 pub use self::shell::openmp_variables;
 
@@ -82,6 +82,16 @@ pub enum ExportError {
         /// The policy.
         memory: Memory,
     },
+}
+
+impl ExportError {
+    /// What a caller can do about it.
+    pub fn kind(&self) -> ErrorKind {
+        match self {
+            Self::OtherHosts(_) => ErrorKind::InvalidInput,
+            _ => ErrorKind::Unsupported,
+        }
+    }
 }
 
 /// A rank with its machine and its CPUs, which for an unbound task are all that it inherits.

@@ -9,7 +9,7 @@ mod rocm;
 use std::collections::BTreeMap;
 
 use pinfold_placement::{DeviceId, JobSpec};
-use pinfold_topo_model::{Device, DeviceKind, Partition, Topology, Vendor};
+use pinfold_topo_model::{Device, DeviceKind, ErrorKind, Partition, Topology, Vendor};
 
 use crate::variables::{Lookup, Variables};
 
@@ -32,6 +32,13 @@ pub enum VisibilityError {
         "this machine has NVIDIA GPUs of different models, so CUDA's order is unknown: set CUDA_DEVICE_ORDER=PCI_BUS_ID, or list UUIDs in CUDA_VISIBLE_DEVICES"
     )]
     UnknownOrder,
+}
+
+impl VisibilityError {
+    /// What a caller can do about it.
+    pub fn kind(&self) -> ErrorKind {
+        ErrorKind::InvalidInput
+    }
 }
 
 /// Lets a [`JobSpec`] follow the variables of the GPU runtimes.

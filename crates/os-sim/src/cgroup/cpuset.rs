@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use pinfold_backend::kernel::Errno;
-use pinfold_topo_model::{CpuId, CpuSet, Id, IdSet, NodeSet, ParseSetError};
+use pinfold_topo_model::{CpuId, CpuSet, Id, IdSet, NodeSet, ParseError};
 
 use super::Settings;
 use crate::kernel::Kernel;
@@ -21,10 +21,11 @@ pub(crate) struct Cpuset {
 }
 
 fn parse_list<I: Id>(text: &str) -> Result<IdSet<I>, Errno> {
-    text.parse().map_err(|error| match error {
-        ParseSetError::TooLarge { .. } => Errno::ERANGE,
-        _ => Errno::EINVAL,
-    })
+    text.parse()
+        .map_err(|error: ParseError| match error.is_past_limit() {
+            true => Errno::ERANGE,
+            false => Errno::EINVAL,
+        })
 }
 
 /// Version 2's rule: a list with nothing in the parent's means all of the parent's.

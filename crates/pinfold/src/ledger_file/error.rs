@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use pinfold_backend::{BackendError, Pid};
 use pinfold_placement::{LedgerError, Refusal};
+use pinfold_topo_model::ErrorKind;
 
 use super::Entry;
 
@@ -107,6 +108,24 @@ fn lines(jobs: &[Entry]) -> String {
 }
 
 impl LedgerFileError {
+    /// What a caller can do about it.
+    pub fn kind(&self) -> ErrorKind {
+        match self {
+            Self::Ledger(error) => error.kind(),
+            Self::Machine(error) => error.kind(),
+            Self::Io { source, .. } => source.kind().into(),
+            Self::NoRoom { .. } | Self::Queued { .. } | Self::Contended => ErrorKind::InUse,
+            Self::KeptByOuter { .. } => ErrorKind::DoesNotFit,
+            Self::NoSuchProcess(_) => ErrorKind::NotFound,
+            Self::Damaged { .. }
+            | Self::OtherHost { .. }
+            | Self::Ambiguous { .. }
+            | Self::LongName => ErrorKind::InvalidInput,
+            Self::Newer { .. } => ErrorKind::Unsupported,
+            Self::NotYours { .. } => ErrorKind::PermissionDenied,
+        }
+    }
+
     /// Whether the ledger cannot be used at all, whatever the job.
     pub fn is_of_the_files(&self) -> bool {
         matches!(

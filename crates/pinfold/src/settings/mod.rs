@@ -21,6 +21,7 @@ use std::fmt;
 use std::path::PathBuf;
 
 use pinfold_placement::{JobSpec, MemoryRequest};
+use pinfold_topo_model::ErrorKind;
 use serde::Serialize;
 
 pub use self::table::Settings;
@@ -108,6 +109,16 @@ pub enum SettingsError {
         /// Why not.
         source: std::io::Error,
     },
+}
+
+impl SettingsError {
+    /// What a caller can do about it.
+    pub fn kind(&self) -> ErrorKind {
+        match self {
+            Self::Io { source, .. } => source.kind().into(),
+            _ => ErrorKind::InvalidInput,
+        }
+    }
 }
 
 impl Settings {

@@ -9,7 +9,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use pinfold_topo_model::sysfs::{FileTree, Snapshot};
-use pinfold_topo_model::{Devices, ReadError, Topology, limits};
+use pinfold_topo_model::{Devices, ErrorKind, ReadError, Topology, limits};
 
 pub use text::read_text;
 
@@ -124,6 +124,14 @@ fn read_file(path: &Path, devices: Devices) -> io::Result<Result<Topology, ReadE
 }
 
 impl LoadError {
+    /// What a caller can do about it.
+    pub fn kind(&self) -> ErrorKind {
+        match self {
+            Self::Io { cause, .. } => cause.kind().into(),
+            _ => ErrorKind::InvalidInput,
+        }
+    }
+
     fn io(path: &Path, cause: io::Error) -> Self {
         Self::Io {
             path: path.to_owned(),

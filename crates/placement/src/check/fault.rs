@@ -2,15 +2,22 @@
 
 use std::fmt;
 
-use pinfold_topo_model::{CpuSet, Level, LocationError, NodeId, NodeSet};
+use pinfold_topo_model::{CpuSet, ErrorKind, Level, LocationError, NodeId, NodeSet};
 
 use crate::{
-    ByteSize, DeviceClass, DeviceId, JobError, LayoutFault, MemoryPolicy, NodeChoice, Unit,
+    ByteSize, DeviceClass, DeviceId, JobError, LayoutFault, MemoryPolicy, NodeChoice, Term, Unit,
 };
 
 /// Everything that [`check()`](crate::check()) found; never empty. Prints one fault a line.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub struct Faults(pub Vec<Fault>);
+
+impl Faults {
+    /// What a caller can do about it.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.first().map_or(ErrorKind::NotGranted, Fault::kind)
+    }
+}
 
 impl fmt::Display for Faults {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -55,7 +62,7 @@ pub enum Fault {
         planned: usize,
     },
     /// A task is not on the host that the job's order gives it.
-    #[error("rank {rank} is on host {host}, against --host-order")]
+    #[error("rank {rank} is on host {host}, against {}", Term::Key("host_order"))]
     OutOfOrder { rank: u32, host: u32 },
     /// A task is unbound although the job did not ask for that.
     #[error("rank {rank} is not bound")]
@@ -70,7 +77,10 @@ pub enum Fault {
     #[error("rank {rank} has CPUs {cpus}, which are outside the cgroup")]
     OutsideCgroup { rank: u32, cpus: CpuSet },
     /// A task has CPUs outside `within` or, without it, the inherited affinity.
-    #[error("rank {rank} has CPUs {cpus}, which are outside --within or the inherited affinity")]
+    #[error(
+        "rank {rank} has CPUs {cpus}, which are outside {} or the inherited affinity",
+        Term::Key("within")
+    )]
     OutsideAffinity { rank: u32, cpus: CpuSet },
     /// A task has reserved CPUs.
     #[error("rank {rank} has CPUs {cpus}, which are reserved")]
@@ -93,7 +103,10 @@ pub enum Fault {
     #[error("rank {rank} has only part of the core with CPUs {core}")]
     PartialCore { rank: u32, core: CpuSet },
     /// The job uses more threads of a core than `smt` permits.
-    #[error("the job uses CPUs {cpus} of one core, which is past --smt {limit}")]
+    #[error(
+        "the job uses CPUs {cpus} of one core, which is past {} {limit}",
+        Term::Key("smt")
+    )]
     PastSmt { cpus: CpuSet, limit: u32 },
     /// A task is bound more narrowly than the job's binding level.
     #[error("rank {rank} lacks CPUs {missing} of a {level} that it is bound to")]
@@ -103,7 +116,10 @@ pub enum Fault {
         missing: CpuSet,
     },
     /// A task does not have the CPUs of its entry in `cpu_list`.
-    #[error("rank {rank} has CPUs {planned}, and --cpu-list gives it {asked}")]
+    #[error(
+        "rank {rank} has CPUs {planned}, and {} gives it {asked}",
+        Term::Key("cpu_list")
+    )]
     NotAsListed {
         rank: u32,
         asked: CpuSet,
@@ -113,10 +129,13 @@ pub enum Fault {
     #[error("the job's CPUs {cpus} are not in one {level}")]
     NotInOne { level: Level, cpus: CpuSet },
     /// The job's order puts a task before one that has a lower rank.
-    #[error("rank {rank} is out of turn for --distribute")]
+    #[error("rank {rank} is out of turn for {}", Term::Key("distribute"))]
     OutOfTurn { rank: u32 },
     /// The job's order leads to a domain that had room, and a task went elsewhere.
-    #[error("rank {rank} passes over the {level} with free CPUs {cpus}, against --distribute")]
+    #[error(
+        "rank {rank} passes over the {level} with free CPUs {cpus}, against {}",
+        Term::Key("distribute")
+    )]
     PassedOver {
         rank: u32,
         level: Level,
@@ -187,4 +206,14 @@ pub enum Fault {
     /// The tasks of a host need more memory than the cgroup permits.
     #[error("the tasks need {charged:#}, and the cgroup permits {limit:#}")]
     PastMemoryLimit { charged: ByteSize, limit: ByteSize },
+}
+
+impl Fault {
+    /// What a caller can do about it.
+    pub fn kind(&self) -> ErrorKind {
+        match self {
+            Self::InvalidJob(_) | Self::NoSuchLocation(_) => ErrorKind::InvalidInput,
+            _ => ErrorKind::NotGranted,
+        }
+    }
 }

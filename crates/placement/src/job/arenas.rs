@@ -3,10 +3,10 @@
 use std::fmt;
 use std::str::FromStr;
 
-use pinfold_topo_model::{Level, MemoryKind};
+use pinfold_topo_model::{Level, MemoryKind, ParseError};
 use serde::{Deserialize, Serialize};
 
-use crate::job::text::{ParseValueError, keyword, stored_as_text};
+use crate::job::text::{keyword, stored_as_text};
 use crate::stored::is_default;
 use crate::{ByteSize, JobError, NodeChoice};
 
@@ -106,25 +106,25 @@ impl ArenaSpec {
     pub(super) fn validate(&self) -> Result<(), JobError> {
         match (self.budget, self.huge_pages) {
             (Budget::Percent(value @ (0 | 101..)), _) => Err(JobError::OutOfRange {
-                option: "arenas",
+                key: "arenas.budget".into(),
                 value: value.into(),
                 limit: 100,
             }),
             (Budget::Bytes(size), _) if size < ByteSize::mib(1) => Err(JobError::TooLittle {
-                option: "arenas",
+                key: "arenas.budget".into(),
                 size,
             }),
             (_, Some(HugePageChoice::Reserved(size)))
                 if !size.0.is_power_of_two() || size < ByteSize::kib(64) =>
             {
-                Err(JobError::Needs(
-                    "arena-huge-pages",
+                Err(JobError::needs(
+                    "arenas.huge_pages",
                     "a page size such as 2M or 1G",
                 ))
             }
             _ => match self.min_shard {
                 Some(size) if size < ByteSize::mib(1) => Err(JobError::TooLittle {
-                    option: "arena-min-shard",
+                    key: "arenas.min_shard".into(),
                     size,
                 }),
                 _ => Ok(()),
@@ -156,15 +156,15 @@ impl From<ByteSize> for Budget {
 }
 
 impl FromStr for Budget {
-    type Err = ParseValueError;
+    type Err = ParseError;
 
-    fn from_str(text: &str) -> Result<Self, ParseValueError> {
+    fn from_str(text: &str) -> Result<Self, ParseError> {
         match text.trim().strip_suffix('%') {
             Some(percent) => percent.trim().parse().map(Self::Percent).ok(),
             None => text.parse().map(Self::Bytes).ok(),
         }
         .ok_or_else(|| {
-            ParseValueError::new(text, "a size such as 8G, or a whole percentage such as 50%")
+            ParseError::new(text, "a size such as 8G, or a whole percentage such as 50%")
         })
     }
 }
@@ -205,16 +205,16 @@ impl ArenaScope {
 }
 
 impl FromStr for ArenaScope {
-    type Err = ParseValueError;
+    type Err = ParseError;
 
-    fn from_str(text: &str) -> Result<Self, ParseValueError> {
+    fn from_str(text: &str) -> Result<Self, ParseError> {
         match (keyword(text).as_str(), text.parse()) {
             ("task", _) => Ok(Self::Task),
             ("interleave" | "interleaved", _) => Ok(Self::Interleave),
             ("replica", _) => Ok(Self::Replica),
             (_, Ok(Level::Numa)) => Ok(Self::Node),
             (_, Ok(level)) => Ok(Self::Group(level)),
-            _ => Err(ParseValueError::new(
+            _ => Err(ParseError::new(
                 text,
                 "node, task, a level such as l3, interleave or replica",
             )),
@@ -252,15 +252,15 @@ impl ArenaMemory {
 }
 
 impl FromStr for ArenaMemory {
-    type Err = ParseValueError;
+    type Err = ParseError;
 
-    fn from_str(text: &str) -> Result<Self, ParseValueError> {
+    fn from_str(text: &str) -> Result<Self, ParseError> {
         let word = keyword(text);
         let first = word.strip_suffix("-first");
         match first.unwrap_or(&word).parse() {
             Ok(NodeChoice::Kind(kind)) if first.is_some() => Ok(Self::First(kind)),
             Ok(NodeChoice::Kind(kind)) => Ok(Self::Only(kind)),
-            _ => Err(ParseValueError::new(
+            _ => Err(ParseError::new(
                 text,
                 "dram, hbm, cxl, persistent or gpu, alone or as in hbm-first",
             )),
@@ -289,13 +289,13 @@ pub enum HugePageChoice {
 }
 
 impl FromStr for HugePageChoice {
-    type Err = ParseValueError;
+    type Err = ParseError;
 
-    fn from_str(text: &str) -> Result<Self, ParseValueError> {
+    fn from_str(text: &str) -> Result<Self, ParseError> {
         match (keyword(text).as_str(), text.parse()) {
             ("transparent" | "thp", _) => Ok(Self::Transparent),
             (_, Ok(size)) => Ok(Self::Reserved(size)),
-            _ => Err(ParseValueError::new(
+            _ => Err(ParseError::new(
                 text,
                 "transparent, or a page size such as 2M",
             )),
@@ -370,16 +370,16 @@ impl BankSpec {
     pub(super) fn validate(&self) -> Result<(), JobError> {
         let (count, buffers, bytes) = self.shape();
         let counts = [
-            ("bank-count", count.into(), 1_u32 << 10),
-            ("bank-buffers", buffers.into(), 1 << 20),
-            ("bank-buffer-size", bytes, 1 << 30),
+            ("banks.count", count.into(), 1_u32 << 10),
+            ("banks.buffers", buffers.into(), 1 << 20),
+            ("banks.buffer_size", bytes, 1 << 30),
         ];
         match counts
             .into_iter()
             .find(|&(_, value, limit)| !(1..=u64::from(limit)).contains(&value))
         {
-            Some((option, value, limit)) => Err(JobError::OutOfRange {
-                option,
+            Some((key, value, limit)) => Err(JobError::OutOfRange {
+                key: key.into(),
                 value,
                 limit,
             }),

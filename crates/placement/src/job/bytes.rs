@@ -3,7 +3,9 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::job::text::{ParseValueError, keyword, stored_as_text};
+use pinfold_topo_model::ParseError;
+
+use crate::job::text::{keyword, stored_as_text};
 
 /// A number of bytes. Units are binary, as in Slurm and cgroups: `4G`, `4GB`, `4GiB` and `4096M`
 /// are the same.
@@ -41,9 +43,9 @@ fn units() -> impl Iterator<Item = (char, u64)> {
 }
 
 impl FromStr for ByteSize {
-    type Err = ParseValueError;
+    type Err = ParseError;
 
-    fn from_str(text: &str) -> Result<Self, ParseValueError> {
+    fn from_str(text: &str) -> Result<Self, ParseError> {
         let parse = || {
             let word = keyword(text);
             let (number, suffix) =
@@ -64,7 +66,7 @@ impl FromStr for ByteSize {
         };
         parse()
             .map(Self)
-            .ok_or_else(|| ParseValueError::new(text, "a size such as 512M or 1.5G"))
+            .ok_or_else(|| ParseError::new(text, "a size such as 512M or 1.5G"))
     }
 }
 

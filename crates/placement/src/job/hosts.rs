@@ -5,10 +5,10 @@ use std::iter;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
-use pinfold_topo_model::{Location, NodeSet};
+use pinfold_topo_model::{Location, NodeSet, ParseError};
 use serde::{Deserialize, Serialize};
 
-use crate::job::text::{ParseValueError, keyword, stored_as_text};
+use crate::job::text::{keyword, stored_as_text};
 use crate::stored::is_default;
 use crate::{DeviceId, JobError, JobSpec};
 
@@ -48,20 +48,20 @@ impl FromIterator<u32> for Runs {
 }
 
 impl FromStr for Runs {
-    type Err = ParseValueError;
+    type Err = ParseError;
 
-    fn from_str(text: &str) -> Result<Self, ParseValueError> {
+    fn from_str(text: &str) -> Result<Self, ParseError> {
         let mut runs = Self::default();
         let mut room = JobSpec::MAX_TASKS;
         for entry in text.split(',') {
             let (number, times) = entry.split_once('*').unwrap_or((entry, "1"));
             let (Ok(number), Ok(times @ 1..)) = (number.trim().parse(), times.trim().parse())
             else {
-                return Err(ParseValueError::new(entry, "a number, or NUMBER*TIMES"));
+                return Err(ParseError::new(entry, "a number, or NUMBER*TIMES"));
             };
             room = room
                 .checked_sub(times)
-                .ok_or_else(|| ParseValueError::new(entry, "within the limit on a job's tasks"))?;
+                .ok_or_else(|| ParseError::new(entry, "within the limit on a job's tasks"))?;
             runs.push(number, times);
         }
         Ok(runs)
@@ -94,9 +94,9 @@ pub enum HostOrder {
 }
 
 impl FromStr for HostOrder {
-    type Err = ParseValueError;
+    type Err = ParseError;
 
-    fn from_str(text: &str) -> Result<Self, ParseValueError> {
+    fn from_str(text: &str) -> Result<Self, ParseError> {
         let word = keyword(text);
         let order = match (word.as_str(), word.strip_prefix("plane=")) {
             ("block", _) => Some(Self::Block),
@@ -105,7 +105,7 @@ impl FromStr for HostOrder {
             _ => text.parse().ok().map(Self::Listed),
         };
         order.ok_or_else(|| {
-            ParseValueError::new(
+            ParseError::new(
                 text,
                 "block, cyclic, plane=N or each rank's host, such as 0,1,1,0",
             )
@@ -156,14 +156,14 @@ impl FromIterator<u32> for HostSet {
 }
 
 impl FromStr for HostSet {
-    type Err = ParseValueError;
+    type Err = ParseError;
 
-    fn from_str(text: &str) -> Result<Self, ParseValueError> {
+    fn from_str(text: &str) -> Result<Self, ParseError> {
         let range = |entry: &str| {
             let (first, last) = entry.split_once('-').unwrap_or((entry, entry));
             match (first.trim().parse(), last.trim().parse()) {
                 (Ok(first), Ok(last)) if first <= last => Ok(first..=last),
-                _ => Err(ParseValueError::new(
+                _ => Err(ParseError::new(
                     entry,
                     "a host's index, or a range such as 0-15",
                 )),
@@ -238,16 +238,13 @@ impl JobSpec {
     pub(super) fn validate_hosts(&self) -> Result<(), JobError> {
         match &self.host_order {
             HostOrder::Plane(0) => {
-                return Err(JobError::Needs("host-order plane", "a size of at least 1"));
+                return Err(JobError::EmptyPlane);
             }
             HostOrder::Listed(hosts) if hosts.is_empty() => {
-                return Err(JobError::Needs("host-order", "a host"));
+                return Err(JobError::needs("host_order", "a host"));
             }
             HostOrder::Listed(_) if !self.tasks_per_host.is_empty() => {
-                return Err(JobError::Conflict(
-                    "host-order with a list",
-                    "tasks-per-host",
-                ));
+                return Err(JobError::CountsTwice);
             }
             _ => {}
         }

@@ -4,6 +4,7 @@ mod arenas;
 pub(crate) mod bytes;
 pub(crate) mod device;
 mod hosts;
+pub(crate) mod key;
 mod options;
 pub(crate) mod text;
 mod validate;

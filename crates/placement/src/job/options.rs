@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
-use pinfold_topo_model::{Level, MemoryKind, NodeSet};
+use pinfold_topo_model::{Level, MemoryKind, NodeSet, ParseError};
 
 use crate::MemoryPolicy;
-use crate::job::text::{ParseValueError, keyword, stored_as_text};
+use crate::job::text::{keyword, stored_as_text};
 
 stored_as_text!(Distribution, Binding, GpuVisibility, MemoryRequest);
 
@@ -38,9 +38,9 @@ pub enum Order {
 }
 
 impl FromStr for Distribution {
-    type Err = ParseValueError;
+    type Err = ParseError;
 
-    fn from_str(text: &str) -> Result<Self, ParseValueError> {
+    fn from_str(text: &str) -> Result<Self, ParseError> {
         match keyword(text).as_str() {
             "pack" => return Ok(Self::Pack),
             "spread" => return Ok(Self::Spread),
@@ -49,16 +49,13 @@ impl FromStr for Distribution {
         let mut orders = BTreeMap::new();
         for entry in text.split(',') {
             let (level, order) = entry.split_once('=').ok_or_else(|| {
-                ParseValueError::new(entry, "pack, spread or LEVEL=ORDER such as numa=cyclic")
+                ParseError::new(entry, "pack, spread or LEVEL=ORDER such as numa=cyclic")
             })?;
-            let level = level.parse().map_err(|_| {
-                ParseValueError::new(level, "a level such as package, numa, l3 or core")
-            })?;
+            let level = level
+                .parse()
+                .map_err(|_| ParseError::new(level, "a level such as package, numa, l3 or core"))?;
             if orders.insert(level, order.parse()?).is_some() {
-                return Err(ParseValueError::new(
-                    text,
-                    "a list that names each level once",
-                ));
+                return Err(ParseError::new(text, "a list that names each level once"));
             }
         }
         Ok(Self::Levels(orders))
@@ -83,14 +80,14 @@ impl fmt::Display for Distribution {
 }
 
 impl FromStr for Order {
-    type Err = ParseValueError;
+    type Err = ParseError;
 
-    fn from_str(text: &str) -> Result<Self, ParseValueError> {
+    fn from_str(text: &str) -> Result<Self, ParseError> {
         match keyword(text).as_str() {
             "block" => Ok(Self::Block),
             "cyclic" => Ok(Self::Cyclic),
             "fcyclic" => Ok(Self::Fcyclic),
-            _ => Err(ParseValueError::new(text, "block, cyclic or fcyclic")),
+            _ => Err(ParseError::new(text, "block, cyclic or fcyclic")),
         }
     }
 }
@@ -115,16 +112,16 @@ pub enum Binding {
 }
 
 impl FromStr for Binding {
-    type Err = ParseValueError;
+    type Err = ParseError;
 
-    fn from_str(text: &str) -> Result<Self, ParseValueError> {
+    fn from_str(text: &str) -> Result<Self, ParseError> {
         if keyword(text) == "none" {
             return Ok(Self::None);
         }
         let expected = "none or a level such as thread, core, l2, l3, numa, package or board";
         text.parse()
             .map(Self::To)
-            .map_err(|_| ParseValueError::new(text, expected))
+            .map_err(|_| ParseError::new(text, expected))
     }
 }
 
@@ -149,13 +146,13 @@ pub enum GpuVisibility {
 }
 
 impl FromStr for GpuVisibility {
-    type Err = ParseValueError;
+    type Err = ParseError;
 
-    fn from_str(text: &str) -> Result<Self, ParseValueError> {
+    fn from_str(text: &str) -> Result<Self, ParseError> {
         match keyword(text).as_str() {
             "own" => Ok(Self::Own),
             "all" => Ok(Self::All),
-            _ => Err(ParseValueError::new(text, "own or all")),
+            _ => Err(ParseError::new(text, "own or all")),
         }
     }
 }
@@ -211,9 +208,9 @@ impl From<MemoryPolicy> for MemoryRequest {
 }
 
 impl FromStr for MemoryRequest {
-    type Err = ParseValueError;
+    type Err = ParseError;
 
-    fn from_str(text: &str) -> Result<Self, ParseValueError> {
+    fn from_str(text: &str) -> Result<Self, ParseError> {
         match text.split_once(':') {
             Some((policy, nodes)) => Ok(Self {
                 policy: policy.parse()?,
@@ -234,9 +231,9 @@ impl fmt::Display for MemoryRequest {
 }
 
 impl FromStr for NodeChoice {
-    type Err = ParseValueError;
+    type Err = ParseError;
 
-    fn from_str(text: &str) -> Result<Self, ParseValueError> {
+    fn from_str(text: &str) -> Result<Self, ParseError> {
         let word = keyword(text);
         match (
             word.as_str(),
@@ -247,7 +244,7 @@ impl FromStr for NodeChoice {
             ("all", ..) => Ok(Self::All),
             (_, Some(&(_, kind)), _) => Ok(Self::Kind(kind)),
             (.., Ok(nodes)) if !nodes.is_empty() => Ok(Self::Listed(nodes)),
-            _ => Err(ParseValueError::new(
+            _ => Err(ParseError::new(
                 text,
                 "a list of nodes such as 0-1, all, or a kind such as hbm",
             )),
@@ -267,9 +264,9 @@ impl fmt::Display for NodeChoice {
 }
 
 impl FromStr for MemoryPolicy {
-    type Err = ParseValueError;
+    type Err = ParseError;
 
-    fn from_str(text: &str) -> Result<Self, ParseValueError> {
+    fn from_str(text: &str) -> Result<Self, ParseError> {
         match keyword(text).as_str() {
             "first-touch" => Ok(Self::FirstTouch),
             "local" => Ok(Self::Local),
@@ -277,7 +274,7 @@ impl FromStr for MemoryPolicy {
             "prefer" | "preferred" => Ok(Self::Prefer),
             "interleave" => Ok(Self::Interleave),
             "weighted" => Ok(Self::Weighted),
-            _ => Err(ParseValueError::new(
+            _ => Err(ParseError::new(
                 text,
                 "first-touch, local, bind, prefer, interleave or weighted",
             )),

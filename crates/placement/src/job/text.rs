@@ -1,21 +1,4 @@
-//! Values that are written the same way in a flag and in a file.
-
-/// Text that is not the value it should be.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{text:?} is not {expected}")]
-pub struct ParseValueError {
-    text: String,
-    expected: &'static str,
-}
-
-impl ParseValueError {
-    pub(crate) fn new(text: &str, expected: &'static str) -> Self {
-        Self {
-            text: text.trim().to_owned(),
-            expected,
-        }
-    }
-}
+//! Values that are written the same way wherever they are typed.
 
 /// A keyword in the one spelling that parsers match: `First_Touch` is `first-touch`.
 pub(crate) fn keyword(text: &str) -> String {

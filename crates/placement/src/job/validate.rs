@@ -2,39 +2,79 @@
 
 use std::collections::BTreeSet;
 
-use crate::{ArenaSpec, BankSpec, ByteSize, Distribution, JobSpec, NodeChoice};
+use crate::{ArenaSpec, BankSpec, ByteSize, Distribution, JobKey, JobSpec, NodeChoice, Term};
+use pinfold_topo_model::ErrorKind;
 
-/// Why a job means nothing, whatever the machine. Options go by their flags' names.
+/// Why a job means nothing, whatever the machine.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum JobError {
     /// A count is zero or past its limit.
-    #[error("--{option} must be from 1 to {limit}, not {value}")]
+    #[error("{key} must be from 1 to {limit}, not {value}")]
     OutOfRange {
-        /// The option.
-        option: &'static str,
+        /// The key.
+        key: JobKey,
         /// Its value.
         value: u64,
         /// The most that it can be.
         limit: u32,
     },
-    /// Two options contradict each other.
-    #[error("--{0} and --{1} cannot be combined")]
-    Conflict(&'static str, &'static str),
-    /// An option means nothing without another.
-    #[error("--{0} needs {1}")]
-    Needs(&'static str, &'static str),
+    /// Two keys contradict each other.
+    #[error("{0} and {1} cannot be combined")]
+    Conflict(JobKey, JobKey),
+    /// The first key means nothing without the second.
+    #[error("{0} needs {1}")]
+    NeedsKey(JobKey, JobKey),
+    /// The value of the first key is below that of the second.
+    #[error("{0} needs at least the value of {1}")]
+    Below(JobKey, JobKey),
+    /// The value of a key is not what the text describes.
+    #[error("{0} needs {1}")]
+    Needs(JobKey, String),
+    /// Both `node_list` and `mem_policy` name nodes.
+    #[error(
+        "{} and {} with nodes cannot be combined",
+        Term::Key("node_list"),
+        Term::Key("mem_policy")
+    )]
+    NodesTwice,
+    /// `mem_policy` names nodes for a policy that takes none.
+    #[error("{} with nodes needs {WITH_NODES}", Term::Key("mem_policy"))]
+    NodesInVain,
+    /// `host_order` has planes without a rank.
+    #[error("{} plane needs a size of at least 1", Term::Key("host_order"))]
+    EmptyPlane,
+    /// Both `host_order` and `tasks_per_host` say how many tasks each host has.
+    #[error(
+        "{} with a list and {} cannot be combined",
+        Term::Key("host_order"),
+        Term::Key("tasks_per_host")
+    )]
+    CountsTwice,
     /// A role's name could not be that of an environment variable, or is taken.
     #[error("the role {0:?} needs another name: lower-case letters, digits and _, and not main")]
     RoleName(String),
     /// An amount of memory so small that its unit must have been forgotten.
-    #[error("--{option} {} is less than 1 MiB: give it a unit, as in 512M or 4G", size.0)]
+    #[error("{key} {} is less than 1 MiB: give it a unit, as in 512M or 4G", size.0)]
     TooLittle {
-        /// The option.
-        option: &'static str,
+        /// The key.
+        key: JobKey,
         /// Its value.
         size: ByteSize,
     },
+}
+
+const WITH_NODES: &str = "one of the policies bind, prefer, interleave and weighted";
+
+impl JobError {
+    /// What a caller can do about it.
+    pub fn kind(&self) -> ErrorKind {
+        ErrorKind::InvalidInput
+    }
+
+    pub(super) fn needs(key: &'static str, what: &str) -> Self {
+        Self::Needs(key.into(), what.to_owned())
+    }
 }
 
 impl JobSpec {
@@ -57,7 +97,7 @@ impl JobSpec {
             ("cores", self.cores, Self::MAX_PER_HOST),
             ("cpus", self.cpus, Self::MAX_PER_HOST),
             ("millicpus", self.millicpus, most_millicpus),
-            ("max-millicpus", self.max_millicpus, most_millicpus),
+            ("max_millicpus", self.max_millicpus, most_millicpus),
             ("smt", self.smt, Self::MAX_PER_HOST),
             ("gpus", self.gpus, Self::MAX_PER_HOST),
             ("nics", self.nics, Self::MAX_PER_HOST),
@@ -65,19 +105,22 @@ impl JobSpec {
         let roles = self
             .roles
             .values()
-            .map(|&count| ("role", Some(count), Self::MAX_PER_HOST));
-        for (option, value, limit) in counts.into_iter().chain(roles) {
+            .map(|&count| ("roles", Some(count), Self::MAX_PER_HOST));
+        for (key, value, limit) in counts.into_iter().chain(roles) {
             if let Some(value) = value.filter(|value| !(1..=limit).contains(value)) {
                 return Err(JobError::OutOfRange {
-                    option,
+                    key: key.into(),
                     value: value.into(),
                     limit,
                 });
             }
         }
-        for (option, size) in [("memory", self.memory), ("huge-memory", self.huge_memory)] {
+        for (key, size) in [("memory", self.memory), ("huge_memory", self.huge_memory)] {
             if let Some(size) = size.filter(|&size| size < ByteSize::mib(1)) {
-                return Err(JobError::TooLittle { option, size });
+                return Err(JobError::TooLittle {
+                    key: key.into(),
+                    size,
+                });
             }
         }
 
@@ -95,82 +138,58 @@ impl JobSpec {
             .is_some_and(|request| request.nodes != NodeChoice::Own);
         let conflicts = [
             ("cores", "cpus", self.cores.is_some() && self.cpus.is_some()),
-            ("cpu-list", "cores", listed && self.cores.is_some()),
-            ("cpu-list", "cpus", listed && self.cpus.is_some()),
+            ("cpu_list", "cores", listed && self.cores.is_some()),
+            ("cpu_list", "cpus", listed && self.cpus.is_some()),
             (
-                "cpu-list",
+                "cpu_list",
                 "distribute",
                 listed && self.distribute != Distribution::Pack,
             ),
-            ("cpu-list", "whole-cores", listed && self.whole_cores),
+            ("cpu_list", "whole_cores", listed && self.whole_cores),
             ("millicpus", "cores", fractional && self.cores.is_some()),
             ("millicpus", "cpus", fractional && self.cpus.is_some()),
-            ("millicpus", "cpu-list", fractional && listed),
-            ("millicpus", "whole-cores", fractional && self.whole_cores),
-            ("millicpus", "role", fractional && !self.roles.is_empty()),
+            ("millicpus", "cpu_list", fractional && listed),
+            ("millicpus", "whole_cores", fractional && self.whole_cores),
+            ("millicpus", "roles", fractional && !self.roles.is_empty()),
             (
                 "millicpus",
                 "distribute",
                 fractional && self.distribute != Distribution::Pack,
             ),
-            (
-                "node-list",
-                "mem-policy with nodes",
-                names_nodes && !self.node_list.is_empty(),
-            ),
         ];
         if let Some((one, other, _)) = conflicts.into_iter().find(|&(.., found)| found) {
-            return Err(JobError::Conflict(one, other));
+            return Err(JobError::Conflict(one.into(), other.into()));
         }
 
         let nodeless = !self.policy().takes_nodes();
-        let policy = "one of the policies bind, prefer, interleave and weighted";
-        let needs = [
-            (
-                "max-millicpus",
-                "at least the value of --millicpus",
-                self.max_millicpus.is_some() && self.max_millicpus < self.millicpus,
-            ),
-            (
-                "gpu-list",
-                "each GPU once",
-                self.gpu_list
-                    .as_ref()
-                    .is_some_and(|list| BTreeSet::from_iter(list).len() < list.len()),
-            ),
-            (
-                "require-linked",
-                "--gpus",
-                self.require_linked && self.gpus.is_none(),
-            ),
-            ("mem-policy with nodes", policy, nodeless && names_nodes),
-            ("node-list", policy, nodeless && !self.node_list.is_empty()),
-            (
-                "node-list",
-                "a node in each entry",
-                self.node_list.iter().any(|nodes| nodes.is_empty()),
-            ),
-            (
-                "huge-page-size",
-                "--huge-memory",
-                self.huge_page_size.is_some() && self.huge_memory.is_none(),
-            ),
-            (
-                "huge-page-size",
-                "a power of two",
-                self.huge_page_size
-                    .is_some_and(|size| !size.0.is_power_of_two()),
-            ),
-            (
-                "distribute",
-                "a level",
-                matches!(&self.distribute, Distribution::Levels(orders) if orders.is_empty()),
-            ),
-        ];
-        match needs.into_iter().find(|&(.., missing)| missing) {
-            Some((option, what, _)) => Err(JobError::Needs(option, what)),
-            None => Ok(()),
-        }
+        let has_nodes = !self.node_list.is_empty();
+        let mut gpus = self.gpu_list.iter();
+        Err(if names_nodes && has_nodes {
+            JobError::NodesTwice
+        } else if self.max_millicpus.is_some() && self.max_millicpus < self.millicpus {
+            JobError::Below("max_millicpus".into(), "millicpus".into())
+        } else if gpus.any(|list| BTreeSet::from_iter(list).len() < list.len()) {
+            JobError::needs("gpu_list", "each GPU once")
+        } else if self.require_linked && self.gpus.is_none() {
+            JobError::NeedsKey("require_linked".into(), "gpus".into())
+        } else if nodeless && names_nodes {
+            JobError::NodesInVain
+        } else if nodeless && has_nodes {
+            JobError::needs("node_list", WITH_NODES)
+        } else if self.node_list.iter().any(|nodes| nodes.is_empty()) {
+            JobError::needs("node_list", "a node in each entry")
+        } else if self.huge_page_size.is_some() && self.huge_memory.is_none() {
+            JobError::NeedsKey("huge_page_size".into(), "huge_memory".into())
+        } else if self
+            .huge_page_size
+            .is_some_and(|size| !size.0.is_power_of_two())
+        {
+            JobError::needs("huge_page_size", "a power of two")
+        } else if matches!(&self.distribute, Distribution::Levels(orders) if orders.is_empty()) {
+            JobError::needs("distribute", "a level")
+        } else {
+            return Ok(());
+        })
     }
 }
 

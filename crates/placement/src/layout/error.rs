@@ -1,6 +1,6 @@
 //! Why a layout cannot be made, and how one can be wrong.
 
-use pinfold_topo_model::{MemoryKind, NodeId, NodeSet};
+use pinfold_topo_model::{ErrorKind, MemoryKind, NodeId, NodeSet};
 
 use crate::{ByteSize, Layout};
 
@@ -52,6 +52,13 @@ pub enum LayoutError {
         node: NodeId,
         available: ByteSize,
     },
+}
+
+impl LayoutError {
+    /// What a caller can do about it.
+    pub fn kind(&self) -> ErrorKind {
+        ErrorKind::DoesNotFit
+    }
 }
 
 /// One thing that is wrong with a layout. Arenas and sets of banks go by their index in it, and
@@ -120,4 +127,11 @@ pub enum LayoutFault {
     /// Tasks, arenas and banks together are more than the cgroup permits.
     #[error("tasks, arenas and banks take {taken:#}, and the cgroup permits {limit:#}")]
     PastLimit { taken: ByteSize, limit: ByteSize },
+}
+
+impl LayoutFault {
+    /// What a caller can do about it.
+    pub fn kind(&self) -> ErrorKind {
+        ErrorKind::NotGranted
+    }
 }

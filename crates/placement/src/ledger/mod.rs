@@ -6,7 +6,7 @@ mod resize;
 
 use std::collections::BTreeMap;
 
-use pinfold_topo_model::{CpuSet, Level, NodeSet, Topology};
+use pinfold_topo_model::{CpuSet, ErrorKind, Level, NodeSet, Topology};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::holdings::{Bytes, Hold, Holdings};
@@ -95,6 +95,19 @@ pub enum LedgerError {
     /// The memory of a grant that is being restored no longer fits.
     #[error("node {1} no longer has room for the memory of the job {0:?}")]
     NoRoom(String, NodeSet),
+}
+
+impl LedgerError {
+    /// What a caller can do about it.
+    pub fn kind(&self) -> ErrorKind {
+        match self {
+            Self::Refused(refusal) => refusal.kind(),
+            Self::NameTaken(_) => ErrorKind::AlreadyExists,
+            Self::NoSuchJob(_) => ErrorKind::NotFound,
+            Self::Overlap(_) => ErrorKind::InUse,
+            Self::NoRoom(..) => ErrorKind::DoesNotFit,
+        }
+    }
 }
 
 impl Ledger {

@@ -5,7 +5,7 @@ use std::fmt;
 use pinfold_topo_model::{CpuSet, Level, MemoryKind, NodeSet};
 use serde::{Deserialize, Serialize};
 
-use crate::{ByteSize, DeviceId, MemoryPolicy};
+use crate::{ByteSize, DeviceId, MemoryPolicy, Term};
 
 /// Something that a job named and its plan goes without. Tasks go by their rank on their host.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -106,11 +106,13 @@ impl fmt::Display for Note {
             }
             Self::OutsideCgroup { cpus } => write!(
                 f,
-                "CPUs {cpus} of --within are outside the cgroup and not used"
+                "CPUs {cpus} of {} are outside the cgroup and not used",
+                Term::Key("within")
             ),
             Self::DroppedCpus { cpus } => write!(
                 f,
-                "dropped CPUs {cpus} of --cpu-list, which the job cannot use"
+                "dropped CPUs {cpus} of {}, which the job cannot use",
+                Term::Key("cpu_list")
             ),
             Self::DroppedLevel { level } => {
                 write!(f, "dropped the {level} level, which the machine lacks")
@@ -150,11 +152,13 @@ impl fmt::Display for Note {
             Self::NotInOne { level } => write!(f, "no single {level} has room for the job"),
             Self::NoEffect { option } => write!(
                 f,
-                "--{option} has no effect, since the job asks for no such device"
+                "{} has no effect, since the job asks for no such device",
+                Term::Key(&option.replace('-', "_"))
             ),
             Self::Unbalanced { cpus } => write!(
                 f,
-                "CPUs {cpus} are isolated, so the kernel keeps all threads of a task on one of them unless each thread is pinned, as --openmp does"
+                "CPUs {cpus} are isolated, so the kernel keeps all threads of a task on one of them unless each thread is pinned, as {} does",
+                Term::OpenMpPinning
             ),
             Self::Spilled {
                 local_rank,

@@ -2,9 +2,12 @@
 
 use std::fmt;
 
-use pinfold_topo_model::{CpuSet, Level, LocationError, NodeSet};
+use pinfold_topo_model::{CpuSet, ErrorKind, Level, LocationError, NodeSet};
 
-use crate::{ByteSize, DeviceClass, DeviceId, JobError, JobSpec, LayoutError, NodeChoice};
+use crate::{
+    ByteSize, DeviceClass, DeviceId, GpuVisibility, JobChange, JobError, JobKey, JobSpec,
+    LayoutError, NodeChoice, Term,
+};
 
 /// A job that cannot be placed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -16,6 +19,13 @@ pub struct Refusal {
     pub suggestions: Vec<Suggestion>,
 }
 
+impl Refusal {
+    /// What a caller can do about it.
+    pub fn kind(&self) -> ErrorKind {
+        self.reason.kind()
+    }
+}
+
 impl fmt::Display for Refusal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.reason.fmt(f)?;
@@ -25,7 +35,7 @@ impl fmt::Display for Refusal {
             } else {
                 ", or with"
             };
-            write!(f, "{lead} {}", suggestion.flags)?;
+            write!(f, "{lead} {suggestion}")?;
         }
         Ok(())
     }
@@ -35,10 +45,16 @@ impl fmt::Display for Refusal {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Suggestion {
-    /// The change as flags, such as `--cores 6`.
-    pub flags: String,
+    /// The keys that differ, with their new values.
+    pub changes: Vec<JobChange>,
     /// The changed job.
     pub job: JobSpec,
+}
+
+impl fmt::Display for Suggestion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        Term::Changes(&self.changes).fmt(f)
+    }
 }
 
 /// What a task's size is counted in.
@@ -78,10 +94,10 @@ pub enum Reason {
     #[error(transparent)]
     Layout(#[from] LayoutError),
     /// A location names something that the machine lacks.
-    #[error("--{option}: {error}")]
+    #[error("{key}: {error}")]
     NoSuchLocation {
-        /// The option that holds it.
-        option: &'static str,
+        /// The key that holds it.
+        key: JobKey,
         /// What is wrong with it.
         error: LocationError,
     },
@@ -151,7 +167,7 @@ pub enum Reason {
         unusable: Vec<(Obstacle, CpuSet)>,
     },
     /// An entry of `cpu_list` comes to no CPU at all.
-    #[error("--cpu-list gives task {local_rank} no CPU")]
+    #[error("{} gives task {local_rank} no CPU", Term::Key("cpu_list"))]
     EmptyListEntry {
         /// The task's rank on its host.
         local_rank: u32,
@@ -160,7 +176,7 @@ pub enum Reason {
     #[error("the job needs {} ({} x {each}) and can use {available} of the {present} here{}{}",
         counted(u64::from(*tasks) * u64::from(*each), &class.to_string()), counted((*tasks).into(), "task"),
         if *held > 0 { format!(" (other jobs hold {held})") } else { String::new() },
-        match class { _ if available + held >= *present => "", DeviceClass::Gpu => OUT_OF_SIGHT, DeviceClass::Nic => "; the rest are down" })]
+        if available + held < *present { the_rest(*class) } else { String::new() })]
     TooFewDevices {
         /// Which kind.
         class: DeviceClass,
@@ -187,10 +203,10 @@ pub enum Reason {
         links: usize,
     },
     /// The job names a device that the machine lacks.
-    #[error("--{option} names {device}, which is not such a device of this machine")]
+    #[error("{key} names {device}, which is not such a device of this machine")]
     NoSuchDevice {
-        /// The option that names it.
-        option: &'static str,
+        /// The key that names it.
+        key: JobKey,
         /// The device.
         device: DeviceId,
     },
@@ -266,6 +282,23 @@ pub enum Reason {
     },
 }
 
+impl Reason {
+    /// What a caller can do about it.
+    pub fn kind(&self) -> ErrorKind {
+        match self {
+            Self::OnHost { reason, .. } => reason.kind(),
+            Self::Invalid(_)
+            | Self::NoSuchLocation { .. }
+            | Self::NoSuchHost { .. }
+            | Self::NoSuchDevice { .. }
+            | Self::EmptyListEntry { .. }
+            | Self::TooManyRanks { .. } => ErrorKind::InvalidInput,
+            Self::SearchCutOff { .. } => ErrorKind::TimedOut,
+            _ => ErrorKind::DoesNotFit,
+        }
+    }
+}
+
 /// What keeps a job from a CPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -290,16 +323,23 @@ pub enum Obstacle {
 
 impl fmt::Display for Obstacle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Cgroup => "outside the cgroup",
-            Self::Affinity => "outside the inherited affinity, unless --within names them",
-            Self::Within => "outside --within",
-            Self::Reserved => "reserved",
-            Self::Isolated => "isolated, unless --within names them by number or as isolated",
-            Self::Held => "held by other jobs",
-            Self::PartialCore => "not in whole cores",
-            Self::Smt => "past --smt",
-        })
+        let within = Term::Key("within");
+        match self {
+            Self::Cgroup => f.write_str("outside the cgroup"),
+            Self::Affinity => write!(
+                f,
+                "outside the inherited affinity, unless {within} names them"
+            ),
+            Self::Within => write!(f, "outside {within}"),
+            Self::Reserved => f.write_str("reserved"),
+            Self::Isolated => write!(
+                f,
+                "isolated, unless {within} names them by number or as isolated"
+            ),
+            Self::Held => f.write_str("held by other jobs"),
+            Self::PartialCore => f.write_str("not in whole cores"),
+            Self::Smt => write!(f, "past {}", Term::Key("smt")),
+        }
     }
 }
 
@@ -315,4 +355,12 @@ fn passed_over(unusable: &[(Obstacle, CpuSet)]) -> String {
     }
 }
 
-const OUT_OF_SIGHT: &str = "; the rest are hidden by a variable such as CUDA_VISIBLE_DEVICES or, with --gpu-visibility all, come after one that is held";
+fn the_rest(class: DeviceClass) -> String {
+    match class {
+        DeviceClass::Gpu => format!(
+            "; the rest are hidden by a variable such as CUDA_VISIBLE_DEVICES or, with {}, come after one that is held",
+            JobChange::text("gpu_visibility", GpuVisibility::All)
+        ),
+        DeviceClass::Nic => "; the rest are down".to_owned(),
+    }
+}

@@ -3,7 +3,8 @@
 use pinfold_topo_model::CpuSet;
 
 use crate::{
-    ArenaSpec, Budget, ByteSize, DeviceClass, JobSpec, Obstacle, Reason, Refusal, Suggestion, Unit,
+    ArenaSpec, Budget, ByteSize, DeviceClass, JobChange, JobSpec, KeyValue, Obstacle, Reason,
+    Refusal, Suggestion, Unit,
 };
 
 /// The most nodes over which it is suggested to stretch a task.
@@ -29,7 +30,7 @@ struct Search<'a> {
 
 impl Search<'_> {
     fn suggestions(self, reason: &Reason) -> Vec<Option<Suggestion>> {
-        let best_effort = || self.with("--best-effort", |job| job.best_effort = true);
+        let best_effort = || self.with(on("best_effort"), |job| job.best_effort = true);
         match reason {
             Reason::Invalid(_) | Reason::NoSuchLocation { .. } | Reason::EmptyListEntry { .. } => {
                 Vec::new()
@@ -38,7 +39,7 @@ impl Search<'_> {
             Reason::NoSuchHost { .. } | Reason::TooManyRanks { .. } => Vec::new(),
             Reason::TooFewSlots { .. } => vec![
                 self.fewer_tasks(),
-                self.with("--oversubscribe", |job| job.oversubscribe = true),
+                self.with(on("oversubscribe"), |job| job.oversubscribe = true),
             ],
             Reason::Layout(_) => vec![self.smaller_arenas(), best_effort()],
             Reason::NoSuchDevice { .. } | Reason::DevicesUnknown | Reason::RolesTooLarge { .. } => {
@@ -48,7 +49,7 @@ impl Search<'_> {
                 vec![
                     self.fewer_devices(*class),
                     self.fewer_tasks(),
-                    self.with("--share-devices", |job| job.share_devices = true),
+                    self.with(on("share_devices"), |job| job.share_devices = true),
                 ]
             }
             Reason::NotLinked { .. } => {
@@ -65,7 +66,7 @@ impl Search<'_> {
                     .all(Option::is_none)
                     .then(|| self.one_smaller_task())
                     .flatten();
-                let oversubscribed = self.with("--oversubscribe", |job| job.oversubscribe = true);
+                let oversubscribed = self.with(on("oversubscribe"), |job| job.oversubscribe = true);
                 shrunk
                     .into_iter()
                     .chain([both, self.beyond_affinity(unusable), oversubscribed])
@@ -86,22 +87,18 @@ impl Search<'_> {
         }
     }
 
-    fn with(
-        self,
-        flags: impl Into<String>,
-        change: impl FnOnce(&mut JobSpec),
-    ) -> Option<Suggestion> {
+    fn with(self, said: JobChange, change: impl FnOnce(&mut JobSpec)) -> Option<Suggestion> {
         let mut job = self.job.clone();
         change(&mut job);
         (self.fits)(&job).then(|| Suggestion {
-            flags: flags.into(),
+            changes: vec![said],
             job,
         })
     }
 
     fn fewer_tasks(self) -> Option<Suggestion> {
         largest_below(self.job.tasks?, |count| {
-            self.with(format!("--tasks {count}"), |job| job.tasks = Some(count))
+            self.with(number("tasks", count), |job| job.tasks = Some(count))
         })
     }
 
@@ -118,39 +115,37 @@ impl Search<'_> {
 
     fn sized(self, count: u32, unit: Unit) -> Option<Suggestion> {
         match unit {
-            Unit::Core => self.with(format!("--cores {count}"), |job| job.cores = Some(count)),
-            Unit::Cpu => self.with(format!("--cpus {count}"), |job| job.cpus = Some(count)),
+            Unit::Core => self.with(number("cores", count), |job| job.cores = Some(count)),
+            Unit::Cpu => self.with(number("cpus", count), |job| job.cpus = Some(count)),
         }
     }
 
     fn fewer_devices(self, class: DeviceClass) -> Option<Suggestion> {
         largest_below(class.per_task(self.job)?, |count| match class {
-            DeviceClass::Gpu => self.with(format!("--gpus {count}"), |job| job.gpus = Some(count)),
-            DeviceClass::Nic => self.with(format!("--nics {count}"), |job| job.nics = Some(count)),
+            DeviceClass::Gpu => self.with(number("gpus", count), |job| job.gpus = Some(count)),
+            DeviceClass::Nic => self.with(number("nics", count), |job| job.nics = Some(count)),
         })
     }
 
     fn one_smaller_task(self) -> Option<Suggestion> {
         let mut job = self.job.clone();
         job.tasks = Some(1);
-        let Suggestion { flags, job } = Search { job: &job, ..self }.smaller_tasks()?;
-        Some(Suggestion {
-            flags: format!("--tasks 1 {flags}"),
-            job,
-        })
+        let mut suggestion = Search { job: &job, ..self }.smaller_tasks()?;
+        suggestion.changes.insert(0, number("tasks", 1));
+        Some(suggestion)
     }
 
     fn less_memory(self, huge: bool) -> Option<Suggestion> {
-        let (flag, size) = if huge {
-            ("--huge-memory", self.job.huge_memory?)
+        let (key, size) = if huge {
+            ("huge_memory", self.job.huge_memory?)
         } else {
-            ("--memory", self.job.memory?)
+            ("memory", self.job.memory?)
         };
         largest_below(
             u32::try_from(size.0.div_ceil(1 << 20)).unwrap_or(u32::MAX),
             |mib| {
                 let size = ByteSize::mib(mib.into());
-                self.with(format!("{flag} {size}"), |job| {
+                self.with(JobChange::text(key, size), |job| {
                     *(if huge {
                         &mut job.huge_memory
                     } else {
@@ -169,7 +164,7 @@ impl Search<'_> {
         // The least that fits is a page for each task, so the search is from the top down.
         let attempt = |mib: u32| {
             let budget = Budget::Bytes(ByteSize::mib(mib.into()));
-            self.with(format!("--arenas {budget}"), |job| {
+            self.with(JobChange::text("arenas.budget", budget), |job| {
                 job.arenas = Some(ArenaSpec {
                     budget,
                     ..spec.clone()
@@ -187,8 +182,18 @@ impl Search<'_> {
         unusable
             .iter()
             .find(|(obstacle, _)| *obstacle == Obstacle::Affinity)?;
-        self.with("--within all", |job| job.within = "all".parse().ok())
+        self.with(JobChange::text("within", "all"), |job| {
+            job.within = "all".parse().ok()
+        })
     }
+}
+
+fn on(key: &'static str) -> JobChange {
+    JobChange::new(key, KeyValue::Switch(true))
+}
+
+fn number(key: &'static str, count: u32) -> JobChange {
+    JobChange::new(key, KeyValue::Count(count))
 }
 
 /// Bisects for the largest count from 1 to `limit - 1` that `attempt` accepts.

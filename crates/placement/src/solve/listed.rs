@@ -21,7 +21,7 @@ pub(super) fn give(
     for (entry, local_rank) in context.job.cpu_list.iter().take(count).zip(0..) {
         let named = without_isolated(
             context,
-            resolve(context, "cpu-list", entry)?,
+            resolve(context, "cpu_list", entry)?,
             context.job.within.iter().chain([entry]),
         );
         if named.is_empty() {

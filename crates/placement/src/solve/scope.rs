@@ -22,12 +22,15 @@ pub(super) struct Scope {
 
 pub(super) fn resolve(
     context: Context,
-    option: &'static str,
+    key: &'static str,
     location: &Location,
 ) -> Result<CpuSet, Reason> {
     location
         .resolve(context.topology)
-        .map_err(|error| Reason::NoSuchLocation { option, error })
+        .map_err(|error| Reason::NoSuchLocation {
+            key: key.into(),
+            error,
+        })
 }
 
 /// `cpus` less the isolated ones that no location names outright, unless that leaves none. The
@@ -66,10 +69,10 @@ impl Scope {
             held,
             ..
         } = context;
-        let location = |option, location: &Option<Location>| {
+        let location = |key, location: &Option<Location>| {
             location
                 .as_ref()
-                .map(|location| resolve(context, option, location))
+                .map(|location| resolve(context, key, location))
                 .transpose()
         };
         let within =

@@ -73,7 +73,7 @@ pub(super) fn near<'a>(context: Context<'a>, pci: PciAddress) -> Result<Cow<'a, 
     let devices = context.topology.devices().ok_or(Reason::DevicesUnknown)?;
     let Ok(index) = devices.binary_search_by_key(&pci, |device| device.pci) else {
         return Err(Reason::NoSuchDevice {
-            option: "device-near",
+            key: "device_near".into(),
             device: DeviceId {
                 pci,
                 partition: None,
@@ -82,7 +82,7 @@ pub(super) fn near<'a>(context: Context<'a>, pci: PciAddress) -> Result<Cow<'a, 
     };
     match context.job.device_near.get(&pci) {
         Some(location) => {
-            let cpus = resolve(context, "device-near", location)?;
+            let cpus = resolve(context, "device_near", location)?;
             Ok(Cow::Owned(shape::domains_around(
                 context.topology,
                 Level::Core,
@@ -252,7 +252,7 @@ impl<'a> Shelf<'a> {
                 .iter()
                 .position(|&id| id == device)
                 .ok_or(Reason::NoSuchDevice {
-                    option: "gpu-list",
+                    key: "gpu_list".into(),
                     device,
                 })
         };

@@ -22,7 +22,7 @@ fn devices_are_shared_only_when_asked() {
     let host = machine("gpu4-switched.json");
     assert_eq!(
         refused(&host, "tasks=8; gpus=1").to_string(),
-        "the job needs 8 GPUs (8 tasks x 1) and can use 4 of the 4 here; it would fit with --tasks 4, or with --share-devices"
+        "the job needs 8 GPUs (8 tasks x 1) and can use 4 of the 4 here; it would fit with `tasks = 4`, or with `share_devices = true`"
     );
     let plan = planned(&host, "tasks=8; gpus=1; share_devices=true");
     assert_eq!(buses(&plan), "13 13 53 53 93 93 d3 d3");

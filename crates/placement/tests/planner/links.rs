@@ -179,7 +179,7 @@ fn a_refusal_for_links_names_what_would_fit() {
             links: 4
         }
     ));
-    assert_eq!(refusal.suggestions[0].flags, "--gpus 2");
+    assert_eq!(refusal.suggestions[0].to_string(), "`gpus = 2`");
 }
 
 #[test]

@@ -118,7 +118,9 @@ fn plain_ports_make_up_a_number_and_are_shared_only_when_asked() {
     );
     let refusal = refused(&host, "tasks=3; cores=16; nics=2");
     assert!(
-        refusal.to_string().ends_with("or with --share-devices"),
+        refusal
+            .to_string()
+            .ends_with("or with `share_devices = true`"),
         "{refusal}"
     );
 }

@@ -1,6 +1,6 @@
 //! Faults that users of other placement tools have met.
 
-use pinfold_placement::{ByteSize, JobSpec, Ledger, Note, Reason, Span};
+use pinfold_placement::{Budget, ByteSize, JobSpec, Ledger, Note, Reason, Span};
 use pinfold_topo_model::{
     CpuSet, Device, DeviceKind, HugePages, Level, Node, NodeId, Partition, Topology,
 };
@@ -410,12 +410,9 @@ fn arenas_that_no_placement_holds_are_cut_to_the_most_that_one_does() {
     let with = |size| format!("tasks=4; cores=2; arenas={{budget='{size}'}}");
     planned(&host, &with("100G"));
     let refusal = refused(&host, &with("200G"));
-    let most = refusal.suggestions[0]
-        .flags
-        .strip_prefix("--arenas ")
-        .unwrap();
+    let most = refusal.suggestions[0].job.arenas.as_ref().unwrap().budget;
     assert!(
-        most.parse::<ByteSize>().unwrap() >= "100G".parse().unwrap(),
+        matches!(most, Budget::Bytes(most) if most >= ByteSize::gib(100)),
         "{refusal}"
     );
 }
@@ -428,7 +425,7 @@ fn a_task_too_narrow_for_its_memory_is_told_to_widen() {
         refusal
             .suggestions
             .iter()
-            .any(|other| other.flags == "--cores 3"),
+            .any(|other| other.to_string() == "`cores = 3`"),
         "{refusal}"
     );
 }

@@ -74,6 +74,12 @@ proptest! {
             }
             Err(refusal) => for suggestion in refusal.suggestions {
                 prop_assert_ne!(&suggestion.job, &job);
+                let mut changed = serde_json::to_value(&job)?;
+                for change in &suggestion.changes {
+                    let value = change.key.as_str().split('.').fold(&mut changed, |table, key| &mut table[key]);
+                    *value = serde_json::to_value(&change.value)?;
+                }
+                prop_assert_eq!(&JobSpec::parse(&changed.to_string())?, &suggestion.job);
                 prop_assert_eq!(check(&machine, &suggestion.job, &plan(&machine, &suggestion.job)?), Ok(()));
             },
         }

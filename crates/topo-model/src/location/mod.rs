@@ -9,7 +9,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use self::resolve::Indexes;
-use crate::{CpuSet, Devices, Level, ParseSetError, PciAddress, Topology};
+use crate::{CpuSet, Devices, ErrorKind, Level, ParseError, PciAddress, Topology};
 
 /// A set of CPUs, named in a way that suits many machines.
 ///
@@ -109,7 +109,7 @@ pub enum LocationError {
     },
     /// A cpulist or mask is not valid.
     #[error(transparent)]
-    Set(#[from] ParseSetError),
+    Set(#[from] ParseError),
     /// A term names something that the machine lacks.
     #[error("{term} does not exist: {reason}")]
     Missing {
@@ -118,6 +118,13 @@ pub enum LocationError {
         /// What the machine has.
         reason: String,
     },
+}
+
+impl LocationError {
+    /// What a caller can do about it.
+    pub fn kind(&self) -> ErrorKind {
+        ErrorKind::InvalidInput
+    }
 }
 
 impl Location {

@@ -1,7 +1,7 @@
 //! The grammar of locations.
 
 use super::{Family, LocationError, Operand, Operator, Step, Term, Which};
-use crate::{CpuSet, ParseLevelError, limits};
+use crate::{CpuSet, ParseError, limits};
 
 pub(super) fn terms(text: &str) -> Result<Vec<Term>, LocationError> {
     // White space separates terms, except inside a cpulist such as `0 - 3, 8`.
@@ -109,7 +109,7 @@ fn step(text: &str) -> Result<Step, String> {
         ("nic", _) => Family::Nic,
         _ => Family::Level(
             name.parse()
-                .map_err(|error: ParseLevelError| error.to_string())?,
+                .map_err(|error: ParseError| error.to_string())?,
         ),
     };
     let which = which(indexes).ok_or_else(|| {

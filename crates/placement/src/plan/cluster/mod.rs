@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::slice;
 use std::sync::{Arc, LazyLock};
 
-use pinfold_topo_model::Topology;
+use pinfold_topo_model::{ErrorKind, Topology};
 
 /// One host of a [`Cluster`].
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -76,6 +76,13 @@ pub enum ClusterError {
         /// What should stand there.
         expected: &'static str,
     },
+}
+
+impl ClusterError {
+    /// What a caller can do about it.
+    pub fn kind(&self) -> ErrorKind {
+        ErrorKind::InvalidInput
+    }
 }
 
 /// Named hosts, each of which is one of a few machines.
