@@ -2,7 +2,8 @@
 
 #![no_main]
 
-use pinfold::{Host, Rank};
+use pinfold::launchers::Rank;
+use pinfold::Host;
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     for hosts in [Host::parse_list(text), Host::parse_file(text)]

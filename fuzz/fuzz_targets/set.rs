@@ -2,7 +2,8 @@
 
 #![no_main]
 
-use pinfold::{CpuSet, MaskStyle, NodeSet};
+use pinfold::machine::MaskStyle;
+use pinfold::{CpuSet, NodeSet};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     for set in [text.parse(), CpuSet::from_mask(text)]

@@ -3,7 +3,7 @@
 
 #![no_main]
 
-use pinfold::sysfs::{Entry, Snapshot};
+use pinfold_topo_model::sysfs::{Entry, Snapshot};
 use pinfold::{Devices, Topology};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {

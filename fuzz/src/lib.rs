@@ -2,7 +2,8 @@
 
 use std::sync::LazyLock;
 
-use pinfold::{Cluster, ExportFormat, Host, JobSpec, Launch, Level, Plan, Topology, check, plan};
+use pinfold::launchers::ExportFormat;
+use pinfold::{Cluster, Host, JobSpec, Launch, Level, Plan, Topology, check, plan};
 
 /// Larger machines and jobs are legal, but would take all of the fuzzer's time.
 const MOST_CPUS: u32 = 1024;
@@ -61,7 +62,7 @@ pub fn exercise_launch(launch: &Launch) {
     {
         check(&*CLUSTER, &job, &plan).unwrap();
         for format in [ExportFormat::Srun, ExportFormat::Rankfile] {
-            drop(pinfold::export(&plan.overview(&*CLUSTER), format).map(|text| text.to_string()));
+            drop(pinfold::launchers::export(&plan.overview(&*CLUSTER), format).map(|text| text.to_string()));
         }
     }
 }

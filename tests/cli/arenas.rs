@@ -9,7 +9,8 @@ use std::fs;
 use std::process::Command;
 use std::sync::Arc;
 
-use pinfold::{Backend, ByteSize, Layout, Sim};
+use pinfold::plan::Layout;
+use pinfold::{Backend, ByteSize, Sim};
 
 use crate::support::{Finish, pinfold};
 

@@ -4,10 +4,11 @@ use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
 
+use pinfold::machine::DeviceId;
 use pinfold::picture::{gpu_name, machine_text};
-use pinfold::sysfs::{Entry, Snapshot};
-use pinfold::{DeviceId, Devices, JobSpec, Topology};
+use pinfold::{Devices, JobSpec, Topology};
 use pinfold_os_linux::Directory;
+use pinfold_topo_model::sysfs::{Entry, Snapshot};
 use tempfile::TempDir;
 
 use crate::support::Finish;

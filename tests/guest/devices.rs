@@ -1,6 +1,7 @@
 //! NICs behind PCI expander bridges: bus 21 is on node 3 and bus 41 on node 1.
 
-use pinfold::{DeviceKind, Devices};
+use pinfold::Devices;
+use pinfold::machine::DeviceKind;
 
 use crate::run::by_rank;
 use crate::support::{Finish, pinfold};

@@ -6,10 +6,12 @@ use std::process::Command;
 use std::sync::Arc;
 use std::{env, iter, thread};
 
+use pinfold::job::{ArenaScope, HugePageChoice};
 use pinfold::kernel::{Paging, Region};
+use pinfold::plan::Layout;
 use pinfold::{
-    ArenaScope, ArenaSpec, Backend, Bank, BankSpec, Buffer, ByteSize, Devices, HugePageChoice,
-    JobSpec, Layout, Linux, NodeId, NodeSet, Place, Placement, Pool, PoolError,
+    ArenaSpec, Backend, Bank, BankSpec, Buffer, ByteSize, Devices, JobSpec, Linux, NodeId, NodeSet,
+    Place, Placement, Pool, PoolError,
 };
 
 use crate::backend::{rerun, role};

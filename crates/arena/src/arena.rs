@@ -24,7 +24,7 @@ const UNCACHED_CALLS: u64 = 4096;
 
 /// Every block in a cache or the depot is one that the heap cut in the shape of its class, and that
 /// nothing uses. Locks are taken in the order: `stocked`, cache, depot, heap.
-pub(crate) struct Arena {
+pub(crate) struct MappedArena {
     pub(crate) heap: Heap,
     pub(crate) nodes: NodeSet,
     /// How many allocations went elsewhere from here.
@@ -40,7 +40,7 @@ pub(crate) struct Arena {
     uncached: AtomicU64,
 }
 
-impl Arena {
+impl MappedArena {
     /// An arena that is the home of `caches`, and serves `cpus` CPUs.
     pub(crate) fn new(heap: Heap, nodes: NodeSet, cpus: usize, caches: Vec<Arc<Cache>>) -> Self {
         let share = heap.addresses().len() / cpus.max(1);

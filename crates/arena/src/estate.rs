@@ -11,7 +11,7 @@ use pinfold_placement::{ByteSize, HugePageChoice, Layout};
 use pinfold_topo_model::{CpuId, Id, Topology};
 
 use crate::PoolError;
-use crate::arena::Arena;
+use crate::arena::MappedArena;
 use crate::backing::{self, Site};
 use crate::cache::Cache;
 use crate::heap::Heap;
@@ -32,7 +32,7 @@ pub(crate) struct Estate {
     pub(crate) mapping: Arc<Mapping>,
     /// By CPU id, and never empty. Ids that are no CPU share another's.
     pub(crate) caches: Box<[Arc<Cache>]>,
-    pub(crate) arenas: Box<[Arena]>,
+    pub(crate) arenas: Box<[MappedArena]>,
     /// The index of the arena in each stride.
     by_stride: Box<[u16]>,
     stride_bits: u32,
@@ -101,7 +101,7 @@ impl Estate {
             let shards = site.arena.shards.clamp(1, Layout::MAX_SHARDS) as u8;
             // SAFETY: sites are whole pages of the mapping and do not overlap.
             let heap = unsafe { Heap::new(Arc::clone(&mapping), site.addresses, shards) }?;
-            Some(Arena::new(
+            Some(MappedArena::new(
                 heap,
                 site.arena.nodes.clone(),
                 site.arena.cpus.len(),

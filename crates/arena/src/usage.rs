@@ -3,7 +3,7 @@
 use std::iter::Sum;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::arena::Arena;
+use crate::arena::MappedArena;
 
 /// How full some arenas are. It is exact while no thread allocates or frees.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -19,7 +19,7 @@ pub struct Usage {
 
 impl Usage {
     /// One of `parts` equal parts of an arena.
-    pub(crate) fn of(arena: &Arena, parts: u64) -> Self {
+    pub(crate) fn of(arena: &MappedArena, parts: u64) -> Self {
         Self {
             bytes: arena.heap.addresses().len() as u64 / parts,
             used: arena.used() as u64 / parts,

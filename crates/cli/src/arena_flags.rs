@@ -1,8 +1,7 @@
 //! The flags that ask for arenas and payload banks.
 
-use pinfold::{
-    ArenaMemory, ArenaScope, ArenaSpec, Budget, ByteSize, HugePageChoice, JobSpec, Level,
-};
+use pinfold::job::{ArenaMemory, ArenaScope, Budget, HugePageChoice};
+use pinfold::{ArenaSpec, ByteSize, JobSpec, Level};
 
 use crate::error::{Error, Result};
 

@@ -3,7 +3,8 @@
 use std::io::Write;
 use std::process::ExitCode;
 
-use pinfold::{CpuSet, Devices, Level, Location, MaskStyle};
+use pinfold::machine::MaskStyle;
+use pinfold::{CpuSet, Devices, Level, Location};
 
 use crate::error::{Error, Result};
 use crate::output::Output;

@@ -60,14 +60,13 @@ impl Error {
             let _ = usage.print();
             return;
         }
-        let chain = std::iter::successors(Some(self as &dyn std::error::Error), |e| e.source());
-        note(
-            chain
-                .map(ToString::to_string)
-                .collect::<Vec<_>>()
-                .join(": "),
-        );
+        note(with_causes(self));
     }
+}
+
+pub(crate) fn with_causes(error: &dyn std::error::Error) -> String {
+    let chain = std::iter::successors(Some(error), |error| error.source());
+    Vec::from_iter(chain.map(ToString::to_string)).join(": ")
 }
 
 /// Lets `?` follow a write to [`Output`](crate::output::Output), whose errors say what failed.

@@ -60,7 +60,7 @@ impl Args {
         let mut command = Command::new(&self.command[0]);
         share.variables().apply(command.args(&self.command[1..]));
         if self.openmp {
-            command.envs(pinfold::openmp_variables(
+            command.envs(pinfold::launchers::openmp_variables(
                 &share.topology,
                 &share.plan.job,
                 &share.task,

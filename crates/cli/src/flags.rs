@@ -1,6 +1,6 @@
 //! The flags that stand for a job's keys in the library's messages.
 
-use pinfold::{JobChange, KeyValue, Term};
+use pinfold::job::{JobChange, KeyValue, Term};
 
 pub(crate) fn spell(term: Term<'_>) -> Option<String> {
     match term {

@@ -3,7 +3,8 @@
 use std::ffi::OsString;
 use std::path::Path;
 
-use pinfold::{Cluster, Devices, Host, Hosts};
+use pinfold::plan::Hosts;
+use pinfold::{Cluster, Devices, Host};
 
 use crate::error::{Error, Result};
 use crate::job::{MAX_JOB_FILE, read_text};

@@ -5,10 +5,12 @@ use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
+use pinfold::job::{Binding, Distribution, GpuVisibility, HostOrder, MemoryRequest, Runs};
+use pinfold::machine::PciAddress;
+use pinfold::plan::Reason;
 use pinfold::settings::Verbosity;
 use pinfold::{
-    Binding, ByteSize, Distribution, GpuVisibility, HostOrder, JobSpec, Launch, Level, Location,
-    MemoryRequest, NodeSet, PciAddress, Plan, Reason, Refusal, Runs, SeeGpus, Task, Topology,
+    ByteSize, JobSpec, Launch, Level, Location, NodeSet, Plan, Refusal, SeeGpus, Task, Topology,
 };
 
 use crate::arena_flags::ArenaFlags;

@@ -6,13 +6,12 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use pinfold::ledger::{LedgerError, Replay};
 use pinfold::ledger_file::{
-    Damage, KEEPER, Lease, LedgerFile, LedgerFileError, Listing, Request, Tenure,
+    Damage, JOB_VARIABLE, KEEPER, Lease, LedgerFile, LedgerFileError, Listing, Request, Tenure,
 };
 use pinfold::settings::{BackendChoice, Origin, Verbosity};
-use pinfold::{
-    BackendError, ByteSize, Devices, Grant, JobSpec, LedgerError, Linux, Pid, Replay, Topology,
-};
+use pinfold::{ByteSize, Devices, Grant, Linux, Pid, Topology};
 use serde::Serialize;
 
 use crate::error::{Error, Result, note};
@@ -27,9 +26,6 @@ Examples:
   pinfold ledger admit --name build -c 4 --memory 8G --pid $$ | jq -r .cpus
   pinfold ledger release build
   pinfold ledger replay -t node.xml --reserve core:0 trace.jsonl";
-
-/// The variable that tells a task which job of the ledger it belongs to.
-pub(crate) const JOB_VARIABLE: &str = "PINFOLD_JOB";
 
 const MAX_TRACE: ByteSize = ByteSize::mib(256);
 
@@ -142,46 +138,12 @@ impl FileArgs {
     }
 }
 
-/// Admits a job, inside the one that this process belongs to if there is one. While it waits,
-/// `topology` follows this machine, unless it is only `described`.
-pub(crate) fn admit(
-    file: &LedgerFile,
-    topology: &mut Topology,
-    described: bool,
-    job: &JobSpec,
-    mut request: Request,
-    wait: bool,
-) -> Result<Lease, LedgerFileError> {
-    request.inside = std::env::var(JOB_VARIABLE).ok();
-    let lease = if wait {
-        let machine = || {
-            if described {
-                Ok(topology.clone())
-            } else {
-                machine_now(job.devices())
-            }
-        };
-        let tell = |why: &_| settings::tell(Verbosity::Normal, format_args!("waiting: {why}"));
-        let (lease, latest) = file.wait_for(machine, job, &request, tell)?;
-        *topology = latest;
-        lease
-    } else {
-        file.admit(topology, job, &request)?
-    };
-    report(lease.damaged());
-    Ok(lease)
-}
-
-/// Reads this machine again, and our affinity too, which a partition narrows while it lasts.
-fn machine_now(devices: Devices) -> Result<Topology, BackendError> {
-    let backend = pinfold::native_backend();
-    let mut machine = backend.topology(devices)?.description();
-    machine.inherited_cpus = Some(backend.affinity(backend.current_process())?);
-    Topology::new(machine).map_err(|error| BackendError::Discovery(error.to_string()))
+pub(crate) fn tell_waiting(why: &LedgerFileError) {
+    settings::tell(Verbosity::Normal, format_args!("waiting: {why}"));
 }
 
 /// Any user can make any number of these, so only the first few are named.
-fn report(damaged: &[Damage]) {
+pub(crate) fn report(damaged: &[Damage]) {
     let (named, rest) = damaged.split_at(damaged.len().min(5));
     named.iter().for_each(note);
     if !rest.is_empty() {
@@ -255,17 +217,22 @@ impl Admit {
     fn run(self, out: &mut Output) -> Result<()> {
         let file = self.file.file(self.source.is_given())?;
         let asked = self.job.request()?;
-        let mut topology = self.source.load(asked.devices())?;
+        let topology = self.source.load(asked.devices())?;
         let mut job = asked.job(&topology)?;
         job::see_gpus(&mut job, &topology)?;
-        let mut request = Request::default();
+        let mut request = Request::of_this_process();
         request.name = self.name;
         request.translation = asked.translation();
         request.tenure = self
             .pid
             .map_or(Tenure::UntilReleased, |pid| Tenure::Process(Pid(pid)));
         let described = self.source.is_given() || settings::get().backend == BackendChoice::Sim;
-        let lease = admit(&file, &mut topology, described, &job, request, self.wait)?;
+        let (lease, topology) = match (self.wait, described) {
+            (false, _) => (file.admit(&topology, &job, &request)?, topology),
+            (true, false) => file.wait_here(&job, &request, tell_waiting)?,
+            (true, true) => file.wait_for(|| Ok(topology.clone()), &job, &request, tell_waiting)?,
+        };
+        report(lease.damaged());
         if let Err(error) =
             print_grant(&lease, &topology, self.format, out).and_then(|()| out.deliver())
         {
@@ -325,7 +292,7 @@ impl Trace {
         let topology = self.source.load(asked.devices())?;
         let rules = asked.job(&topology)?;
         let trace = job::read_text(&self.trace, MAX_TRACE)?;
-        let replay = pinfold::replay(&topology, &rules, &trace)
+        let replay = pinfold::ledger::replay(&topology, &rules, &trace)
             .map_err(|error| Error::file(&self.trace, error))?;
         if let Format::Json = self.format {
             return Ok(out.json(&replay)?);

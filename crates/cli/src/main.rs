@@ -106,7 +106,7 @@ impl Command {
 }
 
 fn main() -> ExitCode {
-    pinfold::with_spelling(flags::spell, run)
+    pinfold::job::with_spelling(flags::spell, run)
 }
 
 fn run() -> ExitCode {

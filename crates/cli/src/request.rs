@@ -2,8 +2,10 @@
 
 use std::io;
 
+use pinfold::launchers::LaunchRefusal;
 use pinfold::ledger_file::Translation;
-use pinfold::{Devices, Hosts, JobSpec, Launch, LaunchRefusal};
+use pinfold::plan::Hosts;
+use pinfold::{Devices, JobSpec, Launch};
 
 use crate::error::{Error, Result};
 use crate::job::{JobArgs, MAX_JOB_FILE, see_gpus};

@@ -2,8 +2,9 @@
 
 use std::ffi::OsString;
 
+use pinfold::machine::LoadError;
 use pinfold::settings::BackendChoice;
-use pinfold::{Devices, LoadError, Topology};
+use pinfold::{Devices, Topology};
 
 use crate::error::{Error, Result};
 use crate::settings;

@@ -23,6 +23,7 @@
 //! | read another machine | [`load`] |
 //! | share a machine among jobs | [`Ledger`] |
 //! | place a thread or a running process | [`Place`] |
+//! | do all that `pinfold run` does | [`run`] |
 //! | wait for a job's tasks | [`Supervisor`] |
 //! | confine them | [`cgroup`] |
 //! | find what is misplaced | [`audit`] |
@@ -33,10 +34,14 @@
 mod backend;
 mod environment;
 #[cfg(target_os = "linux")]
+mod error;
+#[cfg(target_os = "linux")]
 pub mod ledger_file;
-mod pool;
+mod pools;
 pub mod rank;
 mod replay;
+#[cfg(target_os = "linux")]
+pub mod run;
 pub mod settings;
 mod source;
 mod supervisor;
@@ -44,19 +49,90 @@ mod workers;
 
 pub use backend::{backend, bind_to_node, native_backend, place_thread};
 pub use environment::{environment, set_environment};
-pub use pinfold_arena::*;
-pub use pinfold_backend::*;
+#[cfg(target_os = "linux")]
+pub use error::Error;
+pub use pinfold_arena::{
+    Bank, BankBuffer, BankCounts, Buffer, Pool, PoolError, Replicated, allocator_api2,
+};
+pub use pinfold_backend::{
+    Backend, BackendError, Child, Exit, Pid, Place, Placement, Report, Signal, audit, cgroup,
+    kernel,
+};
 #[cfg(feature = "contract")]
 pub use pinfold_contract as contract;
-pub use pinfold_launchers::*;
+pub use pinfold_launchers::{Groups, Launch, SeeGpus};
 #[cfg(target_os = "linux")]
 pub use pinfold_os_linux::Linux;
-pub use pinfold_os_sim::*;
+pub use pinfold_os_sim::{Sim, SimCgroups, SimFault, SimOptions};
 pub use pinfold_picture as picture;
-pub use pinfold_placement::*;
-pub use pinfold_topo_model::*;
-pub use pool::{buffer_on, pool, task_layout, task_pool};
-pub use replay::{Replay, ReplayedGrant, replay};
-pub use source::{LoadError, capture, load, read_text};
-pub use supervisor::{Failure, Supervisor};
+pub use pinfold_placement::{
+    ArenaSpec, BankSpec, ByteSize, Cluster, Grant, Host, JobSpec, Ledger, MemoryPolicy, Outline,
+    Overview, Plan, Refusal, Task, check, explain, plan,
+};
+pub use pinfold_topo_model::{
+    CpuId, CpuSet, Devices, ErrorKind, Level, Location, LogicalIndex, NodeId, NodeSet, Shared,
+    Topology,
+};
+pub use pools::{buffer_on, pool, task_pool};
+pub use source::{capture, load, read_text};
+pub use supervisor::Supervisor;
 pub use workers::Workers;
+
+/// The parts of a [`Topology`], and how to describe a machine by hand.
+pub mod machine {
+    pub use pinfold_topo_model::{
+        CpuQuota, Description, Device, DeviceId, DeviceKind, Domain, GpuPartition, HugePages, Id,
+        IdSet, Ids, Link, Locality, LocationError, MaskStyle, MemoryKind, Node, ParseError,
+        PciAddress, RdmaPort, ReadError, TopologyError, Vendor, limits,
+    };
+
+    pub use crate::source::LoadError;
+}
+
+/// The values of a [`JobSpec`]'s keys.
+pub mod job {
+    pub use pinfold_placement::{
+        ArenaMemory, ArenaScope, Binding, Budget, Distribution, FileError, GpuVisibility,
+        HostLists, HostOrder, HostSet, HugePageChoice, JobChange, JobError, JobKey, KeyValue,
+        MemoryRequest, NodeChoice, Order, Runs, Term, with_spelling,
+    };
+}
+
+/// The parts of a [`Plan`] and of a [`Refusal`], and what [`check()`] finds.
+pub mod plan {
+    pub use pinfold_placement::{
+        Arena, AssignedDevice, BankSet, Charge, ClusterError, DeviceClass, Fault, Faults, Hosts,
+        Layout, LayoutError, LayoutFault, Memory, Note, Obstacle, Pattern, Reason, Span,
+        Suggestion, Unit,
+    };
+}
+
+/// What a [`Ledger`] answers.
+pub mod ledger {
+    pub use pinfold_placement::{Fit, LedgerError, Repair, SharedJob};
+
+    pub use crate::replay::{Replay, ReplayedGrant, replay};
+}
+
+/// What comes of [placing](Place) a thread or a process, and of [supervising](Supervisor) tasks.
+pub mod place {
+    pub use pinfold_backend::{Capabilities, Outcome, Part, Placed, Shortfall, Unsupported};
+    pub use pinfold_os_sim::LoggedCall;
+
+    pub use crate::supervisor::Failure;
+}
+
+/// Other tools' words: their flags, their variables, and plans as they take them.
+pub mod launchers {
+    pub use pinfold_launchers::{
+        ExportError, ExportFormat, Exported, FlagError, Group, LaunchRefusal, Launcher, RankError,
+        Tier, TreeNode, Variables, VisibilityError, export, export_in, locality, openmp_variables,
+    };
+}
+
+/// What a [`Pool`] reports, and the layout that this process was given.
+pub mod pool {
+    pub use pinfold_arena::Usage;
+
+    pub use crate::pools::task_layout;
+}

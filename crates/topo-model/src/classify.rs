@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::{CpuSet, Device, DeviceKind, Partition, Vendor};
+use crate::{CpuSet, Device, DeviceKind, GpuPartition, Vendor};
 
 /// The makers of the display chips in servers' management controllers.
 const BMC_VENDORS: [Vendor; 2] = [Vendor(0x102b), Vendor(0x1a03)];
@@ -31,7 +31,7 @@ pub(crate) fn mark_gpus(devices: &mut [Device]) {
         if device.hidden {
             device.partitions.clear();
         } else if computes && device.partitions.is_empty() {
-            device.partitions.push(Partition::default());
+            device.partitions.push(GpuPartition::default());
         }
     }
     // WSL shows each of Windows's display adapters alike, integrated and software ones too, and
@@ -72,7 +72,7 @@ pub(crate) fn mark_accelerators(devices: &mut [Device]) {
     {
         device.hidden &= !has_gpu;
         if !has_gpu && !device.hidden && device.partitions.is_empty() {
-            device.partitions.push(Partition::default());
+            device.partitions.push(GpuPartition::default());
         }
     }
 }

@@ -30,7 +30,7 @@ pub struct Device {
     pub names: Vec<String>,
     /// The GPUs that a compute runtime sees in it: one for a whole GPU, several for a partitioned
     /// one, and none for anything else.
-    pub partitions: Vec<Partition>,
+    pub partitions: Vec<GpuPartition>,
     /// Whether it is a GPU that its driver does not offer, or that the reading process may not open
     /// because of a device cgroup, a container or the device file's mode. It then has no partitions.
     pub hidden: bool,
@@ -55,7 +55,7 @@ impl Device {
             model: None,
             bridges: Vec::new(),
             names: Vec::new(),
-            partitions: vec![Partition::default(); usize::from(kind == DeviceKind::Gpu)],
+            partitions: vec![GpuPartition::default(); usize::from(kind == DeviceKind::Gpu)],
             hidden: false,
             rdma_ports: Vec::new(),
             down: false,
@@ -113,7 +113,7 @@ impl Device {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
-pub struct Partition {
+pub struct GpuPartition {
     /// The number that its vendor's runtime gave it when nothing was hidden: `N` in `cudaN`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub index: Option<u32>,
@@ -125,7 +125,7 @@ pub struct Partition {
     pub mig_profile: Option<String>,
 }
 
-impl Partition {
+impl GpuPartition {
     /// Whether it is an instance of an NVIDIA GPU in MIG mode, whose UUID starts with `MIG-`.
     pub fn is_mig_instance(&self) -> bool {
         let uuid = self.uuid.as_deref().unwrap_or_default();

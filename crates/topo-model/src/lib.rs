@@ -47,7 +47,7 @@ mod topology;
 mod xml;
 
 pub use description::{CpuQuota, Description, Domain};
-pub use device::{Device, DeviceKind, Partition, Vendor};
+pub use device::{Device, DeviceKind, GpuPartition, Vendor};
 pub use device_id::DeviceId;
 pub use error::{ErrorKind, ParseError};
 pub use id::{CpuId, Id, LogicalIndex, NodeId};

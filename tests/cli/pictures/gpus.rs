@@ -1,7 +1,8 @@
 //! GPUs by index and model, and their links.
 
+use pinfold::Topology;
+use pinfold::machine::{Description, Device, DeviceId, DeviceKind, Link, Vendor};
 use pinfold::picture::{machine_svg, machine_text};
-use pinfold::{Description, Device, DeviceId, DeviceKind, Link, Topology, Vendor};
 
 use crate::support::{Finish, pinfold};
 

@@ -6,7 +6,9 @@ use std::process::Stdio;
 
 use pinfold::MemoryPolicy::{Bind, Interleave, Local, Prefer, Weighted};
 use pinfold::kernel::{Errno, PageSize, Paging, Region, Resident};
-use pinfold::{BackendError, Linux, Memory, NodeId, Outcome, Place, Placement, Shortfall};
+use pinfold::place::{Outcome, Shortfall};
+use pinfold::plan::Memory;
+use pinfold::{BackendError, Linux, NodeId, Place, Placement};
 
 use super::{Tuned, command, passes, rerun, role, set, untouched};
 

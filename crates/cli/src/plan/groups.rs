@@ -3,7 +3,8 @@
 use std::io::{self, Write};
 use std::num::NonZeroU32;
 
-use pinfold::{Groups, Hosts, Outline, Shared};
+use pinfold::plan::Hosts;
+use pinfold::{Groups, Outline, Shared};
 use serde::ser::{Serialize, SerializeMap, Serializer};
 use serde_json::json;
 
@@ -111,7 +112,7 @@ fn locality(
             .ok_or_else(|| Error::input(format!("the job has no rank {rank}")))
     });
     let (a, b) = (a?, b?);
-    let locality = pinfold::locality(hosts, &a, &b);
+    let locality = pinfold::launchers::locality(hosts, &a, &b);
     let names = |things: Shared| -> Vec<String> {
         things
             .iter_names()

@@ -6,7 +6,9 @@ mod show;
 use std::io::Write;
 use std::process::ExitCode;
 
-use pinfold::{ExportFormat, Hosts, Launch, Outline};
+use pinfold::launchers::ExportFormat;
+use pinfold::plan::Hosts;
+use pinfold::{Launch, Outline};
 
 use self::groups::GroupArgs;
 use crate::error::{Error, Result, note};
@@ -111,7 +113,8 @@ impl Args {
 fn export(out: &mut Output, outline: &Outline, format: ExportFormat) -> Result<()> {
     let overview = outline.overview();
     let inherited = |name: &str| std::env::var(name).ok();
-    let exported = pinfold::export_in(&overview, format, &inherited).map_err(Error::refused)?;
+    let exported =
+        pinfold::launchers::export_in(&overview, format, &inherited).map_err(Error::refused)?;
     if exported.names_hosts && are_numbered(overview.hosts.list()) {
         note(
             "these flags name the hosts, and n0, n1, ... only stand for yours: give --hosts their names",

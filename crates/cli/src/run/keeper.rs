@@ -16,16 +16,17 @@ use std::time::Duration;
 use nix::errno::Errno;
 use nix::sys::signal::kill;
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
-use pinfold::ledger_file::{KEEPER, Lease, Move};
+use pinfold::ledger_file::KEEPER;
 use pinfold::settings::Verbosity;
 use pinfold::{Linux, Pid, Signal};
 
-use super::Job;
-use super::launch::{Ending, Launch};
 use super::orphans::Orphans;
 use super::signals::Signals;
-use crate::error::{Result, note};
+use super::supervision::{Ending, Supervision};
+use crate::error::{Error, Result};
 use crate::settings::tell;
+use crate::watchdog::Watchdog;
+use pinfold::run::Run;
 
 /// The keeper's end of its connection to the front. The front writes the number of each signal that
 /// the terminal raised, before it passes that signal on.
@@ -56,13 +57,18 @@ impl Front {
 }
 
 /// Runs a job that is in the ledger.
-pub(super) fn run(job: Job, lease: Lease, grace: Duration, label: bool) -> Result<ExitCode> {
+pub(super) fn run(
+    job: Run,
+    watchdog: Option<Watchdog>,
+    grace: Duration,
+    label: bool,
+) -> Result<ExitCode> {
     let orphans = Orphans::adopt();
     let (near, mut far) = UnixStream::pair()?;
     let front = match Linux::new().fork() {
         Ok(Some(keeper)) => {
             drop(far);
-            return be_the_front(keeper, near, orphans, (job, lease));
+            return be_the_front(keeper, near, orphans, (job, watchdog));
         }
         Ok(None) => {
             drop(near);
@@ -84,12 +90,12 @@ pub(super) fn run(job: Job, lease: Lease, grace: Duration, label: bool) -> Resul
             None
         }
     };
-    be_the_keeper(&job, lease, grace, label, front)
+    be_the_keeper(job, watchdog, grace, label, front)
 }
 
 fn be_the_keeper(
-    job: &Job,
-    mut lease: Lease,
+    run: Run,
+    watchdog: Option<Watchdog>,
     grace: Duration,
     label: bool,
     front: Option<Front>,
@@ -100,23 +106,12 @@ fn be_the_keeper(
         .transpose()?;
     let (stop, keep_going) = io::pipe()?;
     let ending = thread::scope(|scope| {
-        let (lease, stop) = (&mut lease, Some(stop.as_fd()));
+        let (job, stop) = (&run, stop.as_fd());
         let keep = move |tasks: Vec<Pid>| {
-            let mut complained = false;
-            let relocate = move |step: &Move| {
-                let moved = job.relocate(step, &tasks);
-                if let (Err(error), false) = (&moved, complained) {
-                    note(format_args!(
-                        "the job keeps its CPUs, since it cannot be moved: {error}"
-                    ));
-                    complained = true;
-                }
-                moved.is_ok()
-            };
-            let keep = move || lease.keep(job.backend, stop, relocate);
+            let keep = move || job.keep(&tasks, true, stop);
             thread::Builder::new().spawn_scoped(scope, keep).map(drop)
         };
-        let ended = Launch::new(grace, label, front).and_then(|launch| launch.run(job, keep));
+        let ended = Supervision::new(grace, label, front).and_then(|tasks| tasks.run(job, keep));
         let ending = ended.unwrap_or_else(|error| {
             error.report();
             Ending {
@@ -124,7 +119,9 @@ fn be_the_keeper(
                 interrupted: false,
             }
         });
-        job.end().unwrap_or_else(|error| error.report());
+        job.end()
+            .unwrap_or_else(|error| Error::from(error).report());
+        drop(watchdog);
         if let Some(mut line) = line.take_if(|_| reap(Some(WaitPidFlag::WNOHANG))) {
             let _ = Linux::new().detach();
             let _ = line.write_all(&report(ending, true));
@@ -133,7 +130,7 @@ fn be_the_keeper(
         drop(keep_going);
         ending
     });
-    drop(lease);
+    drop(run);
     Ok(match line {
         Some(mut line) => line
             .write_all(&report(ending, false))
@@ -163,7 +160,7 @@ fn be_the_front(
     keeper: Pid,
     mut line: UnixStream,
     mut orphans: Orphans,
-    held: (Job, Lease),
+    held: (Run, Option<Watchdog>),
 ) -> Result<ExitCode> {
     let held = std::mem::ManuallyDrop::new(held);
     let child = nix::unistd::Pid::from_raw(keeper.0 as i32);

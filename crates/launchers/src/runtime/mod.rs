@@ -9,7 +9,7 @@ mod rocm;
 use std::collections::BTreeMap;
 
 use pinfold_placement::{DeviceId, JobSpec};
-use pinfold_topo_model::{Device, DeviceKind, ErrorKind, Partition, Topology, Vendor};
+use pinfold_topo_model::{Device, DeviceKind, ErrorKind, GpuPartition, Topology, Vendor};
 
 use crate::variables::{Lookup, Variables};
 
@@ -190,7 +190,7 @@ struct Gpu<'a> {
 
 impl<'a> Gpu<'a> {
     /// `None` for an integrated GPU that is counted but not handed out.
-    fn partition(&self) -> Option<&'a Partition> {
+    fn partition(&self) -> Option<&'a GpuPartition> {
         let partition = self.id.partition.unwrap_or(0);
         self.device.partitions.get(partition as usize)
     }

@@ -6,7 +6,7 @@ use pinfold_launchers::{
 use pinfold_placement::{
     AssignedDevice, Cluster, DeviceId, Host, JobSpec, Outline, Plan, Reason, Task, check, plan,
 };
-use pinfold_topo_model::{Description, Partition, Topology, Vendor};
+use pinfold_topo_model::{Description, GpuPartition, Topology, Vendor};
 
 use crate::support::places;
 
@@ -157,7 +157,8 @@ fn made_by(machine: &Topology, vendor: Vendor, tiles: usize) -> Topology {
             .flatten()
             .filter(|device| device.computes())
         {
-            (device.vendor, device.partitions) = (Some(vendor), vec![Partition::default(); tiles]);
+            (device.vendor, device.partitions) =
+                (Some(vendor), vec![GpuPartition::default(); tiles]);
         }
     })
 }

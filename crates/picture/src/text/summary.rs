@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use pinfold_topo_model::{Device, DeviceKind, Node, NodeSet, Partition, Topology};
+use pinfold_topo_model::{Device, DeviceKind, GpuPartition, Node, NodeSet, Topology};
 
 use super::{WIDTH, shape};
 use crate::gpus::{self, Gpus};
@@ -234,7 +234,7 @@ fn devices(topology: &Topology) -> Vec<String> {
                 false => device.vendor.map(|vendor| vendor.to_string()),
             },
             device.partitions.len(),
-            device.partitions.iter().any(Partition::is_mig_instance),
+            device.partitions.iter().any(GpuPartition::is_mig_instance),
         );
         models.entry(model).or_default().push(device);
     }

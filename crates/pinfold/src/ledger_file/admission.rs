@@ -13,7 +13,7 @@ use super::directory::Directory;
 use super::holder::{Holder, pid_namespace};
 use super::post::{BEAT, Heard, Post};
 use super::queue::Wants;
-use super::record::{Id, LONGEST_NAME, Pool, Record, Stake, State, VERSION, random};
+use super::record::{Id, LONGEST_NAME, Record, Sharing, Stake, State, VERSION, random};
 use super::snapshot::{Seen, Snapshot};
 use super::{Lease, LedgerFileError, Request, Result, Tenure};
 
@@ -254,7 +254,7 @@ impl<'a> Admission<'a> {
             let movable = job.movable && !pinned && pid_namespace().is_some();
             (
                 job.grant,
-                Some(Pool {
+                Some(Sharing {
                     scope: job.scope,
                     movable,
                 }),

@@ -52,6 +52,9 @@ pub use self::translation::Translation;
 
 type Result<T, E = LedgerFileError> = std::result::Result<T, E>;
 
+/// The variable that tells a task which job of the ledger it belongs to.
+pub const JOB_VARIABLE: &str = "PINFOLD_JOB";
+
 const MACHINES: &str = "/dev/shm/pinfold";
 const ROOT: u32 = 0;
 
@@ -83,6 +86,16 @@ pub struct Request {
     pub pinned: bool,
     /// The job's CPUs will become a cgroup partition, which hides them from those who wait.
     pub partition: bool,
+}
+
+impl Request {
+    /// A request from inside the job that this process belongs to, if it belongs to one.
+    pub fn of_this_process() -> Self {
+        Self {
+            inside: std::env::var(JOB_VARIABLE).ok(),
+            ..Self::default()
+        }
+    }
 }
 
 /// How long a grant lasts unless it is released. None outlasts a reboot.
@@ -174,6 +187,26 @@ impl LedgerFile {
         waiting: impl FnOnce(&LedgerFileError),
     ) -> Result<(Lease, Topology)> {
         Admission::new(Directory::of(self)?, job, request)?.wait(machine, waiting)
+    }
+
+    /// As [`wait_for`](Self::wait_for), on the machine that this process runs on.
+    ///
+    /// # Errors
+    /// As for [`wait_for`](Self::wait_for).
+    pub fn wait_here(
+        &self,
+        job: &JobSpec,
+        request: &Request,
+        waiting: impl FnOnce(&LedgerFileError),
+    ) -> Result<(Lease, Topology)> {
+        let backend = crate::native_backend();
+        // The caller's affinity is read again too, since a partition narrows it while it lasts.
+        let machine = || {
+            let mut machine = backend.topology(job.devices())?.description();
+            machine.inherited_cpus = Some(backend.affinity(backend.current_process())?);
+            Topology::new(machine).map_err(|error| BackendError::Discovery(error.to_string()))
+        };
+        self.wait_for(machine, job, request, waiting)
     }
 
     /// Takes back the grant of the caller's job of that name or, for root, of anyone's. Its

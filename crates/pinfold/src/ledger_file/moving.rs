@@ -48,7 +48,8 @@ impl Move {
         &before & &self.shares.iter().map(|(_, new)| new).collect()
     }
 
-    /// Moves every thread of every process below `launcher`, given the `tasks` by rank.
+    /// Moves every thread of the `tasks`, which are given by rank, and of their descendants. A
+    /// `reaper` has adopted the job's orphans, so all processes below it are moved.
     ///
     /// A thread that has narrowed its own affinity keeps as much of it as lies in its task's new
     /// share. A process whose task has ended goes with the task whose CPUs it has.
@@ -58,7 +59,7 @@ impl Move {
     pub fn apply(
         &self,
         backend: &dyn Backend,
-        launcher: Pid,
+        reaper: Option<Pid>,
         tasks: &[Pid],
     ) -> Result<(), BackendError> {
         // Where each process is headed is settled when it is first met, before it has moved.
@@ -71,10 +72,12 @@ impl Move {
                 pid, parent, name, ..
             } in backend.process_table()?
             {
+                let is_root = reaper.map_or(tasks.contains(&pid), |reaper| parent == reaper);
+                let parent = Some(parent).filter(|_| !is_root);
                 children.entry(parent).or_default().push((pid, name));
             }
             let mut moved = false;
-            let mut parents = vec![(launcher, None)];
+            let mut parents = vec![(None, None)];
             while let Some((parent, rank)) = parents.pop() {
                 for (process, name) in children.remove(&parent).unwrap_or_default() {
                     if name == KEEPER {
@@ -92,7 +95,7 @@ impl Move {
                             Err(error) => failure = Some(error),
                         }
                     }
-                    parents.push((process, Some(rank)));
+                    parents.push((Some(process), Some(rank)));
                 }
             }
             if !moved {

@@ -107,7 +107,7 @@ impl Record {
         matches!(&self.state, State::Has(stake) if stake.pool.is_none())
     }
 
-    pub(super) fn pool_mut(&mut self) -> Option<&mut Pool> {
+    pub(super) fn pool_mut(&mut self) -> Option<&mut Sharing> {
         match &mut self.state {
             State::Wants(_) => None,
             State::Claims(stake) | State::Has(stake) => stake.pool.as_mut(),
@@ -139,17 +139,17 @@ pub(super) struct Stake {
     /// The kernel hides its CPUs from all other processes.
     pub(super) partition: bool,
     /// Only for a shared job.
-    pub(super) pool: Option<Pool>,
+    pub(super) pool: Option<Sharing>,
 }
 
 /// As in [`SharedJob`].
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Pool {
+pub(super) struct Sharing {
     pub(super) scope: CpuSet,
     pub(super) movable: bool,
 }
 
-impl Pool {
+impl Sharing {
     pub(super) fn with(&self, grant: Grant) -> SharedJob {
         SharedJob {
             grant,

@@ -54,7 +54,7 @@ pub enum LoadError {
 /// ```
 /// let machine = pinfold::load("pack:2 numa:2 core:8 pu:2", pinfold::Devices::Skip)?;
 /// assert_eq!(machine.nodes().len(), 4);
-/// # Ok::<(), pinfold::LoadError>(())
+/// # Ok::<(), pinfold::machine::LoadError>(())
 /// ```
 ///
 /// # Errors

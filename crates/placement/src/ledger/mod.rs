@@ -14,7 +14,7 @@ pub use self::pool::SharedJob;
 use self::resize::Before;
 pub use self::resize::Repair;
 use crate::plan::Record;
-use crate::solve::{self, Context, Placed};
+use crate::solve::{self, Context, SolvedHost};
 use crate::stored::{self, FileError, Version};
 use crate::{
     Charge, DeviceClass, DeviceId, Distribution, JobSpec, Layout, Plan, Reason, Refusal, Span, Task,
@@ -253,7 +253,7 @@ impl Ledger {
 
 impl Grant {
     fn solve(context: Context) -> Result<Self, Reason> {
-        let Placed {
+        let SolvedHost {
             tasks,
             layout,
             log,

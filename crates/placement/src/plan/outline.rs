@@ -8,7 +8,7 @@ use crate::explain::{Choice, TaskCount};
 use crate::ledger::Holdings;
 use crate::plan::ranks::deal;
 use crate::plan::{Record, Records};
-use crate::solve::{Context, Log, Placed};
+use crate::solve::{Context, Log, SolvedHost};
 use crate::stored::Version;
 use crate::{Cluster, HostOrder, Hosts, JobSpec, Layout, Note, Plan, Reason, Refusal, Task};
 
@@ -341,7 +341,7 @@ impl<'a> Planner<'a> {
         (machine, entry): Kind,
         count: Option<u32>,
         any_fit: bool,
-    ) -> Result<Placed, Reason> {
+    ) -> Result<SolvedHost, Reason> {
         let job = entry.map_or(self.job, |entry| &self.listed_jobs[entry]);
         let held = Holdings::default();
         let context = Context::new(&self.hosts.machines()[machine], job, &held);

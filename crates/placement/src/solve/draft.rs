@@ -138,8 +138,8 @@ impl<'a> Draft<'a> {
         parts.map(|&(cell, _)| self.problem.tree.cells[cell].site)
     }
 
-    /// The regions that a share is in, by its units or its GPUs.
-    pub(super) fn regions_of(&self, index: usize) -> Vec<usize> {
+    /// The subtrees that a share is in, by its units or its GPUs.
+    pub(super) fn subtrees_of(&self, index: usize) -> Vec<usize> {
         let (
             Problem {
                 tree,
@@ -149,8 +149,8 @@ impl<'a> Draft<'a> {
             },
             share,
         ) = (self.problem, &self.shares[index]);
-        let mut regions: Vec<usize> = (share.parts.iter())
-            .map(|&(cell, _)| tree.sites[tree.cells[cell].site].region)
+        let mut subtrees: Vec<usize> = (share.parts.iter())
+            .map(|&(cell, _)| tree.sites[tree.cells[cell].site].subtree)
             .collect();
         if devices.gpus.is_some() {
             let pools = self
@@ -158,20 +158,20 @@ impl<'a> Draft<'a> {
                 .parts(index)
                 .iter()
                 .filter(|&&(_, taken)| taken > 0);
-            regions.extend(pools.map(|&(pool, _)| gpus.regions[pool]));
-            regions.extend(self.problem.demand(share.task).regions);
+            subtrees.extend(pools.map(|&(pool, _)| gpus.subtrees[pool]));
+            subtrees.extend(self.problem.demand(share.task).subtrees);
         }
-        tree.with_ancestors(regions)
+        tree.with_ancestors(subtrees)
     }
 
     /// What the whole placement costs.
     pub(super) fn cost(&self) -> Cost {
         let (problem, tree) = (self.problem, &self.problem.tree);
-        let (mut cost, mut opened) = (Cost::default(), vec![false; tree.regions.len()]);
+        let (mut cost, mut opened) = (Cost::default(), vec![false; tree.subtrees.len()]);
         for (index, share) in self.shares.iter().enumerate() {
-            for region in self.regions_of(index) {
-                opened[region] = true;
-                cost = cost + tree.regions[region].opening.of_a_task();
+            for subtree in self.subtrees_of(index) {
+                opened[subtree] = true;
+                cost = cost + tree.subtrees[subtree].opening.of_a_task();
             }
             for &(cell, _) in &share.parts {
                 cost = cost + tree.cells[cell].opening.of_a_task();
@@ -181,15 +181,15 @@ impl<'a> Draft<'a> {
             }
         }
         let taken = |cell: usize| tree.cells[cell].units - self.free[cell];
-        let regions = tree
-            .regions
+        let subtrees = tree
+            .subtrees
             .iter()
             .zip(opened)
             .filter(|&(_, opened)| opened);
         let cells = (0..tree.cells.len()).filter(|&cell| taken(cell) > 0);
         let of_site =
             |site: usize| problem.site_cost(site, tree.sites[site].cells.clone().map(taken).sum());
-        (regions.map(|(region, _)| region.opening))
+        (subtrees.map(|(subtree, _)| subtree.opening))
             .chain(
                 cells.map(|cell| tree.cells[cell].opening + problem.cell_cost(cell, taken(cell))),
             )

@@ -1,4 +1,4 @@
-//! The last term of the cost: how much worse off later jobs are if this one uses a region.
+//! The last term of the cost: how much worse off later jobs are if this one uses a subtree.
 //!
 //! The weights were chosen by replaying generated traces of mixed jobs on four machines that are
 //! four fifths full.

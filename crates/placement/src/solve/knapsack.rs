@@ -1,6 +1,6 @@
-//! Gathers a need from the regions of a tree at the least cost.
+//! Gathers a need from the subtrees of a tree at the least cost.
 //!
-//! Each region has a *frontier*: the ways to take something from it that no other way beats in
+//! Each subtree has a *frontier*: the ways to take something from it that no other way beats in
 //! both amount and cost. A parent's frontier is made from those of its children.
 
 use std::cmp::Reverse;
@@ -38,7 +38,7 @@ pub(super) enum Source {
     Cell(usize),
     /// A site as a whole, with tasks that are split over its cells.
     Site(usize),
-    /// The GPUs of a region.
+    /// The GPUs of a subtree.
     Gpus(usize),
     /// Two ways of the trail.
     Both(u32, u32),
@@ -92,22 +92,22 @@ impl Knapsack {
         }
     }
 
-    /// The cheapest way to meet the need. For each region, `offer` gets the ways of its children
-    /// at the end of a list, and where they start, and leaves the region's own there.
+    /// The cheapest way to meet the need. For each subtree, `offer` gets the ways of its children
+    /// at the end of a list, and where they start, and leaves the subtree's own there.
     pub(super) fn solve(&mut self, tree: &Tree, offer: &Offer) -> Option<Picks> {
         let mut ways = Vec::with_capacity(16);
         self.visit(tree, Tree::ROOT, &mut ways, offer);
         self.best(&ways)
     }
 
-    fn visit(&mut self, tree: &Tree, region: usize, ways: &mut Vec<Way>, offer: &Offer) {
+    fn visit(&mut self, tree: &Tree, subtree: usize, ways: &mut Vec<Way>, offer: &Offer) {
         let start = ways.len();
-        for child in tree.children(region) {
+        for child in tree.children(subtree) {
             let middle = ways.len();
             self.visit(tree, child, ways, offer);
             self.merge(ways, start, middle);
         }
-        offer(self, region, ways, start);
+        offer(self, subtree, ways, start);
     }
 
     /// Adds to the frontier `ways[start..]` a cell that gives up to `most`. Of the counts with one
@@ -154,7 +154,7 @@ impl Knapsack {
     }
 
     /// Makes one frontier of `ways[start..middle]` and `ways[middle..]`, which are those of two
-    /// regions: take from either, or from both.
+    /// subtrees: take from either, or from both.
     fn merge(&mut self, ways: &mut Vec<Way>, start: usize, middle: usize) {
         if start == middle || middle == ways.len() {
             return;

@@ -1,6 +1,6 @@
 //! The first term of the cost: the bandwidth of the links among a task's GPUs, then the job's.
 //!
-//! It belongs to a set of GPUs and is no sum over regions, so the best sets are found first, by a
+//! It belongs to a set of GPUs and is no sum over subtrees, so the best sets are found first, by a
 //! branch and bound, and the rest of the solver chooses among them.
 
 use std::cmp::Reverse;

@@ -182,7 +182,7 @@ fn solve<'a>(
     }
     let draft = best.ok_or(if proven { Miss::NoRoom } else { Miss::CutOff })?;
     let spanning = (0..count)
-        .filter(|&share| problem.tree.span(&draft.regions_of(share)) != (1, 1))
+        .filter(|&share| problem.tree.span(&draft.subtrees_of(share)) != (1, 1))
         .count();
     Ok((
         draft,

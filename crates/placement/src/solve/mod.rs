@@ -46,7 +46,7 @@ use crate::ledger::Holdings;
 use crate::{Binding, Charge, Distribution, JobSpec, Layout, Note, Order, Reason, Task, layout};
 
 /// One host's part of a plan.
-pub(crate) struct Placed {
+pub(crate) struct SolvedHost {
     /// By local rank, which is also their rank so far.
     pub(crate) tasks: Vec<Task>,
     pub(crate) layout: Option<Layout>,
@@ -105,7 +105,7 @@ impl<'a> Context<'a> {
     }
 
     /// Places `count` tasks, or as many as the job implies.
-    pub(crate) fn place(mut self, count: Option<u32>) -> Result<Placed, Reason> {
+    pub(crate) fn place(mut self, count: Option<u32>) -> Result<SolvedHost, Reason> {
         let Self { topology, job, .. } = self;
         // Whether a layout fits depends on where exactly the tasks are.
         self.any_fit &= job.arenas.is_none() && job.banks.is_none();
@@ -130,7 +130,7 @@ impl<'a> Context<'a> {
         if unbound && usable == *topology.inherited_cpus() {
             tasks.iter_mut().for_each(|task| task.cpus = None);
         }
-        Ok(Placed {
+        Ok(SolvedHost {
             tasks,
             layout,
             log,

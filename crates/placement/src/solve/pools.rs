@@ -166,8 +166,8 @@ pub(super) struct Gpus {
     pub(super) pools: Pools,
     /// Each pool's indexes into the shelf or, `by_task`, its tasks.
     pub(super) members: Vec<Vec<usize>>,
-    /// The smallest region around each pool.
-    pub(super) regions: Vec<usize>,
+    /// The smallest subtree around each pool.
+    pub(super) subtrees: Vec<usize>,
     /// Whether every task has its GPUs already. A pool is then the tasks whose GPUs are all local
     /// to the same CPUs, and a site that takes one of it takes one of those tasks.
     pub(super) by_task: bool,
@@ -220,19 +220,19 @@ impl Gpus {
         Self {
             pools: Pools::new(each, supply, reach),
             members,
-            regions: localities
+            subtrees: localities
                 .iter()
-                .map(|near| tree.region_around(near))
+                .map(|near| tree.subtree_around(near))
                 .collect(),
             by_task,
         }
     }
 
-    /// The pools that a task in these regions, and in all above them, has at no further cost.
-    pub(super) fn in_regions(&self, regions: &[usize]) -> Vec<usize> {
-        let pools = 0..self.regions.len();
+    /// The pools that a task in these subtrees, and in all above them, has at no further cost.
+    pub(super) fn in_subtrees(&self, subtrees: &[usize]) -> Vec<usize> {
+        let pools = 0..self.subtrees.len();
         pools
-            .filter(|&pool| regions.contains(&self.regions[pool]))
+            .filter(|&pool| subtrees.contains(&self.subtrees[pool]))
             .collect()
     }
 }

@@ -39,8 +39,8 @@ pub(super) struct Demand {
     pub(super) memory: [u64; 3],
     /// The GPUs that are still to be chosen.
     pub(super) gpus: u64,
-    /// The regions that its other GPUs put it in, with all above them.
-    pub(super) regions: Vec<usize>,
+    /// The subtrees that its other GPUs put it in, with all above them.
+    pub(super) subtrees: Vec<usize>,
     /// Sites in which it must have a unit, because its pages are there.
     pub(super) required: Vec<usize>,
 }
@@ -93,7 +93,7 @@ impl<'a> Problem<'a> {
         for site in &self.tree.sites {
             let Some(own) = site.node else { continue };
             let distance = |node| topology.distance(own, node).unwrap_or(REMOTE);
-            self.tree.regions[site.region].opening.distance += match choice {
+            self.tree.subtrees[site.subtree].opening.distance += match choice {
                 Some(NodeChoice::Listed(nodes)) if nodes.contains(own) => 0,
                 Some(NodeChoice::Listed(nodes)) => nodes.iter().map(distance).min().unwrap_or(0),
                 _ if topology
@@ -130,7 +130,7 @@ impl<'a> Problem<'a> {
                 });
             }
             self.local_nics.push(room.try_into().unwrap_or(u32::MAX));
-            let opening = &mut self.tree.regions[site.region].opening;
+            let opening = &mut self.tree.subtrees[site.subtree].opening;
             opening.distance = opening.distance.saturating_add(nearest);
         }
     }
@@ -141,21 +141,21 @@ impl<'a> Problem<'a> {
         let Some(shelf) = &self.devices.gpus else {
             return;
         };
-        let mut free = vec![0_u32; self.tree.regions.len()];
+        let mut free = vec![0_u32; self.tree.subtrees.len()];
         for gpus in self
             .devices
             .open_gpus
             .chunk_by(|&a, &b| shelf.free[a].near == shelf.free[b].near)
         {
-            let around = self.tree.region_around(&shelf.free[gpus[0]].near);
+            let around = self.tree.subtree_around(&shelf.free[gpus[0]].near);
             self.tree
                 .path_to(around)
-                .for_each(|region| free[region] += gpus.len() as u32);
+                .for_each(|subtree| free[subtree] += gpus.len() as u32);
         }
-        for (region, &gpus) in self.tree.regions.iter_mut().zip(&free) {
-            region.opening.fragmentation += fragmentation::FREE_GPU * u64::from(gpus);
+        for (subtree, &gpus) in self.tree.subtrees.iter_mut().zip(&free) {
+            subtree.opening.fragmentation += fragmentation::FREE_GPU * u64::from(gpus);
         }
-        let portion = |site: &tree::Site| site.units.checked_div(free[site.region]);
+        let portion = |site: &tree::Site| site.units.checked_div(free[site.subtree]);
         let largest = self.tree.sites.iter().filter_map(portion).max();
         for site in self
             .tree
@@ -166,7 +166,7 @@ impl<'a> Problem<'a> {
             let ratio = largest
                 .zip(portion(site))
                 .map_or(1, |(largest, own)| largest / own.max(1));
-            self.tree.regions[site.region].opening.fragmentation +=
+            self.tree.subtrees[site.subtree].opening.fragmentation +=
                 fragmentation::HALF_THE_CPUS * u64::from(ratio.max(1).ilog2());
         }
     }
@@ -191,8 +191,8 @@ impl<'a> Problem<'a> {
         demand.required.truncate(self.most_sites() as usize);
         if let Some(shelf) = &self.devices.gpus {
             let fixed = task.map_or(&[][..], |task| self.devices.fixed_for(task));
-            let around = |&gpu: &usize| self.tree.region_around(&shelf.free[gpu].near);
-            demand.regions = self.tree.with_ancestors(fixed.iter().map(around));
+            let around = |&gpu: &usize| self.tree.subtree_around(&shelf.free[gpu].near);
+            demand.subtrees = self.tree.with_ancestors(fixed.iter().map(around));
             demand.gpus = match task {
                 None => self.gpus.pools.each,
                 Some(_) => (shelf.each - fixed.len()) as u64,

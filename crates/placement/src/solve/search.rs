@@ -32,8 +32,8 @@ pub(super) struct Outcome<'a> {
 #[derive(Clone, Default)]
 struct Footprint {
     sites: Vec<usize>,
-    /// The regions of the sites and of further GPUs, with all above them.
-    regions: Vec<usize>,
+    /// The subtrees of the sites and of further GPUs, with all above them.
+    subtrees: Vec<usize>,
     gpu_pools: Vec<usize>,
 }
 
@@ -107,15 +107,15 @@ pub(super) fn search<'a>(
 fn end_to_end(problem: &Problem) -> impl Iterator<Item = Footprint> {
     let laid = tape::lay(problem).filter(|_| !problem.context.resizes());
     laid.into_iter().flatten().flat_map(|sites| {
-        [&[][..], &problem.gpus.regions].map(|further| {
-            let own = sites.iter().map(|&site| problem.tree.sites[site].region);
-            let regions = problem
+        [&[][..], &problem.gpus.subtrees].map(|further| {
+            let own = sites.iter().map(|&site| problem.tree.sites[site].subtree);
+            let subtrees = problem
                 .tree
                 .with_ancestors(own.chain(further.iter().copied()));
             Footprint {
                 sites: sites.clone(),
-                gpu_pools: problem.gpus.in_regions(&regions),
-                regions,
+                gpu_pools: problem.gpus.in_subtrees(&subtrees),
+                subtrees,
             }
         })
     })
@@ -131,16 +131,16 @@ fn footprints(problem: &Problem, resident: bool, demands: &[Demand]) -> (Vec<Foo
     let has_units = |site: usize| tree.sites[site].units > 0;
     let sites = (0..tree.sites.len()).filter(|&site| has_units(site));
     let mut items: Vec<(Option<usize>, usize)> = sites
-        .map(|site| (Some(site), tree.sites[site].region))
+        .map(|site| (Some(site), tree.sites[site].subtree))
         .collect();
-    let apart = |&&region: &&usize| {
-        most_gpus > 0 && (resident || !tree.site_of(region).is_some_and(has_units))
+    let apart = |&&subtree: &&usize| {
+        most_gpus > 0 && (resident || !tree.site_of(subtree).is_some_and(has_units))
     };
     items.extend(
-        gpus.regions
+        gpus.subtrees
             .iter()
             .filter(apart)
-            .map(|&region| (None, region)),
+            .map(|&subtree| (None, subtree)),
     );
 
     // Each with the next item that it can take, and how many more pools.
@@ -148,17 +148,19 @@ fn footprints(problem: &Problem, resident: bool, demands: &[Demand]) -> (Vec<Foo
     let mut next = 0;
     while next < listed.len() && listed.len() < FOOTPRINTS {
         let (base, first, pools_left) = listed[next].clone();
-        for (index, &(site, region)) in items.iter().enumerate().skip(first) {
+        for (index, &(site, subtree)) in items.iter().enumerate().skip(first) {
             let fits = match site {
                 Some(_) => base.sites.len() < most_sites,
-                None => pools_left > 0 && !base.sites.is_empty() && !base.regions.contains(&region),
+                None => {
+                    pools_left > 0 && !base.sites.is_empty() && !base.subtrees.contains(&subtree)
+                }
             };
             if fits {
-                let regions = tree.with_ancestors(base.regions.iter().copied().chain([region]));
+                let subtrees = tree.with_ancestors(base.subtrees.iter().copied().chain([subtree]));
                 let footprint = Footprint {
                     sites: base.sites.iter().copied().chain(site).collect(),
-                    gpu_pools: gpus.in_regions(&regions),
-                    regions,
+                    gpu_pools: gpus.in_subtrees(&subtrees),
+                    subtrees,
                 };
                 listed.push((
                     footprint,
@@ -188,9 +190,9 @@ impl Room {
         let tree = &problem.tree;
         let slots = |tier: usize| {
             let domains = tree
-                .regions
+                .subtrees
                 .iter()
-                .filter(|region| region.opening.job[tier] == 1);
+                .filter(|subtree| subtree.opening.job[tier] == 1);
             let slots = domains.map(|domain| {
                 let units: u32 = tree.sites[domain.sites.clone()]
                     .iter()
@@ -255,12 +257,12 @@ impl<'a> Search<'_, 'a> {
     }
 
     fn span(&self, demand: &Demand, footprint: usize) -> Span {
-        let regions = &self.footprints[footprint].regions;
+        let subtrees = &self.footprints[footprint].subtrees;
         let further = demand
-            .regions
+            .subtrees
             .iter()
-            .filter(|region| !regions.contains(region));
-        self.problem.tree.span(regions.iter().chain(further))
+            .filter(|subtree| !subtrees.contains(subtree));
+        self.problem.tree.span(subtrees.iter().chain(further))
     }
 
     /// Gives each task one of the next two footprints, for a placement to beat.

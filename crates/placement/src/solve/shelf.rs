@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::cmp::Reverse;
 
-use pinfold_topo_model::{CpuId, CpuSet, Device, Level, Partition, PciAddress, Topology};
+use pinfold_topo_model::{CpuId, CpuSet, Device, GpuPartition, Level, PciAddress, Topology};
 
 use super::scope::resolve;
 use super::{Context, dealer, shape, tree};
@@ -109,7 +109,7 @@ impl<'a> Shelf<'a> {
                 || !device
                     .partitions
                     .get(part)
-                    .is_some_and(Partition::is_mig_instance)
+                    .is_some_and(GpuPartition::is_mig_instance)
         };
         let mut free: Vec<Candidate> = Vec::new();
         let devices = topology.devices().ok_or(Reason::DevicesUnknown)?;

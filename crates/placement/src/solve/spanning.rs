@@ -15,7 +15,7 @@ const CENTRES: usize = 16;
 /// Adds tasks to a draft one by one, each at the least cost given those before it.
 pub(super) struct Spanner<'d, 'a> {
     draft: &'d mut Draft<'a>,
-    /// The regions that the job is in, or was in before a resize.
+    /// The subtrees that the job is in, or was in before a resize.
     opened: Vec<bool>,
     /// The CPUs that tasks still to be placed had before a resize.
     promised: CpuSet,
@@ -31,12 +31,12 @@ impl<'d, 'a> Spanner<'d, 'a> {
             tasks,
             ..
         } = draft.problem;
-        let mut opened = vec![false; tree.regions.len()];
+        let mut opened = vec![false; tree.subtrees.len()];
         for index in 0..draft.shares.len() {
             draft
-                .regions_of(index)
+                .subtrees_of(index)
                 .into_iter()
-                .for_each(|region| opened[region] = true);
+                .for_each(|subtree| opened[subtree] = true);
         }
         let promised: CpuSet = tasks.iter().filter_map(|&task| context.had(task)).collect();
         // Other tasks will be back in these, so they add nothing to the job.
@@ -46,8 +46,8 @@ impl<'d, 'a> Spanner<'d, 'a> {
                 .iter()
                 .filter(|cell| !cell.cpus.is_disjoint(&promised))
             {
-                tree.path_to(tree.sites[cell.site].region)
-                    .for_each(|region| opened[region] = true);
+                tree.path_to(tree.sites[cell.site].subtree)
+                    .for_each(|subtree| opened[subtree] = true);
             }
         }
         Self {
@@ -70,12 +70,12 @@ impl<'d, 'a> Spanner<'d, 'a> {
         self.promised -= &had;
         let (_, picks) = self.nearest(task, &demand, &had)?;
 
-        let (mut parts, mut regions) = (Parts::new(), demand.regions.clone());
+        let (mut parts, mut subtrees) = (Parts::new(), demand.subtrees.clone());
         for (source, units) in picks {
             match source {
                 Source::Cell(cell) if units > 0 => parts.push((cell, units)),
-                Source::Cell(cell) => regions.push(tree.sites[tree.cells[cell].site].region),
-                Source::Gpus(region) => regions.push(region),
+                Source::Cell(cell) => subtrees.push(tree.sites[tree.cells[cell].site].subtree),
+                Source::Gpus(subtree) => subtrees.push(subtree),
                 _ => {}
             }
         }
@@ -84,20 +84,20 @@ impl<'d, 'a> Spanner<'d, 'a> {
             .map(|&(cell, _)| tree.cells[cell].site)
             .collect();
         sites.dedup();
-        regions.extend(sites.iter().map(|&site| tree.sites[site].region));
-        let regions = tree.with_ancestors(regions);
+        subtrees.extend(sites.iter().map(|&site| tree.sites[site].subtree));
+        let subtrees = tree.with_ancestors(subtrees);
         self.draft
-            .claim(&demand, &sites, &problem.gpus.in_regions(&regions))
+            .claim(&demand, &sites, &problem.gpus.in_subtrees(&subtrees))
             .then_some(())?;
         self.draft.add(Share {
             task,
             parts,
             ..Share::default()
         });
-        regions
+        subtrees
             .iter()
-            .for_each(|&region| self.opened[region] = true);
-        Some(tree.span(&regions))
+            .for_each(|&subtree| self.opened[subtree] = true);
+        Some(tree.span(&subtrees))
     }
 
     /// The distances among a task's nodes are no sum over them, but those from one centre are.
@@ -143,11 +143,11 @@ impl<'d, 'a> Spanner<'d, 'a> {
             need.goods[kind] = demand.memory[kind].max(lacking.div_ceil(to_come));
         }
         let mut knapsack = Knapsack::new(need);
-        let picks = knapsack.solve(&problem.tree, &|knapsack, region, ways, start| {
-            if let Some(site) = problem.tree.site_of(region) {
+        let picks = knapsack.solve(&problem.tree, &|knapsack, subtree, ways, start| {
+            if let Some(site) = problem.tree.site_of(subtree) {
                 self.offer_site(site, demand, had, knapsack, (ways, start));
             }
-            self.offer_region(region, demand, centre, knapsack, (ways, start));
+            self.offer_subtree(subtree, demand, centre, knapsack, (ways, start));
         });
         self.thinned |= knapsack.thinned;
         picks
@@ -208,8 +208,8 @@ impl<'d, 'a> Spanner<'d, 'a> {
         }
     }
 
-    /// Limits a region's ways to the memory that it reaches, and gives them its GPUs and its cost.
-    fn offer_region(
+    /// Limits a subtree's ways to the memory that it reaches, and gives them its GPUs and its cost.
+    fn offer_subtree(
         &self,
         index: usize,
         demand: &Demand,
@@ -218,12 +218,12 @@ impl<'d, 'a> Spanner<'d, 'a> {
         (ways, start): (&mut Vec<Way>, usize),
     ) {
         let (draft, problem) = (&*self.draft, self.draft.problem);
-        let (region, site) = (&problem.tree.regions[index], problem.tree.site_of(index));
+        let (subtree, site) = (&problem.tree.subtrees[index], problem.tree.site_of(index));
         let kinds = problem.memory.iter().zip(&draft.memory).enumerate();
         for (kind, (memory, flow)) in
             kinds.filter(|(_, (memory, _))| site.is_some() || memory.pools.shared)
         {
-            let mut room = memory.pools.within(&flow.left, region.sites.clone());
+            let mut room = memory.pools.within(&flow.left, subtree.sites.clone());
             // Room that the arenas lack is not to be found where the job is already.
             if site.is_some()
                 && self.opened[index]
@@ -237,7 +237,7 @@ impl<'d, 'a> Spanner<'d, 'a> {
         }
         let gpus = match demand.gpus {
             0 => 0,
-            _ => pools::sum(&draft.gpus.left, &problem.gpus.in_regions(&[index])),
+            _ => pools::sum(&draft.gpus.left, &problem.gpus.in_subtrees(&[index])),
         };
         if gpus > 0 {
             ways.push(Way::new(Source::Gpus(index), 0, Cost::default()));
@@ -247,12 +247,12 @@ impl<'d, 'a> Spanner<'d, 'a> {
             knapsack.prune(ways, start);
         }
 
-        let has_gpu_here = demand.regions.contains(&index);
-        let mut cost = region.opening.of_a_task();
+        let has_gpu_here = demand.subtrees.contains(&index);
+        let mut cost = subtree.opening.of_a_task();
         if has_gpu_here {
             (cost.task_packages, cost.task_nodes) = (0, 0);
         } else if !self.opened[index] {
-            cost = cost + region.opening;
+            cost = cost + subtree.opening;
         }
         if let Some((site, centre)) = site.zip(centre) {
             cost.distance += problem.distance(centre, problem.tree.sites[site].cpu);
@@ -261,7 +261,7 @@ impl<'d, 'a> Spanner<'d, 'a> {
         let mut without_cpus = cost;
         (without_cpus.task_l3s, without_cpus.job[2]) = (0, 0);
         without_cpus.distance += u32::from(site.is_some());
-        cost.distance += u32::from(site.is_some() && !has_gpu_here && !demand.regions.is_empty());
+        cost.distance += u32::from(site.is_some() && !has_gpu_here && !demand.subtrees.is_empty());
         for way in &mut ways[start..] {
             way.cost = way.cost
                 + if way.amount.count == 0 {

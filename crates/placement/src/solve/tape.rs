@@ -24,8 +24,8 @@ pub(super) fn lay(problem: &Problem) -> Option<Vec<Vec<usize>>> {
     };
     let lengths: Vec<u128> = (0..tree.sites.len()).map(length).collect();
 
-    let packages = tree.regions.iter();
-    let packages = packages.filter(|region| region.opening.job[0] == 1);
+    let packages = tree.subtrees.iter();
+    let packages = packages.filter(|subtree| subtree.opening.job[0] == 1);
     let mut tasks = Vec::new();
     for package in packages {
         cut(&lengths, package.sites.clone(), count, &mut tasks);

@@ -1,6 +1,6 @@
 //! A host's packages, nodes and L3s as one tree, however they nest on this machine.
 //!
-//! A *site* is a largest region inside one package and one node whose CPUs are all local to the
+//! A *site* is a largest subtree inside one package and one node whose CPUs are all local to the
 //! same devices. A *cell* is the part of a site in one L3.
 
 use std::ops::Range;
@@ -17,12 +17,12 @@ const L3: usize = 2;
 
 pub(super) struct Tree {
     /// In preorder, from the root down to the sites.
-    pub(super) regions: Vec<Region>,
+    pub(super) subtrees: Vec<Subtree>,
     pub(super) sites: Vec<Site>,
     pub(super) cells: Vec<Cell>,
 }
 
-pub(super) struct Region {
+pub(super) struct Subtree {
     parent: Option<usize>,
     /// Its descendants end here.
     end: usize,
@@ -32,7 +32,7 @@ pub(super) struct Region {
 }
 
 pub(super) struct Site {
-    pub(super) region: usize,
+    pub(super) subtree: usize,
     pub(super) cells: Range<usize>,
     /// Any one of its CPUs, free or not.
     pub(super) cpu: CpuId,
@@ -48,7 +48,7 @@ pub(super) struct Cell {
     /// The CPUs of its free units.
     pub(super) cpus: CpuSet,
     pub(super) units: u32,
-    /// As [`Region::opening`].
+    /// As [`Subtree::opening`].
     pub(super) opening: Cost,
     pub(super) outside_l3: bool,
     domains: [Option<usize>; 3],
@@ -73,7 +73,7 @@ impl Tree {
             .len()
             .max(topology.nodes().len());
         let mut tree = Self {
-            regions: Vec::with_capacity(2 * topology.nodes().len()),
+            subtrees: Vec::with_capacity(2 * topology.nodes().len()),
             sites: Vec::with_capacity(topology.nodes().len()),
             cells: Vec::with_capacity(cells.min(positions.len())),
         };
@@ -87,7 +87,7 @@ impl Tree {
         tree
     }
 
-    /// Adds the region of some cells, which lie in the tiers `above` with other cells.
+    /// Adds the subtree of some cells, which lie in the tiers `above` with other cells.
     fn grow(
         &mut self,
         context: Context,
@@ -110,9 +110,9 @@ impl Tree {
             above[tier] || members.len() == 1 || (share(first, last, tier) && alone(tier))
         });
         let opens = std::array::from_fn(|tier| inside[tier] && !above[tier]);
-        let (index, cpu) = (self.regions.len(), topology.order()[first.positions.start]);
+        let (index, cpu) = (self.subtrees.len(), topology.order()[first.positions.start]);
         let free = members.iter().map(|cell| cell.cpus.len()).sum();
-        self.regions.push(Region {
+        self.subtrees.push(Subtree {
             parent,
             end: 0,
             sites: self.sites.len()..0,
@@ -139,11 +139,11 @@ impl Tree {
             }
             start = end;
         }
-        (self.regions[index].end, self.regions[index].sites.end) =
-            (self.regions.len(), self.sites.len());
+        (self.subtrees[index].end, self.subtrees[index].sites.end) =
+            (self.subtrees.len(), self.sites.len());
     }
 
-    fn add_site(&mut self, context: Context, cells: Range<usize>, region: usize, in_one_l3: bool) {
+    fn add_site(&mut self, context: Context, cells: Range<usize>, subtree: usize, in_one_l3: bool) {
         let topology = context.topology;
         for cell in &mut self.cells[cells.clone()] {
             let (cpu, opens) = (
@@ -155,7 +155,7 @@ impl Tree {
         }
         let cpu = topology.order()[self.cells[cells.start].positions.start];
         self.sites.push(Site {
-            region,
+            subtree,
             units: self.cells[cells.clone()]
                 .iter()
                 .map(|cell| cell.units)
@@ -167,39 +167,39 @@ impl Tree {
     }
 
     pub(super) fn children(&self, parent: usize) -> impl Iterator<Item = usize> {
-        let within = move |child: usize| (child < self.regions[parent].end).then_some(child);
+        let within = move |child: usize| (child < self.subtrees[parent].end).then_some(child);
         std::iter::successors(within(parent + 1), move |&child| {
-            within(self.regions[child].end)
+            within(self.subtrees[child].end)
         })
     }
 
-    /// The site that a region is, if it is one.
-    pub(super) fn site_of(&self, region: usize) -> Option<usize> {
-        let Region { end, sites, .. } = &self.regions[region];
-        (*end == region + 1).then_some(sites.start)
+    /// The site that a subtree is, if it is one.
+    pub(super) fn site_of(&self, subtree: usize) -> Option<usize> {
+        let Subtree { end, sites, .. } = &self.subtrees[subtree];
+        (*end == subtree + 1).then_some(sites.start)
     }
 
-    /// A region and those above it, from the inside out.
-    pub(super) fn path_to(&self, region: usize) -> impl Iterator<Item = usize> {
-        std::iter::successors(Some(region), |&region| self.regions[region].parent)
+    /// A subtree and those above it, from the inside out.
+    pub(super) fn path_to(&self, subtree: usize) -> impl Iterator<Item = usize> {
+        std::iter::successors(Some(subtree), |&subtree| self.subtrees[subtree].parent)
     }
 
-    /// Some regions and all above them, each once.
-    pub(super) fn with_ancestors(&self, regions: impl IntoIterator<Item = usize>) -> Vec<usize> {
-        let mut all: Vec<usize> = regions
+    /// Some subtrees and all above them, each once.
+    pub(super) fn with_ancestors(&self, subtrees: impl IntoIterator<Item = usize>) -> Vec<usize> {
+        let mut all: Vec<usize> = subtrees
             .into_iter()
-            .flat_map(|region| self.path_to(region))
+            .flat_map(|subtree| self.path_to(subtree))
             .collect();
         all.sort_unstable();
         all.dedup();
         all
     }
 
-    /// The packages and nodes of a task that is in these regions, [`with_ancestors`](Self::with_ancestors).
-    pub(super) fn span<'r>(&self, regions: impl IntoIterator<Item = &'r usize>) -> (u32, u32) {
-        let opened = regions
+    /// The packages and nodes of a task that is in these subtrees, [`with_ancestors`](Self::with_ancestors).
+    pub(super) fn span<'r>(&self, subtrees: impl IntoIterator<Item = &'r usize>) -> (u32, u32) {
+        let opened = subtrees
             .into_iter()
-            .map(|&region| self.regions[region].opening.job);
+            .map(|&subtree| self.subtrees[subtree].opening.job);
         opened.fold((0, 0), |(packages, nodes), opens| {
             (packages + opens[0], nodes + opens[1])
         })
@@ -210,8 +210,8 @@ impl Tree {
         (0..self.sites.len()).filter(|&site| cpus.contains(self.sites[site].cpu))
     }
 
-    /// The smallest region that holds a device's locality.
-    pub(super) fn region_around(&self, cpus: &CpuSet) -> usize {
+    /// The smallest subtree that holds a device's locality.
+    pub(super) fn subtree_around(&self, cpus: &CpuSet) -> usize {
         let Some((first, last)) = self
             .sites_in(cpus)
             .next()
@@ -219,8 +219,8 @@ impl Tree {
         else {
             return Self::ROOT;
         };
-        let mut path = self.path_to(self.sites[first].region);
-        path.find(|&region| self.regions[region].sites.contains(&last))
+        let mut path = self.path_to(self.sites[first].subtree);
+        path.find(|&subtree| self.subtrees[subtree].sites.contains(&last))
             .unwrap_or(Self::ROOT)
     }
 

@@ -23,11 +23,11 @@ pub(super) fn cheapest<'a>(problem: &'a Problem<'a>) -> Option<Draft<'a>> {
     for (kind, memory) in problem.memory.iter().enumerate() {
         need.goods[kind] = memory.total.unwrap_or(0);
     }
-    let (cost, picks) = Knapsack::new(need).solve(tree, &|knapsack, region, ways, start| {
-        if let Some(site) = tree.site_of(region) {
+    let (cost, picks) = Knapsack::new(need).solve(tree, &|knapsack, subtree, ways, start| {
+        if let Some(site) = tree.site_of(subtree) {
             offer_site(problem, site, spare, knapsack, ways, start);
         }
-        offer_region(problem, region, knapsack, ways, start);
+        offer_subtree(problem, subtree, knapsack, ways, start);
     })?;
     if tasks == 1 && (cost.spill, cost.far_nics, cost.outside_l3) != (0, 0, 0) {
         return None;
@@ -41,7 +41,7 @@ pub(super) fn cheapest<'a>(problem: &'a Problem<'a>) -> Option<Draft<'a>> {
             _ => Vec::new(),
         };
         for parts in shares {
-            // The regions' limits miss only pools that cut across the tree.
+            // The subtrees' limits miss only pools that cut across the tree.
             draft
                 .claim_site(tree.cells[parts[0].0].site)
                 .then_some(())?;
@@ -93,19 +93,19 @@ fn offer_site(
     knapsack.add_cost(ways, start, |tasks| problem.site_cost(site, tasks * each));
 }
 
-/// Charges for opening a region, and counts each pool that its sites share once.
-fn offer_region(
+/// Charges for opening a subtree, and counts each pool that its sites share once.
+fn offer_subtree(
     problem: &Problem,
     index: usize,
     knapsack: &mut Knapsack,
     ways: &mut Vec<Way>,
     start: usize,
 ) {
-    let region = &problem.tree.regions[index];
+    let subtree = &problem.tree.subtrees[index];
     let shared = problem.hard_pools().filter(|pools| pools.shared);
-    let most = shared.map(|pools| pools.slots(region.sites.clone())).min();
+    let most = shared.map(|pools| pools.slots(subtree.sites.clone())).min();
     for way in &mut ways[start..] {
-        way.cost = way.cost + region.opening;
+        way.cost = way.cost + subtree.opening;
         way.amount.count = way.amount.count.min(most.unwrap_or(u32::MAX));
     }
     if let Some(kind) = problem
@@ -114,9 +114,9 @@ fn offer_region(
         .position(|memory| memory.total > Some(0))
     {
         let pools = &problem.memory[kind].pools;
-        let room = pools.within(&pools.supply, region.sites.clone());
+        let room = pools.within(&pools.supply, subtree.sites.clone());
         for Way { amount, .. } in &mut ways[start..] {
-            if region.sites.len() == 1 {
+            if subtree.sites.len() == 1 {
                 (amount.sites, amount.goods[kind]) = (1, knapsack.need.goods[kind]);
             }
             amount.goods[kind] = amount.goods[kind].min(room);

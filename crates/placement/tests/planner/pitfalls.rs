@@ -2,7 +2,7 @@
 
 use pinfold_placement::{Budget, ByteSize, JobSpec, Ledger, Note, Reason, Span};
 use pinfold_topo_model::{
-    CpuSet, Device, DeviceKind, HugePages, Level, Node, NodeId, Partition, Topology,
+    CpuSet, Device, DeviceKind, GpuPartition, HugePages, Level, Node, NodeId, Topology,
 };
 
 use crate::support::{buses, changed, job, machine, planned, refused, set, shares};
@@ -468,7 +468,7 @@ fn a_tasks_gpus_are_of_one_model_and_not_mig_instances() {
     assert_eq!(buses(&planned(&mixed, "gpus=2")), "00+04 01+02 03+05");
 
     let with_mig = changed(&plain, |facts| {
-        let mut instance = Partition::default();
+        let mut instance = GpuPartition::default();
         instance.mig_profile = Some("3g.40gb".into());
         facts.devices.as_mut().unwrap()[0].partitions = vec![instance; 2];
     });

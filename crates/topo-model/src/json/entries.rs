@@ -3,7 +3,9 @@
 use serde::{Deserialize, Serialize};
 
 use super::list::List;
-use crate::{CpuSet, Device, DeviceKind, Domain, Partition, PciAddress, RdmaPort, Vendor, limits};
+use crate::{
+    CpuSet, Device, DeviceKind, Domain, GpuPartition, PciAddress, RdmaPort, Vendor, limits,
+};
 
 #[derive(Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
@@ -52,7 +54,7 @@ pub(super) struct DeviceEntry {
     names: Vec<String>,
     computes: Option<bool>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    partitions: Vec<Partition>,
+    partitions: Vec<GpuPartition>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     hidden: bool,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -86,7 +88,7 @@ impl DeviceEntry {
         if !self.computes.unwrap_or(by_default) {
             self.partitions.clear();
         } else if self.partitions.is_empty() {
-            self.partitions.push(Partition::default());
+            self.partitions.push(GpuPartition::default());
         }
         self.names.sort();
         Device {

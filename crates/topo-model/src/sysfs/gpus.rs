@@ -3,7 +3,7 @@
 use super::devices::{driver, is_passed_through};
 use super::files::{Files, field};
 use crate::classify::mark_gpus;
-use crate::{CpuSet, Device, DeviceKind, Partition, PciAddress, Vendor};
+use crate::{CpuSet, Device, DeviceKind, GpuPartition, PciAddress, Vendor};
 
 pub(super) const NVIDIA_GPUS: &str = "proc/driver/nvidia/gpus";
 pub(super) const AMD_NODES: &str = "sys/devices/virtual/kfd/kfd/topology/nodes";
@@ -40,7 +40,7 @@ pub(super) fn read_one(files: &Files<'_>, directory: &str, device: &mut Device) 
     if device.vendor == Some(Vendor::INTEL) && device.kind == DeviceKind::Gpu {
         let tiles = intel_tiles(files, directory, device);
         if tiles > 1 {
-            device.partitions = vec![Partition::default(); tiles];
+            device.partitions = vec![GpuPartition::default(); tiles];
         }
     }
 }
@@ -84,7 +84,7 @@ fn add_intel(devices: &mut [Device]) {
     if gpus.iter().any(|gpu| gpu.computes()) {
         let tiles = gpus.into_iter().flat_map(|gpu| {
             gpu.partitions
-                .resize(gpu.partitions.len().max(1), Partition::default());
+                .resize(gpu.partitions.len().max(1), GpuPartition::default());
             &mut gpu.partitions
         });
         tiles
@@ -119,7 +119,7 @@ fn add_nvidia(files: &Files<'_>, devices: &mut [Device]) {
             || minor.is_some_and(|minor| !files.may_open(&format!("dev/nvidia{minor}")));
         device.vendor = Some(Vendor::NVIDIA);
         device.set_model(field(&information, "Model").unwrap_or_default());
-        device.partitions = vec![Partition {
+        device.partitions = vec![GpuPartition {
             index: None,
             uuid: uuid.map(str::to_owned),
             mig_profile: None,
@@ -165,7 +165,7 @@ fn add_amd(files: &Files<'_>, devices: &mut [Device]) -> Vec<u32> {
         if let Some(found) = find(pci).or_else(|| find(PciAddress { function: 0, ..pci })) {
             let uuid = id.map(|id| format!("GPU-{id:016x}"));
             devices[found].hidden = false;
-            devices[found].partitions.push(Partition {
+            devices[found].partitions.push(GpuPartition {
                 index: Some(index),
                 uuid,
                 mig_profile: None,

@@ -6,7 +6,7 @@ use super::devices;
 use super::files::{Files, field};
 use super::gpus::NVIDIA_GPUS;
 use crate::link::{Fabric, Peer};
-use crate::{Device, Link, Partition, PciAddress, Vendor};
+use crate::{Device, GpuPartition, Link, PciAddress, Vendor};
 
 /// Where a capture keeps the library's answers. No kernel has this file.
 pub(super) const CAPTURED: &str = "proc/driver/nvidia/pinfold-nvml.json";
@@ -105,9 +105,9 @@ fn has_instances(files: &Files<'_>, gpu: PciAddress) -> bool {
     instances().is_some_and(|names| !names.is_empty())
 }
 
-fn partition(instance: MigInstance) -> Partition {
+fn partition(instance: MigInstance) -> GpuPartition {
     let profile = instance.name.rsplit("MIG ").next().map(str::to_owned);
-    Partition {
+    GpuPartition {
         index: None,
         uuid: instance.uuid,
         mig_profile: profile,

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::attributes::Attributes;
 use crate::classify::{device_kind, mark_gpus};
 use crate::{
-    CpuSet, Description, Device, DeviceKind, Partition, PciAddress, RdmaPort, Vendor, limits,
+    CpuSet, Description, Device, DeviceKind, GpuPartition, PciAddress, RdmaPort, Vendor, limits,
 };
 
 /// Our own `<info>`, with the MB/s of the port whose state comes before it.
@@ -210,11 +210,11 @@ fn hide_unmanaged(devices: &mut [Device]) {
 }
 
 /// The GPUs that runtimes reported on one PCI function.
-fn partitions(names: &[Name], kind: DeviceKind) -> Vec<Partition> {
-    let numbered = |prefix: &str| -> Vec<Partition> {
+fn partitions(names: &[Name], kind: DeviceKind) -> Vec<GpuPartition> {
+    let numbered = |prefix: &str| -> Vec<GpuPartition> {
         let partition = |name: &Name| {
             let index = name.text.strip_prefix(prefix)?.parse().ok()?;
-            Some(Partition {
+            Some(GpuPartition {
                 index: Some(index),
                 uuid: name.uuid.clone(),
                 mig_profile: None,
@@ -234,7 +234,7 @@ fn partitions(names: &[Name], kind: DeviceKind) -> Vec<Partition> {
         // NVML knows the UUID, but counts in an order of its own.
         ([] | [_], [managed], _) => {
             let index = cuda.first().and_then(|gpu| gpu.index);
-            vec![Partition {
+            vec![GpuPartition {
                 index,
                 ..managed.clone()
             }]
@@ -247,7 +247,7 @@ fn partitions(names: &[Name], kind: DeviceKind) -> Vec<Partition> {
             _,
             _,
             [
-                Partition {
+                GpuPartition {
                     index: Some(card), ..
                 },
             ],
@@ -263,7 +263,7 @@ fn partitions(names: &[Name], kind: DeviceKind) -> Vec<Partition> {
             // OpenCL also drives accelerators that are no GPUs.
             let opencl =
                 kind == DeviceKind::Gpu && names.iter().any(|name| name.text.starts_with("opencl"));
-            vec![Partition::default(); usize::from(opencl)]
+            vec![GpuPartition::default(); usize::from(opencl)]
         }
     }
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use super::attributes::Attributes;
 use crate::link::Peer;
-use crate::{Device, DeviceKind, Partition, PciAddress};
+use crate::{Device, DeviceKind, GpuPartition, PciAddress};
 
 /// The `<info>` with a function's name in the PCI database. We write a GPU's model there.
 pub(super) const PCI_NAME: &str = "PCIDevice";
@@ -31,7 +31,7 @@ enum Object {
 #[derive(Default)]
 struct Notes {
     model: Option<String>,
-    partitions: Vec<Partition>,
+    partitions: Vec<GpuPartition>,
 }
 
 impl Gpus {

@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, ensure};
-use pinfold::{Binding, CpuSet, Devices, JobSpec, Level, Location, MemoryPolicy, Topology};
+use pinfold::job::Binding;
+use pinfold::{CpuSet, Devices, JobSpec, Level, Location, MemoryPolicy, Topology};
 use serde::Deserialize;
 
 #[derive(clap::Args)]

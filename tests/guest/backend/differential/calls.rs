@@ -4,7 +4,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use pinfold::kernel::Region;
-use pinfold::{Backend, Child, CpuSet, Memory, Pid, Place, Placement, Signal};
+use pinfold::plan::Memory;
+use pinfold::{Backend, Child, CpuSet, Pid, Place, Placement, Signal};
 
 use super::operation::{CHILDREN, GROUPS, OnRange, Operation, Who};
 use super::{Side, show, show_placed};

@@ -12,9 +12,8 @@ use std::thread;
 use std::time::Duration;
 
 use pinfold::kernel::{OsResult, Region, Threads};
-use pinfold::{
-    Backend, BackendError, Devices, Linux, Outcome, Report, Shortfall, Sim, SimCgroups, SimOptions,
-};
+use pinfold::place::{Outcome, Shortfall};
+use pinfold::{Backend, BackendError, Devices, Linux, Report, Sim, SimCgroups, SimOptions};
 
 use super::{Tuned, is_v2, untouched};
 use calls::Calls;

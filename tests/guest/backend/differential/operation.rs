@@ -5,7 +5,9 @@ use std::ops::Range;
 use fastrand::Rng;
 use pinfold::MemoryPolicy::{Bind, FirstTouch, Interleave, Local, Prefer, Weighted};
 use pinfold::kernel::Resident;
-use pinfold::{CpuSet, Id, IdSet, Memory, NodeId, NodeSet};
+use pinfold::machine::{Id, IdSet};
+use pinfold::plan::Memory;
+use pinfold::{CpuSet, NodeId, NodeSet};
 
 use crate::backend::is_v2;
 

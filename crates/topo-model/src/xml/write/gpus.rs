@@ -5,7 +5,7 @@ use std::fmt;
 use super::{Writer, text};
 use crate::xml::gpus::{PARTITION, PCI_NAME};
 use crate::xml::links::{NVLINK, XGMI};
-use crate::{Device, DeviceId, Partition, Vendor, link};
+use crate::{Device, DeviceId, GpuPartition, Vendor, link};
 
 impl Writer<'_, '_> {
     /// Continues the function that was just opened.
@@ -23,7 +23,7 @@ impl Writer<'_, '_> {
         let is_unnamed = partitions.len() > 1
             && (partitions.iter().any(|partition| partition.index.is_none())
                 || device.vendor != Some(Vendor::AMD) && is_linked());
-        if !is_unnamed && !partitions.iter().any(Partition::is_mig_instance) {
+        if !is_unnamed && !partitions.iter().any(GpuPartition::is_mig_instance) {
             return Ok(());
         }
         for (place, (id, partition)) in device.ids().zip(partitions).enumerate() {

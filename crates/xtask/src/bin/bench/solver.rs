@@ -3,7 +3,8 @@
 use std::hint::black_box;
 
 use anyhow::{Result, ensure};
-use pinfold::{Device, DeviceKind, JobSpec, Ledger, Link, Topology};
+use pinfold::machine::{Device, DeviceKind, Link};
+use pinfold::{JobSpec, Ledger, Topology};
 
 use crate::measure::{OURS, Report, Subject};
 

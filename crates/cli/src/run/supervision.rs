@@ -8,20 +8,21 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use nix::unistd::{getpgrp, setsid};
-use pinfold::{Exit, Failure, Pid, Signal, Supervisor};
+use pinfold::place::Failure;
+use pinfold::{Exit, Pid, Signal, Supervisor};
 use signal_hook::consts::{SIGINT, SIGPIPE};
 
-use super::Job;
 use super::keeper::Front;
 use super::orphans::Orphans;
 use super::relay::{Pipes, Relay};
 use super::signals::{Received, Signals};
 use crate::error::{Error, Result, note};
+use pinfold::run::Run;
 
 /// How often orphans are looked for while a failed job ends. No signal tells of a new one.
 const SWEEP: Duration = Duration::from_millis(100);
 
-pub(super) struct Launch {
+pub(super) struct Supervision {
     tasks: Supervisor,
     signals: Signals,
     orphans: Orphans,
@@ -52,7 +53,7 @@ impl Ending {
     }
 }
 
-impl Launch {
+impl Supervision {
     pub(super) fn new(grace: Duration, label: bool, front: Option<Front>) -> Result<Self> {
         Ok(Self {
             tasks: Supervisor::new(grace),
@@ -69,12 +70,12 @@ impl Launch {
     /// `running` is given the tasks by rank, once they have started.
     pub(super) fn run(
         mut self,
-        job: &Job,
+        job: &Run,
         running: impl FnOnce(Vec<Pid>) -> io::Result<()>,
     ) -> Result<Ending> {
         let mut pipes = self
             .label
-            .then(|| Pipes::for_tasks(job.plan.tasks.len()))
+            .then(|| Pipes::for_tasks(job.plan().tasks.len()))
             .transpose()?;
         let started = self.start(job, pipes.as_mut());
         if self.front.is_some() {
@@ -89,7 +90,7 @@ impl Launch {
         }
         let relay = pipes.map(Relay::start).transpose()?;
         self.supervise()?;
-        let ended = job.end();
+        let ended = job.end().map_err(Error::from);
         drop(self.signals);
 
         let abandoned = self.front.as_mut().is_some_and(Front::is_gone);
@@ -125,9 +126,9 @@ impl Launch {
     }
 
     /// Returns whether all tasks have started; a request to stop cuts that short.
-    fn start(&mut self, job: &Job, mut pipes: Option<&mut Pipes>) -> Result<bool> {
+    fn start(&mut self, job: &Run, mut pipes: Option<&mut Pipes>) -> Result<bool> {
         let mut messages = Vec::new();
-        for task in &job.plan.tasks {
+        for task in &job.plan().tasks {
             let mut command = job.command(task);
             if let Some(pipes) = &mut pipes {
                 pipes.connect(task.rank, &mut command)?;
@@ -141,7 +142,7 @@ impl Launch {
                 }
                 messages.push(received);
             }
-            job.start(task, command, &mut self.tasks)?;
+            super::start(job, task, command, &mut self.tasks)?;
         }
         messages
             .into_iter()

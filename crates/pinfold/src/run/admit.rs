@@ -1,0 +1,110 @@
+//! Keeps a run apart from others, through the ledger.
+
+use std::ffi::{OsStr, OsString};
+use std::path::{self, Path};
+
+use pinfold_backend::cgroup::Partition;
+use pinfold_placement::{JobSpec, Plan};
+use pinfold_topo_model::Topology;
+
+use super::{Event, Options};
+use crate::error::Result;
+use crate::ledger_file::{JOB_VARIABLE, Lease, LedgerFile, LedgerFileError, Request, Tenure};
+
+/// A job's plan, and its place in the ledger.
+pub(super) struct Admitted {
+    pub(super) plan: Plan,
+    pub(super) variables: Vec<(&'static str, OsString)>,
+    pub(super) lease: Option<Lease>,
+}
+
+impl Admitted {
+    fn outside_the_ledger(plan: Plan) -> Self {
+        Self {
+            plan,
+            variables: Vec::new(),
+            lease: None,
+        }
+    }
+}
+
+/// `topology` becomes the machine that the plan is for.
+pub(super) fn admit(
+    topology: &mut Topology,
+    job: &JobSpec,
+    program: &OsStr,
+    options: &Options,
+) -> Result<Admitted> {
+    let alone = |topology: &Topology| pinfold_placement::plan(topology, job);
+    let Some(file) = &options.ledger else {
+        return Ok(Admitted::outside_the_ledger(alone(topology)?));
+    };
+    let holds = job.size().is_some() || !job.cpu_list.is_empty() || job.gpus.or(job.nics).is_some();
+    let partition = options.partition != Partition::Shared;
+    let mut request = Request {
+        program: (Path::new(program).file_name()).map(|name| name.to_string_lossy().into_owned()),
+        translation: options.translation.clone(),
+        shared: !holds && !partition,
+        pinned: openmp_pins_threads(),
+        partition,
+        ..Request::of_this_process()
+    };
+    let mut lease = match enter(file, topology, job, &request, options) {
+        Err(error) if request.shared && error.is_of_the_files() => {
+            (options.tell)(Event::Unlisted(&error));
+            request.tenure = Tenure::None;
+            let plan = match enter(file, topology, job, &request, options) {
+                Err(error) if error.is_of_the_files() => alone(topology)?,
+                free => free?.grant().plan.clone(),
+            };
+            return Ok(Admitted::outside_the_ledger(plan));
+        }
+        lease => lease?,
+    };
+    if !request.shared {
+        lease.bequeath()?;
+    }
+
+    let mut variables = vec![("PINFOLD_LEDGER", path::absolute(file.path())?.into())];
+    variables.extend(lease.name().map(|name| (JOB_VARIABLE, name.into())));
+    Ok(Admitted {
+        plan: lease.grant().plan.clone(),
+        variables,
+        lease: Some(lease),
+    })
+}
+
+fn enter(
+    file: &LedgerFile,
+    topology: &mut Topology,
+    job: &JobSpec,
+    request: &Request,
+    options: &Options,
+) -> Result<Lease, LedgerFileError> {
+    let lease;
+    if options.wait {
+        let waiting = |why: &_| (options.tell)(Event::Waiting(why));
+        (lease, *topology) = file.wait_here(job, request, waiting)?;
+    } else {
+        lease = file.admit(topology, job, request)?;
+    }
+    if !lease.damaged().is_empty() {
+        (options.tell)(Event::Damaged(lease.damaged()));
+    }
+    Ok(lease)
+}
+
+/// Such a runtime reads its CPUs once, and pins each new thread to one of those.
+fn openmp_pins_threads() -> bool {
+    let value = |name| {
+        std::env::var(name)
+            .ok()
+            .filter(|value| !value.trim().is_empty())
+    };
+    match value("OMP_PROC_BIND") {
+        Some(bind) => !bind.trim().eq_ignore_ascii_case("false"),
+        None => value("OMP_PLACES")
+            .or_else(|| value("GOMP_CPU_AFFINITY"))
+            .is_some(),
+    }
+}

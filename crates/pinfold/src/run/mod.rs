@@ -1,0 +1,237 @@
+//! One job on this machine from start to end, as `pinfold run` does it: admitted to the machine's
+//! ledger, confined if asked, started and supervised.
+//!
+//! ```
+//! use pinfold::ledger_file::LedgerFile;
+//! use pinfold::run::{Options, Run};
+//! use pinfold::{Devices, JobSpec};
+//!
+//! # let directory = tempfile::tempdir()?;
+//! let backend = pinfold::backend()?;
+//! let machine = backend.topology(Devices::Skip)?;
+//! let mut options = Options::default();
+//! options.ledger = Some(LedgerFile::at(directory.path().join("ledger.json")));
+//!
+//! let job = JobSpec::tasks(1).cpus(1);
+//! let run = Run::admit(backend, machine, job, ["true"], options)?;
+//! assert_eq!(run.wait()?, None);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod admit;
+mod confine;
+mod options;
+
+use std::ffi::OsString;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::{fmt, io, thread};
+
+use pinfold_backend::cgroup::{Ceilings, Hierarchy};
+use pinfold_backend::{Backend, BackendError, Child, Pid, Place, Placement};
+use pinfold_placement::{JobSpec, Plan, Task};
+use pinfold_topo_model::{CpuSet, Topology};
+
+use self::confine::Confinement;
+pub use self::options::{Event, Options};
+use crate::error::{Error, Result};
+use crate::ledger_file::{Lease, Move};
+use crate::supervisor::{Failure, Supervisor};
+
+/// A job that has been granted its part of the machine. Dropping it gives that back, and kills what
+/// is left in its cgroups.
+///
+/// [`wait`](Self::wait) starts and supervises the tasks. A caller with a loop of its own uses
+/// [`command`](Self::command), [`spawn`](Self::spawn), [`keep`](Self::keep) and [`end`](Self::end).
+pub struct Run {
+    backend: Arc<dyn Backend>,
+    topology: Topology,
+    plan: Plan,
+    /// Never empty.
+    command: Vec<OsString>,
+    /// What lets a job that a task starts divide this job's grant.
+    variables: Vec<(&'static str, OsString)>,
+    options: Options,
+    confinement: Mutex<Option<Confinement>>,
+    /// Last, so that the grant outlasts the cgroups.
+    lease: Option<Mutex<Lease>>,
+}
+
+impl Run {
+    /// Plans `job` beside the other jobs of the ledger, and enters it there. Every task will run
+    /// `command`, which is a program and its arguments.
+    ///
+    /// A job without a size holds no CPUs, and runs outside a ledger whose files cannot be used. A
+    /// simulated job is in no ledger.
+    ///
+    /// # Errors
+    /// If the job does not fit, the ledger cannot be used, or `command` is empty.
+    pub fn admit(
+        backend: Arc<dyn Backend>,
+        mut topology: Topology,
+        mut job: JobSpec,
+        command: impl IntoIterator<Item = impl Into<OsString>>,
+        mut options: Options,
+    ) -> Result<Self> {
+        let command: Vec<OsString> = command.into_iter().map(Into::into).collect();
+        let program = command.first().ok_or(Error::NoProgram)?;
+        options.ledger.take_if(|_| backend.is_simulated());
+        confine::fit_to_limit(&mut job, &topology, &options)?;
+        let admitted = admit::admit(&mut topology, &job, program, &options)?;
+        Ok(Self {
+            backend,
+            topology,
+            plan: admitted.plan,
+            command,
+            variables: admitted.variables,
+            options,
+            confinement: Mutex::default(),
+            lease: admitted.lease.map(Mutex::new),
+        })
+    }
+
+    /// The tasks and their places, as they were admitted.
+    pub fn plan(&self) -> &Plan {
+        &self.plan
+    }
+
+    /// Whether it has an entry in a ledger, which must be [kept](Self::keep).
+    pub fn is_in_a_ledger(&self) -> bool {
+        self.lease.is_some()
+    }
+
+    /// Makes a cgroup for each task, which it cannot leave and which nothing outlives. Gives the
+    /// job's directory.
+    ///
+    /// # Errors
+    /// If the limits cannot be had exactly.
+    pub fn confine(&mut self, hierarchy: &Hierarchy) -> Result<PathBuf, BackendError> {
+        let confinement = Confinement::start(self, hierarchy)?;
+        let path = confinement.path().to_owned();
+        *locked(&self.confinement) = Some(confinement);
+        self.warn_of_quota();
+        Ok(path)
+    }
+
+    /// A cpuset promises CPUs, and a quota above it can still take their time away.
+    fn warn_of_quota(&self) {
+        let cpus: CpuSet = self.plan.tasks.iter().flat_map(|task| &task.cpus).collect();
+        let ceilings = Ceilings::of(&*self.backend, self.backend.current_process());
+        let quota = ceilings.ok().and_then(|ceilings| ceilings.cpu_quota);
+        if let Some(quota) = quota.filter(|&quota| quota < cpus.len() as f64) {
+            let cpus = cpus.len();
+            (self.options.tell)(Event::Throttled { cpus, quota });
+        }
+    }
+
+    /// What a task runs, with its variables. Only rank 0 reads the caller's input, since readers
+    /// would race for it.
+    pub fn command(&self, task: &Task) -> Command {
+        let mut command = Command::new(&self.command[0]);
+        command.args(&self.command[1..]);
+        crate::set_environment(&mut command, &self.topology, &self.plan, task);
+        command.envs(self.variables.iter().cloned());
+        if task.rank != 0 {
+            command.stdin(Stdio::null());
+        }
+        command
+    }
+
+    /// Starts a task in its place. It is killed if the calling process dies.
+    ///
+    /// # Errors
+    /// If the program cannot be run, the kernel does not grant the place, or the job has a limit that
+    /// only a cgroup enforces and is not [confined](Self::confine).
+    pub fn spawn(&self, task: &Task, command: Command) -> Result<Child> {
+        let job = &self.plan.job;
+        let mut placement = Placement::from(task)
+            .best_effort(job.best_effort)
+            .die_with_parent(true);
+        let confinement = locked(&self.confinement);
+        match (
+            confinement.as_ref(),
+            confine::needed_for(job, &self.options),
+        ) {
+            (Some(confinement), _) => placement = placement.cgroup(confinement.group_of(task)?),
+            (None, Some(limit)) if !job.best_effort => return Err(Error::Unconfined(limit.into())),
+            (None, _) => {}
+        }
+        Ok(self.backend.spawn(placement, command)?)
+    }
+
+    /// Looks after the job's entry in the ledger, and moves a shared job as others come and go.
+    /// It blocks until `stop` is readable or closed, so give it a thread.
+    ///
+    /// `tasks` are by rank. A move takes them and their descendants along and, if the caller has
+    /// `adopted` the job's orphans, all of the caller's other children too.
+    pub fn keep(&self, tasks: &[Pid], adopted: bool, stop: BorrowedFd) {
+        let Some(lease) = &self.lease else { return };
+        let reaper = adopted.then(|| self.backend.current_process());
+        let mut told = false;
+        locked(lease).keep(&*self.backend, Some(stop), |step| {
+            let moved = self.relocate(step, reaper, tasks);
+            if let Err(error) = &moved
+                && !std::mem::replace(&mut told, true)
+            {
+                (self.options.tell)(Event::Immovable(error));
+            }
+            moved.is_ok()
+        });
+    }
+
+    fn relocate(
+        &self,
+        step: &Move,
+        reaper: Option<Pid>,
+        tasks: &[Pid],
+    ) -> Result<(), BackendError> {
+        if let Some(confinement) = &*locked(&self.confinement) {
+            confinement.follow(step)?;
+        }
+        step.apply(&*self.backend, reaper, tasks)
+    }
+
+    /// Kills what is left in the job's cgroups, and removes them. Call it once the tasks have ended.
+    ///
+    /// # Errors
+    /// If processes remain. A later collection tries again.
+    pub fn end(&self) -> Result<(), BackendError> {
+        let confinement = locked(&self.confinement).take();
+        confinement.map_or(Ok(()), |confinement| confinement.end(&self.options))
+    }
+
+    /// Starts every task, blocks until all have ended, and gives the first failure, which ends the
+    /// others as a [`Supervisor`] does.
+    ///
+    /// # Errors
+    /// As [`spawn`](Self::spawn) and [`end`](Self::end). The tasks that had started are killed.
+    pub fn wait(self) -> Result<Option<Failure>> {
+        let mut tasks = Supervisor::new(self.options.grace);
+        for task in &self.plan.tasks {
+            tasks.add(task.rank, self.spawn(task, self.command(task))?);
+        }
+        let pids: Vec<Pid> = tasks.running().collect();
+        let (stop, keep_going) = io::pipe()?;
+        let failure = thread::scope(|scope| {
+            thread::Builder::new().spawn_scoped(scope, || self.keep(&pids, false, stop.as_fd()))?;
+            let failure = tasks.wait();
+            drop(keep_going);
+            Ok::<_, Error>(failure?)
+        })?;
+        self.end()?;
+        Ok(failure)
+    }
+}
+
+impl fmt::Debug for Run {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut run = f.debug_struct("Run");
+        run.field("command", &self.command).finish_non_exhaustive()
+    }
+}
+
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
