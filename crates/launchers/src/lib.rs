@@ -20,24 +20,39 @@
 
 #![forbid(unsafe_code)]
 
+#[cfg(feature = "flags")]
 mod error;
+#[cfg(feature = "flags")]
 mod export;
+#[cfg(feature = "flags")]
 mod groups;
+#[cfg(feature = "flags")]
 mod launch;
+#[cfg(feature = "flags")]
 mod mapping;
+#[cfg(feature = "flags")]
 mod mpirun;
 mod nics;
+#[cfg(feature = "flags")]
 mod rank;
 mod runtime;
+#[cfg(feature = "flags")]
 mod shape;
+#[cfg(feature = "flags")]
 mod srun;
 mod variables;
+#[cfg(feature = "flags")]
 mod words;
 
+#[cfg(feature = "flags")]
 pub use error::{FlagError, LaunchRefusal};
+#[cfg(feature = "flags")]
 pub use export::{ExportError, ExportFormat, Exported, export, export_in, openmp_variables};
+#[cfg(feature = "flags")]
 pub use groups::{Group, Groups, Tier, TreeNode, locality};
+#[cfg(feature = "flags")]
 pub use launch::Launch;
+#[cfg(feature = "flags")]
 pub use rank::{CommonCpus, Launcher, Rank, RankError};
 pub use runtime::{SeeGpus, VisibilityError, gpu_indexes};
 pub use variables::{Variables, resource_variables};

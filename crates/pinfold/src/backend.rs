@@ -4,13 +4,24 @@ use std::env;
 use std::sync::{Arc, LazyLock};
 
 use pinfold_backend::{Backend, BackendError, Place, Placed, Placement};
-use pinfold_os_sim::Sim;
-use pinfold_topo_model::{Devices, NodeId};
+use pinfold_topo_model::NodeId;
 
-use crate::settings::BackendChoice;
+use crate::words::words;
 
 const BACKEND: &str = "PINFOLD_BACKEND";
-const TOPOLOGY: &str = "PINFOLD_TOPOLOGY";
+
+/// The kernel that tasks are placed on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+#[cfg_attr(not(feature = "settings"), allow(unreachable_pub))]
+pub enum BackendChoice {
+    /// This system's, written `auto` or `linux`.
+    Native,
+    /// The simulator, written `sim`.
+    Sim,
+}
+
+words!(BackendChoice: Native = "auto" | "linux", Sim = "sim");
 
 static CHOSEN: LazyLock<Result<Arc<dyn Backend>, BackendError>> = LazyLock::new(choose);
 
@@ -70,25 +81,32 @@ fn choose() -> Result<Arc<dyn Backend>, BackendError> {
             variable: BACKEND,
             problem,
         })?;
-    if let BackendChoice::Native = choice {
-        return Ok(native);
+    match choice {
+        BackendChoice::Native => Ok(native),
+        BackendChoice::Sim => simulator(&*native),
     }
-    let machine = match env::var_os(TOPOLOGY).filter(|source| !source.is_empty()) {
-        Some(source) => {
-            crate::load(&source, Devices::Read).map_err(|error| BackendError::Environment {
-                variable: TOPOLOGY,
-                problem: with_causes(&error),
-            })?
-        }
-        None => native.topology(Devices::Read)?,
-    };
-    Ok(Arc::new(Sim::new(machine)))
 }
 
-fn with_causes(error: &dyn std::error::Error) -> String {
-    let chain = std::iter::successors(Some(error), |error| error.source());
-    chain
-        .map(ToString::to_string)
-        .collect::<Vec<_>>()
-        .join(": ")
+#[cfg(feature = "sim")]
+fn simulator(native: &dyn Backend) -> Result<Arc<dyn Backend>, BackendError> {
+    const TOPOLOGY: &str = "PINFOLD_TOPOLOGY";
+    let devices = pinfold_topo_model::Devices::Read;
+    let machine = match env::var_os(TOPOLOGY).filter(|source| !source.is_empty()) {
+        Some(source) => {
+            crate::load(&source, devices).map_err(|error| BackendError::Environment {
+                variable: TOPOLOGY,
+                problem: error.to_string(),
+            })?
+        }
+        None => native.topology(devices)?,
+    };
+    Ok(Arc::new(pinfold_os_sim::Sim::new(machine)))
+}
+
+#[cfg(not(feature = "sim"))]
+fn simulator(_: &dyn Backend) -> Result<Arc<dyn Backend>, BackendError> {
+    Err(BackendError::Environment {
+        variable: BACKEND,
+        problem: "this program was built without pinfold's feature `sim`".to_owned(),
+    })
 }

@@ -28,6 +28,9 @@
 //! | confine them | [`cgroup`] |
 //! | find what is misplaced | [`audit`] |
 //! | test without the machine | [`Sim`] |
+//!
+//! The features `archives`, `contract`, `launchers`, `pictures`, `pool`, `settings`, `sim`, `toml` and
+//! `xml` are on by default. Planning, the ledger, placing and cgroups need none of them.
 
 #![forbid(unsafe_code)]
 
@@ -37,20 +40,25 @@ mod environment;
 mod error;
 #[cfg(target_os = "linux")]
 pub mod ledger_file;
+#[cfg(feature = "pool")]
 mod pools;
+#[cfg(feature = "launchers")]
 pub mod rank;
 mod replay;
 #[cfg(target_os = "linux")]
 pub mod run;
+#[cfg(feature = "settings")]
 pub mod settings;
 mod source;
 mod supervisor;
+mod words;
 mod workers;
 
 pub use backend::{backend, bind_to_node, native_backend, place_thread};
 pub use environment::{environment, set_environment};
 #[cfg(target_os = "linux")]
 pub use error::Error;
+#[cfg(feature = "pool")]
 pub use pinfold_arena::{
     Bank, BankBuffer, BankCounts, Buffer, Pool, PoolError, Replicated, allocator_api2,
 };
@@ -60,10 +68,14 @@ pub use pinfold_backend::{
 };
 #[cfg(feature = "contract")]
 pub use pinfold_contract as contract;
-pub use pinfold_launchers::{Groups, Launch, SeeGpus};
+pub use pinfold_launchers::SeeGpus;
+#[cfg(feature = "launchers")]
+pub use pinfold_launchers::{Groups, Launch};
 #[cfg(target_os = "linux")]
 pub use pinfold_os_linux::Linux;
+#[cfg(feature = "sim")]
 pub use pinfold_os_sim::{Sim, SimCgroups, SimFault, SimOptions};
+#[cfg(feature = "pictures")]
 pub use pinfold_picture as picture;
 pub use pinfold_placement::{
     ArenaSpec, BankSpec, ByteSize, Cluster, Grant, Host, JobSpec, Ledger, MemoryPolicy, Outline,
@@ -73,8 +85,11 @@ pub use pinfold_topo_model::{
     CpuId, CpuSet, Devices, ErrorKind, Level, Location, LogicalIndex, NodeId, NodeSet, Shared,
     Topology,
 };
+#[cfg(feature = "pool")]
 pub use pools::{buffer_on, pool, task_pool};
-pub use source::{capture, load, read_text};
+#[cfg(feature = "archives")]
+pub use source::capture;
+pub use source::{load, read_text};
 pub use supervisor::Supervisor;
 pub use workers::Workers;
 
@@ -117,6 +132,7 @@ pub mod ledger {
 /// What comes of [placing](Place) a thread or a process, and of [supervising](Supervisor) tasks.
 pub mod place {
     pub use pinfold_backend::{Capabilities, Outcome, Part, Placed, Shortfall, Unsupported};
+    #[cfg(feature = "sim")]
     pub use pinfold_os_sim::LoggedCall;
 
     pub use crate::supervisor::Failure;
@@ -124,13 +140,16 @@ pub mod place {
 
 /// Other tools' words: their flags, their variables, and plans as they take them.
 pub mod launchers {
+    #[cfg(feature = "launchers")]
     pub use pinfold_launchers::{
         ExportError, ExportFormat, Exported, FlagError, Group, LaunchRefusal, Launcher, RankError,
-        Tier, TreeNode, Variables, VisibilityError, export, export_in, locality, openmp_variables,
+        Tier, TreeNode, export, export_in, locality, openmp_variables,
     };
+    pub use pinfold_launchers::{Variables, VisibilityError};
 }
 
 /// What a [`Pool`] reports, and the layout that this process was given.
+#[cfg(feature = "pool")]
 pub mod pool {
     pub use pinfold_arena::Usage;
 

@@ -3,6 +3,7 @@
 use pinfold_topo_model::ErrorKind;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+#[cfg(feature = "toml")]
 use toml::de::{DeTable, DeValue};
 
 /// Why a job, plan, ledger or trace cannot be read.
@@ -96,6 +97,7 @@ pub(crate) fn from_json<T: DeserializeOwned>(text: &str) -> Result<T, FileError>
     })
 }
 
+#[cfg(feature = "toml")]
 pub(crate) fn from_toml<T: DeserializeOwned>(text: &str) -> Result<T, FileError> {
     let fault = |kind: &str, error: toml::de::Error| {
         let before = error.span().and_then(|span| text.get(..span.start));
@@ -108,7 +110,16 @@ pub(crate) fn from_toml<T: DeserializeOwned>(text: &str) -> Result<T, FileError>
     T::deserialize(toml::Deserializer::from(document)).map_err(|error| fault("", error))
 }
 
+#[cfg(not(feature = "toml"))]
+pub(crate) fn from_toml<T>(_: &str) -> Result<T, FileError> {
+    Err(FileError::new(
+        None,
+        "this is not JSON, and reading TOML takes pinfold's feature `toml`",
+    ))
+}
+
 /// `within = 0xf` is a mask, which TOML would make CPU 15.
+#[cfg(feature = "toml")]
 fn quote_masks(value: &mut DeValue) {
     match value {
         DeValue::Integer(number) if number.radix() == 16 => {

@@ -44,6 +44,7 @@ mod settle;
 mod synthetic;
 pub mod sysfs;
 mod topology;
+#[cfg(feature = "xml")]
 mod xml;
 
 pub use description::{CpuQuota, Description, Domain};

@@ -77,7 +77,13 @@ impl FromStr for Topology {
         let content = content(text)?;
         let opens = |line: &str| line.trim_start().starts_with(['<', '{']);
         match content.trim_start().as_bytes().first() {
+            #[cfg(feature = "xml")]
             Some(b'<') => Self::from_xml(text),
+            #[cfg(not(feature = "xml"))]
+            Some(b'<') => Err(ReadError::invalid(
+                "line 1",
+                "reading XML takes pinfold's feature `xml`",
+            )),
             Some(b'{') => Self::from_json(text),
             _ => match content.lines().position(opens) {
                 Some(index) => Err(ReadError::invalid(

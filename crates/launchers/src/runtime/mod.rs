@@ -152,6 +152,7 @@ pub(crate) fn renumber(
 }
 
 /// Whether any of these GPUs can be named only by a UUID, and if so whether all those are known.
+#[cfg(feature = "flags")]
 pub(crate) fn needs_uuids(topology: &Topology, wanted: &[DeviceId]) -> Option<bool> {
     let mut families = Family::all(topology).into_iter();
     let family = families.find(|family| family.runtime == Some(Runtime::Cuda))?;

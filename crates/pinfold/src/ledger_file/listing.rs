@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::PathBuf;
 
 use pinfold_placement::{ByteSize, Grant};
-use pinfold_topo_model::{DeviceId, Topology};
+use pinfold_topo_model::DeviceId;
 use serde::Serialize;
 
 use super::directory::Directory;
@@ -141,7 +141,8 @@ impl fmt::Display for Entry {
 
 impl Entry {
     /// Prints as the entry does, with each GPU's index and model on this machine.
-    pub fn on(&self, topology: &Topology) -> impl fmt::Display {
+    #[cfg(feature = "pictures")]
+    pub fn on(&self, topology: &crate::Topology) -> impl fmt::Display {
         fmt::from_fn(move |f| self.describe(f, |id| pinfold_picture::gpu_name(topology, id)))
     }
 

@@ -83,9 +83,7 @@ impl Directory {
 
 /// [`HALF`] bits that every build agrees on.
 fn hash(bytes: &[u8]) -> off_t {
-    let mut crc = flate2::Crc::new();
-    crc.update(bytes);
-    (crc.sum() >> (u32::BITS - HALF)) as off_t
+    (crc32fast::hash(bytes) >> (u32::BITS - HALF)) as off_t
 }
 
 fn lock(kind: libc::c_int, bytes: Range<off_t>) -> libc::flock {

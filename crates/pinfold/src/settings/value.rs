@@ -1,22 +1,14 @@
 //! How the values of settings are read, shown and bounded.
 
-use std::fmt::{self, Display};
+use std::fmt::Display;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
-use std::str::FromStr;
 
 use pinfold_placement::{Binding, ByteSize, MemoryRequest};
 use pinfold_topo_model::Location;
 
-/// The kernel that tasks are placed on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum BackendChoice {
-    /// This system's, written `auto` or `linux`.
-    Native,
-    /// The simulator, written `sim`.
-    Sim,
-}
+pub use crate::backend::BackendChoice;
+use crate::words::words;
 
 /// How much the command says on standard error, besides errors.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -29,29 +21,6 @@ pub enum Verbosity {
     Verbose,
 }
 
-/// Reads and prints each value as its first word.
-macro_rules! words {
-    ($type:ty: $($value:ident = $word:literal $(| $also:literal)*),*) => {
-        impl FromStr for $type {
-            type Err = String;
-
-            fn from_str(text: &str) -> Result<Self, String> {
-                match text.trim().to_ascii_lowercase().as_str() {
-                    $($word $(| $also)* => Ok(Self::$value),)*
-                    _ => Err(format!("{text:?} is none of {}", [$($word $(, $also)*),*].join(", "))),
-                }
-            }
-        }
-
-        impl Display for $type {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.pad(match self { $(Self::$value => $word,)* })
-            }
-        }
-    };
-}
-
-words!(BackendChoice: Native = "auto" | "linux", Sim = "sim");
 words!(Verbosity: Quiet = "quiet", Normal = "normal", Verbose = "verbose");
 
 pub(super) trait Value: Sized {

@@ -1,6 +1,8 @@
 //! Loads a machine from anything that can describe one, and saves one for later.
 
+#[cfg(feature = "archives")]
 mod archive;
+#[cfg(feature = "archives")]
 mod compressed;
 mod text;
 
@@ -8,7 +10,7 @@ use std::ffi::OsStr;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use pinfold_topo_model::sysfs::{FileTree, Snapshot};
+use pinfold_topo_model::sysfs::FileTree;
 use pinfold_topo_model::{Devices, ErrorKind, ReadError, Topology, limits};
 
 pub use text::read_text;
@@ -79,13 +81,14 @@ pub fn load(source: impl AsRef<OsStr>, devices: Devices) -> Result<Topology, Loa
 }
 
 /// Captures the machine whose `sys/` is in `root`, which is `/` for this one, as a `.tar.gz` that
-/// [`load`] reads. It holds no host name or serial number: see [`Snapshot::capture`].
+/// [`load`] reads. It holds no host name or serial number.
 ///
 /// # Errors
 /// If the machine cannot be read.
+#[cfg(feature = "archives")]
 pub fn capture(root: impl AsRef<Path>) -> Result<Vec<u8>, LoadError> {
     let root = root.as_ref();
-    let snapshot = Snapshot::capture(&*directory(root)?, None);
+    let snapshot = pinfold_topo_model::sysfs::Snapshot::capture(&*directory(root)?, None);
     let snapshot = snapshot.map_err(|cause| LoadError::content(root, cause))?;
     archive::pack(&snapshot).map_err(|cause| LoadError::io(root, cause))
 }
@@ -115,12 +118,32 @@ fn looks_synthetic(text: &str) -> bool {
 fn read_file(path: &Path, devices: Devices) -> io::Result<Result<Topology, ReadError>> {
     let limit = limits::DESCRIPTION_BYTES as u64;
     let bytes = text::read_bytes(path, limit)?;
-    if archive::is_archive(&bytes) {
-        let root = archive::unpack(&bytes)?.into_machine_root();
+    read_packed(&bytes, limit, devices)
+}
+
+#[cfg(feature = "archives")]
+fn read_packed(
+    bytes: &[u8],
+    limit: u64,
+    devices: Devices,
+) -> io::Result<Result<Topology, ReadError>> {
+    if archive::is_archive(bytes) {
+        let root = archive::unpack(bytes)?.into_machine_root();
         return Ok(root.and_then(|root| Topology::from_sysfs(&root, None, devices)));
     }
-    let content = text::read_at_most(compressed::open(&bytes), "the unpacked file", limit);
+    let content = text::read_at_most(compressed::open(bytes), "the unpacked file", limit);
     Ok(text::decode(&content.map_err(compressed::damaged)?).parse())
+}
+
+#[cfg(not(feature = "archives"))]
+fn read_packed(bytes: &[u8], _: u64, _: Devices) -> io::Result<Result<Topology, ReadError>> {
+    match text::decode(bytes).parse() {
+        Err(ReadError::UnknownFormat) => Err(io::Error::new(
+            io::ErrorKind::Unsupported,
+            "it is in no format of a machine, or is an archive and takes pinfold's feature `archives`",
+        )),
+        machine => Ok(machine),
+    }
 }
 
 impl LoadError {
