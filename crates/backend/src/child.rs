@@ -7,7 +7,9 @@ use crate::kernel::Process;
 use crate::{BackendError, Report};
 
 /// The id of a process or a thread. A process has the id of its first thread.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize,
+)]
 pub struct Pid(pub u32);
 
 impl fmt::Display for Pid {

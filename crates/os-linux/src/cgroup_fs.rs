@@ -4,7 +4,7 @@ use std::ffi::CString;
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, Read, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -18,6 +18,8 @@ use crate::{Linux, files, mount_table, sys, systemd};
 /// Our mark is the sticky bit. Unlike an extended attribute it is set by `mkdir` itself, so a
 /// process that is killed cannot leave an unmarked group behind.
 const MARK: u32 = 0o1000;
+/// The set-user-ID bit means nothing on a directory, and no child inherits it.
+const PERSISTENT: u32 = 0o4000;
 
 const CGROUP_MAGICS: [libc::c_uint; 2] = [0x0027_e0eb, 0x6367_7270];
 
@@ -56,6 +58,19 @@ impl CgroupFs for Linux {
     fn is_marked(&self, cgroup: &Path) -> OsResult<bool> {
         let metadata = fs::metadata(cgroup).during(Call::Read, cgroup.display())?;
         Ok(metadata.mode() & MARK != 0)
+    }
+
+    fn set_persistent(&self, cgroup: &Path, persistent: bool) -> OsResult<()> {
+        let bit = if persistent { PERSISTENT } else { 0 };
+        fs::metadata(cgroup)
+            .map(|metadata| fs::Permissions::from_mode(metadata.mode() & !PERSISTENT | bit))
+            .and_then(|mode| fs::set_permissions(cgroup, mode))
+            .during(Call::Chmod, cgroup.display())
+    }
+
+    fn is_persistent(&self, cgroup: &Path) -> OsResult<bool> {
+        let metadata = fs::metadata(cgroup).during(Call::Read, cgroup.display())?;
+        Ok(metadata.mode() & PERSISTENT != 0)
     }
 
     fn remove_cgroup(&self, cgroup: &Path) -> OsResult<()> {

@@ -33,6 +33,11 @@ impl Threads for Linux {
         files::parse("/sys/devices/system/cpu/online")
     }
 
+    fn present_cpus(&self) -> OsResult<CpuSet> {
+        // Some sandboxes show only the online ones.
+        files::parse("/sys/devices/system/cpu/present").or_else(|_| self.online_cpus())
+    }
+
     fn threads(&self, process: Pid) -> OsResult<Vec<Pid>> {
         let entries = files::list(format!("/proc/{process}/task")).map_err(of_process)?;
         let ids = entries

@@ -45,7 +45,7 @@ impl Processes for Sim {
                     return Err(Errno::EPERM);
                 }
                 if !HARMLESS.contains(&signal.0) {
-                    kernel.end_process(id, Exit::Signal(signal));
+                    kernel.deliver_fatal(id, signal);
                 }
                 Ok(())
             },

@@ -15,9 +15,9 @@ pub enum SimCgroups {
     V2,
     /// Version 2, owned by systemd, which hands out delegated scopes.
     Systemd,
-    /// Version 1, with trees for `cpuset`, `memory` and `freezer`.
+    /// Version 1, with trees for `cpuset`, `memory`, `cpu,cpuacct` and `freezer`.
     V1,
-    /// Version 1 without the freezer, and with the cpuset files named `cpus` and `mems`.
+    /// Version 1 without `cpu` and the freezer, and with the cpuset files named `cpus` and `mems`.
     V1NoPrefix,
     /// Not at all.
     Unmounted,
@@ -34,8 +34,8 @@ impl Default for SimOptions {
 
 impl SimOptions {
     /// Behaves as this release of Linux, instead of 6.12. What differs: `cgroup.kill` (from 5.14),
-    /// preferring several nodes (5.15), an affinity that survives a change of cpuset (6.2),
-    /// partitions below ordinary groups (6.7) and weighted interleave (6.9).
+    /// preferring several nodes (5.15), `memory.peak` (5.19), an affinity that survives a change of
+    /// cpuset (6.2), partitions below ordinary groups (6.7) and weighted interleave (6.9).
     #[must_use]
     pub fn release(mut self, major: u32, minor: u32) -> Self {
         self.release = (major, minor);

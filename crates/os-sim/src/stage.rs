@@ -39,7 +39,9 @@ impl Sim {
         if id == OWN || process.exit.is_some() {
             return Err(Errno::ESRCH);
         }
-        if kernel.grow(thread, bytes)? {
+        let fits = kernel.grow(thread, bytes)?;
+        kernel.note_peak_memory(id);
+        if fits {
             return Ok(());
         }
         kernel.oom_kill(id);

@@ -285,6 +285,12 @@ impl Threads for Sim {
         })
     }
 
+    fn present_cpus(&self) -> OsResult<CpuSet> {
+        self.call(Call::Read, "present CPUs", |kernel, _| {
+            Ok(kernel.machine.cpus().clone())
+        })
+    }
+
     fn threads(&self, process: Pid) -> OsResult<Vec<Pid>> {
         self.call(
             Call::List,

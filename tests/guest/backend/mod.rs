@@ -3,6 +3,7 @@
 mod contract;
 mod differential;
 mod hotplug;
+mod node;
 mod noprefix;
 mod pages;
 mod stress;

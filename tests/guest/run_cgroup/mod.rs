@@ -29,7 +29,7 @@ fn leftovers() -> String {
         "-type",
         "d",
         "-regex",
-        r".*/pinfold\(-step-[^/]*\)?",
+        r".*/pinfold\(-job-[^/]*\)?",
     ];
     Command::new("find").args(find).outcome().stdout
 }
@@ -249,7 +249,7 @@ mod v1 {
             std::fs::remove_dir(group).unwrap();
         }
         assert!(
-            paths.contains(":memory:/batch\n") && paths.contains(":freezer:/batch/pinfold-step-"),
+            paths.contains(":memory:/batch\n") && paths.contains(":freezer:/batch/pinfold-job-"),
             "{paths}"
         );
         assert!(

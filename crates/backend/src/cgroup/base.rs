@@ -2,11 +2,13 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
+use super::group::TwinTree;
 use super::name::{LAUNCHERS, parent};
-use super::pins::{Pins, if_alive};
-use super::tree::{Result, Tree, explain, if_present};
-use super::{CgroupError, mounts};
+use super::pins::Pins;
+use super::tree::{Result, Tree, if_present};
+use super::{CgroupError, cpu, mounts};
 use crate::Backend;
 use crate::journal::{Journal, Undo};
 use crate::kernel::{Call, Errno, Mount, OsError, Version};
@@ -49,22 +51,35 @@ pub(super) fn open(backend: Arc<dyn Backend>, base: &Path) -> Result<Tree> {
         Some(mount) if if_present(backend.is_marked(base))?.is_some() => mount.clone(),
         _ => return Err(CgroupError::NotACgroup(base.to_owned()).into()),
     };
-    let apart = |controller: &str| {
-        let has = |mount: &Mount| {
-            mount.version == Version::V2 || mount.options.iter().any(|option| option == controller)
-        };
-        let is_apart = |other: &&Mount| !has(&mount) && other.version == Version::V1 && has(other);
-        mounts.iter().find(is_apart).cloned()
+    // The tree of a controller that shares none with those before it.
+    let mut taken = vec![&mount];
+    let mut apart = |controller: &str| {
+        let has = |mount: &&Mount| mounts::may_carry(mount, controller);
+        let mut legacy = mounts.iter().filter(|mount| mount.version == Version::V1);
+        let own = legacy.find(has).filter(|_| !taken.iter().any(has))?;
+        taken.push(own);
+        Some(own.clone())
     };
-    let memory_mount = apart("memory");
+    let twin_tree = |controller| {
+        Some(TwinTree {
+            mount: apart(controller)?,
+            controller,
+            outer_limit: None,
+        })
+    };
+    let twin_trees = ["memory", "cpu", "cpuacct"]
+        .into_iter()
+        .filter_map(twin_tree)
+        .collect();
     let mut tree = Tree {
+        twin_trees,
+        freezer_mount: apart("freezer"),
+        millicpus_per_weight: cpu::millicpus_per_weight(backend.present_cpus()?.len()),
         backend,
-        freezer_mount: apart("freezer").filter(|freezer| Some(freezer) != memory_mount.as_ref()),
-        memory_mount,
         mount,
-        outer_limit: None,
         base: base.components().collect(),
         home: Vec::new(),
+        longest_wait: Duration::MAX,
     };
     if tree.is_v2() {
         let _lock = tree.lock()?;
@@ -93,7 +108,9 @@ impl Tree {
             self.evacuate(journal)?
         };
         self.enable(journal, &self.base, "cpuset")?;
-        Ok(pins.restore(&*self.backend, Clone::clone)?)
+        let nobody_else = || Ok(Vec::new());
+        pins.restore(journal, nobody_else, |_, cpus| cpus.clone())
+            .map(drop)
     }
 
     /// Moves the base's processes to a leaf. Others than the caller are moved only at the top of
@@ -112,11 +129,7 @@ impl Tree {
         let leaf = self.base.join(LAUNCHERS);
         for process in &members {
             self.make(journal, &leaf)?;
-            if_alive(
-                self.backend
-                    .write_control(&leaf.join("cgroup.procs"), &process.to_string()),
-            )
-            .map_err(explain)?;
+            self.attach(&leaf, *process)?;
             journal.record(Undo::Membership(*process, self.base.clone()));
         }
         if self.members(&self.base)?.is_empty() {

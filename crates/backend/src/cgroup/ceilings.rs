@@ -47,14 +47,15 @@ impl Ceilings {
             if let Some(quota) = quota(backend, version, &cgroup)?.filter(lower) {
                 ceilings.cpu_quota = Some(quota);
                 ceilings.throttled_periods =
-                    read_counter(backend, &cgroup.join("cpu.stat"), "nr_throttled")?;
+                    read_counter(backend, &cgroup.join("cpu.stat"), "nr_throttled")?.unwrap_or(0);
             }
         }
         Ok(ceilings)
     }
 }
 
-fn quota(backend: &dyn Backend, version: Version, cgroup: &Path) -> Result<Option<f64>> {
+/// The quota that one group of the cpu controller's tree sets, in CPUs.
+pub(super) fn quota(backend: &dyn Backend, version: Version, cgroup: &Path) -> Result<Option<f64>> {
     let read =
         |name| if_present(backend.read_control(&cgroup.join(name))).map(Option::unwrap_or_default);
     let text = match version {

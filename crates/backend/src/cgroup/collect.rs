@@ -33,16 +33,16 @@ impl Tree {
         self.tidy(&self.root())
     }
 
-    /// Reaps those children of a group that nobody holds, and returns the others.
+    /// Reaps those children of a group that neither persist nor are held, and returns the others.
     pub(super) fn reap_children(
         &self,
         cgroup: &Path,
         collected: &mut Collected,
     ) -> Result<Vec<PathBuf>> {
-        let mut held = Vec::new();
+        let mut live = Vec::new();
         for child in self.ours_below(cgroup)? {
-            if self.is_held(&child)? {
-                held.push(child);
+            if self.is_held(&child)? || self.persists(&child)? {
+                live.push(child);
                 continue;
             }
             match self.reap(&child) {
@@ -50,22 +50,25 @@ impl Tree {
                 Err(error) => collected.kept.push((child, error)),
             }
         }
-        Ok(held)
+        Ok(live)
     }
 
     /// Under systemd each owner has a scope of its own, which nobody would open after its death.
-    pub(super) fn collect_other_scopes(&self, collected: &mut Collected) -> Result<()> {
+    pub(super) fn other_scopes(&self) -> Result<Vec<Self>> {
         if !is_own_scope(&self.base) {
-            return Ok(());
+            return Ok(Vec::new());
         }
-        for base in self.backend.child_cgroups(parent(&self.base))? {
-            if base == self.base || !is_own_scope(&base) {
-                continue;
-            }
-            let scope = Self {
-                base,
-                ..self.clone()
-            };
+        let mut bases = self.backend.child_cgroups(parent(&self.base))?;
+        bases.retain(|base| *base != self.base && is_own_scope(base));
+        let scope = |base| Self {
+            base,
+            ..self.clone()
+        };
+        Ok(bases.into_iter().map(scope).collect())
+    }
+
+    pub(super) fn collect_other_scopes(&self, collected: &mut Collected) -> Result<()> {
+        for scope in self.other_scopes()? {
             let locked = scope.try_lock(Duration::ZERO).map_err(BackendError::from);
             match locked.and_then(|_lock| scope.collect(collected)) {
                 Ok(()) => {}

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use super::limits::Sets;
+use super::name::Level;
 use super::tree::{Result, Tree};
 use crate::journal::Journal;
 
@@ -33,7 +34,13 @@ impl Tree {
 
     /// Tightens a user's group or the root, and removes it once it has no children.
     pub(super) fn tidy(&self, cgroup: &Path) -> Result<()> {
-        self.transact(|journal| self.tighten(journal, cgroup))?;
+        self.transact(|journal| {
+            self.tighten(journal, cgroup)?;
+            match Level::User.is_of(cgroup) {
+                true => self.weigh_user(journal, cgroup),
+                false => Ok(()),
+            }
+        })?;
         if self.backend.child_cgroups(cgroup)?.is_empty() {
             self.remove_one(cgroup)?;
         }

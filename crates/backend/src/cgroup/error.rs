@@ -40,24 +40,24 @@ pub enum CgroupError {
     MissingController {
         /// The base.
         cgroup: PathBuf,
-        /// `cpuset` or `memory`.
+        /// `cpuset`, `memory` or `cpu`.
         controller: &'static str,
     },
     /// A group cannot have both processes and cpusets below it.
     #[error("{} holds other processes, so it cannot be divided; start in a cgroup of your own, or name an empty one", .0.display())]
     Occupied(PathBuf),
-    /// Processes of a step that has task groups belong in those.
-    #[error("{} is divided into tasks; place processes in those", .0.display())]
+    /// The processes of a job belong in its steps, and those of a step that has task groups in those.
+    #[error("{} is divided into steps or tasks; place processes in those", .0.display())]
     Divided(PathBuf),
     /// The name cannot be part of a directory's name.
     #[error(
         "{0:?} cannot name a cgroup: use 1 to 200 bytes, without slashes or control characters"
     )]
     BadName(String),
-    /// A live step or task has this name.
+    /// A live step or task has this name, or the persistent job has an owner.
     #[error("{} is in use", .0.display())]
     InUse(PathBuf),
-    /// The job to join is not running.
+    /// The job to join is not running, or the job to adopt is not persistent.
     #[error("there is no live job at {}", .0.display())]
     NoSuchJob(PathBuf),
     /// A live job has this name and other limits.
@@ -106,9 +106,35 @@ pub enum CgroupError {
         /// The new limit.
         limit: u64,
     },
-    /// On version 1, processes that started without a memory limit are outside the memory tree.
-    #[error("on cgroup version 1, {} cannot be given its first memory limit while it has processes", .0.display())]
-    LateMemoryLimit(PathBuf),
+    /// A persistent job, or a step of one, has this name.
+    #[error("{} is persistent; adopt it, or choose another name", .0.display())]
+    Persistent(PathBuf),
+    /// The group cannot be frozen or thawed.
+    #[error("{} has no freezer; that needs Linux 5.2 on cgroup version 2, and a writable tree of its own on version 1", .0.display())]
+    NoFreezer(PathBuf),
+    /// Freezing the group would stop the caller too.
+    #[error("{} holds the calling process, which cannot freeze itself", .0.display())]
+    HoldsCaller(PathBuf),
+    /// A weight or a quota is one that the kernel cannot be given.
+    #[error("{field} is {value}, and must be 1 to {most}")]
+    OutOfRange {
+        /// `millicpus` or `max_millicpus`.
+        field: String,
+        /// What was asked for.
+        value: u32,
+        /// The most that can be.
+        most: u32,
+    },
+    /// A quota is above that of a group further up.
+    #[error("asked for at most {asked} millicpus, but {} has a quota of {quota}", .parent.display())]
+    ExceedsQuota {
+        /// What was asked for.
+        asked: u32,
+        /// The group further up.
+        parent: PathBuf,
+        /// Its quota.
+        quota: u32,
+    },
     /// The CPUs cannot be had exclusively.
     #[error("cannot make {} a partition: {reason}", .cgroup.display())]
     Partition {
@@ -147,19 +173,22 @@ impl CgroupError {
     /// What a caller can do about it.
     pub fn kind(&self) -> ErrorKind {
         match self {
-            Self::NotACgroup(_) | Self::Divided(_) | Self::BadName(_) | Self::Stranded(_) => {
-                ErrorKind::InvalidInput
-            }
-            Self::ExceedsParent { .. } => ErrorKind::DoesNotFit,
+            Self::NotACgroup(_)
+            | Self::Divided(_)
+            | Self::BadName(_)
+            | Self::Stranded(_)
+            | Self::HoldsCaller(_)
+            | Self::OutOfRange { .. } => ErrorKind::InvalidInput,
+            Self::ExceedsParent { .. } | Self::ExceedsQuota { .. } => ErrorKind::DoesNotFit,
             Self::NoSuchJob(_) => ErrorKind::NotFound,
-            Self::InUse(_) | Self::OtherLimits { .. } | Self::Foreign(_) => {
+            Self::InUse(_) | Self::OtherLimits { .. } | Self::Foreign(_) | Self::Persistent(_) => {
                 ErrorKind::AlreadyExists
             }
             Self::Frozen(_) | Self::Occupied(_) | Self::BelowUsage { .. } => ErrorKind::InUse,
             Self::Forbidden(_) | Self::NotDelegated(_) | Self::WouldEscape(_) => {
                 ErrorKind::PermissionDenied
             }
-            Self::NotMounted | Self::MissingController { .. } | Self::LateMemoryLimit(_) => {
+            Self::NotMounted | Self::MissingController { .. } | Self::NoFreezer(_) => {
                 ErrorKind::Unsupported
             }
             Self::NotGranted { .. } | Self::Partition { .. } => ErrorKind::NotGranted,

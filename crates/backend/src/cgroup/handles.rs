@@ -1,262 +1,46 @@
-//! Live jobs and steps, and the leaves that hold processes.
+//! What a job, a step and a task have in common.
 
-use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use pinfold_topo_model::{CpuSet, NodeSet};
 
-use super::name::{self, parent};
-use super::tree::{Result, Tree, read_counter};
-use super::{CgroupError, Leftovers, Limits, Partition, partition, patience};
-use crate::Pid;
-use crate::journal::Journal;
-use crate::kernel::{CgroupLock, OsResult};
+use super::group::Group;
+use super::name::{self, Level};
+use super::tree::{Result, Tree};
+use super::{CgroupError, Limits, Resized, Usage};
+use crate::kernel::OsResult;
+use crate::{Pid, Signal};
 
-/// A handle on a live job. The job lasts until its last handle and its last step, in whichever
-/// process, have ended or been dropped.
-#[derive(Debug)]
-pub struct Job(Arc<Tenancy>);
-
-/// One hold on a job, which its steps share.
-#[derive(Debug)]
-struct Tenancy {
-    tree: Arc<Tree>,
-    path: PathBuf,
-    hold: Option<Box<dyn CgroupLock>>,
-}
-
-impl Job {
-    pub(super) fn new(tree: Arc<Tree>, path: PathBuf, hold: Box<dyn CgroupLock>) -> Self {
-        let hold = Some(hold);
-        Self(Arc::new(Tenancy { tree, path, hold }))
-    }
-
-    /// Its directory.
-    pub fn path(&self) -> &Path {
-        &self.0.path
-    }
-
-    /// What the kernel grants it now, which hotplug or an administrator may have changed.
-    ///
-    /// # Errors
-    /// If its files cannot be read.
-    pub fn granted(&self) -> Result<Limits> {
-        self.0.tree.granted(self.path())
-    }
-
-    /// How many of its processes the kernel has killed for lack of memory. They are counted only
-    /// if the job has a memory limit.
-    ///
-    /// # Errors
-    /// If its files cannot be read.
-    pub fn oom_kills(&self) -> Result<u64> {
-        self.0.tree.oom_kills(self.path())
-    }
-
-    /// Starts a step within the job's limits. An abandoned step of that name is collected first.
-    ///
-    /// # Errors
-    /// If the name is unusable or in use, or the limits cannot be had exactly.
-    pub fn start_step(&self, step: &str, limits: &Limits) -> Result<Step> {
-        let tree = &self.0.tree;
-        let path = name::child(self.path(), "step", step)?;
-        let limits = leaf_limits(tree, &path, limits)?;
-        let _lock = tree.lock()?;
-        let (tracker, hold) = tree.transact(|journal| {
-            if !tree.make(journal, &path)? {
-                if tree.is_held(&path)? {
-                    return Err(CgroupError::InUse(path.clone()).into());
-                }
-                tree.reap(&path)?;
-                tree.make(journal, &path)?;
-            }
-            furnish(tree, journal, &path, &limits)?;
-            Ok((tree.make_tracker(journal, &path)?, tree.hold(&path)?))
-        })?;
-        Ok(Step {
-            cgroup: Cgroup::new(tree.clone(), path, tracker),
-            owner: Some((hold, self.0.clone())),
-        })
-    }
-
-    /// Changes the limits of the running job.
-    ///
-    /// A step, task or thread that had all of its parent's CPUs or nodes gets all of the new ones.
-    /// Any other keeps what is left of its share; a thread with nothing left gets its group's.
-    /// The kernel remaps a bind or an interleave by position, and the process's pages go with it.
-    ///
-    /// # Errors
-    /// If the limits cannot be had exactly, would leave a step or task with nothing, or are below
-    /// the memory in use. Everything is then as before, but for pages that have moved.
-    pub fn resize(&self, limits: &Limits) -> Result<()> {
-        let tree = &self.0.tree;
-        tree.resize_job(self.path(), &limits.validated(tree.backend.page_size())?)
-    }
-
-    /// Lets go of the job, as dropping it does, but reports a failure.
-    ///
-    /// # Errors
-    /// If this was the last hold and the job cannot be removed. A later collection tries again.
-    pub fn end(self) -> Result<()> {
-        Tenancy::leave(self.0)
-    }
-}
-
-impl Tenancy {
-    fn leave(this: Arc<Self>) -> Result<()> {
-        Arc::into_inner(this).map_or(Ok(()), |mut last| last.release())
-    }
-
-    fn release(&mut self) -> Result<()> {
-        let Some(hold) = self.hold.take() else {
-            return Ok(());
-        };
-        let tree = &self.tree;
-        let _lock = tree.lock()?;
-        drop(hold);
-        if tree.is_held(&self.path)? {
-            return Ok(());
-        }
-        tree.reap(&self.path)?;
-        tree.tidy(parent(&self.path))?;
-        tree.tidy(&tree.root())
-    }
-}
-
-impl Drop for Tenancy {
-    fn drop(&mut self) {
-        // What stays is abandoned, and so collected.
-        let _ = self.release();
-    }
-}
-
-/// A live step, which is also the [`Cgroup`] that its processes are placed in. Dropping it ends it
-/// and kills what is left.
-#[derive(Debug)]
-pub struct Step {
-    cgroup: Cgroup,
-    owner: Option<(Box<dyn CgroupLock>, Arc<Tenancy>)>,
-}
-
-impl Step {
-    /// Adds a group for one task, which lasts as long as the step. From then on, processes are
-    /// placed in the step's tasks and not in the step itself.
-    ///
-    /// # Errors
-    /// If the name is unusable or in use, the step has processes of its own, or the limits cannot
-    /// be had exactly.
-    pub fn add_task(&self, task: &str, limits: &Limits) -> Result<Cgroup> {
-        let Cgroup {
-            tree,
-            path: step,
-            tracker,
-            divided,
-        } = &self.cgroup;
-        let path = name::child(step, "task", task)?;
-        let limits = leaf_limits(tree, &path, limits)?;
-        let _lock = tree.lock()?;
-        tree.transact(|journal| {
-            if !tree.members(step)?.is_empty() {
-                return Err(CgroupError::Occupied(step.clone()).into());
-            }
-            tree.enable(journal, step, "cpuset")?;
-            if !tree.make(journal, &path)? {
-                return Err(CgroupError::InUse(path.clone()).into());
-            }
-            furnish(tree, journal, &path, &limits)
-        })?;
-        divided.store(true, Ordering::Relaxed);
-        Ok(Cgroup::new(tree.clone(), path, tracker.clone()))
-    }
-
-    /// Kills or moves the processes that are left, waits until they have gone, and removes the
-    /// step's groups.
-    ///
-    /// # Errors
-    /// If processes remain, or someone else has made a group in the step. A later collection tries
-    /// again, and kills.
-    pub fn end(mut self, leftovers: Leftovers) -> Result<()> {
-        self.release(leftovers)
-    }
-
-    fn release(&mut self, leftovers: Leftovers) -> Result<()> {
-        let Some((hold, job)) = self.owner.take() else {
-            return Ok(());
-        };
-        let Cgroup {
-            tree,
-            path,
-            tracker,
-            ..
-        } = &self.cgroup;
-        let groups = || [path].into_iter().chain(tracker);
-        let drained = groups().try_for_each(|group| tree.drain(group, leftovers, patience::DRAIN));
-        let removed = drained.and_then(|()| {
-            let _lock = tree.lock()?;
-            // A tracker can be found only while its step is there.
-            groups().rev().try_for_each(|group| tree.remove(group))
-        });
-        drop(hold);
-        removed.and(Tenancy::leave(job))
-    }
-}
-
-impl Drop for Step {
-    fn drop(&mut self) {
-        // What stays is abandoned, and so collected.
-        let _ = self.release(Leftovers::Kill);
-    }
-}
-
-impl Deref for Step {
-    type Target = Cgroup;
-
-    fn deref(&self) -> &Cgroup {
-        &self.cgroup
-    }
-}
-
-fn leaf_limits(tree: &Tree, path: &Path, limits: &Limits) -> Result<Limits> {
-    if limits.partition != Partition::Shared {
-        return Err(partition::refusal(path, "only a job can be one"));
-    }
-    limits.validated(tree.backend.page_size())
-}
-
-fn furnish(tree: &Tree, journal: &mut Journal, path: &Path, limits: &Limits) -> Result<()> {
-    // The group is new and empty, so its parent need only be read to explain a failure.
-    let furnished = tree
-        .fill(journal, path, limits)
-        .and_then(|()| tree.verify(path, limits));
-    furnished.or_else(|error| tree.require_within(parent(path), limits).and(Err(error)))
-}
-
-/// A step or a task: a group that [`Placement::cgroup`](crate::Placement::cgroup) puts processes in.
+/// The group of a task, a [`Step`](super::Step) or a [`Job`](super::Job); the last two dereference
+/// to it. [`Placement::cgroup`](crate::Placement::cgroup) puts processes in a step or a task.
 #[derive(Clone, Debug)]
 pub struct Cgroup {
-    tree: Arc<Tree>,
-    path: PathBuf,
-    /// On version 1, the step's group in the freezer's tree.
-    tracker: Option<PathBuf>,
-    divided: Arc<AtomicBool>,
+    pub(super) tree: Arc<Tree>,
+    pub(super) group: Group,
+    /// Whether its processes belong in groups below it.
+    pub(super) divided: Arc<AtomicBool>,
 }
 
 impl Cgroup {
-    fn new(tree: Arc<Tree>, path: PathBuf, tracker: Option<PathBuf>) -> Self {
-        let divided = Arc::default();
+    pub(super) fn new(tree: Arc<Tree>, group: Group) -> Self {
+        let divided = Arc::new(Level::Job.is_of(&group.path).into());
         Self {
             tree,
-            path,
-            tracker,
+            group,
             divided,
         }
     }
 
+    /// The name that it was started with.
+    pub fn name(&self) -> &str {
+        name::of(self.path())
+    }
+
     /// Its directory.
     pub fn path(&self) -> &Path {
-        &self.path
+        &self.group.path
     }
 
     /// What the kernel grants it now, which hotplug or an administrator may have changed.
@@ -264,62 +48,101 @@ impl Cgroup {
     /// # Errors
     /// If it has ended.
     pub fn granted(&self) -> Result<Limits> {
-        self.tree.granted(&self.path)
+        self.tree.granted(self.path())
     }
 
-    /// Changes the limits of the running step or task, within its parent's, as [`Job::resize`] does.
+    /// Changes its limits while it runs, within its parent's.
+    ///
+    /// A step, task or thread that had all of its parent's CPUs, nodes, memory or CPU time gets all
+    /// of the new. Any other group keeps what is left of its share. A pinned thread keeps its CPUs
+    /// or gets those that replace them, and is then listed in the result. The kernel remaps a bind
+    /// or an interleave by position, and the process's pages go with it.
     ///
     /// # Errors
-    /// As for [`Job::resize`].
-    pub fn resize(&self, limits: &Limits) -> Result<()> {
-        let Self { tree, path, .. } = self;
-        tree.resize_step(path, &leaf_limits(tree, path, limits)?)
+    /// If the limits cannot be had exactly, would leave a step or task with nothing, or are below
+    /// the memory in use. Everything is then as before, but for pages that have moved.
+    pub fn resize(&self, limits: &Limits) -> Result<Resized> {
+        self.tree.resize(&self.group, limits)
     }
 
-    /// The live processes in it and below it, in ascending order. A step's include those that
-    /// version 1 has moved out because its CPUs went offline.
+    /// The live processes in it and below it, in ascending order. They include those that
+    /// version 1 has moved out because their CPUs went offline.
     ///
     /// # Errors
     /// If its files cannot be read.
     pub fn processes(&self) -> Result<Vec<Pid>> {
-        let tracker = self.tracker.as_ref().filter(|_| name::is_step(&self.path));
-        let mut processes = self.tree.processes(&self.path)?;
-        if let Some(tracker) = tracker {
-            processes.extend(self.tree.processes(tracker)?);
-            processes.sort_unstable();
-            processes.dedup();
-        }
-        Ok(processes)
+        self.tree.processes(&self.group)
+    }
+
+    /// Whether any process is left in it or below it. On version 2 this reads one file.
+    ///
+    /// # Errors
+    /// If its files cannot be read.
+    pub fn has_processes(&self) -> Result<bool> {
+        self.tree.is_populated(&self.group)
+    }
+
+    /// What its processes have used, including those of steps and tasks that have ended.
+    ///
+    /// # Errors
+    /// If it has ended.
+    pub fn usage(&self) -> Result<Usage> {
+        self.tree.usage(&self.group)
+    }
+
+    /// Signals each process in it and below it once, including those that fork meanwhile, but never
+    /// the caller. [`Signal::KILL`] also ends frozen processes.
+    ///
+    /// # Errors
+    /// If there is no such signal, or a process may not be signalled. The others still are.
+    pub fn signal(&self, signal: Signal) -> Result<()> {
+        self.tree.signal(&self.group, signal)
+    }
+
+    /// Stops its processes until [`thaw`](Self::thaw). This waits at most 0.1 s for them to stop;
+    /// [`is_frozen`](Self::is_frozen) says when the last one has.
+    ///
+    /// # Errors
+    /// If there is no freezer, or the caller is in the group.
+    pub fn freeze(&self) -> Result<()> {
+        self.tree.freeze(&self.group)
+    }
+
+    /// Undoes [`freeze`](Self::freeze). A step stays frozen while its job is, and a step that was
+    /// frozen itself stays so when its job is thawed.
+    ///
+    /// # Errors
+    /// If there is no freezer.
+    pub fn thaw(&self) -> Result<()> {
+        self.tree.set_frozen(&self.group, false)
+    }
+
+    /// Whether all its processes have stopped because it, or a group above it, was frozen.
+    ///
+    /// # Errors
+    /// If its files cannot be read.
+    pub fn is_frozen(&self) -> Result<bool> {
+        self.tree.is_frozen(&self.group)
     }
 
     /// A child that joined a frozen group would never exec, and the caller would never return.
     pub(crate) fn require_thawed(&self) -> Result<()> {
-        let backend = &*self.tree.backend;
-        let is_frozen = match &self.tracker {
-            Some(tracker) => backend.read_control(&tracker.join("freezer.state"))? != "THAWED",
-            None => read_counter(backend, &self.path.join("cgroup.events"), "frozen")? == 1,
-        };
-        if is_frozen {
-            return Err(CgroupError::Frozen(self.path.clone()).into());
+        if self.tree.stops_newcomers(&self.group)? {
+            return Err(CgroupError::Frozen(self.path().to_owned()).into());
         }
         Ok(())
     }
 
     pub(crate) fn entrance(&self) -> Result<Entrance> {
         if self.divided.load(Ordering::Relaxed) {
-            return Err(CgroupError::Divided(self.path.clone()).into());
+            return Err(CgroupError::Divided(self.path().to_owned()).into());
         }
-        let sets = self.tree.effective(&self.path)?;
-        let twin = self.tree.nearest_twin(&self.path)?;
-        if twin.is_some() {
-            self.tree.require_no_escape()?;
+        let sets = self.tree.effective(self.path())?;
+        for twin in &self.group.twins {
+            self.tree.require_no_escape(twin)?;
         }
         Ok(Entrance {
-            cgroups: [self.path.clone()]
-                .into_iter()
-                .chain(twin)
-                .chain(self.tracker.clone())
-                .collect(),
+            cgroups: self.group.directories().cloned().collect(),
             cpus: sets.cpus,
             nodes: sets.nodes,
             tree: self.tree.clone(),

@@ -3,15 +3,32 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::name::{self, parent};
+use serde::{Deserialize, Serialize};
+
+use super::group::Group;
+use super::name::{self, Level, parent};
 use super::tree::{Result, Tree, if_present};
-use super::{CgroupError, Collected, Job, Limits, base};
-use crate::Backend;
+use super::{Cgroup, CgroupError, Collected, Job, Limits, base};
+use crate::journal::Journal;
+use crate::kernel::Errno;
+use crate::{Backend, BackendError};
 
 /// The cgroups of all jobs under one base.
 #[derive(Clone, Debug)]
 pub struct Hierarchy {
     tree: Arc<Tree>,
+}
+
+/// A job that outlives its owner, as [`Hierarchy::jobs`] lists it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct PersistentJob {
+    /// The user that it was started for.
+    pub user: String,
+    /// Its name.
+    pub name: String,
+    /// Whether a live handle owns it, in any process. If not, it can be adopted.
+    pub is_owned: bool,
 }
 
 impl Hierarchy {
@@ -25,7 +42,9 @@ impl Hierarchy {
     pub fn find(backend: Arc<dyn Backend>) -> Result<Self> {
         let base = base::own(&*backend)?;
         let mut tree = base::open(backend, &base)?;
-        tree.outer_limit = tree.find_outer_limit()?;
+        for index in 0..tree.twin_trees.len() {
+            tree.twin_trees[index].outer_limit = tree.find_outer_limit(&tree.twin_trees[index])?;
+        }
         let tree = Arc::new(tree);
         Ok(Self { tree })
     }
@@ -52,13 +71,18 @@ impl Hierarchy {
     /// abandoned jobs are collected first.
     ///
     /// # Errors
-    /// If a name is unusable, the limits cannot be had exactly, or the job runs with other limits.
+    /// If a name is unusable, the limits cannot be had exactly, or the job runs with other limits
+    /// or is persistent.
     pub fn start_job(&self, user: &str, job: &str, limits: &Limits) -> Result<Job> {
         let tree = &self.tree;
-        let limits = limits.validated(tree.backend.page_size())?;
-        let path = self.job_path(user, job)?;
+        let path = tree.job_path(user, job)?;
+        let limits = tree.validated(&path, limits)?;
+        for scope in tree.other_scopes()? {
+            scope.require_not_persistent(&scope.job_path(user, job)?)?;
+        }
         tree.collect_other_scopes(&mut Collected::default())?;
         let _lock = tree.lock()?;
+        tree.require_not_persistent(&path)?;
         let mut collected = Collected::default();
         if if_present(tree.backend.is_marked(parent(&path)))? == Some(true) {
             tree.reap_children(parent(&path), &mut collected)?;
@@ -70,10 +94,10 @@ impl Hierarchy {
         if let Some((_, error)) = collected.kept.into_iter().find(|(kept, _)| *kept == path) {
             return Err(error);
         }
-        let hold = match if_present(tree.backend.is_marked(&path))? {
+        let (group, hold) = match if_present(tree.backend.is_marked(&path))? {
             Some(false) => return Err(CgroupError::Foreign(path).into()),
             Some(true) => match tree.granted(&path)? {
-                granted if granted == limits => tree.hold(&path)?,
+                granted if granted == limits => (tree.locate(&path)?, tree.hold(&path)?),
                 granted => {
                     return Err(CgroupError::OtherLimits {
                         cgroup: path,
@@ -83,17 +107,10 @@ impl Hierarchy {
                 }
             },
             None => tree.transact(|journal| {
-                tree.require_within(&tree.base, &limits)?;
-                tree.make_room(journal, &path, &limits.sets())?;
-                tree.make(journal, &path)?;
-                tree.fill(journal, &path, &limits)?;
-                tree.promote(journal, &path, &limits)?;
-                tree.enable(journal, &path, "cpuset")?;
-                tree.verify(&path, &limits)?;
-                tree.hold(&path)
+                Ok((tree.make_job(journal, &path, &limits)?, tree.hold(&path)?))
             })?,
         };
-        Ok(Job::new(tree.clone(), path, hold))
+        Ok(Job::new(Cgroup::new(tree.clone(), group), hold, None))
     }
 
     /// Joins a job that another handle, in any process, keeps alive.
@@ -102,16 +119,59 @@ impl Hierarchy {
     /// If there is no such job.
     pub fn join_job(&self, user: &str, job: &str) -> Result<Job> {
         let tree = &self.tree;
-        let path = self.job_path(user, job)?;
+        let path = tree.job_path(user, job)?;
         let _lock = tree.lock()?;
         if if_present(tree.backend.is_marked(&path))? != Some(true) || !tree.is_held(&path)? {
             return Err(CgroupError::NoSuchJob(path).into());
         }
         let hold = tree.hold(&path)?;
-        Ok(Job::new(tree.clone(), path, hold))
+        let cgroup = Cgroup::new(tree.clone(), tree.locate(&path)?);
+        Ok(Job::new(cgroup, hold, None))
+    }
+
+    /// The jobs that [persist](Job::persist), by user and name. In a scope from systemd, that
+    /// includes those in the scopes of other processes in the same slice.
+    ///
+    /// # Errors
+    /// If the hierarchy cannot be locked or walked.
+    pub fn jobs(&self) -> Result<Vec<PersistentJob>> {
+        let mut jobs = self.tree.persistent_jobs()?;
+        for scope in self.tree.other_scopes()? {
+            match scope.persistent_jobs() {
+                // systemd has removed the scope as it became empty.
+                Err(BackendError::Os(error))
+                    if matches!(error.errno, Errno::ENOENT | Errno::ENODEV) => {}
+                theirs => jobs.extend(theirs?),
+            }
+        }
+        jobs.sort_by(|a, b| (&a.user, &a.name).cmp(&(&b.user, &b.name)));
+        Ok(jobs)
+    }
+
+    /// Becomes the owner of a persistent job. [`Job::adopt_steps`] then gives its steps.
+    ///
+    /// # Errors
+    /// If there is no such job, or it has an owner.
+    pub fn adopt(&self, user: &str, job: &str) -> Result<Job> {
+        let others = self.tree.other_scopes()?.into_iter().map(Arc::new);
+        for tree in std::iter::once(self.tree.clone()).chain(others) {
+            let path = tree.job_path(user, job)?;
+            if !tree.persists(&path)? {
+                continue;
+            }
+            let _lock = tree.lock()?;
+            // Its owner may have ended it meanwhile.
+            if tree.persists(&path)? {
+                let (ownership, hold) = (tree.own(&path)?, tree.hold(&path)?);
+                let cgroup = Cgroup::new(tree.clone(), tree.locate(&path)?);
+                return Ok(Job::new(cgroup, hold, Some(ownership)));
+            }
+        }
+        Err(CgroupError::NoSuchJob(self.tree.job_path(user, job)?).into())
     }
 
     /// Kills the processes of every job and step whose owners have all died, and removes its groups.
+    /// Persistent jobs and their steps stay.
     /// In a scope from systemd, that includes the scopes of other processes in the same slice.
     ///
     /// # Errors
@@ -123,8 +183,53 @@ impl Hierarchy {
         self.tree.collect(&mut collected)?;
         Ok(collected)
     }
+}
 
+impl Tree {
     fn job_path(&self, user: &str, job: &str) -> Result<PathBuf> {
-        name::child(&name::child(&self.tree.root(), "user", user)?, "job", job)
+        Level::Job.below(&Level::User.below(&self.root(), user)?, job)
+    }
+
+    fn require_not_persistent(&self, job: &Path) -> Result<()> {
+        if self.persists(job)? {
+            return Err(CgroupError::Persistent(job.to_owned()).into());
+        }
+        Ok(())
+    }
+
+    fn make_job(&self, journal: &mut Journal, job: &Path, limits: &Limits) -> Result<Group> {
+        self.require_within(&self.base, limits)?;
+        self.make_room(journal, job, &limits.sets())?;
+        self.make(journal, job)?;
+        let group = self.equip_job(journal, job)?;
+        self.fill(journal, job, limits)?;
+        self.weigh_user(journal, parent(job))?;
+        self.promote(journal, job, limits)?;
+        self.enable(journal, job, "cpuset")?;
+        let downwards = std::iter::once(&*self.base).chain(self.ancestors(job));
+        for cgroup in downwards.chain([job]) {
+            if !self.count_memory_below(journal, cgroup)? {
+                break;
+            }
+        }
+        self.verify(job, limits)?;
+        Ok(group)
+    }
+
+    fn persistent_jobs(&self) -> Result<Vec<PersistentJob>> {
+        let _lock = self.lock()?;
+        let mut jobs = Vec::new();
+        for user in self.children(&self.root(), Level::User)? {
+            for job in self.children(&user, Level::Job)? {
+                if self.persists(&job)? {
+                    jobs.push(PersistentJob {
+                        user: name::of(&user).to_owned(),
+                        name: name::of(&job).to_owned(),
+                        is_owned: self.is_owned(&job)?,
+                    });
+                }
+            }
+        }
+        Ok(jobs)
     }
 }

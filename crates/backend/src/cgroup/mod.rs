@@ -6,7 +6,8 @@
 //!
 //! A [`Hierarchy`] starts [`Job`]s, which start [`Step`]s, which hold the processes. Any number of
 //! processes may work in one hierarchy at once. Each holds a lock on the groups that it uses, which
-//! the kernel releases when it dies, so [`Hierarchy::collect`] knows which have been abandoned.
+//! the kernel releases when it dies, so [`Hierarchy::collect`] knows which have been abandoned. A
+//! job that [persists](Job::persist) is never abandoned, and waits for [`Hierarchy::adopt`].
 //!
 //! ```no_run
 //! use std::process::Command;
@@ -25,34 +26,46 @@
 //! # }
 //! ```
 
+mod apply;
 mod base;
 mod ceilings;
 mod collect;
+mod control;
 mod cover;
+mod cpu;
 mod error;
+mod group;
 mod handles;
 mod headroom;
 mod hierarchy;
+mod job;
 mod limits;
 mod memory;
 mod mounts;
 mod name;
+mod pages;
 mod partition;
 mod patience;
 mod pins;
 mod resize;
+mod resized;
+mod step;
 mod teardown;
-mod tracker;
 mod tree;
+mod usage;
 
 pub use ceilings::Ceilings;
 pub use collect::Collected;
 pub use error::CgroupError;
-pub use handles::{Cgroup, Job, Step};
+pub use handles::Cgroup;
 pub use headroom::memory_headroom;
-pub use hierarchy::Hierarchy;
+pub use hierarchy::{Hierarchy, PersistentJob};
+pub use job::Job;
 pub use limits::{Limits, Partition};
+pub use resized::{Migrated, Repinned, Resized};
+pub use step::{Ending, Step};
 pub use teardown::Leftovers;
+pub use usage::Usage;
 
 pub(crate) use handles::Entrance;
 pub(crate) use patience::write_patiently;

@@ -5,7 +5,7 @@ use std::path::{Component, Path, PathBuf};
 use crate::kernel::{Membership, Mount, Version};
 
 /// Whether `mount` may carry a controller: version 2 has those that no version 1 tree has taken.
-fn may_carry(mount: &Mount, controller: &str) -> bool {
+pub(super) fn may_carry(mount: &Mount, controller: &str) -> bool {
     mount.version == Version::V2 || mount.options.iter().any(|option| option == controller)
 }
 

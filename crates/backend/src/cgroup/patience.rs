@@ -12,6 +12,10 @@ pub(super) const LOCK: Duration = Duration::from_secs(60);
 pub(super) const DRAIN: Duration = Duration::from_secs(60);
 /// For anything that is awaited with the hierarchy locked.
 pub(super) const BRIEF: Duration = Duration::from_secs(5);
+/// For each wait of a handle that is dropped.
+pub(super) const DROP: Duration = Duration::from_millis(500);
+/// For a group's processes to stop.
+pub(super) const FREEZE: Duration = Duration::from_millis(100);
 
 /// Growing pauses that add up to about `total`.
 pub(super) fn pauses(total: Duration) -> impl Iterator<Item = Duration> {
@@ -25,12 +29,13 @@ pub(super) fn pauses(total: Duration) -> impl Iterator<Item = Duration> {
 }
 
 /// Repeats a call for a while if it fails with `transient`.
-pub(super) fn persist(
+pub(super) fn retry(
     backend: &dyn Backend,
     transient: Errno,
+    limit: Duration,
     call: impl Fn() -> OsResult<()>,
 ) -> OsResult<()> {
-    for pause in pauses(BRIEF) {
+    for pause in pauses(limit) {
         match call() {
             Err(error) if error.errno == transient => backend.sleep(pause),
             result => return result,
@@ -39,13 +44,26 @@ pub(super) fn persist(
     call()
 }
 
-/// Writes a control file. A removed cpuset lingers for some milliseconds, and until it has gone it
-/// keeps its parent from shrinking (version 1) and its siblings from claiming its CPUs (version 2).
-pub(crate) fn write_patiently(backend: &dyn Backend, file: &Path, text: &str) -> OsResult<()> {
-    let transient = if file.ends_with("cpuset.cpus.exclusive") {
+/// Writes a control file. A removed group lingers for some milliseconds. Until it has gone it keeps
+/// its parent's cpuset and quota from shrinking (version 1), and its siblings from claiming its CPUs
+/// (version 2).
+pub(super) fn write_within(
+    backend: &dyn Backend,
+    file: &Path,
+    text: &str,
+    limit: Duration,
+) -> OsResult<()> {
+    let transient = if file.ends_with("cpuset.cpus.exclusive") || file.ends_with("cpu.cfs_quota_us")
+    {
         Errno::EINVAL
     } else {
         Errno::EBUSY
     };
-    persist(backend, transient, || backend.write_control(file, text))
+    retry(backend, transient, limit, || {
+        backend.write_control(file, text)
+    })
+}
+
+pub(crate) fn write_patiently(backend: &dyn Backend, file: &Path, text: &str) -> OsResult<()> {
+    write_within(backend, file, text, BRIEF)
 }

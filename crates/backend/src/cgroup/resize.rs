@@ -1,26 +1,79 @@
-//! Changing the limits of a live group.
+//! Changing the limits of a live group and of everything in it.
 
-use std::path::{Path, PathBuf};
+use std::collections::BTreeMap;
+use std::path::Path;
 
-use pinfold_placement::{Memory, MemoryPolicy};
-use pinfold_topo_model::{Id, IdSet, NodeSet};
+use pinfold_topo_model::{CpuSet, Id, IdSet, NodeSet};
 
-use super::limits::Sets;
-use super::name::parent;
-use super::pins::Pins;
+use super::group::Group;
+use super::name::{Level, parent};
+use super::pins::{Pins, if_alive, repin};
 use super::tree::{Result, Tree};
-use super::{CgroupError, Limits};
+use super::{CgroupError, Limits, Resized};
 use crate::Pid;
-use crate::journal::Journal;
+use crate::journal::{Journal, Undo};
 
-struct Change {
-    cgroup: PathBuf,
-    old: Sets,
-    new: Sets,
+/// What one group has, and is to have.
+pub(super) struct Change {
+    pub(super) group: Group,
+    /// The index of its parent's change.
+    above: usize,
+    pub(super) old: Limits,
+    pub(super) new: Limits,
+    /// The CPUs that it really had.
+    effective: CpuSet,
+    /// The processes directly in it.
+    pub(super) members: Vec<Pid>,
+    /// Those of them that version 1 has moved to a cpuset above.
+    strays: Vec<Pid>,
 }
 
+/// The part of a group that one process had, and is to have.
+pub(super) struct Share {
+    pub(super) old: CpuSet,
+    pub(super) new: CpuSet,
+    /// Where its pages belong, if that changes.
+    pub(super) nodes: Option<NodeSet>,
+}
+
+impl Share {
+    /// All of a group.
+    pub(super) fn whole(change: &Change) -> Self {
+        let Change { old, new, .. } = change;
+        // A group without a list has its parent's CPUs.
+        let had = if old.cpus.is_empty() {
+            &change.effective
+        } else {
+            &old.cpus
+        };
+        Self {
+            old: had.clone(),
+            new: new.cpus.clone(),
+            nodes: (!old.nodes.is_subset(&new.nodes)).then(|| new.nodes.clone()),
+        }
+    }
+}
+
+/// What decides the fate of the groups and processes below the one that changes.
+pub(super) trait Guide {
+    /// The new limits of a group, or `None` to have it follow its parent.
+    fn limits(&self, _change: &Change, _above: &Change) -> Option<Limits> {
+        None
+    }
+
+    /// The share of a process whose threads had these CPUs.
+    fn share(&self, change: &Change, _cpus: &CpuSet) -> Share {
+        Share::whole(change)
+    }
+}
+
+/// Has everything follow its parent.
+struct Follow;
+
+impl Guide for Follow {}
+
 /// What had all of its parent keeps all of it; anything else keeps what is left of its share.
-fn follow<I: Id>(own: &IdSet<I>, old: &IdSet<I>, new: &IdSet<I>) -> IdSet<I> {
+pub(super) fn follow<I: Id>(own: &IdSet<I>, old: &IdSet<I>, new: &IdSet<I>) -> IdSet<I> {
     if own.is_empty() || old.is_subset(own) {
         new.clone()
     } else {
@@ -28,158 +81,257 @@ fn follow<I: Id>(own: &IdSet<I>, old: &IdSet<I>, new: &IdSet<I>) -> IdSet<I> {
     }
 }
 
-/// What Linux makes of a policy's nodes when its cpuset's change: the n-th of `old` becomes the
-/// n-th of `new`, wrapping around.
-fn remap(nodes: &NodeSet, old: &NodeSet, new: &NodeSet) -> NodeSet {
-    let pairs = old.iter().zip(new.iter().cycle());
-    pairs
-        .filter_map(|(from, to)| nodes.contains(from).then_some(to))
-        .collect()
+/// What becomes of `own` when the limits that it is a part of change from `old` to `new`.
+pub(super) fn follow_limits(own: &Limits, old: &Limits, new: &Limits) -> Limits {
+    fn figure<T: PartialEq>(own: Option<T>, old: Option<T>, new: Option<T>) -> Option<T> {
+        if own.is_some() && own == old {
+            new
+        } else {
+            own
+        }
+    }
+    Limits {
+        cpus: follow(&own.cpus, &old.cpus, &new.cpus),
+        nodes: follow(&own.nodes, &old.nodes, &new.nodes),
+        memory_bytes: figure(own.memory_bytes, old.memory_bytes, new.memory_bytes),
+        millicpus: figure(own.millicpus, old.millicpus, new.millicpus),
+        max_millicpus: figure(own.max_millicpus, old.max_millicpus, new.max_millicpus),
+        partition: own.partition,
+    }
 }
 
-/// Parents grow first and children shrink first, so that no child ever exceeds its parent. Nodes
-/// are taken away last: that folds the policies of running processes, which no undo can unfold.
 impl Tree {
-    pub(super) fn resize_job(&self, job: &Path, limits: &Limits) -> Result<()> {
-        let _lock = self.lock()?;
-        self.transact(|journal| {
-            let tighten = |journal: &mut Journal| {
-                let mut upwards = self.ancestors(job).into_iter().rev();
-                upwards.try_for_each(|group| self.tighten(journal, group))
-            };
-            let changes = self.plan_changes(job, limits)?;
-            let pins = self.save_pins(journal, &changes)?;
-            self.demote(journal, job)?;
-            self.require_within(&self.base, limits)?;
-            self.make_room(journal, job, &limits.sets())?;
-            self.grow_and_drop_cpus(journal, &changes)?;
-            tighten(journal)?;
-            self.promote(journal, job, limits)?;
-            self.limit_memory(journal, job, self.memory_limit(job)?, limits.memory_bytes)?;
-            self.drop_nodes(journal, &changes)?;
-            tighten(journal)?;
-            self.finish(&changes, &pins, limits)
-        })
+    pub(super) fn resize(&self, group: &Group, limits: &Limits) -> Result<Resized> {
+        self.reconfigure(group, |_| limits.clone(), &Follow)
     }
 
-    pub(super) fn resize_step(&self, step: &Path, limits: &Limits) -> Result<()> {
-        let _lock = self.lock()?;
-        self.transact(|journal| {
-            self.require_within(parent(step), limits)?;
-            let changes = self.plan_changes(step, limits)?;
-            let pins = self.save_pins(journal, &changes)?;
-            self.grow_and_drop_cpus(journal, &changes)?;
-            self.limit_memory(journal, step, self.memory_limit(step)?, limits.memory_bytes)?;
-            self.drop_nodes(journal, &changes)?;
-            self.finish(&changes, &pins, limits)
-        })
+    /// Gives a group what `limits` makes of its present ones, in one transaction with all that is
+    /// below it. Then moves pages, with the hierarchy unlocked.
+    pub(super) fn reconfigure(
+        &self,
+        group: &Group,
+        limits: impl FnOnce(&Limits) -> Limits,
+        guide: &dyn Guide,
+    ) -> Result<Resized> {
+        let lock = self.lock()?;
+        let mut changes = self.survey(group)?;
+        changes[0].new = self.validated(&group.path, &limits(&changes[0].old))?;
+        self.plan(&mut changes, guide)?;
+        let (repinned, homes) = self.transact(|journal| {
+            let save = |change: &Change| Pins::save(journal, &change.members);
+            let pins: Vec<_> = changes
+                .iter()
+                .map(save)
+                .collect::<std::result::Result<_, _>>()?;
+            self.write_changes(journal, &changes)?;
+            let (mut repinned, mut homes) = (Vec::new(), Vec::new());
+            for (change, pins) in changes.iter().zip(&pins) {
+                let share = |(process, cpus)| (process, guide.share(change, &cpus));
+                let shares: BTreeMap<_, _> = pins.processes().map(share).collect();
+                let successor = |process, pin: &CpuSet| {
+                    let Share { old, new, .. } = &shares[&process];
+                    match (old & &change.effective).is_subset(pin) || pin.is_empty() {
+                        true => new.clone(),
+                        false => repin(pin, old, new),
+                    }
+                };
+                let members = || self.members(&change.group.path);
+                let moved = pins.restore(journal, members, successor)?.into_iter();
+                repinned.extend(moved.filter(|thread| !change.effective.is_subset(&thread.from)));
+                let home = |(process, share): (Pid, Share)| Some((process, share.nodes?));
+                homes.extend(shares.into_iter().filter_map(home));
+            }
+            Ok((repinned, homes))
+        })?;
+        drop(lock);
+        let migrate = |(process, nodes)| self.migrate(process, nodes);
+        let migrated = homes.into_iter().map(migrate).collect();
+        Ok(Resized { repinned, migrated })
     }
 
-    /// The old and new sets of a group and of ours below it, parents first.
-    fn plan_changes(&self, cgroup: &Path, limits: &Limits) -> Result<Vec<Change>> {
-        let mut changes = vec![Change {
-            cgroup: cgroup.to_owned(),
-            old: self.configured(cgroup)?,
-            new: limits.sets(),
-        }];
+    /// A group and ours below it as they are, parents first.
+    fn survey(&self, top: &Group) -> Result<Vec<Change>> {
+        let mut changes = vec![self.look_at(top.clone(), 0)?];
         let mut next = 0;
         while let Some(above) = changes.get(next) {
-            let mut below = Vec::new();
-            for cgroup in self.ours_below(&above.cgroup)? {
-                let old = self.configured(&cgroup)?;
-                let mut new = Sets {
-                    cpus: follow(&old.cpus, &above.old.cpus, &above.new.cpus),
-                    nodes: follow(&old.nodes, &above.old.nodes, &above.new.nodes),
-                };
-                if new.lacks_a_list() {
-                    return Err(CgroupError::Stranded(cgroup).into());
-                }
-                if self.growth_would_rebind(&cgroup, &old.nodes, &new.nodes)? {
-                    new.nodes = old.nodes.clone();
-                }
-                below.push(Change { cgroup, old, new });
+            for cgroup in self.ours_below(&above.group.path)? {
+                changes.push(self.look_at(self.below(top, &cgroup), next)?);
             }
-            changes.extend(below);
             next += 1;
+        }
+        let strays: Vec<Pid> = changes
+            .iter()
+            .flat_map(|change| change.strays.clone())
+            .collect();
+        for change in &mut changes {
+            change.members.retain(|process| !strays.contains(process));
+            change.members.extend(&change.strays);
         }
         Ok(changes)
     }
 
-    /// Gaining node 0 would turn a bind to node 1, the first of one, into a bind to node 0.
-    fn growth_would_rebind(&self, cgroup: &Path, old: &NodeSet, new: &NodeSet) -> Result<bool> {
-        if old == new || !old.is_subset(new) {
-            return Ok(false);
+    fn look_at(&self, group: Group, above: usize) -> Result<Change> {
+        let cgroup = &group.path;
+        let (sets, members) = (self.configured(cgroup)?, self.members(cgroup)?);
+        let mut strays = Vec::new();
+        if let Some(tracker) = &group.tracker {
+            for process in self.members(tracker)? {
+                if !members.contains(&process) && self.is_above(process, cgroup)? {
+                    strays.push(process);
+                }
+            }
         }
-        let members = self.members(cgroup)?.into_iter();
-        let mut bound = members.filter_map(|process| self.remapped_nodes(process));
-        Ok(bound.any(|nodes| remap(&nodes, old, new) != nodes))
+        let old = Limits {
+            memory_bytes: self.memory_limit(cgroup)?,
+            millicpus: self.millicpus(cgroup)?,
+            max_millicpus: self.quota(cgroup)?,
+            partition: self.partition(cgroup)?,
+            ..Limits::new(sets.cpus, sets.nodes)
+        };
+        let effective = match members.is_empty() {
+            true => CpuSet::new(),
+            false => self.effective(cgroup)?.cpus,
+        };
+        Ok(Change {
+            new: old.clone(),
+            old,
+            effective,
+            members,
+            strays,
+            above,
+            group,
+        })
     }
 
-    /// The nodes of a process's policy, if it can be read and is one that the kernel remaps.
-    fn remapped_nodes(&self, process: Pid) -> Option<NodeSet> {
-        let Memory { policy, nodes } = self.backend.footprint(process).ok()?.policy;
-        (policy.takes_nodes() && policy != MemoryPolicy::Prefer).then_some(nodes)
+    fn is_above(&self, process: Pid, cgroup: &Path) -> Result<bool> {
+        let now = if_alive(self.whereabouts(process))?.unwrap_or_default();
+        Ok(now.first().is_some_and(|now| cgroup.starts_with(now)))
     }
 
-    fn save_pins(&self, journal: &mut Journal, changes: &[Change]) -> Result<Vec<Pins>> {
-        let save = |change: &Change| Ok(Pins::save(journal, &self.members(&change.cgroup)?)?);
-        changes.iter().map(save).collect()
+    /// Works out the new limits below the first change.
+    fn plan(&self, changes: &mut [Change], guide: &dyn Guide) -> Result<()> {
+        let mut quotas = vec![changes[0].new.max_millicpus];
+        for index in 1..changes.len() {
+            let (change, above) = (&changes[index], &changes[changes[index].above]);
+            let cgroup = &change.group.path;
+            let mut new = match guide.limits(change, above) {
+                Some(limits) => limits,
+                None => {
+                    let mut new = follow_limits(&change.old, &above.old, &above.new);
+                    // Lifting one memory limit lifts no other.
+                    new.memory_bytes = new.memory_bytes.or(change.old.memory_bytes);
+                    if self.growth_would_rebind(change, &new.nodes) {
+                        new.nodes = change.old.nodes.clone();
+                    }
+                    new
+                }
+            };
+            if new.sets().lacks_a_list() {
+                return Err(CgroupError::Stranded(cgroup.clone()).into());
+            }
+            let most = quotas[change.above];
+            new.max_millicpus = new.max_millicpus.map(|own| own.min(most.unwrap_or(own)));
+            quotas.push(new.max_millicpus.or(most));
+            changes[index].new = self.validated(cgroup, &new)?;
+        }
+        // A guide may give a task what its step would not have had.
+        for index in (1..changes.len()).rev() {
+            let (above, sets) = (changes[index].above, changes[index].new.sets());
+            if above > 0 {
+                changes[above].new.cpus |= &sets.cpus;
+                changes[above].new.nodes |= &sets.nodes;
+            }
+        }
+        Ok(())
+    }
+
+    /// Parents grow first and children shrink first, so that no child ever exceeds its parent. Nodes
+    /// are taken away last: that folds the policies of running processes, which no undo can unfold.
+    fn write_changes(&self, journal: &mut Journal, changes: &[Change]) -> Result<()> {
+        let (top, limits) = (&changes[0].group.path, &changes[0].new);
+        let is_job = Level::Job.is_of(top);
+        let tighten = |journal: &mut Journal| {
+            let mut upwards = self.ancestors(top).into_iter().rev().filter(|_| is_job);
+            upwards.try_for_each(|group| self.tighten(journal, group))
+        };
+        if is_job {
+            self.demote(journal, top)?;
+            self.require_within(&self.base, limits)?;
+            self.make_room(journal, top, &limits.sets())?;
+        } else {
+            self.require_within(parent(top), limits)?;
+        }
+        self.grow_and_drop_cpus(journal, changes)?;
+        tighten(journal)?;
+        self.promote(journal, top, limits)?;
+        self.change_amounts(journal, changes)?;
+        self.drop_nodes(journal, changes)?;
+        tighten(journal)?;
+        self.verify(top, limits)?;
+        changes[1..]
+            .iter()
+            .try_for_each(|Change { group, new, .. }| {
+                // A memory limit that is left above its parent's would read back as that one.
+                let asked = Limits {
+                    memory_bytes: None,
+                    ..new.clone()
+                };
+                self.verify(&group.path, &asked)
+            })
     }
 
     fn grow_and_drop_cpus(&self, journal: &mut Journal, changes: &[Change]) -> Result<()> {
-        for Change { cgroup, old, new } in changes {
-            self.change_sets(journal, cgroup, old, &old.union(new))?;
+        for Change {
+            group,
+            old,
+            new,
+            strays,
+            ..
+        } in changes
+        {
+            self.change_sets(
+                journal,
+                &group.path,
+                &old.sets(),
+                &old.sets().union(&new.sets()),
+            )?;
+            for &process in strays {
+                let origin = if_alive(self.whereabouts(process))?;
+                self.attach(&group.path, process)?;
+                if let Some(origin) = origin.into_iter().flatten().next() {
+                    journal.record(Undo::Membership(process, origin));
+                }
+            }
         }
-        for Change { cgroup, old, new } in changes.iter().rev() {
+        for Change {
+            group, old, new, ..
+        } in changes.iter().rev()
+        {
             let both = &old.cpus | &new.cpus;
-            self.change(journal, self.file(cgroup, "cpus"), &both, &new.cpus)?;
+            self.change(journal, self.file(&group.path, "cpus"), &both, &new.cpus)?;
         }
         Ok(())
     }
 
-    /// The kernel remaps a policy by position, but moves pages only off the nodes that go. So a
-    /// bound process's pages are sent to where its policy will point. As when the kernel moves
-    /// pages, those that cannot be moved stay.
-    fn drop_nodes(&self, journal: &mut Journal, changes: &[Change]) -> Result<()> {
-        for change @ Change { cgroup, old, new } in changes.iter().rev() {
-            let (both, moves) = (&old.nodes | &new.nodes, self.page_moves(change)?);
-            for (process, from, to) in &moves {
-                let _ = self.backend.migrate_pages(*process, from, to);
-            }
-            self.change(journal, self.file(cgroup, "mems"), &both, &new.nodes)?;
-            // The processes have gone on taking pages meanwhile.
-            for (process, from, to) in &moves {
-                let _ = self.backend.migrate_pages(*process, &(from - to), to);
-            }
-        }
-        Ok(())
-    }
-
-    /// The processes whose policy a change shifts, with its old and new nodes. The group must have
-    /// both sets of nodes.
-    fn page_moves(&self, change: &Change) -> Result<Vec<(Pid, NodeSet, NodeSet)>> {
-        let (old, new) = (&change.old.nodes, &change.new.nodes);
-        if old == new {
-            return Ok(Vec::new());
-        }
-        let both = old | new;
-        let shifted = |process| {
-            let nodes = self.remapped_nodes(process)?;
-            let (from, to) = (remap(&nodes, &both, old), remap(&nodes, &both, new));
-            (from != to).then_some((process, from, to))
+    /// Version 1 refuses a quota above the parent's or below a child's, so those that change are
+    /// lifted first.
+    fn change_amounts(&self, journal: &mut Journal, changes: &[Change]) -> Result<()> {
+        let requoted = || {
+            let differs = |change: &&Change| change.old.max_millicpus != change.new.max_millicpus;
+            changes.iter().filter(differs)
         };
-        let members = self.members(&change.cgroup)?.into_iter();
-        Ok(members.filter_map(shifted).collect())
-    }
-
-    fn finish(&self, changes: &[Change], pins: &[Pins], limits: &Limits) -> Result<()> {
-        let top = &changes[0].cgroup;
-        self.verify(top, limits)?;
-        for Change { cgroup, new, .. } in &changes[1..] {
-            self.verify(cgroup, &Limits::new(new.cpus.clone(), new.nodes.clone()))?;
+        for Change { group, old, .. } in requoted() {
+            self.limit_cpu(journal, &group.path, old.max_millicpus, None)?;
         }
-        for (Change { old, new, .. }, pins) in changes.iter().zip(pins) {
-            pins.restore(&*self.backend, |cpus| follow(cpus, &old.cpus, &new.cpus))?;
+        for Change { group, new, .. } in requoted() {
+            self.limit_cpu(journal, &group.path, None, new.max_millicpus)?;
+        }
+        for Change {
+            group, old, new, ..
+        } in changes
+        {
+            self.weigh(journal, &group.path, old.millicpus, new.millicpus)?;
+            self.limit_memory(journal, &group.path, old.memory_bytes, new.memory_bytes)?;
         }
         Ok(())
     }

@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
+use super::group::Group;
 use super::pins::if_alive;
 use super::tree::{Result, Tree, explain, if_present, read_counter};
 use super::{CgroupError, patience};
@@ -20,47 +21,59 @@ pub enum Leftovers {
 }
 
 impl Tree {
-    /// The processes in or below a group, unless it is empty. Version 2 also counts those that
-    /// are dying or cannot be named.
-    fn population(&self, cgroup: &Path) -> Result<Option<Vec<Pid>>> {
+    /// Version 2 also counts processes that are dying or cannot be named.
+    pub(super) fn is_populated(&self, group: &Group) -> Result<bool> {
         if !self.is_v2() {
-            return Ok(Some(self.processes(cgroup)?).filter(|all| !all.is_empty()));
+            return Ok(!self.processes(group)?.is_empty());
         }
-        let events = cgroup.join("cgroup.events");
-        let populated = read_counter(&*self.backend, &events, "populated")? == 1;
-        populated.then(|| self.processes(cgroup)).transpose()
+        let events = group.path.join("cgroup.events");
+        Ok(read_counter(&*self.backend, &events, "populated")? == Some(1))
     }
 
     /// Rids a group and all below it of processes. The caller itself is moved out, never killed.
-    pub(super) fn drain(&self, cgroup: &Path, leftovers: Leftovers, limit: Duration) -> Result<()> {
-        let caller = self.backend.current_process();
-        for (pass, pause) in patience::pauses(limit).enumerate() {
-            let Some(processes) = self.population(cgroup)? else {
-                return Ok(());
-            };
-            if self
-                .home
-                .first()
-                .is_some_and(|home| home.starts_with(cgroup))
-            {
-                return Err(CgroupError::InUse(cgroup.to_owned()).into());
-            }
-            let (moved, killed): (Vec<Pid>, Vec<Pid>) = processes
-                .into_iter()
-                .partition(|&process| process == caller || leftovers == Leftovers::MoveOut);
-            for process in moved {
-                self.move_home(process)?;
-            }
-            if leftovers == Leftovers::Kill {
-                self.kill(cgroup, &killed)?;
-            }
-            // A move is over when the write is.
-            if leftovers == Leftovers::Kill || pass > 0 {
-                self.backend.await_empty(cgroup, pause);
+    pub(super) fn drain(&self, group: &Group, leftovers: Leftovers, limit: Duration) -> Result<()> {
+        let limit = limit.min(self.longest_wait);
+        // A move is over when the write is, so the first look after one need not wait.
+        let at_once = leftovers == Leftovers::MoveOut || limit.is_zero();
+        let first = at_once.then_some(Duration::ZERO);
+        let mut pauses = first.into_iter().chain(patience::pauses(limit));
+        while self.sweep(group, leftovers)? {
+            match pauses.next() {
+                Some(Duration::ZERO) => {}
+                Some(pause) => self.backend.await_empty(&group.path, pause),
+                None => {
+                    let (cgroup, seconds) = (group.path.clone(), limit.as_secs());
+                    return Err(CgroupError::StillPopulated { cgroup, seconds }.into());
+                }
             }
         }
-        let (cgroup, seconds) = (cgroup.to_owned(), limit.as_secs());
-        Err(CgroupError::StillPopulated { cgroup, seconds }.into())
+        Ok(())
+    }
+
+    /// Kills or moves the processes of a group, and says whether there were any. Without
+    /// `cgroup.kill` a process may fork as it is signalled; the next sweep gets its child.
+    fn sweep(&self, group: &Group, leftovers: Leftovers) -> Result<bool> {
+        if self.is_v2() && !self.is_populated(group)? {
+            return Ok(false);
+        }
+        let processes = self.processes(group)?;
+        if !self.is_v2() && processes.is_empty() {
+            return Ok(false);
+        }
+        if (self.home.first()).is_some_and(|home| home.starts_with(&group.path)) {
+            return Err(CgroupError::InUse(group.path.clone()).into());
+        }
+        let caller = self.backend.current_process();
+        let (moved, killed): (Vec<Pid>, Vec<Pid>) = processes
+            .into_iter()
+            .partition(|&process| process == caller || leftovers == Leftovers::MoveOut);
+        for process in moved {
+            self.move_home(process)?;
+        }
+        if leftovers == Leftovers::Kill && !self.kill_at_once(group)? {
+            self.send(group, &killed, Signal::KILL)?;
+        }
+        Ok(true)
     }
 
     fn move_home(&self, process: Pid) -> Result<()> {
@@ -73,33 +86,19 @@ impl Tree {
             _ => if_alive(self.whereabouts(process))?.unwrap_or_default(),
         };
         // The cpuset goes last, as it is where the leftovers are looked for.
-        for home in self.home.iter().rev().filter(|home| !now.contains(home)) {
-            if_alive(
-                self.backend
-                    .write_control(&home.join("cgroup.procs"), &process.to_string()),
-            )
-            .map_err(explain)?;
-        }
-        Ok(())
+        let mut homes = self.home.iter().rev().filter(|home| !now.contains(home));
+        homes.try_for_each(|home| self.attach(home, process))
     }
 
-    /// Without `cgroup.kill` a process may fork as it is signalled; the next round gets its child.
-    fn kill(&self, cgroup: &Path, processes: &[Pid]) -> Result<()> {
-        if self.is_v2()
-            && if_present(self.backend.write_control(&cgroup.join("cgroup.kill"), "1"))
-                .map_err(explain)?
-                .is_some()
-        {
-            return Ok(());
-        }
-        for &process in processes {
-            if_alive(self.backend.signal(process, Signal::KILL))?;
-        }
-        Ok(())
+    /// Removes the directories of a drained group. A tracker is found through its job, so it goes
+    /// first.
+    pub(super) fn remove_group(&self, group: &Group) -> Result<()> {
+        let mut directories = group.tracker.iter().chain([&group.path]);
+        directories.try_for_each(|directory| self.remove(directory))
     }
 
     /// Removes a drained group of ours from the bottom up, as far as no foreign group prevents it.
-    pub(super) fn remove(&self, cgroup: &Path) -> Result<()> {
+    fn remove(&self, cgroup: &Path) -> Result<()> {
         let mut outcome = Ok(());
         for child in if_present(self.backend.child_cgroups(cgroup))?.unwrap_or_default() {
             let removed = match if_present(self.backend.is_marked(&child))? {
@@ -112,29 +111,33 @@ impl Tree {
         outcome.and_then(|()| self.remove_one(cgroup))
     }
 
-    /// The twin goes first, so that an interrupted removal leaves nothing that cannot be found.
+    /// The twins go first, so that an interrupted removal leaves nothing that cannot be found.
     pub(super) fn remove_one(&self, cgroup: &Path) -> Result<()> {
-        let mut twin = self.twin(cgroup);
-        if let Some(path) = &twin
-            && if_present(self.backend.is_marked(path))? != Some(true)
-        {
-            twin = None;
+        if cgroup.starts_with(&self.mount.point) {
+            let memory = self.directory("memory", cgroup);
+            for twin in self.twins(cgroup)? {
+                match twin == memory {
+                    true => self.remove_memory_twin(&twin)?,
+                    false => self.remove_directory(&twin)?,
+                }
+            }
         }
-        for group in twin.as_deref().into_iter().chain([cgroup]) {
-            // Version 1 stops listing a process a moment before it has gone.
-            let removed = patience::persist(&*self.backend, Errno::EBUSY, || {
-                self.backend.remove_cgroup(group)
-            });
-            if_present(removed).map_err(explain)?;
-        }
-        Ok(())
+        self.remove_directory(cgroup)
+    }
+
+    pub(super) fn remove_directory(&self, directory: &Path) -> Result<()> {
+        // Version 1 stops listing a process a moment before it has gone.
+        let limit = patience::BRIEF.min(self.longest_wait);
+        let remove = || self.backend.remove_cgroup(directory);
+        let removed = patience::retry(&*self.backend, Errno::EBUSY, limit, remove);
+        if_present(removed).map(drop).map_err(explain)
     }
 
     /// Kills and removes a job or a step that nobody holds. The hierarchy must be locked.
     pub(super) fn reap(&self, cgroup: &Path) -> Result<()> {
-        self.drain(cgroup, Leftovers::Kill, patience::BRIEF)?;
-        self.reap_trackers(cgroup)?;
+        let group = self.locate(cgroup)?;
+        self.drain(&group, Leftovers::Kill, patience::BRIEF)?;
         self.transact(|journal| self.demote(journal, cgroup))?;
-        self.remove(cgroup)
+        self.remove_group(&group)
     }
 }

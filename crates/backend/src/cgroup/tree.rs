@@ -5,9 +5,11 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::group::TwinTree;
 use super::limits::Sets;
-use super::name::{ROOT, parent};
-use super::{CgroupError, Limits, Partition, mounts, patience, write_patiently};
+use super::name::{self, Level, ROOT, parent};
+use super::pins::if_alive;
+use super::{CgroupError, Limits, Partition, mounts, patience};
 use crate::journal::{Journal, Undo};
 use crate::kernel::{Access, CgroupLock, Errno, Mount, OsError, OsResult, Version};
 use crate::{Backend, BackendError, Pid};
@@ -19,16 +21,17 @@ pub(super) struct Tree {
     pub(super) backend: Arc<dyn Backend>,
     /// The mount with the cpusets.
     pub(super) mount: Mount,
-    /// Version 1's memory controller, where it has a tree of its own.
-    pub(super) memory_mount: Option<Mount>,
-    /// The same for version 1's freezer.
+    /// Version 1's other trees that count or limit what a group uses.
+    pub(super) twin_trees: Vec<TwinTree>,
+    /// Version 1's freezer, where it has a tree of its own.
     pub(super) freezer_mount: Option<Mount>,
-    /// A group of `memory_mount` that limits the caller and is not above the base.
-    pub(super) outer_limit: Option<PathBuf>,
     /// The group that our root is made in. It is never removed, so it carries the lock.
     pub(super) base: PathBuf,
     /// Where the caller was before it started anything, in each mount.
     pub(super) home: Vec<PathBuf>,
+    pub(super) millicpus_per_weight: u32,
+    /// Cuts every wait short.
+    pub(super) longest_wait: Duration,
 }
 
 /// `None` for a file or a group that does not exist, or no longer does.
@@ -54,12 +57,12 @@ pub(super) fn parse<T: FromStr>(file: &Path, text: &str) -> Result<T> {
     })
 }
 
-/// The number of a `KEY NUMBER` line; 0 if the file or the line is absent.
-pub(super) fn read_counter(backend: &dyn Backend, file: &Path, key: &str) -> Result<u64> {
+/// The number of a `KEY NUMBER` line; `None` if the file or the line is absent.
+pub(super) fn read_counter(backend: &dyn Backend, file: &Path, key: &str) -> Result<Option<u64>> {
     let text = if_present(backend.read_control(file))?.unwrap_or_default();
     let mut lines = text.lines();
     let number = lines.find_map(|line| line.strip_prefix(key)?.strip_prefix(' '));
-    number.map_or(Ok(0), |number| parse(file, number))
+    number.map(|number| parse(file, number)).transpose()
 }
 
 impl Tree {
@@ -75,18 +78,26 @@ impl Tree {
         Journal::transact(&*self.backend, body)
     }
 
+    /// The same tree for a caller that waits no longer than this for anything.
+    pub(super) fn hurried(&self, longest_wait: Duration) -> Self {
+        Self {
+            longest_wait,
+            ..self.clone()
+        }
+    }
+
     /// Every change to the shape of the tree, and every look at who holds a group, happens under
     /// this lock.
     pub(super) fn lock(&self) -> Result<Box<dyn CgroupLock>> {
-        self.try_lock(patience::LOCK)
-            .map_err(|error| match error.errno {
-                Errno::EAGAIN => CgroupError::Locked {
-                    cgroup: self.base.clone(),
-                    seconds: patience::LOCK.as_secs(),
-                }
-                .into(),
-                _ => explain(error),
-            })
+        let patience = patience::LOCK.min(self.longest_wait);
+        self.try_lock(patience).map_err(|error| match error.errno {
+            Errno::EAGAIN => CgroupError::Locked {
+                cgroup: self.base.clone(),
+                seconds: patience.as_secs(),
+            }
+            .into(),
+            _ => explain(error),
+        })
     }
 
     /// The lock is on a file, since the base may be a step whose owner holds the directory.
@@ -113,6 +124,35 @@ impl Tree {
         }
     }
 
+    /// Takes the lock of a persistent job's one owner. The hierarchy must be locked.
+    pub(super) fn own(&self, job: &Path) -> Result<Box<dyn CgroupLock>> {
+        let file = job.join("cgroup.procs");
+        let lock = self
+            .backend
+            .lock_cgroup(&file, Access::Exclusive, Duration::ZERO);
+        lock.map_err(|error| match error.errno {
+            Errno::EAGAIN => CgroupError::InUse(job.to_owned()).into(),
+            _ => error.into(),
+        })
+    }
+
+    /// The hierarchy must be locked.
+    pub(super) fn is_owned(&self, job: &Path) -> Result<bool> {
+        self.is_held(&job.join("cgroup.procs"))
+    }
+
+    /// Whether a job or a step stays when nobody holds it. A step needs its job's mark too.
+    pub(super) fn persists(&self, cgroup: &Path) -> Result<bool> {
+        let has_mark = if_present(self.backend.is_persistent(cgroup))? == Some(true);
+        Ok(has_mark && (Level::Job.is_of(cgroup) || self.persists(parent(cgroup))?))
+    }
+
+    pub(super) fn set_persistent(&self, cgroup: &Path, persistent: bool) -> Result<()> {
+        self.backend
+            .set_persistent(cgroup, persistent)
+            .map_err(explain)
+    }
+
     /// Makes a group of ours, and returns false if it was already there.
     pub(super) fn make(&self, journal: &mut Journal, cgroup: &Path) -> Result<bool> {
         match self.backend.make_cgroup(cgroup, true) {
@@ -137,6 +177,14 @@ impl Tree {
         Ok(ours)
     }
 
+    /// Those of one level, by name, with numbers in their order.
+    pub(super) fn children(&self, cgroup: &Path, level: Level) -> Result<Vec<PathBuf>> {
+        let mut children = self.ours_below(cgroup)?;
+        children.retain(|child| level.is_of(child));
+        children.sort_by_key(|child| name::of(child).parse::<u64>().ok());
+        Ok(children)
+    }
+
     /// A group and all below it, parents first.
     pub(super) fn subtree(&self, cgroup: &Path) -> Result<Vec<PathBuf>> {
         let mut groups = vec![cgroup.to_owned()];
@@ -154,7 +202,15 @@ impl Tree {
     }
 
     pub(super) fn write(&self, file: &Path, value: impl ToString) -> Result<()> {
-        write_patiently(&*self.backend, file, &value.to_string()).map_err(explain)
+        let limit = patience::BRIEF.min(self.longest_wait);
+        patience::write_within(&*self.backend, file, &value.to_string(), limit).map_err(explain)
+    }
+
+    /// Moves a process to a group, unless it has ended.
+    pub(super) fn attach(&self, cgroup: &Path, process: Pid) -> Result<()> {
+        let file = cgroup.join("cgroup.procs");
+        let written = self.backend.write_control(&file, &process.to_string());
+        if_alive(written).map(drop).map_err(explain)
     }
 
     /// Changes a file that outlives a failed transaction.
@@ -223,6 +279,8 @@ impl Tree {
             // Version 2 always moves a process's pages to its nodes.
             self.write(&self.file(cgroup, "memory_migrate"), 1)?;
         }
+        self.weigh(journal, cgroup, None, limits.millicpus)?;
+        self.limit_cpu(journal, cgroup, None, limits.max_millicpus)?;
         self.limit_memory(journal, cgroup, None, limits.memory_bytes)
     }
 
@@ -246,6 +304,8 @@ impl Tree {
             cpus,
             nodes,
             memory_bytes: self.memory_granted(cgroup)?,
+            millicpus: self.millicpus(cgroup)?,
+            max_millicpus: self.quota(cgroup)?,
             partition: self.partition(cgroup)?,
         })
     }
@@ -254,6 +314,8 @@ impl Tree {
     pub(super) fn verify(&self, cgroup: &Path, asked: &Limits) -> Result<()> {
         if self.effective(cgroup)? == asked.sets()
             && (asked.memory_bytes.is_none() || self.memory_granted(cgroup)? == asked.memory_bytes)
+            && (asked.millicpus.is_none() || self.millicpus(cgroup)? == asked.millicpus)
+            && (asked.max_millicpus.is_none() || self.quota(cgroup)? == asked.max_millicpus)
             && (asked.partition == Partition::Shared || self.partition(cgroup)? == asked.partition)
         {
             return Ok(());
@@ -321,18 +383,7 @@ impl Tree {
             .collect()
     }
 
-    /// The processes in or below a group that the caller can name.
-    pub(super) fn processes(&self, cgroup: &Path) -> Result<Vec<Pid>> {
-        let mut processes = Vec::new();
-        for group in self.subtree(cgroup)? {
-            processes.extend(self.members(&group)?);
-        }
-        processes.retain(|process| process.0 != 0);
-        processes.sort_unstable();
-        Ok(processes)
-    }
-
-    /// A process's group in the cpuset tree, then in those of memory and the freezer that are others.
+    /// A process's group in the cpuset tree, then in those of the twins and the freezer.
     pub(super) fn whereabouts(&self, process: Pid) -> OsResult<Vec<PathBuf>> {
         self.whereabouts_in(process, |_| true)
     }
@@ -343,14 +394,15 @@ impl Tree {
         is_wanted: impl Fn(&Mount) -> bool,
     ) -> OsResult<Vec<PathBuf>> {
         let memberships = self.backend.memberships(process)?;
-        let trees = [
-            (Some(&self.mount), "cpuset"),
-            (self.memory_mount.as_ref(), "memory"),
-            (self.freezer_mount.as_ref(), "freezer"),
-        ];
-        let wanted = trees.into_iter().filter_map(|(mount, controller)| {
-            Some((mount.filter(|mount| is_wanted(mount))?, controller))
-        });
+        let twins = self
+            .twin_trees
+            .iter()
+            .map(|tree| (&tree.mount, tree.controller));
+        let freezer = self.freezer_mount.iter().map(|mount| (mount, "freezer"));
+        let trees = std::iter::once((&self.mount, "cpuset"))
+            .chain(twins)
+            .chain(freezer);
+        let wanted = trees.filter(|(mount, _)| is_wanted(mount));
         let find = |(mount, controller)| {
             Some(mounts::resolve(std::slice::from_ref(mount), &memberships, controller)?.1)
         };

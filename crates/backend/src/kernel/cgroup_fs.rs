@@ -84,6 +84,22 @@ pub trait CgroupFs {
         unsupported(Call::Read)
     }
 
+    /// Sets or clears, in one atomic step, a second mark: that the cgroup outlives its owner.
+    ///
+    /// # Errors
+    /// `ENOENT` if it does not exist, `EPERM` or `EROFS` if forbidden.
+    fn set_persistent(&self, _cgroup: &Path, _persistent: bool) -> OsResult<()> {
+        unsupported(Call::Chmod)
+    }
+
+    /// Whether a cgroup has that mark.
+    ///
+    /// # Errors
+    /// `ENOENT` if it does not exist.
+    fn is_persistent(&self, _cgroup: &Path) -> OsResult<bool> {
+        Ok(false)
+    }
+
     /// Removes a cgroup.
     ///
     /// # Errors

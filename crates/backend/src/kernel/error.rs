@@ -80,6 +80,7 @@ calls! {
     Write "write" true,
     List "list" false,
     Mkdir "mkdir" true,
+    Chmod "chmod" true,
     Rmdir "rmdir" true,
     Lock "flock" false,
     Delegate "delegate" true,

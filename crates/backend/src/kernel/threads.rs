@@ -29,6 +29,14 @@ pub trait Threads {
         unsupported(Call::Read)
     }
 
+    /// The CPUs that the machine has, online or not.
+    ///
+    /// # Errors
+    /// If the system cannot say.
+    fn present_cpus(&self) -> OsResult<CpuSet> {
+        self.online_cpus()
+    }
+
     /// The threads of a process, in ascending order.
     ///
     /// # Errors

@@ -9,7 +9,7 @@ use pinfold_backend::kernel::{
     Access, Call, CgroupFs, CgroupLock, Errno, Membership, Mount, OsResult,
 };
 
-use super::{Inode, MOUNT_POINT};
+use super::{Inode, MOUNT_POINT, controllers};
 use crate::Sim;
 use crate::kernel::{Kernel, OWN};
 
@@ -26,7 +26,10 @@ impl CgroupFs for Sim {
             format_args!("cgroups of {process}"),
             |kernel, _| {
                 let membership = |(mount, cgroup): (&Mount, &PathBuf)| Membership {
-                    controllers: mount.options.iter().take(1).cloned().collect(),
+                    controllers: controllers(&mount.options)
+                        .into_iter()
+                        .map(str::to_owned)
+                        .collect(),
                     path: mount
                         .root
                         .components()
@@ -56,6 +59,22 @@ impl CgroupFs for Sim {
             format_args!("mark of {}", cgroup.display()),
             |kernel, _| Ok(kernel.cgroups.get(cgroup)?.marked),
         )
+    }
+
+    fn set_persistent(&self, cgroup: &Path, persistent: bool) -> OsResult<()> {
+        let sign = if persistent { '+' } else { '-' };
+        let arguments = format_args!("u{sign}s {}", cgroup.display());
+        self.call(Call::Chmod, arguments, |kernel, _| {
+            kernel.cgroups.get_mut(cgroup)?.persistent = persistent;
+            Ok(())
+        })
+    }
+
+    fn is_persistent(&self, cgroup: &Path) -> OsResult<bool> {
+        let arguments = format_args!("mode of {}", cgroup.display());
+        self.call(Call::Read, arguments, |kernel, _| {
+            Ok(kernel.cgroups.get(cgroup)?.persistent)
+        })
     }
 
     fn remove_cgroup(&self, cgroup: &Path) -> OsResult<()> {

@@ -137,6 +137,7 @@ impl Kernel {
             .entry(id)
             .and_modify(|process| process.cgroups[tree] = path.to_owned());
         self.refresh(id);
+        self.deliver_deferred();
         Ok(())
     }
 
@@ -179,8 +180,8 @@ impl Kernel {
             for controller in &before - &after {
                 match controller {
                     "cpuset" => child.cpuset = Settings::default(),
-                    "memory" => child.memory_limit = None,
-                    _ => child.cpu_max = None,
+                    "memory" => (child.memory_limit, child.peak_memory) = (None, 0),
+                    _ => (child.weight, child.quota) = Default::default(),
                 }
             }
         }

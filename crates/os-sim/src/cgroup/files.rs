@@ -33,7 +33,12 @@ pub(super) enum Control {
     MemoryLimit,
     MemoryUsed,
     OomKills,
+    MemoryPeak,
     CpuMax,
+    CpuQuota,
+    CpuPeriod,
+    CpuWeight,
+    CpuTime,
 }
 
 impl Kernel {
@@ -47,6 +52,8 @@ impl Kernel {
         let mount = &self.cgroups.mounts[self.cgroups.tree_of(path)];
         let (controller, name) = match name.split_once('.') {
             Some(("cgroup", name)) => ("cgroup", name),
+            // Version 2 counts CPU time without the controller.
+            Some(("cpu", "stat")) if self.cgroups.is_v2() => ("cgroup", "cpu.stat"),
             _ if mount.options.iter().any(|option| option == "noprefix") => ("cpuset", name),
             split => split.ok_or(Errno::ENOENT)?,
         };
@@ -72,6 +79,7 @@ impl Kernel {
                 Control::MemoryLimit
             }
             ("cpu", "max") if !is_root || self.machine.cpu_quota().is_some() => Control::CpuMax,
+            ("cgroup", "cpu.stat") => Control::CpuTime,
             _ if is_root => return None,
             ("cgroup", "type") => Control::Type,
             ("cgroup", "events") => Control::Events,
@@ -82,6 +90,8 @@ impl Kernel {
             ("cpuset", "cpus.exclusive") if self.release >= (6, 7) => Control::Claim,
             ("cpuset", "cpus.partition") => Control::Partition,
             ("memory", "current") => Control::MemoryUsed,
+            ("memory", "peak") if self.release >= (5, 19) => Control::MemoryPeak,
+            ("cpu", "weight") => Control::CpuWeight,
             ("memory", "events") => Control::OomKills,
             _ => return None,
         })
@@ -131,7 +141,18 @@ impl Kernel {
             }
             Control::MemoryLimit => group.memory_limit.unwrap_or(UNLIMITED).to_string(),
             Control::MemoryUsed => self.memory_used(path).to_string(),
-            Control::CpuMax => group.cpu_max.as_deref().unwrap_or("max 100000").to_owned(),
+            Control::MemoryPeak => group.peak_memory.to_string(),
+            Control::CpuMax => format!("{} {}", group.quota.runtime("max"), group.quota.period_us),
+            Control::CpuQuota => group.quota.runtime("-1"),
+            Control::CpuPeriod => group.quota.period_us.to_string(),
+            Control::CpuWeight => group
+                .weight
+                .unwrap_or(self.cgroups.default_weight())
+                .to_string(),
+            Control::CpuTime if self.cgroups.is_v2() => {
+                format!("usage_usec {}", group.cpu_time.as_micros())
+            }
+            Control::CpuTime => group.cpu_time.as_nanos().to_string(),
         })
     }
 
@@ -152,11 +173,11 @@ impl Kernel {
             Control::Kill if number()? == 1 => self.kill_all(path),
             Control::Kill => return Err(Errno::ERANGE),
             Control::Freeze if number()? > 1 => return Err(Errno::ERANGE),
-            Control::Freeze => self.cgroups.get_mut(path)?.frozen = number()? == 1,
+            Control::Freeze => self.set_frozen(path, number()? == 1)?,
             Control::FreezerState if !["FROZEN", "THAWED"].contains(&text) => {
                 return Err(Errno::EINVAL);
             }
-            Control::FreezerState => self.cgroups.get_mut(path)?.frozen = text == "FROZEN",
+            Control::FreezerState => self.set_frozen(path, text == "FROZEN")?,
             Control::CloneChildren => {
                 self.cgroups.get_mut(path)?.cpuset.clone_children = number()? != 0
             }
@@ -174,22 +195,21 @@ impl Kernel {
                 self.limit_memory(path, Some(bytes).filter(|&bytes| bytes < UNLIMITED))?;
             }
             Control::CpuMax => {
-                let (time, period) = text.split_once(' ').unwrap_or((text, "100000"));
-                let is_duration = |text: &str| {
-                    text.parse::<u64>()
-                        .is_ok_and(|microseconds| microseconds >= 1000)
-                };
-                if !is_duration(period) || time != "max" && !is_duration(time) {
-                    return Err(Errno::EINVAL);
-                }
-                self.cgroups.get_mut(path)?.cpu_max = Some(format!("{time} {period}"));
+                let (runtime, period) = text.split_once(' ').unzip();
+                self.cgroups
+                    .write_quota(path, Some(runtime.unwrap_or(text)), period)?;
             }
+            Control::CpuQuota => self.cgroups.write_quota(path, Some(text), None)?,
+            Control::CpuPeriod => self.cgroups.write_quota(path, None, Some(text))?,
+            Control::CpuWeight => self.cgroups.write_weight(path, number()?)?,
             Control::Controllers
             | Control::Type
             | Control::Events
             | Control::EffectiveCpus
             | Control::EffectiveNodes
             | Control::OomKills
+            | Control::MemoryPeak
+            | Control::CpuTime
             | Control::MemoryUsed => {
                 return Err(Errno::EINVAL);
             }
@@ -210,6 +230,11 @@ fn v1_control(controller: &str, name: &str) -> Option<Control> {
         ("memory", "limit_in_bytes") => Control::MemoryLimit,
         ("memory", "usage_in_bytes") => Control::MemoryUsed,
         ("memory", "oom_control") => Control::OomKills,
+        ("memory", "max_usage_in_bytes") => Control::MemoryPeak,
+        ("cpu", "shares") => Control::CpuWeight,
+        ("cpu", "cfs_quota_us") => Control::CpuQuota,
+        ("cpu", "cfs_period_us") => Control::CpuPeriod,
+        ("cpuacct", "usage") => Control::CpuTime,
         ("freezer", "state") => Control::FreezerState,
         _ => return None,
     })

@@ -1,16 +1,21 @@
-//! The cgroup file system of both versions, with the cpuset, memory and cpu controllers.
+//! The cgroup file system of both versions, with the cpuset, memory, cpu and freezer controllers.
 
 mod calls;
 mod core;
+mod cpu;
 mod cpuset;
 mod files;
+mod freezer;
 mod partition;
+mod usage;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use pinfold_backend::kernel::{Access, Errno, Mount, Version};
+use pinfold_backend::{Pid, Signal};
 use pinfold_topo_model::{CpuSet, NodeSet, Topology};
 
 use crate::SimCgroups;
@@ -30,14 +35,20 @@ struct Group {
     /// Never used twice: a group made again under the same name is not locked.
     id: u64,
     marked: bool,
+    persistent: bool,
     /// The controllers that its children have.
     enabled: BTreeSet<&'static str>,
     cpuset: Settings,
     memory_limit: Option<u64>,
-    cpu_max: Option<String>,
+    /// In the unit of the version, unless it is the default.
+    weight: Option<u64>,
+    quota: cpu::Quota,
+    /// Used in it and below it, ever.
+    cpu_time: Duration,
+    peak_memory: u64,
     /// How many of its processes were killed for lack of memory.
     oom_kills: u64,
-    /// Whether it was told to freeze. No program runs, so that changes only what its files say.
+    /// Whether it was told to freeze.
     frozen: bool,
 }
 
@@ -60,6 +71,14 @@ pub(crate) struct Cgroups {
     locks: BTreeMap<u64, (Inode, Access)>,
     last_id: u64,
     systemd: bool,
+    /// The fatal signals that wait for version 1 to thaw their processes.
+    deferred: BTreeMap<Pid, Signal>,
+}
+
+/// Those among the options of a version 1 mount.
+fn controllers(options: &[impl AsRef<str>]) -> Vec<&str> {
+    let options = options.iter().map(AsRef::as_ref);
+    options.filter(|&option| option != "noprefix").collect()
 }
 
 impl Cgroups {
@@ -78,7 +97,7 @@ impl Cgroups {
         let v1 = |options: &[&str]| {
             mount(
                 Version::V1,
-                Path::new(MOUNT_POINT).join(options[0]),
+                Path::new(MOUNT_POINT).join(controllers(options).join(",")),
                 options,
             )
         };
@@ -86,7 +105,12 @@ impl Cgroups {
             SimCgroups::V2 | SimCgroups::Systemd => {
                 vec![mount(Version::V2, MOUNT_POINT.into(), &[])]
             }
-            SimCgroups::V1 => vec![v1(&["cpuset"]), v1(&["memory"]), v1(&["freezer"])],
+            SimCgroups::V1 => vec![
+                v1(&["cpuset"]),
+                v1(&["memory"]),
+                v1(&["cpu", "cpuacct"]),
+                v1(&["freezer"]),
+            ],
             SimCgroups::V1NoPrefix => vec![v1(&["cpuset", "noprefix"]), v1(&["memory"])],
             SimCgroups::Unmounted => Vec::new(),
         };
@@ -96,9 +120,12 @@ impl Cgroups {
                 Group {
                     id,
                     memory_limit: machine.memory_limit(),
-                    cpu_max: machine
+                    quota: machine
                         .cpu_quota()
-                        .map(|quota| format!("{} {}", quota.runtime_us, quota.period_us)),
+                        .map_or_else(Default::default, |quota| cpu::Quota {
+                            runtime_us: Some(quota.runtime_us),
+                            period_us: quota.period_us.get(),
+                        }),
                     ..Group::default()
                 },
             )
@@ -108,6 +135,7 @@ impl Cgroups {
             last_id: mounts.len() as u64,
             mounts,
             locks: BTreeMap::new(),
+            deferred: BTreeMap::new(),
             systemd: setup == SimCgroups::Systemd,
         }
     }
@@ -144,6 +172,16 @@ impl Cgroups {
                             .map(|bytes| bytes.to_string())
                             .unwrap_or_default(),
                     ),
+                    ("weight", group.weight.iter().map(u64::to_string).collect()),
+                    (
+                        "quota",
+                        group.quota.runtime_us.iter().map(u64::to_string).collect(),
+                    ),
+                    (
+                        "persistent",
+                        if group.persistent { "1" } else { "" }.to_owned(),
+                    ),
+                    ("frozen", if group.frozen { "1" } else { "" }.to_owned()),
                     (
                         "enables",
                         Vec::from_iter(group.enabled.iter().copied()).join(","),
@@ -232,7 +270,7 @@ impl Cgroups {
             self.parent(path)
                 .is_none_or(|parent| self.groups[parent].enabled.contains(controller))
         } else {
-            self.mounts[self.tree_of(path)].options[0] == controller
+            controllers(&self.mounts[self.tree_of(path)].options).contains(&controller)
         }
     }
 }

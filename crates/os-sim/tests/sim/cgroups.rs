@@ -50,8 +50,12 @@ fn version_1_is_filled_from_the_top_down_before_a_process_joins() {
 [100] rmdir pinfold/user-ann
 [100] rmdir pinfold
 "#;
+    let changes = changes(&sim);
+    let cpusets = changes
+        .split_inclusive('\n')
+        .filter(|line| !line.contains("/memory/"));
     assert_eq!(
-        changes(&sim).replace("/sys/fs/cgroup/cpuset/", ""),
+        String::from_iter(cpusets).replace("/sys/fs/cgroup/cpuset/", ""),
         expected
     );
 }
@@ -205,17 +209,16 @@ fn a_memory_limit_kills_but_lowering_it_does_not() {
 }
 
 #[test]
-fn version_1_takes_no_first_memory_limit_that_would_miss_its_processes() {
-    let sim = sim_of(SimCgroups::V1, (6, 1));
-    let job = hierarchy(&sim)
-        .start_job("ann", "1", &limits("0", "0"))
-        .unwrap();
-    let step = job.start_step("0", &limits("0", "0")).unwrap();
-    spawn(&sim, Placement::new().cgroup(&step)).unwrap();
-    assert!(matches!(
-        refusal(job.resize(&limits("0", "0").with_memory(MIB))),
-        CgroupError::LateMemoryLimit(_)
-    ));
+fn a_running_job_can_be_given_its_first_memory_limit() {
+    for sim in kernels() {
+        let job = hierarchy(&sim)
+            .start_job("ann", "1", &limits("0", "0"))
+            .unwrap();
+        let step = job.start_step("0", &limits("0", "0")).unwrap();
+        let process = spawn(&sim, Placement::new().cgroup(&step)).unwrap().pid();
+        job.resize(&limits("0", "0").with_memory(MIB)).unwrap();
+        assert_eq!(sim.touch(process, 2 * MIB), Err(Errno::ENOMEM));
+    }
 }
 
 #[test]

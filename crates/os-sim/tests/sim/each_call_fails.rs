@@ -9,7 +9,7 @@ use pinfold_os_sim::{Sim, SimCgroups, SimFault};
 use pinfold_placement::MemoryPolicy::{Bind, Interleave};
 use pinfold_topo_model::NodeId;
 
-use crate::support::{KERNELS, MIB, hierarchy, limits, on, sim_of, spawn};
+use crate::support::{KERNELS, MIB, grant, hierarchy, limits, machine, on, sim_of, spawn};
 
 type Outcome = Result<(), BackendError>;
 
@@ -161,6 +161,29 @@ fn resizing() {
             .job
             .resize(&limits("2-8", "0-1").with_partition(Partition::Exclusive))
     });
+}
+
+#[test]
+fn weighing_and_limiting_cpu_time() {
+    let shares = |cpus| {
+        limits(cpus, "0-1")
+            .with_millicpus(500)
+            .with_max_millicpus(1500)
+    };
+    for (cgroups, release) in &KERNELS[..3] {
+        let new_sim = || sim_of(*cgroups, *release);
+        is_atomic_on(new_sim, |world| {
+            world.hierarchy.start_job("bob", "2", &shares("9"))
+        });
+        is_atomic_on(new_sim, |world| world.job.start_step("1", &shares("1")));
+        is_atomic_on(new_sim, |world| world.job.resize(&shares("0-9")));
+    }
+}
+
+#[test]
+fn applying_a_grant() {
+    let [old, new] = [["2-3", "4-5"], ["8-9", "4,6"]].map(|tasks| grant(&tasks));
+    is_atomic(|world| world.job.apply(&machine(), &old, &new));
 }
 
 #[test]

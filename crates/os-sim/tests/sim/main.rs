@@ -1,8 +1,11 @@
 //! The simulator, and the transactions of `pinfold-backend` on it.
 
+mod accounting;
+mod applying;
 mod cgroups;
 mod contract;
 mod each_call_fails;
 mod memory;
+mod persistence;
 mod placing;
 mod support;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use pinfold_backend::cgroup::{CgroupError, Hierarchy, Limits};
 use pinfold_backend::{BackendError, Child, Place, Placement, Shortfall};
 use pinfold_os_sim::{Sim, SimCgroups, SimOptions};
+use pinfold_placement::{Grant, JobSpec, Memory, Task};
 use pinfold_topo_model::Topology;
 
 pub(crate) const MIB: u64 = 1 << 20;
@@ -58,6 +59,18 @@ pub(crate) fn hierarchy(sim: &Sim) -> Hierarchy {
 
 pub(crate) fn limits(cpus: &str, nodes: &str) -> Limits {
     Limits::new(set(cpus), set(nodes))
+}
+
+/// A task on each of these lists of CPUs.
+pub(crate) fn grant(tasks: &[&str]) -> Grant {
+    let task = |(rank, cpus): (u32, &&str)| {
+        let mut task = Task::new(Some(set(cpus)), Memory::default());
+        task.rank = rank;
+        task
+    };
+    let tasks: Vec<Task> = (0..).zip(tasks).map(task).collect();
+    let cpus = tasks.iter().flat_map(|task| &task.cpus).collect();
+    Grant::new(cpus, JobSpec::tasks(tasks.len() as u32), tasks)
 }
 
 pub(crate) fn on(cpus: &str) -> Placement {

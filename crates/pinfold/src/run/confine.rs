@@ -125,7 +125,7 @@ impl Confinement {
             group.resize(&covering(task))?;
         }
         self.step.resize(&new)?;
-        self.job.resize(&of_job(&new))
+        self.job.resize(&of_job(&new)).map(drop)
     }
 
     pub(super) fn group_of(&self, task: &Task) -> Result<&Cgroup> {

@@ -18,6 +18,7 @@ pub(super) const BOOTS: &[Boot] = &[
             "audit",
             "backend::contract",
             "backend::differential::short",
+            "backend::node::short",
             "backend::pages",
             "backend::v2",
             "devices",
@@ -44,6 +45,7 @@ pub(super) const BOOTS: &[Boot] = &[
             "audit",
             "backend::contract",
             "backend::differential::short",
+            "backend::node::short",
             "discovery",
             "machine",
             "pool",
@@ -72,6 +74,7 @@ pub(super) const BOOTS: &[Boot] = &[
         modules: &[
             "backend::differential::long",
             "backend::hotplug",
+            "backend::node::long",
             "backend::stress",
         ],
     },
@@ -85,6 +88,7 @@ pub(super) const BOOTS: &[Boot] = &[
         modules: &[
             "backend::differential::long",
             "backend::hotplug",
+            "backend::node::long",
             "backend::noprefix",
             "backend::stress",
         ],

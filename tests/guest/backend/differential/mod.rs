@@ -153,4 +153,9 @@ mod short {
     fn five_hundred_calls_agree() {
         assert!(super::agree::<super::Calls>(100..101, 500).len() >= 8);
     }
+
+    #[test]
+    fn a_hundred_operations_on_jobs_agree() {
+        assert!(super::agree::<super::Jobs>(100..101, 100).len() >= 2);
+    }
 }

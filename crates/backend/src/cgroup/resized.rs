@@ -1,0 +1,46 @@
+//! What a resize did to threads and pages.
+
+use pinfold_topo_model::{CpuSet, NodeSet};
+use serde::{Deserialize, Serialize};
+
+use crate::Pid;
+
+/// What [`Cgroup::resize`](super::Cgroup::resize) or [`Job::apply`](super::Job::apply) did beyond
+/// changing the groups.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Resized {
+    /// The threads that were pinned to a part of their group's CPUs, and now have others.
+    pub repinned: Vec<Repinned>,
+    /// The processes whose memory now belongs on other nodes.
+    pub migrated: Vec<Migrated>,
+}
+
+/// A thread whose pin has changed.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Repinned {
+    /// Its process.
+    pub process: Pid,
+    /// The thread.
+    pub thread: Pid,
+    /// The CPUs that it had.
+    pub from: CpuSet,
+    /// The CPUs that it has.
+    pub to: CpuSet,
+}
+
+/// A process whose pages were sent to other nodes.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Migrated {
+    /// The process.
+    pub process: Pid,
+    /// Where its memory belongs now.
+    pub nodes: NodeSet,
+    /// How much of its data is still elsewhere; `None` if that cannot be read.
+    pub stray_bytes: Option<u64>,
+    /// Whether its memory policy still sends new pages elsewhere. No call changes the policy of a
+    /// running process; only a bind in a task group of its own is sure to follow.
+    pub stale_policy: bool,
+}
