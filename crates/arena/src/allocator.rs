@@ -37,7 +37,8 @@ impl Pool {
     #[inline(never)]
     fn allocate_slowly(&self, cache: &Cache, layout: Layout) -> Result<NonNull<u8>, AllocError> {
         if layout.size() == 0 {
-            return Ok(layout.dangling_ptr());
+            let dangling = std::ptr::without_provenance_mut(layout.align());
+            return NonNull::new(dangling).ok_or(AllocError);
         }
         let (class, shape) = (Class::of(layout), Shape::of(layout));
         let route = self.only.as_ref().map_or(&cache.route, |(_, route)| route);

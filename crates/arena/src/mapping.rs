@@ -91,7 +91,7 @@ impl Mapping {
             pages: self.pages,
             ..Region::new(0, 0)
         }
-        .page_bytes(page_size::get());
+        .page_bytes(system_page_bytes());
         let whole = addresses.start.next_multiple_of(page)..addresses.end / page * page;
         #[cfg(unix)]
         if !whole.is_empty() {
@@ -117,11 +117,21 @@ impl Mapping {
     /// # Safety
     /// The addresses must be in the mapping, and no block may have been cut from them.
     pub(crate) unsafe fn touch(&self, addresses: Range<usize>) {
-        for address in addresses.step_by(page_size::get()) {
+        for address in addresses.step_by(system_page_bytes()) {
             // SAFETY: the byte is mapped, and nobody else has it.
             unsafe { self.pointer(address).write_volatile(0) };
         }
     }
+}
+
+/// The real system's page size, whatever the backend simulates. Outside Unix nothing is discarded,
+/// so there the smallest size will do.
+pub(crate) fn system_page_bytes() -> usize {
+    #[cfg(unix)]
+    if let Ok(Some(bytes)) = nix::unistd::sysconf(nix::unistd::SysconfVar::PAGE_SIZE) {
+        return bytes as usize;
+    }
+    4096
 }
 
 impl Drop for Mapping {

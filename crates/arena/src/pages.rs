@@ -39,7 +39,7 @@ impl Pages {
         let mut pages = Self {
             tags: bytemuck::try_zeroed_slice_box(count).ok()?,
             heads: [NONE; BINS],
-            filled: [0; _],
+            filled: [0; BINS.div_ceil(64)],
             origin,
         };
         pages.link(0..count);

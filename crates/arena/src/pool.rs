@@ -98,7 +98,7 @@ impl Pool {
             .node()
             .filter(|_| !matches!(self.binding(), Outcome::Dropped(_)))
             .or_else(|| {
-                let page = pointer.addr() - pointer.addr() % page_size::get();
+                let page = pointer.addr() - pointer.addr() % crate::mapping::system_page_bytes();
                 *self
                     .estate
                     .mapping

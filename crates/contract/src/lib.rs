@@ -51,6 +51,8 @@ macro_rules! checks {
 mod affinity;
 mod cgroup_files;
 mod children;
+#[cfg(unix)]
+mod descriptors;
 mod hierarchy;
 mod memory;
 mod rig;
@@ -94,6 +96,8 @@ pub fn run(backend: Arc<dyn Backend>, reach: Reach) -> Vec<(&'static str, Verdic
         affinity::CHECKS,
         memory::CHECKS,
         children::CHECKS,
+        #[cfg(unix)]
+        descriptors::CHECKS,
         cgroup_files::CHECKS,
         hierarchy::CHECKS,
         teardown::CHECKS,

@@ -115,9 +115,14 @@ impl Rig {
     }
 
     pub(super) fn child(&self, placement: Placement) -> Result<Arc<Child>, BackendError> {
-        let child = Arc::new(self.spawn(placement, sleeper())?);
+        Ok(self.keep(self.spawn(placement, sleeper())?))
+    }
+
+    /// Has a child killed when the check ends.
+    pub(super) fn keep(&self, child: Child) -> Arc<Child> {
+        let child = Arc::new(child);
         self.children.borrow_mut().push(child.clone());
-        Ok(child)
+        child
     }
 
     /// 4 MiB that nothing has touched, aligned so that transparent huge pages change no count.

@@ -3,12 +3,16 @@
 //! The parent allocates and opens everything. The child sets, reads back, and writes what it found
 //! to a pipe, so it needs nothing that a fork of a threaded process forbids.
 
+use std::ffi::{c_int, c_ulong};
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::unix::process::parent_id;
 use std::sync::OnceLock;
 
-use libc::{c_int, c_ulong, pid_t};
+use nix::fcntl::OFlag;
+use nix::sys::prctl::set_pdeathsig;
+use nix::sys::signal::Signal;
+use nix::unistd::{Pid, gettid, pipe2};
 use pinfold_backend::kernel::{Call, Demand, OsError, OsResult, Readback, Setup, Started};
 
 use crate::errno::{During, named, number};
@@ -29,9 +33,9 @@ mod word {
 
 /// The first of a step's two words; the second is its errno.
 mod state {
-    pub(super) const FAILED: libc::c_ulong = 1;
-    pub(super) const UNREAD: libc::c_ulong = 2;
-    pub(super) const DONE: libc::c_ulong = 3;
+    pub(super) const FAILED: super::c_ulong = 1;
+    pub(super) const UNREAD: super::c_ulong = 2;
+    pub(super) const DONE: super::c_ulong = 3;
 }
 
 /// The child's side.
@@ -48,7 +52,7 @@ pub(crate) struct Script {
 /// The parent's side.
 pub(crate) struct Listener {
     pipe: File,
-    child: OnceLock<pid_t>,
+    child: OnceLock<Pid>,
     words: usize,
 }
 
@@ -66,7 +70,7 @@ pub(crate) fn prepare(setup: &Setup) -> OsResult<(Script, Listener)> {
         .map_or(0, |mask| mask.len());
     let cpus = convert(&setup.cpus, |cpus| mask::from_set(cpus, width));
     let words = word::CPUS + cpus.as_ref().map_or(0, |cpus| cpus.value.len());
-    let (reader, writer) = sys::pipe().during(Call::Fork, "")?;
+    let (reader, writer) = pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK).during(Call::Fork, "")?;
     let open = |cgroup: &std::path::PathBuf| {
         cgroup_fs::open_control(&cgroup.join("cgroup.procs")).map_err(|error| number(&error))
     };
@@ -79,12 +83,12 @@ pub(crate) fn prepare(setup: &Setup) -> OsResult<(Script, Listener)> {
         }),
         report: vec![0; words],
         bytes: vec![0; words * size_of::<c_ulong>()],
-        pipe: writer,
+        pipe: writer.into(),
     };
     Ok((
         script,
         Listener {
-            pipe: reader,
+            pipe: reader.into(),
             child: OnceLock::new(),
             words,
         },
@@ -94,13 +98,13 @@ pub(crate) fn prepare(setup: &Setup) -> OsResult<(Script, Listener)> {
 impl Script {
     pub(crate) fn run(&mut self) -> io::Result<()> {
         if let Some(parent) = self.parent {
-            sys::die_with_parent_thread()?;
+            set_pdeathsig(Signal::SIGKILL)?;
             // The parent may have died first. One in another pid namespace shows as 0.
             if ![parent, 0].contains(&parent_id()) {
-                return Err(io::Error::from_raw_os_error(libc::ESRCH));
+                return Err(nix::Error::ESRCH.into());
             }
         }
-        self.pipe.write_all(&sys::gettid().to_ne_bytes())?;
+        self.pipe.write_all(&gettid().as_raw().to_ne_bytes())?;
         let goes_on = self.join_cgroups() && self.bind_cpus() && self.bind_memory();
         self.report[word::GAVE_UP] = (!goes_on).into();
         for (bytes, word) in self.bytes.as_chunks_mut().0.iter_mut().zip(&self.report) {
@@ -110,7 +114,7 @@ impl Script {
         if goes_on {
             Ok(())
         } else {
-            Err(io::Error::from_raw_os_error(libc::ECANCELED))
+            Err(nix::Error::ECANCELED.into())
         }
     }
 
@@ -193,11 +197,15 @@ fn note(report: &mut [c_ulong], step: usize, state: c_ulong, error: &io::Error) 
 
 impl Listener {
     /// The child's id, once it has sent it. It does so before it joins a cgroup.
-    pub(crate) fn child(&self) -> Option<pid_t> {
+    pub(crate) fn child(&self) -> Option<Pid> {
         self.child.get().copied().or_else(|| {
-            let mut id = [0; _];
+            let mut id = [0; size_of::<i32>()];
             (&self.pipe).read_exact(&mut id).ok()?;
-            Some(*self.child.get_or_init(|| pid_t::from_ne_bytes(id)))
+            Some(
+                *self
+                    .child
+                    .get_or_init(|| Pid::from_raw(i32::from_ne_bytes(id))),
+            )
         })
     }
 

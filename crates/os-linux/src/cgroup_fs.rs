@@ -1,19 +1,21 @@
 //! The cgroup file system.
 
-use std::ffi::CString;
-use std::fs::{self, DirBuilder, File, TryLockError};
+use std::fs::{self, DirBuilder, File};
 use std::io::{self, Read, Write};
-use std::os::unix::ffi::OsStrExt;
+use std::os::fd::AsFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use nix::fcntl::{Flock, FlockArg};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::statfs::{CGROUP_SUPER_MAGIC, CGROUP2_SUPER_MAGIC, FsType, statfs};
 use pinfold_backend::Pid;
 use pinfold_backend::kernel::{Access, Call, CgroupFs, CgroupLock, Membership, Mount, OsResult};
 
 use crate::errno::{During, of_process};
-use crate::{Linux, files, mount_table, sys, systemd};
+use crate::{Linux, files, mount_table, systemd};
 
 /// Our mark is the sticky bit. Unlike an extended attribute it is set by `mkdir` itself, so a
 /// process that is killed cannot leave an unmarked group behind.
@@ -21,11 +23,7 @@ const MARK: u32 = 0o1000;
 /// The set-user-ID bit means nothing on a directory, and no child inherits it.
 const PERSISTENT: u32 = 0o4000;
 
-const CGROUP_MAGICS: [libc::c_uint; 2] = [0x0027_e0eb, 0x6367_7270];
-
-pub(crate) fn c_path(path: &Path) -> io::Result<CString> {
-    Ok(CString::new(path.as_os_str().as_bytes())?)
-}
+const CGROUP_MAGICS: [FsType; 2] = [CGROUP_SUPER_MAGIC, CGROUP2_SUPER_MAGIC];
 
 pub(crate) fn open_control(file: &Path) -> io::Result<File> {
     File::options().write(true).open(file)
@@ -36,8 +34,7 @@ impl CgroupFs for Linux {
         let mut mounts = mount_table::cgroup_mounts(&files::read("/proc/self/mountinfo")?);
         // A mount on a directory further up hides one that the table still lists.
         mounts.retain(|mount| {
-            let magic = c_path(&mount.point).and_then(|point| sys::file_system(&point));
-            magic.is_ok_and(|magic| CGROUP_MAGICS.contains(&magic))
+            statfs(&mount.point).is_ok_and(|facts| CGROUP_MAGICS.contains(&facts.filesystem_type()))
         });
         Ok(mounts)
     }
@@ -127,7 +124,7 @@ impl CgroupFs for Linux {
             if text.contains("populated 0") {
                 Ok(())
             } else {
-                sys::await_change(&events, limit)
+                await_change(&events, limit)
             }
         };
         if watch().is_err() {
@@ -140,37 +137,42 @@ impl CgroupFs for Linux {
     }
 }
 
+/// Waits until a control file that has been read changes, or for `limit`.
+fn await_change(file: &File, limit: Duration) -> io::Result<()> {
+    let milliseconds = limit.as_micros().div_ceil(1000);
+    let limit = PollTimeout::try_from(milliseconds).unwrap_or(PollTimeout::MAX);
+    poll(&mut [PollFd::new(file.as_fd(), PollFlags::POLLPRI)], limit)?;
+    Ok(())
+}
+
+/// It unlocks when dropped. Closing would not be enough while another thread's child is between
+/// fork and exec.
 #[derive(Debug)]
-struct Lock(File);
+struct Lock {
+    _held: Flock<File>,
+}
 
 impl CgroupLock for Lock {}
 
-impl Drop for Lock {
-    fn drop(&mut self) {
-        // Closing is not enough while another thread's child is between fork and exec.
-        let _ = self.0.unlock();
-    }
-}
-
 /// `flock` has no time limit, so a bounded wait must poll.
-fn lock(file: File, access: Access, patience: Duration) -> io::Result<Lock> {
+fn lock(mut file: File, access: Access, patience: Duration) -> io::Result<Lock> {
     let mut waiting_since = None;
     let mut pause = Duration::from_micros(50);
+    let kind = match access {
+        Access::Shared => FlockArg::LockSharedNonblock,
+        Access::Exclusive => FlockArg::LockExclusiveNonblock,
+    };
     loop {
-        let attempt = match access {
-            Access::Shared => file.try_lock_shared(),
-            Access::Exclusive => file.try_lock(),
-        };
-        match attempt {
-            Ok(()) => return Ok(Lock(file)),
-            Err(TryLockError::Error(error)) => return Err(error),
-            Err(TryLockError::WouldBlock)
-                if waiting_since.get_or_insert_with(Instant::now).elapsed() >= patience =>
+        file = match Flock::lock(file, kind) {
+            Ok(held) => return Ok(Lock { _held: held }),
+            Err((file, nix::Error::EAGAIN))
+                if waiting_since.get_or_insert_with(Instant::now).elapsed() < patience =>
             {
-                return Err(io::Error::from_raw_os_error(libc::EAGAIN));
+                file
             }
-            Err(TryLockError::WouldBlock) => thread::sleep(pause),
-        }
+            Err((_, error)) => return Err(error.into()),
+        };
+        thread::sleep(pause);
         pause = (pause * 2).min(Duration::from_millis(10));
     }
 }

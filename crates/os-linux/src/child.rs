@@ -1,10 +1,12 @@
 //! Starting, waiting for and signalling children.
 
+use std::os::fd::OwnedFd;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{self, Command, ExitStatus};
 use std::sync::{Mutex, MutexGuard, PoisonError, mpsc};
 use std::{io, thread};
 
+use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use pinfold_backend::kernel::{
     Call, Errno, OsError, OsResult, Pipes, Process, Processes, Setup, Started, Threads,
 };
@@ -12,7 +14,7 @@ use pinfold_backend::{Exit, Pid, Signal};
 
 use crate::errno::During;
 use crate::threads::exactly;
-use crate::{Linux, before_exec, frozen, sys};
+use crate::{Linux, before_exec, frozen, sys, watch};
 
 impl Processes for Linux {
     fn start(&self, mut command: Command, setup: &Setup) -> OsResult<Started> {
@@ -66,6 +68,23 @@ impl Processes for Linux {
             .and_then(|id| sys::kill(id, signal.0))
             .during(Call::Kill, process)
     }
+
+    fn watch(&self, process: Pid) -> OsResult<OwnedFd> {
+        watch::watch(process)
+    }
+}
+
+/// Blocks until a child has ended, and leaves it to be reaped.
+fn await_exit(child: u32) -> nix::Result<()> {
+    let child = nix::unistd::Pid::from_raw(child.cast_signed());
+    loop {
+        match waitid(Id::Pid(child), WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT) {
+            Err(nix::Error::EINTR) => {}
+            // nix cannot express death by a real-time signal.
+            Ok(_) | Err(nix::Error::EINVAL) => return Ok(()),
+            Err(error) => return Err(error),
+        }
+    }
 }
 
 /// The kernel kills the child when the thread that forked it ends, and a pool's threads come and
@@ -80,7 +99,7 @@ fn spawn_from_lasting_thread(mut command: Command) -> io::Result<process::Child>
             let id = spawned.as_ref().ok().map(process::Child::id);
             if let (Ok(()), Some(id)) = (sender.send(spawned), id) {
                 // It fails only once the child has been reaped.
-                let _ = sys::await_exit(id);
+                let _ = await_exit(id);
             }
         })?;
     receiver.recv().map_err(io::Error::other)?
@@ -99,9 +118,9 @@ impl Child {
         Box::new(Self {
             pid: Pid(child.id()),
             pipes: Pipes {
-                stdin: child.stdin.take().map(|pipe| Box::new(pipe) as _),
-                stdout: child.stdout.take().map(|pipe| Box::new(pipe) as _),
-                stderr: child.stderr.take().map(|pipe| Box::new(pipe) as _),
+                stdin: child.stdin.take().map(|pipe| OwnedFd::from(pipe).into()),
+                stdout: child.stdout.take().map(|pipe| OwnedFd::from(pipe).into()),
+                stderr: child.stderr.take().map(|pipe| OwnedFd::from(pipe).into()),
             },
             inner: Mutex::new(child),
         })
@@ -134,7 +153,7 @@ impl Process for Child {
                 return Ok(exit);
             }
             // If another waiter has reaped it meanwhile, `try_wait` has the answer.
-            if let Err(error) = sys::await_exit(self.pid.0) {
+            if let Err(error) = await_exit(self.pid.0) {
                 return self.try_wait()?.ok_or(error).during(Call::Wait, self.pid);
             }
         }
@@ -153,6 +172,14 @@ impl Process for Child {
         match child.try_wait().during(Call::Wait, self.pid)? {
             Some(_) => Ok(()),
             None => Linux(()).signal(self.pid, signal),
+        }
+    }
+
+    fn watch(&self) -> OsResult<OwnedFd> {
+        let mut child = self.lock();
+        match child.try_wait().during(Call::Wait, self.pid)? {
+            Some(_) => watch::ended().during(Call::Watch, self.pid),
+            None => watch::watch(self.pid),
         }
     }
 }

@@ -4,11 +4,15 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
+use nix::errno::Errno;
+use nix::fcntl::{self, AtFlags, OFlag};
+use nix::sys::stat::Mode;
+use nix::unistd::{AccessFlags, faccessat, read};
 use pinfold_backend::BackendError;
 use pinfold_topo_model::sysfs::FileTree;
 use pinfold_topo_model::{CpuSet, Devices, Topology, limits};
-use rustix::fs::{self, Access, AtFlags, Dir, Mode, OFlags};
-use rustix::io::Errno;
+
+use crate::listing;
 
 /// Nearly all files lie below this, so the kernel is spared the walk down to it.
 const CPUS: &str = "sys/devices/system/cpu/";
@@ -39,9 +43,9 @@ impl Directory {
     /// # Errors
     /// If there is none.
     pub fn open(path: impl AsRef<Path>) -> io::Result<Self> {
-        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        let root = fs::open(path.as_ref(), flags, Mode::empty())?;
-        let cpus = present(fs::openat(&root, CPUS, flags, Mode::empty()))?;
+        let flags = OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC;
+        let root = fcntl::open(path.as_ref(), flags, Mode::empty())?;
+        let cpus = present(fcntl::openat(&root, CPUS, flags, Mode::empty()))?;
         let nvml = (path.as_ref() == Path::new("/")).then(|| NVML.into());
         Ok(Self { root, cpus, nvml })
     }
@@ -53,16 +57,16 @@ impl Directory {
         self
     }
 
-    fn open_inside(&self, path: &str, flags: OFlags) -> io::Result<Option<OwnedFd>> {
+    fn open_inside(&self, path: &str, flags: OFlag) -> io::Result<Option<OwnedFd>> {
         let (base, path) = match (&self.cpus, path.strip_prefix(CPUS)) {
             (Some(cpus), Some(rest)) => (cpus, rest),
             _ => (&self.root, path.trim_start_matches('/')),
         };
         // Not blocking, so that a pipe in a copied tree cannot hang us.
-        present(fs::openat(
+        present(fcntl::openat(
             base,
             path,
-            flags | OFlags::CLOEXEC | OFlags::NONBLOCK,
+            flags | OFlag::O_CLOEXEC | OFlag::O_NONBLOCK,
             Mode::empty(),
         ))
     }
@@ -70,9 +74,9 @@ impl Directory {
 
 /// Drivers and sandboxes say "no such fact" with many errors. Only those that come of our own
 /// state or of a damaged copy are faults: taking them for absence would give a wrong machine.
-fn present<T>(result: rustix::io::Result<T>) -> io::Result<Option<T>> {
+fn present<T>(result: nix::Result<T>) -> io::Result<Option<T>> {
     match result {
-        Err(fault @ (Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::LOOP)) => {
+        Err(fault @ (Errno::EMFILE | Errno::ENFILE | Errno::ENOMEM | Errno::ELOOP)) => {
             Err(fault.into())
         }
         result => Ok(result.ok()),
@@ -81,14 +85,17 @@ fn present<T>(result: rustix::io::Result<T>) -> io::Result<Option<T>> {
 
 impl FileTree for Directory {
     fn read(&self, path: &str) -> io::Result<Option<String>> {
-        let Some(file) = self.open_inside(path, OFlags::RDONLY)? else {
+        let Some(file) = self.open_inside(path, OFlag::O_RDONLY)? else {
             return Ok(None);
         };
         let mut bytes = Vec::new();
         let mut page = [0; PAGE];
         loop {
-            let read = rustix::io::retry_on_intr(|| rustix::io::read(&file, &mut page));
-            let Some(count) = present(read)? else {
+            let count = read(&file, &mut page);
+            if count == Err(Errno::EINTR) {
+                continue;
+            }
+            let Some(count) = present(count)? else {
                 return Ok(None);
             };
             bytes.extend_from_slice(&page[..count]);
@@ -106,23 +113,18 @@ impl FileTree for Directory {
     }
 
     fn list(&self, path: &str) -> io::Result<Option<Vec<String>>> {
-        let Some(directory) = self.open_inside(path, OFlags::DIRECTORY)? else {
+        let Some(directory) = self.open_inside(path, OFlag::O_DIRECTORY)? else {
             return Ok(None);
         };
-        let names =
-            Dir::new(directory)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()));
-        present(
-            names
-                .filter(|name| !matches!(name.as_deref(), Ok("." | "..")))
-                .collect(),
-        )
+        let mut names = Vec::new();
+        let listed = listing::list(directory, &mut [0; 2 * PAGE], |name| {
+            names.push(String::from_utf8_lossy(name).into_owned());
+        });
+        present(listed.map(|_| names))
     }
 
     fn link(&self, path: &str) -> Option<String> {
-        fs::readlinkat(&self.root, path, Vec::new())
-            .ok()?
-            .into_string()
-            .ok()
+        fcntl::readlinkat(&self.root, path).ok()?.into_string().ok()
     }
 
     #[cfg(feature = "nvml")]
@@ -135,17 +137,17 @@ impl FileTree for Directory {
 
     /// Asks without opening, which would wake the GPU. The answer includes the device cgroup's.
     fn may_open(&self, path: &str) -> bool {
-        let ask = |path, access| fs::accessat(&self.root, path, access, AtFlags::empty());
-        let exists = |path| ask(path, Access::EXISTS).is_ok();
-        match ask(path, Access::READ_OK | Access::WRITE_OK) {
+        let ask = |path, access| faccessat(&self.root, path, access, AtFlags::empty());
+        let exists = |path| ask(path, AccessFlags::F_OK).is_ok();
+        match ask(path, AccessFlags::R_OK | AccessFlags::W_OK) {
             Ok(()) => true,
             _ if !exists("dev/null") => true,
             // NVIDIA's files are made on first use, but only in a host's `dev/`, which has the
             // kernel's log. A container has what it was given.
-            Err(Errno::NOENT) if path.starts_with("dev/nvidia") => {
+            Err(Errno::ENOENT) if path.starts_with("dev/nvidia") => {
                 exists("dev/kmsg") && !exists("dev/nvidiactl")
             }
-            Err(error) => ![Errno::NOENT, Errno::PERM, Errno::ACCESS].contains(&error),
+            Err(error) => ![Errno::ENOENT, Errno::EPERM, Errno::EACCES].contains(&error),
         }
     }
 }

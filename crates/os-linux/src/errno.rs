@@ -8,9 +8,9 @@ use pinfold_backend::kernel::{Call, Errno, OsError, OsResult};
 pub(crate) fn named(number: i32) -> Errno {
     macro_rules! by_name {
         ($($name:ident)*) => {
-            match number {
-                $(libc::$name => Errno::$name,)*
-                other => Errno::Other(other),
+            match nix::Error::from_raw(number) {
+                $(nix::Error::$name => Errno::$name,)*
+                _ => Errno::Other(number),
             }
         };
     }
@@ -19,7 +19,7 @@ pub(crate) fn named(number: i32) -> Errno {
 
 /// The standard library's own errors are about invalid input, such as a NUL in a path.
 pub(crate) fn number(error: &io::Error) -> i32 {
-    error.raw_os_error().unwrap_or(libc::EINVAL)
+    error.raw_os_error().unwrap_or(nix::Error::EINVAL as i32)
 }
 
 pub(crate) trait During<T> {
@@ -27,9 +27,9 @@ pub(crate) trait During<T> {
     fn during(self, call: Call, subject: impl Display) -> OsResult<T>;
 }
 
-impl<T> During<T> for io::Result<T> {
+impl<T, E: Into<io::Error>> During<T> for Result<T, E> {
     fn during(self, call: Call, subject: impl Display) -> OsResult<T> {
-        self.map_err(|error| OsError::new(call, subject, named(number(&error))))
+        self.map_err(|error| OsError::new(call, subject, named(number(&error.into()))))
     }
 }
 

@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 
+use nix::unistd::{ForkResult, fork, setsid};
 use pinfold_backend::Pid;
 
 use crate::Linux;
@@ -19,11 +20,10 @@ impl Linux {
             return Err(io::Error::other("the process has several threads"));
         }
         // SAFETY: there is no other thread, so the child inherits no lock that is taken.
-        match unsafe { libc::fork() } {
-            ..0 => Err(io::Error::last_os_error()),
-            0 => Ok(None),
-            child => Ok(Some(Pid(child.unsigned_abs()))),
-        }
+        Ok(match unsafe { fork() }? {
+            ForkResult::Child => None,
+            ForkResult::Parent { child } => Some(Pid(child.as_raw().unsigned_abs())),
+        })
     }
 
     /// Lets go of the caller's session, its directory and the files that it was started with, so that
@@ -32,13 +32,14 @@ impl Linux {
     /// # Errors
     /// If the files cannot be listed.
     pub fn detach(self) -> io::Result<()> {
-        // SAFETY: the call has no arguments. It fails only for a process that leads a group already.
-        unsafe { libc::setsid() };
+        // It fails only for a process that leads a group already.
+        let _ = setsid();
         std::env::set_current_dir("/")?;
         let null = File::options().read(true).write(true).open("/dev/null")?;
         let number =
             |entry: io::Result<fs::DirEntry>| entry.ok()?.file_name().to_str()?.parse().ok();
         for fd in Vec::<RawFd>::from_iter(fs::read_dir("/proc/self/fd")?.filter_map(number)) {
+            // nix takes only descriptors that are sure to be open, and the listing's own is closed.
             // SAFETY: neither call takes a pointer, and the number stays open for whoever owns it.
             // Rust opens every file with FD_CLOEXEC, so one without it was inherited.
             unsafe {

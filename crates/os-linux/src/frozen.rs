@@ -5,8 +5,10 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
 
+use nix::sys::signal::{Signal, kill};
+
 use crate::before_exec::Listener;
-use crate::{files, sys};
+use crate::files;
 
 const INTERVAL: Duration = Duration::from_millis(100);
 
@@ -28,7 +30,7 @@ pub(crate) fn guard<'c, T>(
             if let Some(cgroup) = cgroups.iter().find(is_frozen)
                 && let Some(child) = listener.child()
             {
-                return sys::kill(child, libc::SIGKILL).ok().map(|()| cgroup);
+                return kill(child, Signal::SIGKILL).ok().map(|()| cgroup);
             }
         }
         None

@@ -9,12 +9,10 @@ use pinfold_backend::kernel::{
     Activity, Call, Errno, Footprint, Inspect, OsError, OsResult, ProcessEntry,
 };
 use pinfold_placement::{Memory, MemoryPolicy};
-use pinfold_topo_model::CpuId;
-use procfs_core::FromRead;
-use procfs_core::process::{Stat, StatFlags};
 
 use crate::errno::{During, of_process};
 use crate::paging::{bytes_per_node, numa_maps};
+use crate::stat::Stat;
 use crate::{Linux, files};
 
 impl Inspect for Linux {
@@ -25,14 +23,11 @@ impl Inspect for Linux {
         // One that cannot be read has ended, or is hidden from us.
         let entry = |directory: fs::DirEntry| {
             let pid = Pid(directory.file_name().to_str()?.parse().ok()?);
-            let stat = stat(&format!("/proc/{pid}/stat")).ok()?;
-            let of_kernel = stat.flags & StatFlags::PF_KTHREAD.bits() != 0;
-            // A process goes on after its first thread has ended.
-            let lives = !has_ended(&stat) || stat.num_threads > 1;
-            (lives && !of_kernel).then_some(ProcessEntry {
+            let stat = Stat::of(pid).ok()?;
+            (!stat.process_has_ended() && !stat.of_kernel).then_some(ProcessEntry {
                 pid,
-                parent: Pid(stat.ppid.unsigned_abs()),
-                name: stat.comm,
+                parent: stat.parent,
+                name: stat.name,
                 is_users: directory.metadata().ok()?.uid() == user,
             })
         };
@@ -46,12 +41,12 @@ impl Inspect for Linux {
 
     fn activity(&self, process: Pid, thread: Pid) -> OsResult<Activity> {
         let path = format!("/proc/{process}/task/{thread}/stat");
-        let stat = stat(&path)?;
-        if has_ended(&stat) {
+        let stat = Stat::read(&path)?;
+        if stat.thread_has_ended() {
             return Err(OsError::new(Call::Read, path, Errno::ESRCH));
         }
         Ok(Activity {
-            cpu: CpuId(stat.processor.unwrap_or(0).unsigned_abs()),
+            cpu: stat.cpu,
             runnable: stat.state == 'R',
         })
     }
@@ -74,15 +69,6 @@ impl Inspect for Linux {
             .map(|(name, value)| (name.to_owned(), value.to_owned()))
             .collect())
     }
-}
-
-fn stat(path: &str) -> OsResult<Stat> {
-    let text = files::read(path).map_err(of_process)?;
-    Stat::from_read(text.as_bytes()).map_err(|_| OsError::new(Call::Read, path, Errno::EINVAL))
-}
-
-fn has_ended(stat: &Stat) -> bool {
-    matches!(stat.state, 'Z' | 'X')
 }
 
 /// `None` if the maps are empty, as those of an exiting process are, or have an unknown policy.

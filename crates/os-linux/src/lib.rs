@@ -25,16 +25,19 @@ mod files;
 mod fork;
 mod frozen;
 mod inspect;
+mod listing;
 mod mask;
 mod mount_table;
 #[cfg(feature = "nvml")]
 mod nvml;
 mod paging;
 mod policy;
+mod stat;
 #[allow(unsafe_code)]
 mod sys;
 mod systemd;
 mod threads;
+mod watch;
 
 use std::sync::OnceLock;
 
@@ -43,6 +46,8 @@ use pinfold_backend::{Backend, BackendError};
 use pinfold_topo_model::{CpuSet, Devices, Topology};
 
 pub use discover::Directory;
+pub use listing::list_at_once;
+pub use stat::start_time;
 
 /// The running Linux kernel.
 #[derive(Clone, Copy, Debug)]

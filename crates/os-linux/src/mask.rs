@@ -1,9 +1,22 @@
 //! Sets as the kernel takes them: arrays of `unsigned long`, of any length.
 
-use libc::c_ulong;
+use std::ffi::c_ulong;
+
+use bitvec::order::Lsb0;
+use bitvec::slice::BitSlice;
+use bitvec::view::BitView;
 use pinfold_topo_model::{Id, IdSet};
 
 pub(crate) const WORD_BITS: usize = c_ulong::BITS as usize;
+
+/// The kernel numbers the bits of each word from the least significant, on any byte order.
+pub(crate) fn bits(mask: &[c_ulong]) -> &BitSlice<c_ulong, Lsb0> {
+    mask.view_bits()
+}
+
+pub(crate) fn bits_mut(mask: &mut [c_ulong]) -> &mut BitSlice<c_ulong, Lsb0> {
+    mask.view_bits_mut()
+}
 
 /// A mask of at least `words` words.
 pub(crate) fn from_set<I: Id>(set: &IdSet<I>, words: usize) -> Vec<c_ulong> {
@@ -11,25 +24,19 @@ pub(crate) fn from_set<I: Id>(set: &IdSet<I>, words: usize) -> Vec<c_ulong> {
         .last()
         .map_or(1, |last| last.get() as usize / WORD_BITS + 1);
     let mut mask = vec![0; needed.max(words)];
-    for bit in set.iter().map(|id| id.get() as usize) {
-        mask[bit / WORD_BITS] |= 1 << (bit % WORD_BITS);
-    }
+    let bits = bits_mut(&mut mask);
+    set.iter().for_each(|id| bits.set(id.get() as usize, true));
     mask
 }
 
 pub(crate) fn to_set<I: Id>(mask: &[c_ulong]) -> IdSet<I> {
-    let words = mask.iter().enumerate().filter(|(_, word)| **word != 0);
-    words
-        .flat_map(|(index, word)| {
-            let bits = (0..WORD_BITS).filter(move |bit| word >> bit & 1 == 1);
-            bits.map(move |bit| I::new((index * WORD_BITS + bit) as u32))
-        })
-        .collect()
+    let ids = bits(mask).iter_ones();
+    ids.map(|id| I::new(id as u32)).collect()
 }
 
 /// The `maxnode` argument for a mask. The kernel reads one bit fewer than it is told to.
 pub(crate) fn maxnode(mask: &[c_ulong]) -> c_ulong {
-    (mask.len() * WORD_BITS + 1) as c_ulong
+    (bits(mask).len() + 1) as c_ulong
 }
 
 /// Has `fill` fill a CPU mask, which grows for as long as the kernel finds it too short.
@@ -41,7 +48,7 @@ pub(crate) fn grow_until_filled(
         let mut mask = vec![0; bits / WORD_BITS];
         match fill(&mut mask) {
             Err(error)
-                if error.raw_os_error() == Some(libc::EINVAL)
+                if error.raw_os_error() == Some(nix::Error::EINVAL as i32)
                     && bits < pinfold_topo_model::CpuId::LIMIT as usize =>
             {
                 bits *= 2
@@ -75,7 +82,9 @@ mod tests {
     #[test]
     fn masks_hold_cpus_past_1024() {
         let cpus: CpuSet = "0,63-64,1023-1025,8191".parse().unwrap();
-        assert_eq!(to_set(&from_set(&cpus, 16)), cpus);
+        let mask = from_set(&cpus, 16);
+        assert_eq!(to_set(&mask), cpus);
+        assert_eq!(mask[1024 / WORD_BITS], 0b11);
     }
 
     #[test]
@@ -83,7 +92,7 @@ mod tests {
         let cpus: CpuSet = "3,1919".parse().unwrap();
         let kernel_of_1920_cpus = |mask: &mut [c_ulong]| {
             if mask.len() * WORD_BITS < 1920 {
-                return Err(std::io::Error::from_raw_os_error(libc::EINVAL));
+                return Err(nix::Error::EINVAL.into());
             }
             mask.copy_from_slice(&from_set(&cpus, mask.len()));
             Ok(())
@@ -92,8 +101,6 @@ mod tests {
             to_set(&grow_until_filled(kernel_of_1920_cpus).unwrap()),
             cpus
         );
-        assert!(
-            grow_until_filled(|_| Err(std::io::Error::from_raw_os_error(libc::EINVAL))).is_err()
-        );
+        assert!(grow_until_filled(|_| Err(nix::Error::EINVAL.into())).is_err());
     }
 }

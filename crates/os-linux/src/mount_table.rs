@@ -1,27 +1,26 @@
 //! The cgroup trees in `/proc/self/mountinfo`, and a process's places in them.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use pinfold_backend::kernel::{Membership, Mount, Version};
-use procfs_core::process::MountInfo;
 
 /// The cgroup mounts that no later mount on the same point hides.
 pub(crate) fn cgroup_mounts(mountinfo: &str) -> Vec<Mount> {
     let mut mounts: Vec<Mount> = Vec::new();
-    for info in mountinfo
-        .lines()
-        .filter_map(|line| MountInfo::from_line(line).ok())
-    {
-        let point = unescape(&info.mount_point);
+    for [root, point, file_system, options] in mountinfo.lines().filter_map(fields) {
+        let point = unescape(point);
         mounts.retain(|earlier| earlier.point != point);
-        let version = match info.fs_type.as_str() {
+        let version = match file_system {
             "cgroup" | "cpuset" => Version::V1,
             "cgroup2" => Version::V2,
             _ => continue,
         };
-        let mut options: Vec<String> = info.super_options.into_keys().collect();
+        let names = options
+            .split(',')
+            .filter_map(|option| option.split('=').next());
+        let mut options: Vec<_> = names.map(str::to_owned).collect();
         options.sort();
-        let root = unescape(Path::new(&info.root));
+        let root = unescape(root);
         mounts.push(Mount {
             point,
             root,
@@ -32,15 +31,27 @@ pub(crate) fn cgroup_mounts(mountinfo: &str) -> Vec<Mount> {
     mounts
 }
 
+/// A mount's root, its point, its type of file system and that file system's options.
+fn fields(line: &str) -> Option<[&str; 4]> {
+    let (mount, file_system) = line.split_once(" - ")?;
+    let (mut mount, mut file_system) = (mount.split(' '), file_system.split(' '));
+    Some([
+        mount.nth(3)?,
+        mount.next()?,
+        file_system.next()?,
+        file_system.nth(1)?,
+    ])
+}
+
 /// The kernel writes four characters in octal. The backslash goes last, as it starts the others.
-fn unescape(path: &Path) -> PathBuf {
+fn unescape(path: &str) -> PathBuf {
     let escapes = [
         ("\\040", " "),
         ("\\011", "\t"),
         ("\\012", "\n"),
         ("\\134", "\\"),
     ];
-    let text = path.to_string_lossy().into_owned();
+    let text = path.to_owned();
     escapes
         .iter()
         .fold(text, |text, (octal, plain)| text.replace(octal, plain))

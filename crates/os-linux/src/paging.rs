@@ -1,9 +1,10 @@
 //! Memory policies and page placement.
 
 use std::collections::BTreeMap;
+use std::ffi::{c_int, c_ulong};
 use std::io;
 
-use libc::{c_int, c_ulong};
+use nix::unistd::{SysconfVar, sysconf};
 use pinfold_backend::Pid;
 use pinfold_backend::kernel::{
     Call, Errno, NodeMemory, OsResult, PageSize, Paging, Region, Resident,
@@ -26,7 +27,7 @@ const MOST_PAGES: u64 = 1 << 32;
 
 impl Paging for Linux {
     fn page_size(&self) -> usize {
-        sys::page_size()
+        page_size()
     }
 
     fn allowed_nodes(&self) -> OsResult<NodeSet> {
@@ -134,30 +135,37 @@ impl Paging for Linux {
     }
 }
 
+fn page_size() -> usize {
+    // Linux always answers this one.
+    let bytes = sysconf(SysconfVar::PAGE_SIZE).ok().flatten();
+    bytes.map_or(4096, |bytes| bytes as usize)
+}
+
 /// A range's length in whole pages' bytes, if it starts a page and is not absurdly long.
 fn whole_len(region: Region) -> io::Result<usize> {
-    let (base, page) = (sys::page_size(), region.page_bytes(sys::page_size()));
+    let (base, page) = (page_size(), region.page_bytes(page_size()));
     let len = region.len.checked_next_multiple_of(page).filter(|&len| {
         region.address.is_multiple_of(page)
             && region.address.checked_add(len).is_some()
             && (len / base) as u64 <= MOST_PAGES
     });
-    len.ok_or_else(|| io::Error::from_raw_os_error(libc::EINVAL))
+    len.ok_or_else(|| nix::Error::EINVAL.into())
 }
 
 fn populate(region: Region) -> io::Result<()> {
     let len = whole_len(region)?;
     match sys::populate(region.address, len) {
+        _ if len == 0 => Ok(()),
         // A kernel that rejects even an empty range does not know the advice.
-        Err(_) if sys::populate(0, 0).is_err() => touch_each_page(region, len),
+        Err(_) if sys::populate(page_size(), 0).is_err() => touch_each_page(region, len),
         result => result,
     }
 }
 
 fn touch_each_page(region: Region, len: usize) -> io::Result<()> {
     let stride = match region.pages {
-        PageSize::Huge(_) => region.page_bytes(sys::page_size()),
-        _ => sys::page_size(),
+        PageSize::Huge(_) => region.page_bytes(page_size()),
+        _ => page_size(),
     };
     (region.address..region.address + len)
         .step_by(stride)
@@ -166,13 +174,13 @@ fn touch_each_page(region: Region, len: usize) -> io::Result<()> {
 
 fn move_pages(region: Region, target: Option<c_int>) -> io::Result<Vec<Option<NodeId>>> {
     let end = region.address + whole_len(region)?;
-    let mut addresses = (region.address..end).step_by(region.page_bytes(sys::page_size()));
+    let mut addresses = (region.address..end).step_by(region.page_bytes(page_size()));
     let targets = target.map(|node| vec![node; BATCH]);
     let mut nodes = Vec::new();
     loop {
         let pages: Vec<usize> = addresses.by_ref().take(BATCH).collect();
         // The kernel leaves statuses unwritten when it stops early.
-        let mut statuses = vec![-libc::ENOENT; pages.len()];
+        let mut statuses = vec![-(nix::Error::ENOENT as i32); pages.len()];
         sys::move_pages(&pages, targets.as_deref(), &mut statuses)?;
         nodes.extend(
             statuses
@@ -242,7 +250,7 @@ pub(crate) fn bytes_per_node(numa_maps: &str) -> BTreeMap<NodeId, u64> {
                 (key.strip_prefix('N').map(str::parse), pages.parse::<u64>())
             {
                 *bytes.entry(NodeId(node)).or_default() +=
-                    pages * page.map_or(sys::page_size() as u64, |size| size * 1024);
+                    pages * page.map_or(page_size() as u64, |size| size * 1024);
             }
         }
     }
@@ -272,12 +280,12 @@ mod tests {
 
     #[test]
     fn touching_keeps_contents_and_refuses_holes() {
-        let page = sys::page_size();
+        let page = page_size();
         let bytes = vec![7u8; 4 * page];
         let region = Region::new(bytes.as_ptr().addr().next_multiple_of(page), 2 * page);
         touch_each_page(region, region.len).unwrap();
         assert!(std::hint::black_box(bytes).iter().all(|&byte| byte == 7));
         let hole = touch_each_page(Region::new(0, page), page).unwrap_err();
-        assert_eq!(hole.raw_os_error(), Some(libc::EFAULT));
+        assert_eq!(hole.raw_os_error(), Some(nix::Error::EFAULT as i32));
     }
 }

@@ -1,8 +1,8 @@
 //! Memory policies in the kernel's encoding.
 
+use std::ffi::{c_int, c_ulong};
 use std::io;
 
-use libc::{c_int, c_ulong};
 use pinfold_placement::{Memory, MemoryPolicy};
 use pinfold_topo_model::{Id, NodeId, NodeSet};
 
@@ -27,7 +27,7 @@ pub(crate) type NodeMask = [c_ulong; NODE_WORDS];
 
 pub(crate) fn node_mask(nodes: &NodeSet) -> io::Result<NodeMask> {
     let mask = mask::from_set(nodes, NODE_WORDS).try_into();
-    mask.map_err(|_| io::Error::from_raw_os_error(libc::EINVAL))
+    mask.map_err(|_| nix::Error::EINVAL.into())
 }
 
 pub(crate) fn allowed_nodes() -> io::Result<NodeMask> {
@@ -55,7 +55,7 @@ impl Policy {
             MemoryPolicy::Prefer => PREFERRED_MANY,
             MemoryPolicy::Interleave => INTERLEAVE,
             MemoryPolicy::Weighted => WEIGHTED_INTERLEAVE,
-            _ => return Err(io::Error::from_raw_os_error(libc::ENOSYS)),
+            _ => return Err(nix::Error::ENOSYS.into()),
         };
         let nodes = if memory.policy.takes_nodes() {
             node_mask(&memory.nodes)?
@@ -83,17 +83,13 @@ impl Policy {
 
     /// With either flag the kernel echoes the request, whatever it made of it.
     fn nodes_in_force(&self, allowed: &NodeMask) -> NodeMask {
-        fn bits(mask: &NodeMask) -> impl Iterator<Item = usize> {
-            (0..NodeId::LIMIT as usize)
-                .filter(|bit| mask[bit / mask::WORD_BITS] >> (bit % mask::WORD_BITS) & 1 == 1)
-        }
+        let ones = |mask| mask::bits(mask).iter_ones();
         let mut nodes: NodeMask = std::array::from_fn(|word| self.nodes[word] & allowed[word]);
         if self.mode & RELATIVE_NODES != 0 {
             nodes.fill(0);
-            let count = bits(allowed).count().max(1);
-            for node in bits(&self.nodes).filter_map(|position| bits(allowed).nth(position % count))
-            {
-                nodes[node / mask::WORD_BITS] |= 1 << (node % mask::WORD_BITS);
+            let count = ones(allowed).count().max(1);
+            for node in ones(&self.nodes).filter_map(|place| ones(allowed).nth(place % count)) {
+                mask::bits_mut(&mut nodes).set(node, true);
             }
         }
         if nodes == [0; NODE_WORDS] {
@@ -111,7 +107,7 @@ impl Policy {
             PREFERRED | PREFERRED_MANY => MemoryPolicy::Prefer,
             INTERLEAVE => MemoryPolicy::Interleave,
             WEIGHTED_INTERLEAVE => MemoryPolicy::Weighted,
-            _ => return Err(io::Error::from_raw_os_error(libc::ENOSYS)),
+            _ => return Err(nix::Error::ENOSYS.into()),
         };
         let nodes = mask::to_set(&self.nodes);
         Ok(Memory { policy, nodes })

@@ -1,18 +1,17 @@
-//! One safe function for each system call, and all the `unsafe` of this crate.
+//! A safe function for each system call that nix lacks or leaves unsafe. Its affinity calls stop at
+//! 1,024 CPUs, and its `kill` knows no real-time signal.
 //!
 //! None of them allocates or locks, so all may be called between `fork` and `exec`.
 
-use std::ffi::CStr;
-use std::fs::File;
+use std::ffi::{CStr, c_int, c_long, c_ulong};
 use std::io;
-use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, FromRawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
-use std::ptr;
-use std::time::Duration;
+use std::ptr::{self, NonNull};
 
-use libc::{c_int, c_long, c_uint, c_ulong, pid_t};
+use libc::pid_t;
+use nix::sys::mman::{MmapAdvise, madvise};
 
 use crate::before_exec::Script;
 use crate::mask::maxnode;
@@ -23,27 +22,6 @@ fn check(result: impl Into<c_long>) -> io::Result<()> {
     } else {
         Ok(())
     }
-}
-
-pub(crate) fn gettid() -> pid_t {
-    // SAFETY: the call has no arguments.
-    unsafe { libc::syscall(libc::SYS_gettid) as pid_t }
-}
-
-pub(crate) fn effective_user() -> libc::uid_t {
-    // SAFETY: the call has no arguments.
-    unsafe { libc::geteuid() }
-}
-
-pub(crate) fn page_size() -> usize {
-    // SAFETY: the call takes no pointer.
-    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
-}
-
-pub(crate) fn getcpu() -> io::Result<u32> {
-    // SAFETY: the call has no arguments.
-    let cpu = unsafe { libc::sched_getcpu() };
-    check(cpu).map(|()| cpu as u32)
 }
 
 /// <https://man7.org/linux/man-pages/man2/sched_getaffinity.2.html>
@@ -172,14 +150,9 @@ pub(crate) fn migrate_pages(process: pid_t, from: &[c_ulong], to: &[c_ulong]) ->
 
 /// `madvise(MADV_POPULATE_WRITE)`, from Linux 5.14.
 pub(crate) fn populate(address: usize, len: usize) -> io::Result<()> {
+    let address = NonNull::new(ptr::without_provenance_mut(address)).ok_or(nix::Error::ENOMEM)?;
     // SAFETY: this advice faults pages in without changing a byte, and refuses what is not mapped.
-    check(unsafe {
-        libc::madvise(
-            ptr::without_provenance_mut(address),
-            len,
-            libc::MADV_POPULATE_WRITE,
-        )
-    })
+    Ok(unsafe { madvise(address, len, MmapAdvise::MADV_POPULATE_WRITE) }?)
 }
 
 /// Has the kernel add zero to the word at `address`, which faults its page in for writing.
@@ -206,63 +179,24 @@ pub(crate) fn kill(process: pid_t, signal: c_int) -> io::Result<()> {
     check(unsafe { libc::kill(process, signal) })
 }
 
-/// Has the caller killed when the *thread* that forked it ends.
-pub(crate) fn die_with_parent_thread() -> io::Result<()> {
-    // SAFETY: this option takes no pointer.
-    check(unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as c_ulong) })
+/// <https://man7.org/linux/man-pages/man2/pidfd_open.2.html>, from Linux 5.3. It closes on exec.
+pub(crate) fn pidfd_open(process: pid_t) -> io::Result<OwnedFd> {
+    let flags: c_long = 0;
+    // SAFETY: the call takes no pointer.
+    let fd = unsafe { libc::syscall(libc::SYS_pidfd_open, c_long::from(process), flags) };
+    check(fd)?;
+    // SAFETY: it is open, and nothing else owns it.
+    Ok(unsafe { OwnedFd::from_raw_fd(fd as RawFd) })
 }
 
-/// Blocks until a child has ended, and leaves it to be reaped.
-pub(crate) fn await_exit(child: u32) -> io::Result<()> {
-    let mut info = MaybeUninit::<libc::siginfo_t>::uninit();
-    loop {
-        // SAFETY: `info` has room for what the kernel writes, and is never read.
-        match check(unsafe {
-            libc::waitid(
-                libc::P_PID,
-                child,
-                info.as_mut_ptr(),
-                libc::WEXITED | libc::WNOWAIT,
-            )
-        }) {
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-            result => return result,
-        }
-    }
-}
-
-/// The reading and the writing end of a pipe that never blocks and closes on exec.
-pub(crate) fn pipe() -> io::Result<(File, File)> {
-    let mut ends: [c_int; 2] = [-1; 2];
-    // SAFETY: the array has room for both descriptors.
-    check(unsafe { libc::pipe2(ends.as_mut_ptr(), libc::O_CLOEXEC | libc::O_NONBLOCK) })?;
-    // SAFETY: both are open, and nothing else owns them.
-    Ok(unsafe { (File::from_raw_fd(ends[0]), File::from_raw_fd(ends[1])) })
-}
-
-/// Waits until a control file that has been read changes, or for `limit`.
-pub(crate) fn await_change(file: impl AsFd, limit: Duration) -> io::Result<()> {
-    let mut watch = libc::pollfd {
-        fd: file.as_fd().as_raw_fd(),
-        events: libc::POLLPRI,
-        revents: 0,
-    };
-    let milliseconds = limit
-        .as_micros()
-        .div_ceil(1000)
-        .try_into()
-        .unwrap_or(c_int::MAX);
-    // SAFETY: the call is given exactly one entry.
-    check(unsafe { libc::poll(&raw mut watch, 1, milliseconds) })
-}
-
-/// The magic number of the file system that holds `path`.
-pub(crate) fn file_system(path: &CStr) -> io::Result<c_uint> {
-    let mut facts = MaybeUninit::<libc::statfs>::uninit();
-    // SAFETY: `path` ends in NUL, and `facts` has room for what the kernel writes.
-    check(unsafe { libc::statfs(path.as_ptr(), facts.as_mut_ptr()) })?;
-    // SAFETY: the call succeeded, so it filled `facts`.
-    Ok(unsafe { facts.assume_init() }.f_type as c_uint)
+/// Fills the start of `buffer` with a directory's next entries, and returns that part.
+///
+/// <https://man7.org/linux/man-pages/man2/getdents.2.html>
+pub(crate) fn getdents<'b>(directory: BorrowedFd, buffer: &'b mut [u8]) -> nix::Result<&'b [u8]> {
+    let fd = c_long::from(directory.as_raw_fd());
+    // SAFETY: the kernel writes at most the given size, which is the buffer's.
+    let len = unsafe { libc::syscall(libc::SYS_getdents64, fd, buffer.as_mut_ptr(), buffer.len()) };
+    nix::Error::result(len).map(|len| &buffer[..len as usize])
 }
 
 /// Whether a file has an extended attribute whose value is `1`.

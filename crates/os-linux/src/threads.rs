@@ -13,7 +13,7 @@ use crate::{Linux, files, mask, sys};
 /// To the kernel, 0 means the caller or its whole group, and a negative id a group or everyone.
 pub(crate) fn exactly(id: Pid) -> io::Result<pid_t> {
     let single = pid_t::try_from(id.0).ok().filter(|&id| id > 0);
-    single.ok_or_else(|| io::Error::from_raw_os_error(libc::ESRCH))
+    single.ok_or_else(|| nix::Error::ESRCH.into())
 }
 
 impl Threads for Linux {
@@ -22,11 +22,13 @@ impl Threads for Linux {
     }
 
     fn current_thread(&self) -> Pid {
-        Pid(sys::gettid().unsigned_abs())
+        Pid(nix::unistd::gettid().as_raw().unsigned_abs())
     }
 
     fn current_cpu(&self) -> OsResult<CpuId> {
-        sys::getcpu().map(CpuId).during(Call::GetCpu, "")
+        nix::sched::sched_getcpu()
+            .map(|cpu| CpuId(cpu as u32))
+            .during(Call::GetCpu, "")
     }
 
     fn online_cpus(&self) -> OsResult<CpuSet> {

@@ -7,7 +7,7 @@ use pinfold_backend::kernel::Errno;
 use pinfold_placement::{Memory, MemoryPolicy};
 use pinfold_topo_model::{HugePages, Id, Node, NodeId, NodeSet, Topology};
 
-use crate::kernel::{Kernel, OWN};
+use crate::kernel::Kernel;
 use crate::space::Page;
 
 pub(crate) const PAGE: usize = 4096;
@@ -290,7 +290,7 @@ impl Kernel {
             .get(&process)
             .map(|process| process.resident.clone())
             .unwrap_or_default();
-        if process == OWN {
+        if process == self.own {
             for page in self.space.pages.values() {
                 *resident.entry(page.node).or_default() += page.bytes as u64;
             }
@@ -323,7 +323,7 @@ impl Kernel {
     }
 
     fn shift(&mut self, id: Pid, targets: &BTreeMap<NodeId, Vec<NodeId>>) {
-        if id == OWN {
+        if id == self.own {
             for (address, page) in self.space.pages_in(0..usize::MAX) {
                 targets
                     .get(&page.node)

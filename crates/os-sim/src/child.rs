@@ -1,9 +1,10 @@
-//! Simulated children. Their programs have nothing to do, so each ends as soon as it is waited for.
+//! Simulated children. Unless they are lasting, each ends as soon as it is waited for.
 
-use std::io;
+#[cfg(unix)]
+use std::os::fd::OwnedFd;
 use std::process::Command;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use pinfold_backend::kernel::{
     Call, Errno, OsResult, Pipes, Process, Processes, Readback, Setup, Started,
@@ -12,6 +13,7 @@ use pinfold_backend::{Exit, Pid, Signal};
 
 use crate::Sim;
 use crate::kernel::Kernel;
+use crate::streams::Streams;
 
 /// Signal 0, and those that are ignored or only stop or continue a process.
 const HARMLESS: [i32; 9] = [0, 17, 18, 19, 20, 21, 22, 23, 28];
@@ -19,12 +21,19 @@ const HARMLESS: [i32; 9] = [0, 17, 18, 19, 20, 21, 22, 23, 28];
 impl Processes for Sim {
     fn start(&self, command: Command, setup: &Setup) -> OsResult<Started> {
         let mut kernel = self.kernel();
-        let caller = kernel.caller();
+        let caller = kernel.caller(self.process);
         let child = kernel.call(caller, Call::Fork, "", |kernel| kernel.fork(caller, true))?;
         let mut started = Started::default();
         let outcome = kernel.run_child(child, &command, setup, &mut started);
         if outcome == Ok(true) {
-            started.process = Some(Box::new(Child::new(self.clone(), child)));
+            started.process = Some(Box::new(Child {
+                sim: self.clone(),
+                pid: child,
+                streams: kernel.attach_streams(child),
+                pipes: None,
+                polled: AtomicBool::new(false),
+                reaped: OnceLock::new(),
+            }));
         } else {
             kernel.end_process(child, Exit::Code(1));
             kernel.reap(child);
@@ -51,9 +60,28 @@ impl Processes for Sim {
             },
         )
     }
+
+    #[cfg(unix)]
+    fn watch(&self, process: Pid) -> OsResult<OwnedFd> {
+        self.call(Call::Watch, process, |kernel, _| {
+            kernel.processes.get(&process).ok_or(Errno::ESRCH)?;
+            kernel.watch(process)
+        })
+    }
 }
 
 impl Kernel {
+    /// Ends a child that is not lasting, because its parent has begun to wait for it.
+    pub(crate) fn finish(&mut self, child: Pid) {
+        let is_child = self
+            .processes
+            .get(&child)
+            .is_some_and(|child| child.awaited);
+        if is_child && !self.lasting_children {
+            self.end_process(child, Exit::Code(0));
+        }
+    }
+
     /// Returns whether the child went on to exec.
     fn run_child(
         &mut self,
@@ -64,6 +92,9 @@ impl Kernel {
     ) -> OsResult<bool> {
         if setup.die_with_parent {
             self.call(child, Call::DieWithParent, Signal::KILL, |_| Ok(()))?;
+            self.processes
+                .entry(child)
+                .and_modify(|child| child.dies_with_parent = true);
         }
         if let Some(cgroups) = &setup.cgroups {
             let joined = cgroups
@@ -126,35 +157,20 @@ fn command_line(command: &Command) -> String {
 struct Child {
     sim: Sim,
     pid: Pid,
-    pipes: Pipes,
+    streams: Arc<Streams>,
+    pipes: Option<Pipes>,
     polled: AtomicBool,
     reaped: OnceLock<Exit>,
 }
 
 impl Child {
-    /// A `Command` does not say which streams are piped, so all are, and empty.
-    fn new(sim: Sim, pid: Pid) -> Self {
-        let pipes = Pipes {
-            stdin: Some(Box::new(io::sink())),
-            stdout: Some(Box::new(io::empty())),
-            stderr: Some(Box::new(io::empty())),
-        };
-        Self {
-            sim,
-            pid,
-            pipes,
-            polled: AtomicBool::new(false),
-            reaped: OnceLock::new(),
-        }
-    }
-
     fn poll(&self, finish: bool) -> OsResult<Option<Exit>> {
         if let Some(&exit) = self.reaped.get() {
             return Ok(Some(exit));
         }
         self.sim.call(Call::Wait, self.pid, |kernel, _| {
             if finish {
-                kernel.end_process(self.pid, Exit::Code(0));
+                kernel.finish(self.pid);
             }
             if let Some(exit) = kernel
                 .processes
@@ -175,14 +191,23 @@ impl Process for Child {
     }
 
     fn pipes(&mut self) -> &mut Pipes {
-        &mut self.pipes
+        self.pipes.get_or_insert_with(|| self.streams.claim())
     }
 
     fn wait(&self) -> OsResult<Exit> {
-        Ok(self.poll(true)?.unwrap_or(Exit::Code(0)))
+        loop {
+            if let Some(exit) = self.poll(true)? {
+                return Ok(exit);
+            }
+            let kernel = self.sim.kernel();
+            drop(Arc::clone(&kernel.ended).wait_while(kernel, |kernel| {
+                kernel.own == self.sim.process && kernel.is_running(self.pid)
+            }));
+        }
     }
 
-    /// It is running when first asked and done when asked again, so that a polling loop ends.
+    /// One that is not lasting is running when first asked and done when asked again, so that a
+    /// polling loop ends.
     fn try_wait(&self) -> OsResult<Option<Exit>> {
         self.poll(self.polled.swap(true, Ordering::Relaxed))
     }
@@ -192,5 +217,11 @@ impl Process for Child {
             Err(error) if error.errno == Errno::ESRCH && self.reaped.get().is_some() => Ok(()),
             result => result,
         }
+    }
+
+    #[cfg(unix)]
+    fn watch(&self) -> OsResult<OwnedFd> {
+        self.sim
+            .call(Call::Watch, self.pid, |kernel, _| kernel.watch(self.pid))
     }
 }

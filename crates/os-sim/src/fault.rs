@@ -5,7 +5,7 @@ use pinfold_backend::{Exit, Pid, Signal};
 use pinfold_topo_model::{CpuId, NodeId};
 
 use crate::Sim;
-use crate::kernel::{Kernel, OWN};
+use crate::kernel::Kernel;
 
 /// Something that happens to a simulated machine. One that names a CPU, node or process that does
 /// not exist does nothing.
@@ -122,7 +122,8 @@ impl Kernel {
             SimFault::Dies(process) => self.end_process(process, Exit::Signal(Signal::KILL)),
             SimFault::StartsThread(thread) => drop(self.clone_thread(thread)),
             SimFault::OtherUsers(process) => {
-                if let Some(process) = self.processes.get_mut(&process).filter(|_| process != OWN) {
+                let is_own = process == self.own;
+                if let Some(process) = self.processes.get_mut(&process).filter(|_| !is_own) {
                     process.foreign = true;
                 }
             }
@@ -133,9 +134,9 @@ impl Kernel {
         self.prune_v1_cpusets();
         self.refresh_all();
         // A thread left without a CPU is unpinned for good when it wakes, and ours are awake.
-        let whole = &self.processes[&OWN].cpuset.cpus;
+        let whole = &self.processes[&self.own].cpuset.cpus;
         for thread in self.threads.values_mut() {
-            if thread.process == OWN && thread.mask.is_disjoint(&self.online) {
+            if thread.process == self.own && thread.mask.is_disjoint(&self.online) {
                 (thread.mask, thread.request) = (whole.clone(), None);
             }
         }

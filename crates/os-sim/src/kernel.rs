@@ -1,7 +1,8 @@
 //! All simulated state, and the gate that every call goes through.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::fmt;
+use std::sync::{Arc, Condvar};
 
 use pinfold_backend::Pid;
 use pinfold_backend::kernel::{Call, Errno, OsError, OsResult};
@@ -12,11 +13,12 @@ use crate::cgroup::Cgroups;
 use crate::fault::Faults;
 use crate::log::Answer;
 use crate::space::AddressSpace;
+use crate::streams::Streams;
 use crate::tasks::{Callers, Process, Thread};
 use crate::{LoggedCall, SimOptions};
 
-/// The real process.
-pub(crate) const OWN: Pid = Pid(100);
+/// The real process, until it restarts.
+pub(crate) const FIRST: Pid = Pid(100);
 const LOG_LIMIT: usize = 1_000_000;
 
 pub(crate) struct Kernel {
@@ -30,7 +32,19 @@ pub(crate) struct Kernel {
     pub(crate) processes: BTreeMap<Pid, Process>,
     pub(crate) threads: BTreeMap<Pid, Thread>,
     pub(crate) callers: Callers,
+    /// The real process.
+    pub(crate) own: Pid,
+    /// The ids that it had before its restarts.
+    pub(crate) killed: BTreeSet<Pid>,
     pub(crate) last_pid: u32,
+    pub(crate) lasting_children: bool,
+    /// Notified whenever a process ends.
+    pub(crate) ended: Arc<Condvar>,
+    /// Of the children that are running.
+    pub(crate) streams: BTreeMap<Pid, Arc<Streams>>,
+    /// Of the running processes that have been watched.
+    #[cfg(unix)]
+    pub(crate) watches: BTreeMap<Pid, crate::watch::Watch>,
     pub(crate) space: AddressSpace,
     pub(crate) cgroups: Cgroups,
     pub(crate) faults: Faults,
@@ -48,7 +62,14 @@ impl Kernel {
             processes: BTreeMap::new(),
             threads: BTreeMap::new(),
             callers: Callers::default(),
-            last_pid: OWN.0,
+            own: FIRST,
+            killed: BTreeSet::new(),
+            last_pid: FIRST.0,
+            lasting_children: options.lasting_children,
+            ended: Arc::default(),
+            streams: BTreeMap::new(),
+            #[cfg(unix)]
+            watches: BTreeMap::new(),
             space: AddressSpace::default(),
             cgroups: Cgroups::new(options.cgroups, &machine),
             faults: Faults::default(),
@@ -59,7 +80,7 @@ impl Kernel {
         kernel
     }
 
-    /// Runs `body` unless a fault intervenes, and logs the result.
+    /// Runs `body` unless a fault intervenes, and logs the result. A killed caller makes no call.
     pub(crate) fn call<T: Answer>(
         &mut self,
         caller: Pid,
@@ -67,6 +88,9 @@ impl Kernel {
         arguments: impl fmt::Display,
         body: impl FnOnce(&mut Self) -> Result<T, Errno>,
     ) -> OsResult<T> {
+        if self.killed.contains(&caller) {
+            return Err(OsError::new(call, arguments, Errno::ESRCH));
+        }
         let result = self.pass_faults(call).and_then(|()| body(self));
         let arguments = arguments.to_string();
         if self.log.len() == LOG_LIMIT {
@@ -84,7 +108,7 @@ impl Kernel {
     /// The machine as the real process would discover it now.
     pub(crate) fn topology(&self, devices: Devices) -> Result<Topology, TopologyError> {
         let mut machine = self.machine.description();
-        let cpuset = &self.processes[&OWN].cpuset;
+        let cpuset = &self.processes[&self.own].cpuset;
         machine.devices.take_if(|_| devices == Devices::Skip);
         machine.cpus = self.online.clone();
         if let Some(order) = &mut machine.order {
@@ -93,7 +117,7 @@ impl Kernel {
         if cpuset.cpus.is_disjoint(self.machine.inherited_cpus()) {
             machine.inherited_cpus = None;
         }
-        let above = self.processes[&OWN]
+        let above = self.processes[&self.own]
             .cgroups
             .iter()
             .flat_map(|cgroup| cgroup.ancestors());

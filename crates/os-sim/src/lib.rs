@@ -32,9 +32,13 @@ mod kernel;
 mod log;
 mod options;
 mod paging;
+mod restart;
 mod space;
 mod stage;
+mod streams;
 mod tasks;
+#[cfg(unix)]
+mod watch;
 
 use std::fmt;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
@@ -52,11 +56,15 @@ use log::Answer;
 
 /// A simulated machine and its kernel. Clones share it.
 ///
-/// The real process is its process 100, and each real thread that calls it becomes one of that
-/// process's threads. It cannot see which thread starts which, so a new one inherits its placement
-/// from the thread that made the simulator.
+/// The real process is its process 100, until it [restarts](Self::restart), and each real thread
+/// that calls it becomes one of that process's threads. It cannot see which thread starts which, so
+/// a new one inherits its placement from the thread that made the simulator.
 #[derive(Clone)]
-pub struct Sim(Arc<Shared>);
+pub struct Sim {
+    shared: Arc<Shared>,
+    /// Whose calls this handle makes.
+    process: Pid,
+}
 
 struct Shared {
     kernel: Mutex<Kernel>,
@@ -71,10 +79,14 @@ impl Sim {
 
     /// Another kernel on this machine.
     pub fn with_options(topology: Topology, options: SimOptions) -> Self {
-        Self(Arc::new(Shared {
+        let shared = Arc::new(Shared {
             kernel: Mutex::new(Kernel::new(topology, options)),
             unlocked: Condvar::new(),
-        }))
+        });
+        Self {
+            shared,
+            process: kernel::FIRST,
+        }
     }
 
     /// The calls made since this was last called, oldest first. Up to a million are kept.
@@ -83,7 +95,10 @@ impl Sim {
     }
 
     fn kernel(&self) -> MutexGuard<'_, Kernel> {
-        self.0.kernel.lock().unwrap_or_else(PoisonError::into_inner)
+        self.shared
+            .kernel
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Makes one call for the calling thread, whose id `body` is given.
@@ -94,7 +109,7 @@ impl Sim {
         body: impl FnOnce(&mut Kernel, Pid) -> Result<T, Errno>,
     ) -> OsResult<T> {
         let mut kernel = self.kernel();
-        let caller = kernel.caller();
+        let caller = kernel.caller(self.process);
         kernel.call(caller, call, arguments, |kernel| body(kernel, caller))
     }
 }

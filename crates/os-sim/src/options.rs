@@ -5,6 +5,7 @@
 pub struct SimOptions {
     pub(crate) release: (u32, u32),
     pub(crate) cgroups: SimCgroups,
+    pub(crate) lasting_children: bool,
 }
 
 /// How cgroups are mounted, at `/sys/fs/cgroup`.
@@ -28,6 +29,7 @@ impl Default for SimOptions {
         Self {
             release: (6, 12),
             cgroups: SimCgroups::V2,
+            lasting_children: false,
         }
     }
 }
@@ -46,6 +48,15 @@ impl SimOptions {
     #[must_use]
     pub fn cgroups(mut self, cgroups: SimCgroups) -> Self {
         self.cgroups = cgroups;
+        self
+    }
+
+    /// Has each child run until it is killed or the test calls [`Sim::exit`](crate::Sim::exit), so
+    /// that waiting for it blocks. Otherwise a child exits with status 0 as soon as it is waited
+    /// for, watched, or polled a second time.
+    #[must_use]
+    pub fn lasting_children(mut self, lasting: bool) -> Self {
+        self.lasting_children = lasting;
         self
     }
 }

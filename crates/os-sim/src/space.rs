@@ -35,9 +35,9 @@ impl AddressSpace {
         }
         self.split(range.start);
         self.split(range.end);
-        self.policies
-            .extract_if(range.clone(), |_, _| true)
-            .for_each(drop);
+        while let Some((&start, _)) = self.policies.range(range.clone()).next() {
+            self.policies.remove(&start);
+        }
         if policy != Stored::default() {
             self.policies.insert(range.start, (range.end, policy));
         }

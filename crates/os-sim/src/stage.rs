@@ -9,7 +9,6 @@ use pinfold_placement::Memory;
 use pinfold_topo_model::NodeId;
 
 use crate::Sim;
-use crate::kernel::OWN;
 
 impl Sim {
     /// Has a thread start another, which inherits its placement.
@@ -36,7 +35,7 @@ impl Sim {
     pub fn touch(&self, thread: Pid, bytes: u64) -> Result<(), Errno> {
         let mut kernel = self.kernel();
         let (id, process) = kernel.process_of(thread)?;
-        if id == OWN || process.exit.is_some() {
+        if id == kernel.own || process.exit.is_some() {
             return Err(Errno::ESRCH);
         }
         let fits = kernel.grow(thread, bytes)?;
@@ -73,7 +72,7 @@ impl Sim {
     /// before and after. Where pages are is left out.
     pub fn state(&self) -> String {
         let mut kernel = self.kernel();
-        kernel.caller();
+        kernel.caller(self.process);
         let mut text = String::new();
         for (&id, thread) in &kernel.threads {
             let process = &kernel.processes[&thread.process];

@@ -12,7 +12,7 @@ use crate::Sim;
 use crate::allocator::Stored;
 use crate::cgroup::Cpuset;
 use crate::inspect::Program;
-use crate::kernel::{Kernel, OWN};
+use crate::kernel::Kernel;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Process {
@@ -26,6 +26,7 @@ pub(crate) struct Process {
     pub(crate) exit: Option<Exit>,
     /// Whether a handle will reap it. Any other is reaped as it ends.
     pub(crate) awaited: bool,
+    pub(crate) dies_with_parent: bool,
     pub(crate) foreign: bool,
     pub(crate) program: Program,
 }
@@ -59,36 +60,43 @@ impl Kernel {
             resident: BTreeMap::new(),
             exit: None,
             awaited: false,
+            dies_with_parent: false,
             foreign: false,
             program: Program::default(),
         };
-        let mask = self.machine.inherited_cpus().clone();
+        let inherited = self.machine.inherited_cpus();
+        // After a restart, partitions or hotplug may have taken some of them.
+        let mask = Some(inherited & &process.cpuset.cpus)
+            .filter(|mask| !mask.is_disjoint(&self.online))
+            .unwrap_or_else(|| process.cpuset.cpus.clone());
         let thread = Thread {
-            process: OWN,
-            request: (mask != process.cpuset.cpus).then(|| mask.clone()),
+            process: self.own,
+            request: (inherited != self.machine.allowed_cpus()).then(|| inherited.clone()),
             mask,
             policy: Stored::default(),
         };
-        self.processes.insert(OWN, process);
-        self.threads.insert(OWN, thread);
-        self.callers
-            .0
-            .extend(ALIVE.try_with(|alive| (Arc::downgrade(alive), OWN)));
+        self.processes.insert(self.own, process);
+        self.threads.insert(self.own, thread);
+        let first = ALIVE.try_with(|alive| (Arc::downgrade(alive), self.own));
+        self.callers = Callers(first.into_iter().collect());
     }
 
     /// The calling thread. One that calls while its thread-locals are being destroyed counts as
-    /// the first.
-    pub(crate) fn caller(&mut self) -> Pid {
+    /// the first, as do all those of a `process` that has been killed.
+    pub(crate) fn caller(&mut self, process: Pid) -> Pid {
+        if process != self.own {
+            return process;
+        }
         let threads = &mut self.threads;
         self.callers.0.retain(|(alive, thread)| {
-            let ended = alive.strong_count() == 0 && *thread != OWN;
+            let ended = alive.strong_count() == 0 && *thread != self.own;
             if ended {
                 threads.remove(thread);
             }
             !ended
         });
         let Ok(alive) = ALIVE.try_with(Arc::downgrade) else {
-            return OWN;
+            return self.own;
         };
         if let Some((_, thread)) = self
             .callers
@@ -98,7 +106,7 @@ impl Kernel {
         {
             return *thread;
         }
-        let thread = self.clone_thread(OWN).unwrap_or(OWN);
+        let thread = self.clone_thread(self.own).unwrap_or(self.own);
         self.callers.0.push((alive, thread));
         thread
     }
@@ -132,6 +140,7 @@ impl Kernel {
         let process = Process {
             resident: BTreeMap::new(),
             awaited,
+            dies_with_parent: false,
             program: self.processes[&thread.process]
                 .program
                 .forked_by(thread.process),
@@ -153,7 +162,7 @@ impl Kernel {
         let Some(process) = self
             .processes
             .get_mut(&id)
-            .filter(|process| id != OWN && process.exit.is_none())
+            .filter(|process| id != self.own && process.exit.is_none())
         else {
             return;
         };
@@ -167,6 +176,18 @@ impl Kernel {
         if !awaited {
             self.reap(id);
         }
+        if let Some(streams) = self.streams.remove(&id) {
+            streams.close();
+        }
+        #[cfg(unix)]
+        self.watches.remove(&id);
+        self.ended.notify_all();
+    }
+
+    pub(crate) fn is_running(&self, process: Pid) -> bool {
+        self.processes
+            .get(&process)
+            .is_some_and(|process| process.exit.is_none())
     }
 
     pub(crate) fn reap(&mut self, id: Pid) {
@@ -210,7 +231,7 @@ impl Kernel {
             .values_mut()
             .filter(|thread| thread.process == id);
         threads.for_each(|thread| thread.policy.rebind(old, new));
-        if id == OWN {
+        if id == self.own {
             let ranges = self.space.policies.values_mut();
             ranges.for_each(|(_, policy)| policy.rebind(old, new));
         }
@@ -264,17 +285,17 @@ impl Kernel {
 
 impl Threads for Sim {
     fn current_process(&self) -> Pid {
-        OWN
+        self.process
     }
 
     fn current_thread(&self) -> Pid {
-        self.kernel().caller()
+        self.kernel().caller(self.process)
     }
 
     /// Not logged, as an allocator asks all the time.
     fn current_cpu(&self) -> OsResult<CpuId> {
         let mut kernel = self.kernel();
-        let caller = kernel.caller();
+        let caller = kernel.caller(self.process);
         let nowhere = || pinfold_backend::kernel::OsError::new(Call::GetCpu, "", Errno::EINVAL);
         kernel.cpu_of(caller).ok_or_else(nowhere)
     }

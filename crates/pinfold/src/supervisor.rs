@@ -8,13 +8,18 @@ use pinfold_backend::kernel::{Call, Errno, OsError};
 use pinfold_backend::{BackendError, Child, Exit, Pid, Signal};
 use pinfold_topo_model::ErrorKind;
 
+/// How long dropping a supervisor waits for the tasks that it has killed.
+const DYING: Duration = Duration::from_secs(1);
+
 /// The tasks of one job, which succeed or fail together.
 ///
 /// The first task that fails ends the others: they get `SIGTERM` and, after a grace period,
-/// `SIGKILL`. Dropping the supervisor kills and reaps the tasks that still run.
+/// `SIGKILL`. Dropping the supervisor kills and reaps the tasks that still run. Any that take more
+/// than a second to die are left to a thread that reaps them.
 ///
 /// [`wait`](Self::wait) does all of it. A program with an event loop calls [`poll`](Self::poll)
-/// instead, on each `SIGCHLD` and at the [`deadline`](Self::deadline).
+/// instead: at the [`deadline`](Self::deadline), and whenever a task ends. `SIGCHLD` tells of that,
+/// and so does a descriptor that `Child::watch` gave before the task was added.
 #[derive(Debug)]
 pub struct Supervisor {
     running: Vec<(u32, Arc<Child>)>,
@@ -210,8 +215,112 @@ impl Drop for Supervisor {
     fn drop(&mut self) {
         self.running
             .retain(|(_, child)| child.signal(Signal::KILL).is_ok());
-        for (_, child) in &self.running {
-            let _ = child.wait();
+        // A task that is frozen, or stuck in a driver, may never die.
+        let (killed, mut pause) = (Instant::now(), Duration::from_micros(100));
+        loop {
+            self.running
+                .retain(|(_, child)| matches!(child.try_wait(), Ok(None)));
+            if self.running.is_empty() {
+                return;
+            } else if killed.elapsed() >= DYING {
+                break;
+            }
+            std::thread::sleep(pause);
+            pause = (pause * 2).min(Duration::from_millis(10));
         }
+        let dying = std::mem::take(&mut self.running);
+        let reap = move || dying.iter().for_each(|(_, child)| drop(child.wait()));
+        let _ = std::thread::Builder::new().spawn(reap);
+    }
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use std::process::{Command, Stdio};
+
+    use pinfold_backend::kernel::{
+        CgroupFs, Inspect, OsResult, Paging, Pipes, Process, Processes, Setup, Started, Threads,
+    };
+    use pinfold_backend::{Backend, Place, Placement};
+    use pinfold_os_linux::Linux;
+    use pinfold_topo_model::{Devices, Topology};
+
+    use super::*;
+
+    /// Linux, with children that no signal reaches.
+    #[derive(Debug)]
+    struct Deaf<T>(T);
+
+    impl Process for Deaf<Box<dyn Process>> {
+        fn pid(&self) -> Pid {
+            self.0.pid()
+        }
+        fn pipes(&mut self) -> &mut Pipes {
+            self.0.pipes()
+        }
+        fn wait(&self) -> OsResult<Exit> {
+            self.0.wait()
+        }
+        fn try_wait(&self) -> OsResult<Option<Exit>> {
+            self.0.try_wait()
+        }
+        fn signal(&self, _: Signal) -> OsResult<()> {
+            Ok(())
+        }
+    }
+
+    impl Processes for Deaf<Linux> {
+        fn start(&self, command: Command, setup: &Setup) -> OsResult<Started> {
+            let mut started = self.0.start(command, setup)?;
+            started.process = started.process.map(|child| Box::new(Deaf(child)) as _);
+            Ok(started)
+        }
+    }
+
+    impl Threads for Deaf<Linux> {
+        fn current_process(&self) -> Pid {
+            self.0.current_process()
+        }
+        fn current_thread(&self) -> Pid {
+            self.0.current_thread()
+        }
+    }
+
+    impl Paging for Deaf<Linux> {}
+    impl CgroupFs for Deaf<Linux> {}
+    impl Inspect for Deaf<Linux> {}
+
+    impl Backend for Deaf<Linux> {
+        fn name(&self) -> &'static str {
+            "deaf"
+        }
+        fn is_simulated(&self) -> bool {
+            false
+        }
+        fn topology(&self, devices: Devices) -> Result<Topology, BackendError> {
+            self.0.topology(devices)
+        }
+    }
+
+    #[test]
+    fn dropping_reaps_what_dies_and_leaves_the_rest_to_a_thread() {
+        let (linux, mut tasks) = (Linux::new(), Supervisor::default());
+        let backends: [&dyn Backend; 2] = [&linux, &Deaf(linux)];
+        let [(mortal, _open), (deaf, input)] = backends.map(|backend| {
+            let mut cat = Command::new("cat");
+            cat.stdin(Stdio::piped());
+            let mut child = backend.spawn(Placement::new(), cat).unwrap();
+            let held = (child.pid(), child.take_stdin());
+            tasks.add(0, child);
+            held
+        });
+        let exists = |pid| linux.signal(pid, Signal(0)).is_ok();
+        drop(tasks);
+        assert_eq!((exists(mortal), exists(deaf)), (false, true));
+        drop(input);
+        assert!((0..3000).any(|_| {
+            std::thread::sleep(Duration::from_millis(10));
+            !exists(deaf)
+        }));
     }
 }

@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::os::unix::fs::symlink;
 use std::process::Command;
 
+use nix::fcntl::{Flock, FlockArg};
 use serde_json::json;
 
 use super::{Site, parse};
@@ -15,10 +16,7 @@ fn a_damaged_entry_is_reported_and_stops_no_job() {
     site.admit("--name good -c 2").succeeds();
     let good = site.files(".job").remove(0);
     let text = fs::read_to_string(&good).unwrap();
-    let bad = |number: u32| {
-        site.path()
-            .with_added_extension(format!("{number:032}.job"))
-    };
+    let bad = |number: u32| site.path().with_extension(format!("json.{number:032}.job"));
     fs::write(bad(0), &text).unwrap();
     fs::write(bad(1), &text[..40]).unwrap();
     fs::write(bad(2), "{\"version\":\"\\u001b[2J\"}").unwrap();
@@ -106,8 +104,8 @@ fn the_jobs_of_a_version_1_file_hold_their_cpus_until_they_end() {
     ];
     let file = json!({"version": 1, "host": "h", "boot": boot.trim(), "jobs": jobs, "waiting": []});
     fs::write(site.path(), file.to_string()).unwrap();
-    let slot = File::create(site.path().with_added_extension("0.lock")).unwrap();
-    slot.lock().unwrap();
+    let slot = File::create(site.path().with_extension("json.0.lock")).unwrap();
+    let slot = Flock::lock(slot, FlockArg::LockExclusive).unwrap();
 
     assert_eq!(parse(&site.admit("--name new").succeeds())["cpus"], "4-7");
     assert_eq!(site.names(), ["script", "running", "new"]);

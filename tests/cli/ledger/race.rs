@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
+use nix::fcntl::{Flock, FlockArg};
 use pinfold::ledger_file::{LedgerFile, Request};
 use pinfold::{CpuSet, JobSpec, Topology};
 
@@ -51,23 +52,25 @@ fn race(directory: PathBuf) -> ! {
         match lease {
             Ok(lease) => {
                 let witness = |cpu| {
-                    let mut witness = File::options()
+                    let witness = File::options()
                         .create(true)
                         .append(true)
                         .open(directory.join(format!("cpu{cpu}")))
                         .unwrap();
                     // A racer that is being killed may lose its lease an instant before its witness.
-                    let sole = (0..100).any(|_| {
-                        witness.try_lock().is_ok() || {
-                            std::thread::sleep(Duration::from_millis(20));
-                            false
-                        }
+                    let sole = (0..100).find_map(|_| {
+                        Flock::lock(
+                            witness.try_clone().unwrap(),
+                            FlockArg::LockExclusiveNonblock,
+                        )
+                        .inspect_err(|_| std::thread::sleep(Duration::from_millis(20)))
+                        .ok()
                     });
-                    assert!(sole, "CPU {cpu} was granted twice");
-                    std::io::Write::write_all(&mut witness, b".").unwrap();
-                    witness
+                    let mut sole = sole.unwrap_or_else(|| panic!("CPU {cpu} was granted twice"));
+                    std::io::Write::write_all(&mut *sole, b".").unwrap();
+                    sole
                 };
-                let witnesses: Vec<File> = lease.grant().cpus.iter().map(witness).collect();
+                let witnesses: Vec<_> = lease.grant().cpus.iter().map(witness).collect();
                 // Some never let go, so that a second grant of their CPUs cannot go unseen.
                 std::thread::sleep(Duration::from_millis(if round % 16 == 1 {
                     600_000

@@ -75,6 +75,7 @@ calls! {
     DieWithParent "set_pdeathsig" true,
     Exec "exec" true,
     Wait "wait" false,
+    Watch "pidfd_open" false,
     Kill "kill" true,
     Read "read" false,
     Write "write" true,

@@ -1,7 +1,9 @@
-//! Starting a process that is placed before it execs, and signalling one.
+//! Starting a process that is placed before it execs, and signalling and watching one.
 
 use std::fmt;
-use std::io::{Read, Write};
+use std::io::{PipeReader, PipeWriter};
+#[cfg(unix)]
+use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -81,20 +83,14 @@ pub struct Started {
 }
 
 /// The parent's ends of a child's standard streams, where they are piped.
-#[derive(Default)]
+#[derive(Debug, Default)]
 pub struct Pipes {
     /// Its input.
-    pub stdin: Option<Box<dyn Write + Send + Sync>>,
+    pub stdin: Option<PipeWriter>,
     /// Its output.
-    pub stdout: Option<Box<dyn Read + Send + Sync>>,
+    pub stdout: Option<PipeReader>,
     /// Its error output.
-    pub stderr: Option<Box<dyn Read + Send + Sync>>,
-}
-
-impl fmt::Debug for Pipes {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Pipes").finish_non_exhaustive()
-    }
+    pub stderr: Option<PipeReader>,
 }
 
 /// A backend's handle on a child. Users get it as a [`Child`](crate::Child).
@@ -122,9 +118,18 @@ pub trait Process: fmt::Debug + Send + Sync {
     /// # Errors
     /// `EINVAL` if there is no such signal.
     fn signal(&self, signal: Signal) -> OsResult<()>;
+
+    /// As [`Processes::watch`], but it is still this process after it has been reaped.
+    ///
+    /// # Errors
+    /// If no descriptor can be opened.
+    #[cfg(unix)]
+    fn watch(&self) -> OsResult<OwnedFd> {
+        unsupported(Call::Watch)
+    }
 }
 
-/// Starting and signalling processes.
+/// Starting, signalling and watching processes.
 pub trait Processes {
     /// Forks a child that carries out `setup`, reports, and execs `command`.
     ///
@@ -141,5 +146,18 @@ pub trait Processes {
     /// `ESRCH` if there is no such process, `EPERM` for another user's.
     fn signal(&self, _process: Pid, _signal: Signal) -> OsResult<()> {
         unsupported(Call::Kill)
+    }
+
+    /// Opens a descriptor that is readable once a process has ended, whether or not it is the
+    /// caller's child. Poll it, and do not read it. It does not tell how the process ended.
+    ///
+    /// On Linux it is a pidfd. Before Linux 5.3, or where a sandbox forbids pidfds, it is a socket
+    /// behind which a thread looks at `/proc` every 20 ms.
+    ///
+    /// # Errors
+    /// `ESRCH` if there is no such process: it has been reaped, or the id is a later thread's.
+    #[cfg(unix)]
+    fn watch(&self, _process: Pid) -> OsResult<OwnedFd> {
+        unsupported(Call::Watch)
     }
 }

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use super::attach::Target;
 use super::judge::{self, settle};
-use crate::kernel::{Call, Demand, Errno, OsError, Setup};
+use crate::kernel::{Call, Demand, Errno, OsError, Process, Setup};
 use crate::{Backend, BackendError, Child, Outcome, Part, Placement, Report};
 
 pub(super) fn spawn(
@@ -12,6 +12,14 @@ pub(super) fn spawn(
     placement: &Placement,
     command: Command,
 ) -> Result<Child, BackendError> {
+    Child::start(|| start(backend, placement, command))
+}
+
+fn start(
+    backend: &dyn Backend,
+    placement: &Placement,
+    command: Command,
+) -> Result<(Box<dyn Process>, Report), BackendError> {
     let target = Target::thawed(placement)?;
     let required = !placement.best_effort;
     let policy = placement.policy();
@@ -55,5 +63,5 @@ pub(super) fn spawn(
     let process = started
         .process
         .ok_or_else(|| OsError::new(Call::Fork, "", Errno::ESRCH))?;
-    Ok(Child { process, report })
+    Ok((process, report))
 }

@@ -54,7 +54,7 @@ impl Manager {
         properties.extend(slice.map(|slice| vec!["Slice", "s", slice]));
         properties.extend(part_of.map(|unit| vec!["PartOf", "as", "1", unit]));
         let count = properties.len().to_string();
-        let call: [&[&str]; _] = [
+        let call: &[&[&str]] = &[
             &["--quiet", "--allow-interactive-authorization=no", "--"],
             &[
                 "call",

@@ -6,12 +6,13 @@
 mod limits;
 mod manager;
 
+use std::ffi::CStr;
 use std::path::Path;
 
+use nix::NixPath;
 use pinfold_backend::kernel::{Call, Errno, OsError, OsResult};
 
 use self::manager::{Manager, Properties};
-use crate::cgroup_fs::c_path;
 use crate::sys;
 
 const DEFAULT_TASKS: &str = "DefaultTasksMax";
@@ -21,7 +22,7 @@ pub(crate) fn seek_delegation(cgroup: &Path) -> OsResult<bool> {
     if !Path::new("/run/systemd/system").is_dir() {
         return Ok(false);
     }
-    let user = sys::effective_user();
+    let user = nix::unistd::geteuid().as_raw();
     let giver = match user {
         0 => Manager::System,
         _ => Manager::User(user),
@@ -115,7 +116,8 @@ impl<'p> Unit<'p> {
     /// also `user.delegate`. A user's manager may set neither, so a unit without them must be asked.
     fn is_marked_delegated(&self) -> bool {
         let marks = [c"user.delegate", c"trusted.delegate"];
-        c_path(self.cgroup).is_ok_and(|path| marks.iter().any(|mark| sys::has_flag(&path, mark)))
+        let is_marked = |path: &CStr| marks.iter().any(|mark| sys::has_flag(path, mark));
+        self.cgroup.with_nix_path(is_marked) == Ok(true)
     }
 
     /// None from another user's manager, which `user` cannot reach and which can attach no filter.

@@ -59,7 +59,12 @@ fn this_machine_keeps_the_contract() {
     let verdicts = contract::run(Arc::new(Linux::new()), Reach::OwnProcesses);
     let failed: Vec<_> = verdicts
         .iter()
-        .filter(|(_, verdict)| matches!(verdict, Verdict::Failed(_)))
+        .filter(|(_, verdict)| {
+            matches!(
+                verdict,
+                Verdict::Failed(_) | Verdict::Needs("lasting children")
+            )
+        })
         .collect();
     assert!(failed.is_empty(), "{failed:#?}");
     assert!(
@@ -134,6 +139,19 @@ fn one_thread_signals_while_others_wait() {
         for waiter in waiters {
             assert_eq!(waiter.join().unwrap(), Ok(Exit::Signal(Signal::KILL)));
         }
+    });
+}
+
+#[test]
+fn a_real_time_signal_is_sent_and_reported() {
+    let child = Linux::new()
+        .spawn(Placement::new(), shell("read never"))
+        .unwrap();
+    thread::scope(|scope| {
+        let waiter = scope.spawn(|| child.wait());
+        thread::sleep(Duration::from_millis(20));
+        child.signal(Signal(40)).unwrap();
+        assert_eq!(waiter.join().unwrap(), Ok(Exit::Signal(Signal(40))));
     });
 }
 

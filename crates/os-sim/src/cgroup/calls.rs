@@ -11,7 +11,7 @@ use pinfold_backend::kernel::{
 
 use super::{Inode, MOUNT_POINT, controllers};
 use crate::Sim;
-use crate::kernel::{Kernel, OWN};
+use crate::kernel::Kernel;
 
 impl CgroupFs for Sim {
     fn cgroup_mounts(&self) -> OsResult<Vec<Mount>> {
@@ -102,7 +102,7 @@ impl CgroupFs for Sim {
 
     fn write_control(&self, file: &Path, text: &str) -> OsResult<()> {
         let mut kernel = self.kernel();
-        let caller = kernel.caller();
+        let caller = kernel.caller(self.process);
         kernel.write_as(caller, file, text)
     }
 
@@ -114,13 +114,13 @@ impl CgroupFs for Sim {
     ) -> OsResult<Box<dyn CgroupLock>> {
         // Real threads contend for these locks, so this is the one place where real time passes.
         let waited = self
-            .0
+            .shared
             .unlocked
             .wait_timeout_while(self.kernel(), patience, |kernel| {
-                kernel.is_locked(path, access)
+                kernel.own == self.process && kernel.is_locked(path, access)
             });
         let (mut kernel, _) = waited.unwrap_or_else(PoisonError::into_inner);
-        let caller = kernel.caller();
+        let caller = kernel.caller(self.process);
         let arguments = format_args!(
             "{} {}",
             path.display(),
@@ -141,7 +141,7 @@ impl CgroupFs for Sim {
 
     fn seek_delegation(&self, cgroup: &Path) -> OsResult<bool> {
         let root = Path::new(MOUNT_POINT);
-        let scope = root.join(format!("pinfold-{OWN}.scope"));
+        let scope = root.join(format!("pinfold-{}.scope", self.process));
         if !self.kernel().cgroups.systemd || cgroup.starts_with(&scope) {
             return Ok(false);
         }
@@ -160,6 +160,10 @@ impl Kernel {
         }
         let (cgroup, control) = self.control(path)?;
         Ok((self.cgroups.get(cgroup)?.id, Some(control)))
+    }
+
+    pub(crate) fn release_locks(&mut self) {
+        self.cgroups.locks.clear();
     }
 
     fn is_locked(&self, path: &Path, wanted: Access) -> bool {
@@ -193,6 +197,6 @@ impl CgroupLock for Lock {}
 impl Drop for Lock {
     fn drop(&mut self) {
         self.sim.kernel().cgroups.locks.remove(&self.id);
-        self.sim.0.unlocked.notify_all();
+        self.sim.shared.unlocked.notify_all();
     }
 }

@@ -3,9 +3,9 @@ use std::sync::Arc;
 
 use pinfold_backend::kernel::{Call, Errno};
 use pinfold_contract::{self as contract, Reach, Verdict};
-use pinfold_os_sim::{Sim, SimFault};
+use pinfold_os_sim::{Sim, SimFault, SimOptions};
 
-use crate::support::{kernels, sim};
+use crate::support::{KERNELS, machine, sim};
 
 /// What the checks that could not run needed. None may fail.
 fn needs(sim: &Sim, reach: Reach) -> Vec<&'static str> {
@@ -24,7 +24,9 @@ fn needs(sim: &Sim, reach: Reach) -> Vec<&'static str> {
 fn every_simulated_kernel_keeps_the_contract() {
     let (v1, v2) = ("cgroup version 1", "cgroup version 2");
     let expected: [&[&str]; 4] = [&[v1], &["Linux 6.7", v1], &[v2], &[v2]];
-    for (sim, expected) in kernels().iter().zip(expected) {
+    for ((cgroups, (major, minor)), expected) in KERNELS.into_iter().zip(expected) {
+        let options = SimOptions::default().cgroups(cgroups).release(major, minor);
+        let sim = &Sim::with_options(machine(), options.lasting_children(true));
         let before = sim.state();
         assert_eq!(needs(sim, Reach::WholeMachine), expected);
         assert_eq!(sim.state(), before);
@@ -34,7 +36,10 @@ fn every_simulated_kernel_keeps_the_contract() {
 #[test]
 fn checks_of_limited_reach_touch_no_cgroup() {
     let sim = sim();
-    assert_eq!(needs(&sim, Reach::OwnProcesses), ["cgroups"]);
+    assert_eq!(
+        needs(&sim, Reach::OwnProcesses),
+        ["cgroups", "lasting children"]
+    );
     assert!(
         sim.take_calls()
             .iter()

@@ -3,6 +3,8 @@
 mod accounting;
 mod applying;
 mod cgroups;
+#[cfg(unix)]
+mod children;
 mod contract;
 mod each_call_fails;
 mod memory;

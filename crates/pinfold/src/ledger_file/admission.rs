@@ -59,7 +59,10 @@ impl<'a> Admission<'a> {
         {
             return Err(LedgerFileError::LongName);
         }
-        let shortened = |name: &String| name[..name.floor_char_boundary(LONGEST_NAME)].to_owned();
+        let shortened = |name: &String| {
+            let start = (0..=LONGEST_NAME).rev().find_map(|len| name.get(..len));
+            start.unwrap_or_default().to_owned()
+        };
         let record = Record {
             version: VERSION,
             id: Id::new(),

@@ -14,9 +14,11 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{self, Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use nix::errno::Errno;
+use nix::fcntl::OFlag;
+use nix::sys::stat::Mode;
+use nix::sys::utsname::uname;
 use pinfold_placement::Plan;
-use rustix::fs::{Mode, OFlags, RawDir};
-use rustix::io::Errno;
 
 use super::holder::Bell;
 use super::record::{Id, LONGEST_RECORD, Record, VERSION};
@@ -73,12 +75,13 @@ impl Directory {
         let (path, own) = (ledger.path(), !ledger.is_machines());
         let resolved = own.then(|| fs::canonicalize(path).ok()).flatten();
         let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id");
+        let host = uname().map(|names| names.nodename().to_string_lossy().into_owned());
         Ok(Self {
             path: (resolved.map_or_else(|| path::absolute(path), Ok))
                 .map_err(|error| LedgerFileError::io(path, error))?,
             own,
-            user: rustix::process::geteuid().as_raw(),
-            host: rustix::system::uname().nodename().to_string_lossy().into(),
+            user: nix::unistd::geteuid().as_raw(),
+            host: host.unwrap_or_default(),
             boot: boot.unwrap_or_default().trim().to_owned(),
         })
     }
@@ -88,8 +91,14 @@ impl Directory {
     }
 
     pub(super) fn file(&self, Id(id): &Id, part: Part) -> PathBuf {
-        self.path
-            .with_added_extension(format!("{id}.{}", part.extension()))
+        self.beside(&format!("{id}.{}", part.extension()))
+    }
+
+    /// The ledger's path with one more extension.
+    pub(super) fn beside(&self, extension: &str) -> PathBuf {
+        let mut name = self.path.file_name().unwrap_or_default().to_owned();
+        name.push(format!(".{extension}"));
+        self.path.with_file_name(name)
     }
 
     /// Reads the live entries, and removes what it may of the dead.
@@ -158,9 +167,6 @@ impl Directory {
     }
 
     /// The ledger's files, entries first.
-    ///
-    /// A listing can miss a file that is being replaced, unless it is read in one system call, during
-    /// which the kernel locks the directory.
     fn files(&self) -> io::Result<BTreeSet<(Part, Id)>> {
         let stem = self.path.file_name().unwrap_or_default().as_bytes();
         let parse = |name: &[u8]| {
@@ -173,24 +179,10 @@ impl Directory {
             Some((part, Id::parse(id.strip_prefix('.')?)?))
         };
         let mut files = BTreeSet::new();
-        for doublings in 0..12 {
-            let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
-            let directory = match rustix::fs::open(self.parent(), flags, Mode::empty()) {
-                Err(Errno::NOENT) => break,
-                opened => opened?,
-            };
-            let mut buffer = Vec::with_capacity(64 << 10 << doublings);
-            let mut names = RawDir::new(directory, buffer.spare_capacity_mut());
-            let mut calls = 0;
-            while let Some(name) = names.next() {
-                files.extend(parse(name?.file_name().to_bytes()));
-                calls += u32::from(names.is_buffer_empty());
-            }
-            if calls <= 1 {
-                break;
-            }
+        match pinfold_os_linux::list_at_once(self.parent(), |name| files.extend(parse(name))) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+            _ => Ok(files),
         }
-        Ok(files)
     }
 
     fn find(&self, id: &Id, path: &Path, spent: &mut BTreeMap<u32, usize>) -> io::Result<Found> {
@@ -201,9 +193,9 @@ impl Directory {
             })
         };
         loop {
-            let file = match open(path, OFlags::RDONLY) {
+            let file = match open(path, OFlag::O_RDONLY) {
                 Ok(file) => file,
-                Err(Errno::NOENT) => return Ok(Found::Nothing),
+                Err(Errno::ENOENT) => return Ok(Found::Nothing),
                 Err(fault) if is_ours(fault) => return Err(fault.into()),
                 Err(_) => match fs::symlink_metadata(path) {
                     Ok(link) => return damaged(link.uid(), "it is not a file that all can read"),
@@ -246,19 +238,19 @@ impl Directory {
     fn bell(&self, id: &Id, user: u32) -> io::Result<Bell> {
         match self.open_bell(id, user) {
             Ok(_) => Ok(Bell::Open),
-            Err(Errno::NXIO) => Ok(Bell::Abandoned),
+            Err(Errno::ENXIO) => Ok(Bell::Abandoned),
             Err(fault) if is_ours(fault) => Err(fault.into()),
             Err(_) => Ok(Bell::Missing),
         }
     }
 
     fn open_bell(&self, id: &Id, user: u32) -> Result<File, Errno> {
-        let bell = open(&self.file(id, Part::Bell), OFlags::WRONLY)?;
+        let bell = open(&self.file(id, Part::Bell), OFlag::O_WRONLY)?;
         let is_bell = |file: Metadata| file.file_type().is_fifo() && file.uid() == user;
         bell.metadata()
             .is_ok_and(is_bell)
             .then_some(bell)
-            .ok_or(Errno::NOENT)
+            .ok_or(Errno::ENOENT)
     }
 
     /// Wakes a job's launcher.
@@ -278,7 +270,7 @@ impl Directory {
     /// draft makes another.
     fn sweep(&self, part: Part, path: &Path) {
         let left = match part {
-            Part::Bell => open(path, OFlags::WRONLY).is_err_and(|error| error == Errno::NXIO),
+            Part::Bell => open(path, OFlag::O_WRONLY).is_err_and(|error| error == Errno::ENXIO),
             _ => fs::symlink_metadata(path).is_ok_and(|draft| !is_fresh(&draft)),
         };
         if left {
@@ -296,7 +288,7 @@ impl Directory {
     /// A job's whole plan. It has no bound on its cost, so only ours and root's are read.
     pub(super) fn plan(&self, record: &Record) -> Option<Plan> {
         (record.version == VERSION).then_some(())?;
-        let file = open(&self.file(&record.id, Part::Entry), OFlags::RDONLY).ok()?;
+        let file = open(&self.file(&record.id, Part::Entry), OFlag::O_RDONLY).ok()?;
         [self.user, ROOT]
             .contains(&file.metadata().ok()?.uid())
             .then_some(())?;
@@ -306,14 +298,14 @@ impl Directory {
 }
 
 /// Never follows a link, and never waits.
-pub(super) fn open(path: &Path, access: OFlags) -> Result<File, Errno> {
-    let flags = access | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-    rustix::fs::open(path, flags, Mode::RUSR | Mode::WUSR).map(File::from)
+pub(super) fn open(path: &Path, access: OFlag) -> Result<File, Errno> {
+    let flags = access | OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK | OFlag::O_NOCTTY | OFlag::O_CLOEXEC;
+    nix::fcntl::open(path, flags, Mode::S_IRUSR | Mode::S_IWUSR).map(File::from)
 }
 
 /// Whether an error comes of our own state. To pass over the file then would grant its CPUs twice.
 fn is_ours(error: Errno) -> bool {
-    [Errno::MFILE, Errno::NFILE, Errno::NOMEM, Errno::IO].contains(&error)
+    [Errno::EMFILE, Errno::ENFILE, Errno::ENOMEM, Errno::EIO].contains(&error)
 }
 
 fn is_fresh(entry: &Metadata) -> bool {

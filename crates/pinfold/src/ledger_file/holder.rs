@@ -4,10 +4,9 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use nix::errno::Errno;
 use pinfold_backend::Pid;
-use procfs_core::FromRead;
-use procfs_core::process::Stat;
-use rustix::io::Errno;
+use pinfold_os_linux::start_time;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,8 +37,8 @@ impl Holder {
     /// `None` if there is no such process, or it has ended.
     pub(super) fn process(Pid(pid): Pid) -> Option<Self> {
         let (started, namespace) = match pid_namespace() {
-            Some(namespace) => (start_time(pid)?, namespace),
-            None => (signal_nothing(pid) != Err(Errno::SRCH)).then_some((0, 0))?,
+            Some(namespace) => (start_time(Pid(pid))?, namespace),
+            None => (signal_nothing(pid) != Err(Errno::ESRCH)).then_some((0, 0))?,
         };
         Some(Self::Process {
             pid,
@@ -65,7 +64,7 @@ impl Holder {
                 started,
                 namespace,
             } if pid_namespace() == Some(namespace) && !is_hidden(pid) => {
-                start_time(pid) == Some(started)
+                start_time(Pid(pid)) == Some(started)
             }
             Self::Process { .. } => bell != Bell::Abandoned,
             Self::Nobody => true,
@@ -80,19 +79,12 @@ pub(super) fn pid_namespace() -> Option<u64> {
     Some(fs::metadata("/proc/self/ns/pid").ok()?.ino())
 }
 
-fn start_time(pid: u32) -> Option<u64> {
-    let stat = Stat::from_file(format!("/proc/{pid}/stat")).ok()?;
-    // A first thread that has ended before the others shows as a zombie too.
-    let ended = stat.state == 'Z' && stat.num_threads <= 1;
-    (!ended).then_some(stat.starttime)
-}
-
 fn signal_nothing(pid: u32) -> Result<(), Errno> {
-    let id = pid.try_into().ok().and_then(rustix::process::Pid::from_raw);
-    rustix::process::test_kill_process(id.ok_or(Errno::SRCH)?)
+    let id = i32::try_from(pid).ok().filter(|&id| id > 0);
+    nix::sys::signal::kill(nix::unistd::Pid::from_raw(id.ok_or(Errno::ESRCH)?), None)
 }
 
 /// Whether it is another user's process that `hidepid` keeps out of /proc.
 fn is_hidden(pid: u32) -> bool {
-    signal_nothing(pid) == Err(Errno::PERM) && fs::File::open(format!("/proc/{pid}/stat")).is_err()
+    signal_nothing(pid) == Err(Errno::EPERM) && fs::File::open(format!("/proc/{pid}/stat")).is_err()
 }

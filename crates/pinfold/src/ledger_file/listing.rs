@@ -142,8 +142,15 @@ impl fmt::Display for Entry {
 impl Entry {
     /// Prints as the entry does, with each GPU's index and model on this machine.
     #[cfg(feature = "pictures")]
-    pub fn on(&self, topology: &crate::Topology) -> impl fmt::Display {
-        fmt::from_fn(move |f| self.describe(f, |id| pinfold_picture::gpu_name(topology, id)))
+    pub fn on<'a>(&'a self, topology: &'a crate::Topology) -> impl fmt::Display {
+        struct On<'a>(&'a Entry, &'a crate::Topology);
+        impl fmt::Display for On<'_> {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.0
+                    .describe(f, |id| pinfold_picture::gpu_name(self.1, id))
+            }
+        }
+        On(self, topology)
     }
 
     fn describe(

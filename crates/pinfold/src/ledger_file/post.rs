@@ -2,14 +2,15 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 use std::time::{Duration, Instant, SystemTime};
 
+use nix::fcntl::OFlag;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::stat::Mode;
 use pinfold_placement::Plan;
-use rustix::event::{PollFd, PollFlags, Timespec};
-use rustix::fs::{CWD, Mode, OFlags};
 
 use super::directory::{Directory, Part, open};
 use super::record::{Id, LONGEST_RECORD, Record};
@@ -155,7 +156,7 @@ impl Post {
     }
 
     pub(super) fn keep_across_exec(&mut self) -> io::Result<()> {
-        self.heirloom = self.bell.as_ref().map(rustix::io::dup).transpose()?;
+        self.heirloom = self.bell.as_ref().map(nix::unistd::dup).transpose()?;
         Ok(())
     }
 
@@ -164,15 +165,19 @@ impl Post {
         let bell = self
             .bell
             .iter()
-            .map(|bell| PollFd::new(bell, PollFlags::IN));
+            .map(|bell| PollFd::new(bell.as_fd(), PollFlags::POLLIN));
         let mut fds: Vec<_> = stop
             .iter()
-            .map(|stop| PollFd::new(stop, PollFlags::IN))
+            .map(|stop| PollFd::new(*stop, PollFlags::POLLIN))
             .chain(bell)
             .collect();
+        let milliseconds = patience.as_nanos().div_ceil(1_000_000);
         // If it fails, a signal has cut it short.
-        let _ = rustix::event::poll(&mut fds, Timespec::try_from(patience).ok().as_ref());
-        let heard = match fds.iter().position(|fd| !fd.revents().is_empty()) {
+        let _ = poll(
+            &mut fds,
+            milliseconds.try_into().unwrap_or(PollTimeout::NONE),
+        );
+        let heard = match fds.iter().position(|fd| fd.any() != Some(false)) {
             Some(0) if stop.is_some() => return Heard::Stop,
             Some(_) => Heard::Bell,
             None => Heard::Nothing,
@@ -252,15 +257,15 @@ impl Directory {
     /// Removes a job's entry, in a way that tells its launcher not to write it again.
     pub(super) fn revoke(&self, id: &Id) -> io::Result<()> {
         let path = self.file(id, Part::Entry);
-        open(&path, OFlags::RDONLY)?.set_permissions(Permissions::from_mode(0o444))?;
+        open(&path, OFlag::O_RDONLY)?.set_permissions(Permissions::from_mode(0o444))?;
         fs::remove_file(path)
     }
 
     /// It gets its name only once it is open, so it never looks abandoned.
     fn make_bell(&self, id: &Id) -> io::Result<File> {
         self.draft(&self.file(id, Part::Bell), |draft| {
-            rustix::fs::mkfifoat(CWD, draft, Mode::RUSR | Mode::WUSR)?;
-            let bell = open(draft, OFlags::RDWR)?;
+            nix::unistd::mkfifo(draft, Mode::S_IRUSR | Mode::S_IWUSR)?;
+            let bell = open(draft, OFlag::O_RDWR)?;
             bell.set_permissions(Permissions::from_mode(0o622))
                 .map(|()| bell)
         })
@@ -269,7 +274,7 @@ impl Directory {
     /// Gives `path` the contents `text`, for all to read whatever the umask.
     pub(super) fn replace(&self, path: &Path, text: &[u8]) -> io::Result<File> {
         self.draft(path, |draft| {
-            let mut file = open(draft, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?;
+            let mut file = open(draft, OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL)?;
             file.set_permissions(Permissions::from_mode(0o644))?;
             file.write_all(text).map(|()| file)
         })

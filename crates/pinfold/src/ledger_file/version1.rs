@@ -7,6 +7,7 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::time::Duration;
 
+use nix::fcntl::{Flock, FlockArg};
 use pinfold_placement::{ByteSize, Grant};
 use serde::Deserialize;
 use serde_json::Value;
@@ -101,17 +102,19 @@ pub(super) fn is_spent(directory: &Directory) -> bool {
 /// Takes a job out of the file, under the lock that its writers take.
 pub(super) fn release(directory: &Directory, name: &str) -> Result<()> {
     let failed = |error| LedgerFileError::io(&directory.path, error);
-    let lock = directory.path.with_added_extension("lock");
+    let lock = directory.beside("lock");
     let lock = File::create_new(&lock)
         .or_else(|_| File::open(&lock))
         .map_err(failed)?;
-    let mut attempts = (0..500).map(|_| {
-        lock.try_lock()
+    let attempt = |_| {
+        let locked = Flock::lock(lock.try_clone().ok()?, FlockArg::LockExclusiveNonblock);
+        locked
             .inspect_err(|_| std::thread::sleep(Duration::from_millis(10)))
-    });
-    if !attempts.any(|locked| locked.is_ok()) {
-        return Err(LedgerFileError::Contended);
-    }
+            .ok()
+    };
+    let _held = (0..500)
+        .find_map(attempt)
+        .ok_or(LedgerFileError::Contended)?;
     let mut file = read(directory)?.unwrap_or_default();
     let Some(jobs) = file.get_mut("jobs").and_then(Value::as_array_mut) else {
         return Ok(());
@@ -166,8 +169,8 @@ fn damaged(directory: &Directory, problem: impl ToString) -> LedgerFileError {
 
 /// What cannot be told counts as locked.
 fn is_locked(directory: &Directory, slot: u64) -> bool {
-    File::open(directory.path.with_added_extension(format!("{slot}.lock"))).map_or_else(
+    File::open(directory.beside(&format!("{slot}.lock"))).map_or_else(
         |error| error.kind() != ErrorKind::NotFound,
-        |file| file.try_lock_shared().is_err(),
+        |file| Flock::lock(file, FlockArg::LockSharedNonblock).is_err(),
     )
 }

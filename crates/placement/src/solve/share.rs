@@ -86,8 +86,9 @@ struct Sharing<'a> {
 impl Sharing<'_> {
     fn give(&mut self, cores: Range<usize>) {
         // In place: moving a set that was just written stalls the processor.
-        let share = self.shares.push_mut(CpuSet::new());
-        share.extend(self.cores.threads_of(cores).iter().copied());
+        let last = self.shares.len();
+        self.shares.push(CpuSet::new());
+        self.shares[last].extend(self.cores.threads_of(cores).iter().copied());
     }
 
     /// Cuts a package where its nodes end, unless that makes the smallest share smaller.
