@@ -25,8 +25,8 @@ pub fn exercise_machine(machine: &Topology) {
         return;
     }
     assert_eq!(
-        Topology::from_json(&machine.to_json()).as_ref(),
-        Ok(machine)
+        Topology::from_json(&machine.to_json()).map(|read| read.description()),
+        Ok(machine.description())
     );
     let exported = Topology::from_xml(&machine.to_xml()).unwrap();
     assert_eq!(exported.cpus(), machine.cpus());

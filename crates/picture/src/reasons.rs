@@ -147,6 +147,11 @@ fn cpus(f: &mut String, size: Option<(u32, Unit)>, rule: &CpuRule) -> fmt::Resul
         (CpuRule::Listed, _) => {
             return f.write_str("Each task gets the CPUs that the job lists for it");
         }
+        (CpuRule::Pool, _) => {
+            return f.write_str(
+                "The job asks for parts of CPUs, so each task runs on all that it may use",
+            );
+        }
         (_, Some((each, unit))) => write!(f, "Each task gets {}, ", unit.count(each.into()))?,
         (CpuRule::Beside(class), None) => {
             return write!(
@@ -157,7 +162,7 @@ fn cpus(f: &mut String, size: Option<(u32, Unit)>, rule: &CpuRule) -> fmt::Resul
         (_, None) => f.write_str("The job has no size, so its tasks share out the CPUs")?,
     }
     match rule {
-        CpuRule::Listed => Ok(()),
+        CpuRule::Listed | CpuRule::Pool => Ok(()),
         CpuRule::Beside(class) => write!(f, "the nearest to its {class}s that are left"),
         CpuRule::Dealt(Distribution::Pack) => f.write_str(
             "packed into few packages, nodes and L3s, which keeps tasks close and the rest of the machine whole",

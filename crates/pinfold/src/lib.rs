@@ -124,7 +124,7 @@ pub mod plan {
 
 /// What a [`Ledger`] answers.
 pub mod ledger {
-    pub use pinfold_placement::{Fit, LedgerError, Repair, SharedJob};
+    pub use pinfold_placement::{Availability, Fit, Free, LedgerError, Repair, SharedJob};
 
     pub use crate::replay::{Replay, ReplayedGrant, replay};
 }

@@ -39,7 +39,7 @@ pub use job::{
     MemoryRequest, NodeChoice, Order, Runs,
 };
 pub use layout::{Arena, BankSet, Layout, LayoutError, LayoutFault};
-pub use ledger::{Fit, Grant, Ledger, LedgerError, Repair, SharedJob};
+pub use ledger::{Availability, Fit, Free, Grant, Ledger, LedgerError, Repair, SharedJob};
 pub use pinfold_topo_model::DeviceId;
 pub use plan::cluster::{Cluster, ClusterError, Host, Hosts};
 pub use plan::explain;

@@ -50,6 +50,22 @@ impl Node {
         }
     }
 
+    /// The node without what changes by the second.
+    pub(crate) fn unread(&self) -> Self {
+        let unused = |&pool: &HugePages| HugePages {
+            free: pool.total,
+            ..pool
+        };
+        Self {
+            cpus: self.cpus.clone(),
+            home_cpus: self.home_cpus.clone(),
+            free_bytes: None,
+            reclaimable_bytes: None,
+            huge_pages: self.huge_pages.iter().map(unused).collect(),
+            ..*self
+        }
+    }
+
     /// False only for a node that is known to have no memory.
     pub fn has_memory(&self) -> bool {
         self.bytes != Some(0)

@@ -1,5 +1,6 @@
 //! A machine, checked, ordered and frozen.
 
+use std::hash::{Hash, Hasher};
 use std::ops::Range;
 
 use crate::{
@@ -58,7 +59,10 @@ impl TopologyError {
 /// Levels nest differently on different machines and any may be absent, but two domains never
 /// overlap without one holding the other. Each domain is therefore a run of the logical
 /// [`order`](Self::order). Hotplug means a new value.
-#[derive(Clone, Debug, PartialEq, Eq)]
+///
+/// Equal machines compare and hash equal, whatever memory and huge pages were free when they were
+/// read. To compare those readings too, compare their [`nodes`](Self::nodes).
+#[derive(Clone, Debug, Eq)]
 pub struct Topology {
     /// With every default filled in and every list sorted, less what has a field of its own below.
     facts: Description,
@@ -270,6 +274,69 @@ impl Topology {
 
     fn node_index(&self, id: NodeId) -> Option<usize> {
         self.nodes().binary_search_by_key(&id, |node| node.id).ok()
+    }
+}
+
+impl PartialEq for Topology {
+    fn eq(&self, other: &Self) -> bool {
+        // Every field is named, so that a new one cannot be forgotten here.
+        let Self {
+            facts,
+            allowed_cpus,
+            inherited_cpus,
+            allowed_nodes,
+            order,
+            positions: _,
+            levels,
+        } = self;
+        let Description {
+            cpus,
+            allowed_cpus: _,
+            inherited_cpus: _,
+            isolated_cpus,
+            allowed_nodes: _,
+            cpu_quota,
+            memory_limit,
+            domains: _,
+            order: _,
+            nodes,
+            distances,
+            cpu_kinds,
+            devices,
+            links,
+            dropped,
+        } = facts;
+        let theirs = &other.facts;
+        (cpus, isolated_cpus, cpu_kinds) == (&theirs.cpus, &theirs.isolated_cpus, &theirs.cpu_kinds)
+            && (allowed_cpus, inherited_cpus) == (&other.allowed_cpus, &other.inherited_cpus)
+            && (allowed_nodes, distances) == (&other.allowed_nodes, &theirs.distances)
+            && (cpu_quota, memory_limit) == (&theirs.cpu_quota, &theirs.memory_limit)
+            && nodes
+                .iter()
+                .map(Node::unread)
+                .eq(theirs.nodes.iter().map(Node::unread))
+            && (devices, links, dropped) == (&theirs.devices, &theirs.links, &theirs.dropped)
+            && (order, levels) == (&other.order, &other.levels)
+    }
+}
+
+/// Hashes enough to tell real machines apart, and no more.
+impl Hash for Topology {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (self.cpus(), &self.allowed_cpus, &self.inherited_cpus).hash(state);
+        for level in &self.levels {
+            level.domains.len().hash(state);
+        }
+        for node in self.nodes() {
+            (node.id, &node.cpus, node.bytes).hash(state);
+        }
+        for device in self.devices().unwrap_or_default() {
+            (device.pci, device.product).hash(state);
+            device
+                .partitions
+                .iter()
+                .for_each(|partition| partition.uuid.hash(state));
+        }
     }
 }
 

@@ -249,7 +249,7 @@ impl<'a> Admission<'a> {
             ..
         } = *self.request;
         let beside = |held: &CpuSet| self.request.translation.beside(topology, self.job, held);
-        let (grant, pool) = if shared {
+        let (grant, pool) = if shared || self.job.millicpus.is_some() {
             let job = ledger
                 .join(topology, "", &beside(ledger.held_cpus()))?
                 .clone();

@@ -133,6 +133,9 @@ impl Record {
 pub(super) struct Stake {
     pub(super) cpus: CpuSet,
     pub(super) tasks: u32,
+    /// For each task.
+    #[serde(default)]
+    pub(super) millicpus: Option<u32>,
     pub(super) memory: Vec<Charge>,
     pub(super) devices: Vec<AssignedDevice>,
     pub(super) share_devices: bool,
@@ -172,6 +175,7 @@ impl Stake {
         Self {
             cpus: grant.cpus.clone(),
             tasks: grant.plan.tasks.len() as u32,
+            millicpus: grant.plan.job.millicpus,
             memory: memory.into_values().collect(),
             devices: devices.into_values().collect(),
             share_devices: grant.plan.job.share_devices,
@@ -182,7 +186,7 @@ impl Stake {
     /// The same as a grant, whose one task has everything.
     pub(super) fn into_grant(self) -> Grant {
         let mut job = JobSpec::tasks(self.tasks);
-        job.share_devices = self.share_devices;
+        (job.millicpus, job.share_devices) = (self.millicpus, self.share_devices);
         let mut task = Task::new(Some(self.cpus.clone()), Default::default());
         (task.charges, task.devices) = (self.memory, self.devices);
         Grant::new(self.cpus, job, vec![task])
@@ -193,6 +197,7 @@ impl Stake {
         let both_shared = self.pool.is_some() && other.pool.is_some();
         let is_others = |own: &AssignedDevice| other.devices.iter().any(|its| its.pci == own.pci);
         !both_shared && !self.cpus.is_disjoint(&other.cpus)
+            || self.millicpus.is_some() && other.millicpus.is_some()
             || self.devices.iter().any(is_others)
             || !self.memory.is_empty() && !other.memory.is_empty()
     }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use pinfold_topo_model::{CpuId, CpuSet, Level, Location, LocationError};
 
 use super::{Fault, Host, order};
-use crate::{Binding, Unit};
+use crate::{Binding, JobSpec, Unit};
 
 pub(super) fn check(host: Host, faults: &mut Vec<Fault>) {
     match Judge::new(host) {
@@ -121,9 +121,26 @@ impl<'a> Judge<'a> {
         {
             faults.push(Fault::NotInOne { level, cpus: used });
         }
-        if !job.oversubscribe && self.listed.is_empty() && !self.may_widen() {
+        if let Some(each) = job.millicpus {
+            faults.extend(self.too_few_millicpus(each));
+        } else if !job.oversubscribe && self.listed.is_empty() && !self.may_widen() {
             self.overlaps(faults);
         }
+    }
+
+    /// All tasks have the same CPUs, and those are enough for all.
+    fn too_few_millicpus(&self, each: u32) -> Option<Fault> {
+        let tasks = self.host.tasks;
+        let all: CpuSet = tasks.iter().map(|task| self.host.cpus(task)).collect();
+        if let Some(task) = tasks.iter().find(|task| *self.host.cpus(task) != all) {
+            return Some(Fault::NotOnPool {
+                rank: task.rank,
+                missing: &all - self.host.cpus(task),
+            });
+        }
+        let asked = tasks.len() as u64 * u64::from(each);
+        (asked > all.len() as u64 * u64::from(JobSpec::MILLICPUS_PER_CPU))
+            .then_some(Fault::TooFewMillicpus { asked, cpus: all })
     }
 
     fn misplaced(&self, rank: u32, cpus: &CpuSet) -> Option<Fault> {

@@ -206,6 +206,12 @@ pub enum Fault {
     /// The tasks of a host need more memory than the cgroup permits.
     #[error("the tasks need {charged:#}, and the cgroup permits {limit:#}")]
     PastMemoryLimit { charged: ByteSize, limit: ByteSize },
+    /// A task of a job with `millicpus` cannot run wherever the others can.
+    #[error("rank {rank} lacks CPUs {missing}, which the other tasks of its fractional job have")]
+    NotOnPool { rank: u32, missing: CpuSet },
+    /// A host's tasks ask for more `millicpus` than their CPUs have.
+    #[error("the tasks on CPUs {cpus} ask for {asked} millicpus, and a CPU has 1000")]
+    TooFewMillicpus { asked: u64, cpus: CpuSet },
 }
 
 impl Fault {

@@ -151,6 +151,13 @@ impl JobSpec {
             ("millicpus", "cpu_list", fractional && listed),
             ("millicpus", "whole_cores", fractional && self.whole_cores),
             ("millicpus", "roles", fractional && !self.roles.is_empty()),
+            ("millicpus", "smt", fractional && self.smt.is_some()),
+            ("millicpus", "bind", fractional && self.bind.is_some()),
+            (
+                "millicpus",
+                "oversubscribe",
+                fractional && self.oversubscribe,
+            ),
             (
                 "millicpus",
                 "distribute",

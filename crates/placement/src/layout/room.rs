@@ -54,7 +54,11 @@ impl<'a> Room<'a> {
             .topology
             .node(id)
             .filter(|node| node.bytes.is_some())?;
-        let available = node.available_bytes().filter(|_| page_size.is_none());
+        let available = match self.context.held.idle {
+            true => node.available_bytes().and(node.bytes),
+            false => node.available_bytes(),
+        };
+        let available = available.filter(|_| page_size.is_none());
         let left = memory::room(self.context, node, page_size)
             .min(available.map_or(u64::MAX, |free| self.usable(free)));
         Some(left.saturating_sub(self.promised.get(&(id, page_size)).copied().unwrap_or(0)))

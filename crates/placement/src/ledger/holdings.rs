@@ -4,16 +4,22 @@ use std::collections::BTreeMap;
 
 use pinfold_topo_model::{CpuId, CpuSet, NodeId, NodeSet, Topology};
 
+use super::requests::Requests;
 use crate::solve::memory;
-use crate::{ByteSize, Charge, DeviceId, Grant};
+use crate::{ByteSize, Charge, DeviceId, Grant, SharedJob};
 
 /// Bytes by node and, for huge pages, page size.
 pub(crate) type Bytes = BTreeMap<(NodeId, Option<ByteSize>), u64>;
 
-/// The sum of some grants.
+/// The sum of some grants and shared jobs.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Holdings {
     pub(crate) cpus: CpuSet,
+    /// Those of `cpus` that no job holds, and that shared jobs need.
+    pub(crate) kept: CpuSet,
+    pub(super) requests: Requests,
+    /// Whether to take memory for free that was in use when the machine was read.
+    pub(crate) idle: bool,
     pub(crate) memory: Bytes,
     pub(crate) devices: BTreeMap<DeviceId, Hold>,
     /// All the memory that the jobs may have together, where they divide another's grant.
@@ -55,6 +61,17 @@ impl Holdings {
         }))
     }
 
+    /// The CPUs that shared jobs can run on.
+    pub(super) fn pool(&self, topology: &Topology) -> CpuSet {
+        topology.allowed_cpus() - &self.cpus
+    }
+
+    /// What one more fractional job could ask of the pool's part of `cpus`.
+    pub(crate) fn millicpus_left(&self, topology: &Topology, cpus: &CpuSet) -> u64 {
+        let pool = self.pool(topology);
+        self.requests.left(&pool, &(cpus & &pool))
+    }
+
     /// The nodes that cannot hold a grant's memory beside what is held.
     pub(crate) fn too_small_for(&self, topology: &Topology, grant: &Grant) -> NodeSet {
         let mut all = self.memory.clone();
@@ -71,17 +88,26 @@ impl Holdings {
             .collect()
     }
 
-    /// Whether a grant takes nothing that another job keeps to itself.
-    pub(crate) fn admits(&self, grant: &Grant) -> bool {
+    /// Whether a grant takes no device that another job keeps to itself.
+    pub(super) fn has_devices_for(&self, grant: &Grant) -> bool {
         let open = |(device, shares)| {
             self.hold_on(device)
                 .is_none_or(|hold| shares && hold != Hold::Alone)
         };
-        grant.cpus.is_disjoint(&self.cpus) && uses(grant).all(open)
+        uses(grant).all(open)
     }
 
     pub(crate) fn add(&mut self, grant: &Grant) {
         self.cpus |= &grant.cpus;
+        self.add_memory_and_devices(grant);
+    }
+
+    pub(super) fn add_shared(&mut self, job: &SharedJob) {
+        self.requests.add(job.range(), job.grant.millicpus());
+        self.add_memory_and_devices(&job.grant);
+    }
+
+    fn add_memory_and_devices(&mut self, grant: &Grant) {
         for (device, shares) in uses(grant) {
             let hold = self.devices.entry(device).or_insert(Hold::Shared(0));
             *hold = match *hold {
@@ -104,24 +130,36 @@ impl Holdings {
 
     pub(crate) fn remove(&mut self, grant: &Grant) {
         self.cpus -= &grant.cpus;
-        self.memory_by_job
-            .retain(|&cpu, _| !grant.cpus.contains(cpu));
+        self.remove_memory_and_devices(grant);
+    }
+
+    pub(super) fn remove_shared(&mut self, job: &SharedJob) {
+        self.requests.remove(job.range(), job.grant.millicpus());
+        self.remove_memory_and_devices(&job.grant);
+    }
+
+    fn remove_memory_and_devices(&mut self, grant: &Grant) {
         for device in grant.devices() {
             if let Some(Hold::Shared(tasks @ 2..)) = self.devices.remove(&device) {
                 self.devices.insert(device, Hold::Shared(tasks - 1));
             }
         }
         for charge in grant.charges() {
-            let key = (charge.node, charge.page_size);
-            let left = self
-                .memory
-                .remove(&key)
-                .unwrap_or(0)
-                .saturating_sub(charge.bytes);
-            if left > 0 {
-                self.memory.insert(key, left);
+            subtract(
+                &mut self.memory,
+                (charge.node, charge.page_size),
+                charge.bytes,
+            );
+            if let (None, Some(cpu)) = (charge.page_size, grant.cpus.first()) {
+                subtract(&mut self.memory_by_job, cpu, charge.bytes);
             }
         }
+    }
+}
+
+fn subtract<K: Ord>(sums: &mut BTreeMap<K, u64>, key: K, bytes: u64) {
+    if let left @ 1.. = sums.remove(&key).unwrap_or(0).saturating_sub(bytes) {
+        sums.insert(key, left);
     }
 }
 

@@ -2,6 +2,8 @@
 
 mod holdings;
 mod pool;
+mod questions;
+mod requests;
 mod resize;
 
 use std::collections::BTreeMap;
@@ -11,6 +13,7 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::holdings::{Bytes, Hold, Holdings};
 pub use self::pool::SharedJob;
+pub use self::questions::{Availability, Free};
 use self::resize::Before;
 pub use self::resize::Repair;
 use crate::plan::Record;
@@ -47,7 +50,7 @@ pub struct Ledger {
     grants: BTreeMap<String, Grant>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     shared: BTreeMap<String, SharedJob>,
-    /// The sum of the grants.
+    /// The sum of both.
     #[serde(skip)]
     held: Holdings,
 }
@@ -57,9 +60,31 @@ pub struct Ledger {
 #[non_exhaustive]
 pub struct Grant {
     /// The CPUs that no other job gets: those of its tasks, and the idle threads of whole cores.
+    /// For a shared job, those of the pool that it runs on.
     pub cpus: CpuSet,
     /// Its tasks, with their memory and devices.
     pub plan: Plan,
+}
+
+/// A job in a ledger.
+enum Entry {
+    Exclusive(Grant),
+    Shared(SharedJob),
+}
+
+impl Entry {
+    fn new(topology: &Topology, grant: Grant) -> Self {
+        match grant.is_fractional() {
+            true => Self::Shared(SharedJob::new(topology, grant)),
+            false => Self::Exclusive(grant),
+        }
+    }
+
+    fn grant(&self) -> &Grant {
+        match self {
+            Self::Exclusive(grant) | Self::Shared(SharedJob { grant, .. }) => grant,
+        }
+    }
 }
 
 /// What a job would be granted now, and how good that is.
@@ -95,6 +120,9 @@ pub enum LedgerError {
     /// The memory of a grant that is being restored no longer fits.
     #[error("node {1} no longer has room for the memory of the job {0:?}")]
     NoRoom(String, NodeSet),
+    /// With a grant that is being restored, the pool would be too small for its fractional jobs.
+    #[error("with the job {0:?}, the pool would lack {1} millicpus")]
+    PoolTooSmall(String, u64),
 }
 
 impl LedgerError {
@@ -105,7 +133,7 @@ impl LedgerError {
             Self::NameTaken(_) => ErrorKind::AlreadyExists,
             Self::NoSuchJob(_) => ErrorKind::NotFound,
             Self::Overlap(_) => ErrorKind::InUse,
-            Self::NoRoom(..) => ErrorKind::DoesNotFit,
+            Self::NoRoom(..) | Self::PoolTooSmall(..) => ErrorKind::DoesNotFit,
         }
     }
 }
@@ -122,6 +150,7 @@ impl Ledger {
     /// A view of this ledger for jobs that divide `grant` among themselves: whatever else the
     /// machine has counts as held. Memory is fenced only if the grant has some. A snapshot keeps
     /// the grants and forgets the fence.
+    #[doc(hidden)]
     #[must_use]
     pub fn inside(mut self, topology: &Topology, grant: &Grant) -> Self {
         let mut own = Holdings::default();
@@ -133,7 +162,13 @@ impl Ledger {
         self
     }
 
-    /// Each job's grant, by name.
+    /// The grant of a job, exclusive or shared.
+    pub fn grant(&self, name: &str) -> Option<&Grant> {
+        let shared = || Some(&self.shared.get(name)?.grant);
+        self.grants.get(name).or_else(shared)
+    }
+
+    /// The grant of each job that holds its CPUs, by name. The rest are [`shared`](Self::shared).
     pub fn grants(&self) -> &BTreeMap<String, Grant> {
         &self.grants
     }
@@ -144,7 +179,8 @@ impl Ledger {
     }
 
     /// Grants a job its share of what is free. One without a size takes all the CPUs that it may
-    /// use or, if it has devices, their part of the CPUs around them.
+    /// use or, if it has devices, their part of the CPUs around them. One with `millicpus` becomes
+    /// a [`SharedJob`]. If there are such jobs, call [`reshare`](Self::reshare) afterwards.
     ///
     /// # Errors
     /// If the name is taken or the job does not fit.
@@ -156,47 +192,41 @@ impl Ledger {
     ) -> Result<&Grant, LedgerError> {
         self.require_unused(name)?;
         let grant = self.offer(topology, job, &Before::default())?;
-        Ok(self.insert(name, grant))
+        Ok(self.insert(name, Entry::new(topology, grant)))
     }
 
     /// Enters a grant that was made earlier, for a scheduler that keeps each with its job's record.
     ///
     /// # Errors
-    /// If the name is taken, another job holds one of its CPUs or devices, or its memory no longer
-    /// fits its nodes beside that of the others.
+    /// If the name is taken, another job holds one of its CPUs or devices, its memory no longer
+    /// fits its nodes beside that of the others, or the pool would be too small for fractional jobs.
     pub fn restore(
         &mut self,
         topology: &Topology,
         name: &str,
         grant: Grant,
     ) -> Result<(), LedgerError> {
-        let short = self.held.too_small_for(topology, &grant);
-        if !short.is_empty() && !self.grants.contains_key(name) && self.held.admits(&grant) {
+        let entry = Entry::new(topology, grant);
+        self.require_apart(name, &entry)?;
+        let short = self.held.too_small_for(topology, entry.grant());
+        if !short.is_empty() {
             return Err(LedgerError::NoRoom(name.to_owned(), short));
         }
-        self.enter(name, grant)
-    }
-
-    /// As [`restore`](Self::restore), without the machine to judge the memory by.
-    fn enter(&mut self, name: &str, grant: Grant) -> Result<(), LedgerError> {
-        self.require_unused(name)?;
-        if !self.held.admits(&grant) {
-            return Err(LedgerError::Overlap(name.to_owned()));
+        let missing = |held: &Holdings| held.requests.missing(&held.pool(topology));
+        let before = missing(&self.held);
+        self.insert(name, entry);
+        if let lacking @ 1.. = missing(&self.held).saturating_sub(before) {
+            self.take(name);
+            return Err(LedgerError::PoolTooSmall(name.to_owned(), lacking));
         }
-        self.insert(name, grant);
         Ok(())
     }
 
     /// Takes back what a job holds, or takes a shared job out of the pool, if there is such a job.
     pub fn release(&mut self, name: &str) -> Option<Grant> {
-        self.take(name)
-            .or_else(|| Some(self.shared.remove(name)?.grant))
-    }
-
-    fn take(&mut self, name: &str) -> Option<Grant> {
-        let grant = self.grants.remove(name)?;
-        self.held.remove(&grant);
-        Some(grant)
+        match self.take(name)? {
+            Entry::Exclusive(grant) | Entry::Shared(SharedJob { grant, .. }) => Some(grant),
+        }
     }
 
     /// What [`admit`](Self::admit) would grant, without changing anything.
@@ -222,37 +252,98 @@ impl Ledger {
     }
 
     fn offer(&self, topology: &Topology, job: &JobSpec, before: &Before) -> Result<Grant, Refusal> {
-        let attempt = |job: &JobSpec, any_fit| {
-            job.validate()?;
-            self.beside_pool(topology, |held| {
-                Grant::solve(Context {
-                    shared: true,
-                    before: &before.tasks,
-                    kept_arenas: &before.arenas,
-                    any_fit,
-                    ..Context::new(topology, job, held)
-                })
-            })
-        };
-        attempt(job, false)
-            .map_err(|reason| Refusal::new(reason, job, |job| attempt(job, true).is_ok()))
+        suggesting(job, |job, any_fit| {
+            self.attempt(topology, job, before, any_fit)
+        })
+    }
+
+    /// `any_fit` is that of [`Context`].
+    fn attempt(
+        &self,
+        topology: &Topology,
+        job: &JobSpec,
+        before: &Before,
+        any_fit: bool,
+    ) -> Result<Grant, Reason> {
+        if self.shared.is_empty() || job.millicpus.is_some() {
+            return Grant::solve(topology, job, &self.held, before, any_fit);
+        }
+        // What stays in the pool depends on where exactly the job would go.
+        self.beside_pool(topology, job, |held| {
+            Grant::solve(topology, job, held, before, false)
+        })
     }
 
     fn require_unused(&self, name: &str) -> Result<(), LedgerError> {
-        if self.grants.contains_key(name) || self.shared.contains_key(name) {
-            return Err(LedgerError::NameTaken(name.to_owned()));
+        match self.grant(name) {
+            Some(_) => Err(LedgerError::NameTaken(name.to_owned())),
+            None => Ok(()),
         }
-        Ok(())
     }
 
-    fn insert(&mut self, name: &str, grant: Grant) -> &Grant {
-        self.held.add(&grant);
-        self.grants.entry(name.to_owned()).or_insert(grant)
+    fn require_apart(&self, name: &str, entry: &Entry) -> Result<(), LedgerError> {
+        self.require_unused(name)?;
+        // The CPUs of a shared job are only where it was last.
+        let takes_cpus =
+            matches!(entry, Entry::Exclusive(grant) if !grant.cpus.is_disjoint(&self.held.cpus));
+        match !takes_cpus && self.held.has_devices_for(entry.grant()) {
+            true => Ok(()),
+            false => Err(LedgerError::Overlap(name.to_owned())),
+        }
+    }
+
+    /// The name must be unused.
+    fn insert(&mut self, name: &str, entry: Entry) -> &Grant {
+        match entry {
+            Entry::Shared(job) => &self.insert_shared(name, job).grant,
+            Entry::Exclusive(grant) => {
+                self.held.add(&grant);
+                self.grants.entry(name.to_owned()).or_insert(grant)
+            }
+        }
+    }
+
+    fn insert_shared(&mut self, name: &str, job: SharedJob) -> &SharedJob {
+        self.held.add_shared(&job);
+        self.shared.entry(name.to_owned()).or_insert(job)
+    }
+
+    fn take(&mut self, name: &str) -> Option<Entry> {
+        if let Some(grant) = self.grants.remove(name) {
+            self.held.remove(&grant);
+            return Some(Entry::Exclusive(grant));
+        }
+        let job = self.shared.remove(name)?;
+        self.held.remove_shared(&job);
+        Some(Entry::Shared(job))
     }
 }
 
+/// What `attempt` grants a job, or a refusal with the nearest jobs that it does not refuse.
+fn suggesting(
+    job: &JobSpec,
+    attempt: impl Fn(&JobSpec, bool) -> Result<Grant, Reason>,
+) -> Result<Grant, Refusal> {
+    attempt(job, false)
+        .map_err(|reason| Refusal::new(reason, job, |job| attempt(job, true).is_ok()))
+}
+
 impl Grant {
-    fn solve(context: Context) -> Result<Self, Reason> {
+    fn solve(
+        topology: &Topology,
+        job: &JobSpec,
+        held: &Holdings,
+        before: &Before,
+        any_fit: bool,
+    ) -> Result<Self, Reason> {
+        job.validate()?;
+        let context = Context {
+            shared: true,
+            before: &before.tasks,
+            kept_arenas: &before.arenas,
+            any_fit,
+            ..Context::new(topology, job, held)
+        };
         let SolvedHost {
             tasks,
             layout,
@@ -276,6 +367,18 @@ impl Grant {
             };
         }
         Ok(Self { cpus, plan })
+    }
+
+    /// Whether its job has `millicpus`, and so holds no CPUs.
+    pub fn is_fractional(&self) -> bool {
+        self.plan.job.millicpus.is_some()
+    }
+
+    /// What its tasks ask of the pool together.
+    fn millicpus(&self) -> u64 {
+        let Plan { job, tasks, .. } = &self.plan;
+        let tasks = job.tasks.map_or(tasks.len() as u64, u64::from);
+        tasks * u64::from(job.millicpus.unwrap_or(0))
     }
 
     /// A grant that is known only by what its tasks have.
@@ -318,12 +421,14 @@ impl TryFrom<Snapshot> for Ledger {
     type Error = LedgerError;
 
     fn try_from(snapshot: Snapshot) -> Result<Self, LedgerError> {
-        let mut ledger = Self {
-            shared: snapshot.shared,
-            ..Self::default()
-        };
+        let mut ledger = Self::default();
         for (name, grant) in snapshot.grants {
-            ledger.enter(&name, grant)?;
+            let entry = Entry::Exclusive(grant);
+            ledger.require_apart(&name, &entry)?;
+            ledger.insert(&name, entry);
+        }
+        for (name, job) in snapshot.shared {
+            ledger.rejoin(&name, job)?;
         }
         Ok(ledger)
     }

@@ -2,7 +2,7 @@
 
 use pinfold_topo_model::{CpuSet, NodeId, NodeSet, Topology};
 
-use super::{Grant, Ledger, LedgerError};
+use super::{Entry, Grant, Ledger, LedgerError};
 use crate::{Charge, DeviceClass, DeviceId, JobSpec, Layout, Refusal, Task};
 
 /// A grant that names things which the machine no longer has, and a new one.
@@ -17,6 +17,8 @@ pub struct Repair {
     pub lost_nodes: NodeSet,
     /// Its devices that are gone, or partitioned otherwise.
     pub lost_devices: Vec<DeviceId>,
+    /// How many of its `millicpus` the pool no longer has beside those of other jobs.
+    pub lost_millicpus: u64,
     /// What [`Ledger::resize`] grants for the same job, once the repairs before this one are made.
     pub offer: Result<Grant, Refusal>,
 }
@@ -29,13 +31,20 @@ pub(super) struct Before {
     pub(super) arenas: Vec<Charge>,
 }
 
-/// The CPUs, nodes and devices that a grant can no longer have.
-type Losses = (CpuSet, NodeSet, Vec<DeviceId>);
+/// What a grant can no longer have, as in [`Repair`].
+#[derive(Default, PartialEq)]
+struct Losses {
+    cpus: CpuSet,
+    nodes: NodeSet,
+    devices: Vec<DeviceId>,
+    millicpus: u64,
+}
 
 impl Ledger {
     /// Plans a job anew while it runs. Each task keeps its devices, and its memory stays counted
     /// on the nodes where its pages are. Of the cheapest ways, it takes one that moves the fewest
-    /// CPUs. The same job again changes nothing, unless the machine has broken its grant.
+    /// CPUs. The same job again changes nothing, unless the machine has broken its grant. A job can
+    /// gain, change or lose its `millicpus`; one that came by [`join`](Self::join) has no size to change.
     ///
     /// # Errors
     /// If there is no such job, or the new one does not fit. The old grant then stands.
@@ -45,7 +54,9 @@ impl Ledger {
         name: &str,
         job: &JobSpec,
     ) -> Result<&Grant, LedgerError> {
-        self.replace(name, |others, old| others.resized(topology, old, job))
+        self.replace(topology, name, |others, old| {
+            others.resized(topology, old, job)
+        })
     }
 
     /// As [`resize`](Self::resize), for a caller that then moves the job's pages to the nodes of
@@ -59,44 +70,62 @@ impl Ledger {
         name: &str,
         job: &JobSpec,
     ) -> Result<&Grant, LedgerError> {
-        self.replace(name, |others, old| {
-            others.offer(topology, job, &Before::new(old, job, |_| false))
+        self.replace(topology, name, |others, old| {
+            others.offer(topology, job, &Before::new(old.grant(), job, |_| false))
         })
     }
 
     /// The grants that a change of the machine has broken, each with an offer that keeps what is
     /// left of it. To accept them, [`resize`](Self::resize) each job to its own `plan.job`, in order.
+    ///
+    /// Fractional jobs come last. Release one that has no offer: the later offers count on that.
     pub fn repairs(&self, topology: &Topology) -> Vec<Repair> {
         let mut repaired = self.clone();
-        let mut repair = |(name, grant): (&String, &Grant)| {
-            repaired.take(name);
-            let (lost_cpus, lost_nodes, lost_devices) = repaired.losses(topology, grant);
-            let broken =
-                !(lost_cpus.is_empty() && lost_nodes.is_empty() && lost_devices.is_empty());
-            let offer = broken.then(|| repaired.resized(topology, grant, &grant.plan.job));
-            repaired.insert(name, offer.iter().flatten().next().unwrap_or(grant).clone());
+        let repair = |name: &String| {
+            let old = repaired.take(name)?;
+            let losses = repaired.losses(topology, &old);
+            if losses == Losses::default() {
+                repaired.insert(name, old);
+                return None;
+            }
+            let offer = repaired.resized(topology, &old, &old.grant().plan.job);
+            match (&offer, old) {
+                (Ok(new), old) => _ = repaired.insert(name, old.with(topology, new.clone())),
+                (Err(_), old @ Entry::Exclusive(_)) => _ = repaired.insert(name, old),
+                (Err(_), Entry::Shared(_)) => {}
+            }
             Some(Repair {
                 name: name.clone(),
-                lost_cpus,
-                lost_nodes,
-                lost_devices,
-                offer: offer?,
+                lost_cpus: losses.cpus,
+                lost_nodes: losses.nodes,
+                lost_devices: losses.devices,
+                lost_millicpus: losses.millicpus,
+                offer,
             })
         };
-        self.grants.iter().filter_map(&mut repair).collect()
+        let fractional = self.shared.keys().filter(|name| self.has_size(name));
+        self.grants
+            .keys()
+            .chain(fractional)
+            .filter_map(repair)
+            .collect()
     }
 
-    /// Gives a job what `plan` makes of the ledger without it and of its old grant.
+    fn has_size(&self, name: &str) -> bool {
+        self.grants.contains_key(name) || self.grant(name).is_some_and(Grant::is_fractional)
+    }
+
+    /// Gives a job what `plan` makes of the ledger without it and of its old entry.
     fn replace(
         &mut self,
+        topology: &Topology,
         name: &str,
-        plan: impl FnOnce(&Self, &Grant) -> Result<Grant, Refusal>,
+        plan: impl FnOnce(&Self, &Entry) -> Result<Grant, Refusal>,
     ) -> Result<&Grant, LedgerError> {
-        let old = self
-            .take(name)
-            .ok_or_else(|| LedgerError::NoSuchJob(name.to_owned()))?;
+        let old = self.has_size(name).then(|| self.take(name)).flatten();
+        let old = old.ok_or_else(|| LedgerError::NoSuchJob(name.to_owned()))?;
         match plan(self, &old) {
-            Ok(new) => Ok(self.insert(name, new)),
+            Ok(new) => Ok(self.insert(name, old.with(topology, new))),
             Err(refusal) => {
                 self.insert(name, old);
                 Err(refusal.into())
@@ -104,23 +133,21 @@ impl Ledger {
         }
     }
 
-    fn resized(&self, topology: &Topology, old: &Grant, job: &JobSpec) -> Result<Grant, Refusal> {
+    fn resized(&self, topology: &Topology, old: &Entry, job: &JobSpec) -> Result<Grant, Refusal> {
+        let (losses, old) = (self.losses(topology, old), old.grant());
         let mut counted = job.clone();
         counted.tasks = job.tasks.or(old.plan.job.tasks);
-        let losses = self.losses(topology, old);
         if counted == old.plan.job && losses == Losses::default() {
             return Ok(old.clone());
         }
         // The kernel moves the pages of a node that it takes away.
-        self.offer(
-            topology,
-            job,
-            &Before::new(old, job, |node| !losses.1.contains(node)),
-        )
+        let before = Before::new(old, job, |node| !losses.nodes.contains(node));
+        self.offer(topology, job, &before)
     }
 
-    /// What the machine no longer has for a grant that is not in this ledger.
-    fn losses(&self, topology: &Topology, grant: &Grant) -> Losses {
+    /// What the machine no longer has for a job that is not in this ledger.
+    fn losses(&self, topology: &Topology, entry: &Entry) -> Losses {
+        let grant = entry.grant();
         let nodes: NodeSet = grant
             .plan
             .tasks
@@ -143,11 +170,30 @@ impl Ledger {
             topology.devices().is_some()
                 && DeviceClass::all_on(topology).all(|present| present != id)
         };
-        (
-            &grant.cpus - topology.allowed_cpus(),
-            lost_nodes,
-            grant.devices().filter(gone).collect(),
-        )
+        let left = match entry {
+            Entry::Shared(job) => self.held.millicpus_left(topology, job.range()),
+            Entry::Exclusive(_) => u64::MAX,
+        };
+        Losses {
+            cpus: &grant.cpus - topology.allowed_cpus(),
+            nodes: lost_nodes,
+            devices: grant.devices().filter(gone).collect(),
+            millicpus: grant.millicpus().saturating_sub(left),
+        }
+    }
+}
+
+impl Entry {
+    /// The entry of the same job with another grant.
+    fn with(self, topology: &Topology, grant: Grant) -> Self {
+        if *self.grant() == grant {
+            return self;
+        }
+        let mut new = Self::new(topology, grant);
+        if let (Self::Shared(new), Self::Shared(old)) = (&mut new, self) {
+            new.movable = old.movable;
+        }
+        new
     }
 }
 

@@ -155,6 +155,19 @@ pub enum Reason {
         /// The online CPUs that it cannot use, and why.
         unusable: Vec<(Obstacle, CpuSet)>,
     },
+    /// The pool is too small for the job's `millicpus` beside those of other jobs.
+    #[error("the job needs {} millicpus ({} x {each}), and {available} are left on the {} of the pool that it can use",
+        u64::from(*tasks) * u64::from(*each), counted((*tasks).into(), "task"), counted(cpus.len() as u64, "CPU"))]
+    TooFewMillicpus {
+        /// The tasks on the host.
+        tasks: u32,
+        /// What each needs.
+        each: u32,
+        /// What other jobs leave.
+        available: u64,
+        /// The CPUs that the job can use: with `require_one`, those of the roomiest domain.
+        cpus: CpuSet,
+    },
     /// An entry of `cpu_list` names CPUs that the job cannot use.
     #[error(
         "task {local_rank} cannot use the CPUs that are listed for it{}",
@@ -319,6 +332,8 @@ pub enum Obstacle {
     PartialCore,
     /// It is past the `smt` limit of its core.
     Smt,
+    /// Shared jobs need it to stay in the pool.
+    Kept,
 }
 
 impl fmt::Display for Obstacle {
@@ -337,6 +352,7 @@ impl fmt::Display for Obstacle {
                 "isolated, unless {within} names them by number or as isolated"
             ),
             Self::Held => f.write_str("held by other jobs"),
+            Self::Kept => f.write_str("kept in the pool for shared jobs"),
             Self::PartialCore => f.write_str("not in whole cores"),
             Self::Smt => write!(f, "past {}", Term::Key("smt")),
         }

@@ -72,6 +72,7 @@ impl Search<'_> {
                     .chain([both, self.beyond_affinity(unusable), oversubscribed])
                     .collect()
             }
+            Reason::TooFewMillicpus { .. } => vec![self.fewer_millicpus(), self.fewer_tasks()],
             Reason::UnusableCpus { unusable, .. } => {
                 vec![self.beyond_affinity(unusable), best_effort()]
             }
@@ -99,6 +100,14 @@ impl Search<'_> {
     fn fewer_tasks(self) -> Option<Suggestion> {
         largest_below(self.job.tasks?, |count| {
             self.with(number("tasks", count), |job| job.tasks = Some(count))
+        })
+    }
+
+    fn fewer_millicpus(self) -> Option<Suggestion> {
+        largest_below(self.job.millicpus?, |count| {
+            self.with(number("millicpus", count), |job| {
+                job.millicpus = Some(count)
+            })
         })
     }
 

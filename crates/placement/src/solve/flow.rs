@@ -6,9 +6,9 @@
 use std::ops::Range;
 
 #[derive(Default)]
-pub(super) struct Flow {
+pub(crate) struct Flow {
     /// What no claim has of each pool.
-    pub(super) left: Vec<u64>,
+    pub(crate) left: Vec<u64>,
     /// Claim by claim, each pool that it can draw on and what it has of it.
     edges: Vec<(usize, u64)>,
     /// Each claim's run of `edges`.
@@ -19,11 +19,11 @@ pub(super) struct Flow {
     movable: Vec<usize>,
     even: bool,
     /// Edges visited so far: a measure of work that does not depend on the machine that does it.
-    pub(super) steps: u64,
+    pub(crate) steps: u64,
 }
 
 impl Flow {
-    pub(super) fn new(supply: Vec<u64>) -> Self {
+    pub(crate) fn new(supply: Vec<u64>) -> Self {
         Self {
             left: supply,
             ..Self::default()
@@ -40,17 +40,17 @@ impl Flow {
     }
 
     /// The number of claims, and so the index of the next.
-    pub(super) fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         self.claims.len()
     }
 
     /// What a claim has of each of its pools.
-    pub(super) fn parts(&self, claim: usize) -> &[(usize, u64)] {
+    pub(crate) fn parts(&self, claim: usize) -> &[(usize, u64)] {
         &self.edges[self.claims[claim].clone()]
     }
 
     /// Adds a claim on distinct `pools`, and says how much of it cannot be served.
-    pub(super) fn claim(&mut self, pools: &[usize], amount: u64) -> u64 {
+    pub(crate) fn claim(&mut self, pools: &[usize], amount: u64) -> u64 {
         let edges = self.edges.len()..self.edges.len() + pools.len();
         self.edges.extend(pools.iter().map(|&pool| (pool, 0)));
         self.steps += pools.len() as u64 + 1;
@@ -77,7 +77,7 @@ impl Flow {
     }
 
     /// Takes back all claims but the first `kept`. Those may have moved, and are still served.
-    pub(super) fn truncate(&mut self, kept: usize) {
+    pub(crate) fn truncate(&mut self, kept: usize) {
         let Some(first) = self.claims.get(kept) else {
             return;
         };

@@ -28,6 +28,7 @@ pub(super) fn indexes(topology: &Topology, nodes: &NodeSet) -> Vec<usize> {
 pub(crate) fn room(context: Context, node: &Node, page_size: Option<ByteSize>) -> u64 {
     let amount = |bytes: &Bytes| bytes.get(&(node.id, page_size)).copied().unwrap_or(0);
     let (whole, unused) = capacity(node, page_size);
+    let unused = if context.held.idle { whole } else { unused };
     let whole = context.held.budget.as_ref().map_or(whole, amount);
     let arenas = context
         .kept_arenas

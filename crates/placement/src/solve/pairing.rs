@@ -126,7 +126,7 @@ fn far_device<'a>(
 ) -> Option<Note> {
     let (cpus, listed) = (task.cpus.as_ref()?, !context.job.cpu_list.is_empty());
     let near: CpuSet = devices.clone().map(|device| &*device.near).collect();
-    let far = if listed {
+    let far = if listed || context.job.millicpus.is_some() {
         cpus.is_disjoint(&near)
     } else {
         !cpus.is_subset(&near)

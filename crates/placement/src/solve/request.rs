@@ -12,7 +12,7 @@ use super::problem::Problem;
 use super::scope::Scope;
 use super::shelf::Shelf;
 use super::units::Units;
-use super::{Context, ordered, pairing, without_size};
+use super::{Context, fractional, ordered, pairing, without_size};
 use crate::Note;
 use crate::explain::{Choice, CpuRule, GpuRule};
 
@@ -204,12 +204,16 @@ impl<'a> Request<'a> {
             }
             problem
         };
-        let has_room = match &self.listed {
-            Some(_) if fence.is_none() => true,
-            Some(listed) => {
+        let has_room = match (&self.listed, job.millicpus) {
+            (_, Some(each)) => {
+                fractional::has_room(context, &usable, count, each)
+                    && (fence.is_none() || problem().holds(&vec![usable.clone(); count]))
+            }
+            (Some(_), _) if fence.is_none() => true,
+            (Some(listed), _) => {
                 listed.iter().all(|cpus| cpus.is_subset(&usable)) && problem().holds(listed)
             }
-            None => units.suffice(job, count),
+            (None, _) => units.suffice(job, count),
         };
         if !has_room || (fence.is_some() && context.resizes() && problem().strands_pages()) {
             return Err(Miss::NoRoom);
@@ -220,6 +224,10 @@ impl<'a> Request<'a> {
             (Some(listed), _) => (
                 pairing::beside_cpus(context, &devices, listed.clone()),
                 CpuRule::Listed,
+            ),
+            (None, None) if job.millicpus.is_some() => (
+                fractional::place(context, &devices, &usable, count),
+                CpuRule::Pool,
             ),
             (None, None) => without_size::share(context, &usable, &devices, count, problem)?,
             (None, Some(_)) => {
@@ -238,7 +246,7 @@ impl<'a> Request<'a> {
                 )
             }
         };
-        if job.size().is_none() && fence.is_some() {
+        if job.size().is_none() && job.millicpus.is_none() && fence.is_some() {
             // A job without a size takes the domain that has the most for it.
             let cpus: CpuSet = solution.cpus.iter().collect();
             solution.cost.fragmentation = u64::MAX - cpus.len() as u64;

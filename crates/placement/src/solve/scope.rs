@@ -155,12 +155,14 @@ impl Scope {
         } else {
             Obstacle::Affinity
         };
+        let granted = &context.held.cpus - &context.held.kept;
         let hurdles = [
             (Obstacle::Cgroup, context.topology.allowed_cpus()),
             (outside, &self.named),
             (Obstacle::Reserved, &self.unreserved),
             (Obstacle::Isolated, &self.permitted),
-            (Obstacle::Held, &(&self.permitted - &context.held.cpus)),
+            (Obstacle::Held, &(&self.permitted - &granted)),
+            (Obstacle::Kept, &(&self.permitted - &context.held.cpus)),
             (Obstacle::PartialCore, &self.free),
             (Obstacle::Smt, &self.usable),
         ];

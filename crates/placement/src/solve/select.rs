@@ -12,7 +12,7 @@ use super::request::{Fence, Request, Selection};
 use super::scope::Scope;
 use super::shelf::Shelf;
 use super::units::Units;
-use super::{Context, Log, listed, memory, pairing, search};
+use super::{Context, Log, fractional, listed, memory, pairing, search};
 use crate::explain::{Choice, TaskCount};
 use crate::{DeviceClass, JobSpec, Note, Reason, Task};
 
@@ -202,6 +202,9 @@ impl<'a> Request<'a> {
                 steps: search::STEPS,
             };
         }
+        if let Some(reason) = fractional::too_few(context, &scope.usable, count) {
+            return reason;
+        }
         let anywhere = || {
             Request {
                 context: Context {
@@ -245,7 +248,7 @@ impl<'a> Request<'a> {
             false,
             count,
         );
-        let has_cpus = units.suffice(job, count);
+        let has_cpus = job.millicpus.is_some() || units.suffice(job, count);
         let all = 0..problem.tree.sites.len();
         let scarcest = problem
             .memory

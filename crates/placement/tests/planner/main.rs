@@ -2,6 +2,7 @@
 
 mod changes;
 mod faults;
+mod fractions;
 mod generate;
 mod gpus;
 mod hostfiles;
@@ -14,4 +15,5 @@ mod oracle;
 mod pitfalls;
 mod pool;
 mod properties;
+mod questions;
 mod support;

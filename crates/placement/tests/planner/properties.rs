@@ -151,7 +151,7 @@ proptest! {
                 0 => ledger.release(&name).is_none(),
                 1 => ledger.resize(&machine, &name, &job).is_err(),
                 _ => {
-                    let foreseen = ledger.fit(&machine, &job).ok().filter(|_| !ledger.grants().contains_key(&name));
+                    let foreseen = ledger.fit(&machine, &job).ok().filter(|_| ledger.grant(&name).is_none());
                     let granted = ledger.admit(&machine, &name, &job).ok().cloned();
                     prop_assert_eq!(&granted, &foreseen.map(|fit| fit.grant));
                     granted.is_none()
@@ -161,7 +161,8 @@ proptest! {
             // Reading refuses grants that overlap, and counts what is held afresh.
             prop_assert_eq!(&Ledger::from_json(&serde_json::to_string(&ledger)?)?, &ledger);
             for node in machine.nodes() {
-                let charges = ledger.grants().values().flat_map(|grant| grant.charges()).filter(|charge| charge.node == node.id);
+                let shared = ledger.shared().values().map(|job| &job.grant);
+                let charges = ledger.grants().values().chain(shared).flat_map(|grant| grant.charges()).filter(|charge| charge.node == node.id);
                 prop_assert!(Some(charges.map(|charge| charge.bytes).sum()) <= node.bytes);
             }
             for grant in ledger.grants().values() {

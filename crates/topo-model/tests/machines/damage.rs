@@ -14,8 +14,8 @@ const SYNTHETIC: &str =
 /// Whatever is accepted can be shown, saved and read again.
 fn exercise(machine: &Topology) {
     assert_eq!(
-        Topology::from_json(&machine.to_json()).as_ref(),
-        Ok(machine)
+        Topology::from_json(&machine.to_json()).map(|read| read.description()),
+        Ok(machine.description())
     );
     assert_eq!(
         Topology::from_xml(&machine.to_xml()).unwrap().cpus(),

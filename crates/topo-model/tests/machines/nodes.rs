@@ -1,8 +1,10 @@
 //! NUMA nodes in sysfs.
 
-use pinfold_topo_model::{HugePages, Level, MemoryKind, NodeId, NodeSet, Topology};
+use std::collections::HashSet;
 
-use crate::support::{NODE, Tree, joined, level};
+use pinfold_topo_model::{Description, HugePages, Level, MemoryKind, NodeId, NodeSet, Topology};
+
+use crate::support::{NODE, Tree, fixtures, joined, level};
 
 fn local_cpus(machine: &Topology) -> String {
     joined(
@@ -249,4 +251,42 @@ fn memory_behind_other_memory_is_local_to_the_same_cpus() {
         .node(3, "", 1, "30 40 20 10")
         .read();
     assert_eq!(local_cpus(&machine), "0:0-1 1:2-3 2:0-1 3:0-1");
+}
+
+#[test]
+fn machines_are_equal_whatever_is_free_and_differ_by_all_else() {
+    let machines = Vec::from_iter(fixtures().into_iter().map(|(_, machine)| machine));
+    for machine in &machines {
+        let read = |free: u64, change: fn(&mut Description)| {
+            let mut facts = machine.description();
+            for node in &mut facts.nodes {
+                (node.free_bytes, node.reclaimable_bytes) = (Some(free), Some(free));
+                node.huge_pages = vec![HugePages {
+                    page_bytes: 2 << 20,
+                    total: 8,
+                    free,
+                }];
+            }
+            change(&mut facts);
+            Topology::new(facts).unwrap()
+        };
+        let first = read(1, |_| ());
+        assert_ne!(first.nodes(), read(2, |_| ()).nodes());
+        assert!(HashSet::from([read(2, |_| ())]).contains(&first));
+        assert_ne!(
+            first,
+            read(1, |facts| facts.nodes[0].huge_pages[0].total = 9)
+        );
+        assert_ne!(
+            first,
+            read(1, |facts| facts.nodes[0].bytes = Some(12345 << 20))
+        );
+        assert_ne!(first, read(1, |facts| facts.memory_limit = Some(12345)));
+        for other in &machines {
+            assert_eq!(
+                machine == other,
+                machine.description() == other.description()
+            );
+        }
+    }
 }

@@ -132,8 +132,16 @@ impl Tree {
     pub(crate) fn read(&self) -> Topology {
         let topology = self.try_read().unwrap();
         let capture = Self(Snapshot::capture(&self.0, None).unwrap());
-        assert_eq!(capture.try_read().unwrap(), topology);
-        assert_eq!(Topology::from_json(&topology.to_json()).unwrap(), topology);
+        assert_eq!(
+            capture.try_read().unwrap().description(),
+            topology.description()
+        );
+        assert_eq!(
+            Topology::from_json(&topology.to_json())
+                .unwrap()
+                .description(),
+            topology.description()
+        );
         topology
     }
 }

@@ -143,7 +143,10 @@ fn later_versions_hang_memory_and_devices_beside_cpus() {
         )
     });
     assert_eq!(joined(gpus), "0=GPU-000000000000beef 1=? 0=GPU-a&b 2=? 3=?");
-    assert_eq!(Topology::from_xml(&machine.to_xml()).unwrap(), machine);
+    assert_eq!(
+        Topology::from_xml(&machine.to_xml()).unwrap().description(),
+        machine.description()
+    );
 }
 
 #[test]

@@ -134,12 +134,13 @@ impl Cluster {
             }
         }
 
-        // Equal machines become one, so that their hosts are planned once.
+        // Equal machines become one, so that their hosts are planned once. Arenas and huge pages
+        // are planned on what is free, so that must be the same too.
         let mut distinct: Vec<Topology> = Vec::new();
-        let keep = |machine| {
+        let keep = |machine: Topology| {
             distinct
                 .iter()
-                .position(|kept| *kept == machine)
+                .position(|kept| kept.nodes() == machine.nodes() && *kept == machine)
                 .unwrap_or_else(|| {
                     distinct.push(machine);
                     distinct.len() - 1

@@ -126,6 +126,8 @@ pub enum GpuRule {
 pub enum CpuRule {
     /// The job lists them.
     Listed,
+    /// The job has `millicpus`, so each task runs on all that it may use.
+    Pool,
     /// They are those nearest to each task's devices.
     Beside(DeviceClass),
     /// The job's order of dealing.

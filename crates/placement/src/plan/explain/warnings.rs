@@ -13,7 +13,7 @@ pub(super) fn of(job: &JobSpec, pattern: &Pattern) -> Vec<Warning> {
         (survey.across(Level::Numa).map(Warning::AcrossNodes))
             .or_else(|| survey.across(Level::Package).map(Warning::AcrossPackages)),
         survey.remote_memory(),
-        survey.shared_cpus(),
+        survey.shared_cpus().filter(|_| job.millicpus.is_none()),
         survey.shared_cores(),
         survey.unequal_shares(),
         survey.slow_cores(),
