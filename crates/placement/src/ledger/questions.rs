@@ -15,7 +15,7 @@ use crate::{ByteSize, Charge, DeviceClass, DeviceId, JobSpec};
 pub struct Free {
     /// The pool: the CPUs that no job holds, of those that a job gets without naming them.
     pub cpus: CpuSet,
-    /// How many of those a job could hold. Shared jobs need the rest.
+    /// How many of those a job could hold and still leave shared jobs what they need.
     pub spare_cpus: u32,
     /// The `millicpus` that fractional jobs could still ask of them.
     pub millicpus: u64,

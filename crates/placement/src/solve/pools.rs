@@ -114,12 +114,13 @@ impl Memory {
         usable: &CpuSet,
         tasks: usize,
         most_sites: u32,
+        fenced: bool,
     ) -> Option<Self> {
         let needs = layout::Needs::new(context, tasks)?;
         let reach = reach(context, tree, usable, |cpus| needs.nodes_for(cpus));
         let pools = Pools::new(needs.each, needs.room.clone(), reach);
         // A job that cannot reach enough is placed to reach the most, so that its layout can say
-        // what is really short.
+        // what is really short. Inside a fence it misses, since another domain may have the room.
         let sites = (0..tree.sites.len()).filter(|&site| tree.sites[site].units > 0);
         let mut rooms: Vec<u64> = (sites
             .clone()
@@ -137,7 +138,7 @@ impl Memory {
             pools,
             page_size: None,
             spills: false,
-            total: Some(needs.total.min(reachable)),
+            total: Some(needs.total.min(if fenced { u64::MAX } else { reachable })),
         })
     }
 }

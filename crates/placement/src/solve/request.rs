@@ -198,8 +198,14 @@ impl<'a> Request<'a> {
                 count,
             );
             if with_layout {
-                let layout =
-                    Memory::of_layout(context, &problem.tree, &usable, count, problem.most_sites());
+                let layout = Memory::of_layout(
+                    context,
+                    &problem.tree,
+                    &usable,
+                    count,
+                    problem.most_sites(),
+                    fence.is_some(),
+                );
                 problem.memory.extend(layout);
             }
             problem

@@ -475,3 +475,12 @@ fn a_tasks_gpus_are_of_one_model_and_not_mig_instances() {
     assert_eq!(planned(&with_mig, "gpus=1").tasks.len(), 7);
     assert_eq!(buses(&planned(&with_mig, "gpus=2")), "01+02 03+04");
 }
+
+#[test]
+fn a_preferred_domain_without_room_for_the_arenas_is_passed_over() {
+    let host = machine("pack:1 numa:2(memory=4GiB) core:2 pu:1");
+    for size in ["", "cores=1", "millicpus=100"] {
+        let keys = format!("tasks=2; {size}; prefer_one='numa'; arenas={{budget='6G'}}");
+        assert_eq!(planned(&host, &keys).layouts[0].arenas.len(), 2, "{size}");
+    }
+}

@@ -136,7 +136,12 @@ fn what_is_free_can_be_had_and_no_more() {
                 "kept",
             );
             let one = || JobSpec::tasks(1);
-            for more in [0, 1] {
+            // A joined job can do with a core that has fewer threads than the one it would be left.
+            let is_exact = ledger
+                .shared()
+                .values()
+                .all(|job| job.grant.is_fractional());
+            for more in 0..=u32::from(is_exact) {
                 let mut asks = vec![
                     (free.spare_cpus, one().cpus(free.spare_cpus + more)),
                     (
