@@ -81,6 +81,48 @@ fn the_next_owner_collects_a_dead_owners_scope() {
 }
 
 #[test]
+fn a_service_adopts_its_persistent_job_after_it_was_stopped() {
+    const READY: &str = "/run/pinfold-service-ready";
+    match role().as_deref() {
+        Some("first") => {
+            let limits = limits("4", "0-3").with_millicpus(500);
+            let job = hierarchy().start_job("ann", "1", &limits).unwrap();
+            job.persist().unwrap();
+            let step = job.start_step("0", &limits).unwrap();
+            let sleep = command(&["sleep", "600"]);
+            Linux::new()
+                .spawn(Placement::new().cgroup(&step), sleep)
+                .unwrap();
+            fs::write(READY, "").unwrap();
+            loop {
+                std::thread::park();
+            }
+        }
+        Some(_) => {
+            assert_eq!(hierarchy().collect(), Ok(Default::default()));
+            let job = hierarchy().adopt("ann", "1").unwrap();
+            assert_eq!(job.adopt_steps().unwrap()[0].processes().unwrap().len(), 1);
+            job.end().unwrap();
+        }
+        None => {
+            let service = [
+                "systemd-run",
+                "--unit=agent",
+                "-pKillMode=process",
+                "-pDefaultDependencies=no",
+                "-EPINFOLD_TEST_ROLE",
+            ];
+            assert!(rerun(&service, "first").status().unwrap().success());
+            eventually("the job runs", || fs::exists(READY).unwrap());
+            let stopped = command(&["systemctl", "stop", "agent"]).status();
+            assert!(stopped.unwrap().success());
+            passes(rerun(&[], "second"));
+            eventually("both scopes have gone", || scopes().is_empty());
+        }
+    }
+}
+
+#[test]
 fn a_delegated_scope_is_used_as_it_is() {
     if role().is_some() {
         return assert_eq!(run_a_job(), "mine.scope");

@@ -19,12 +19,16 @@ impl Tree {
         old: &Grant,
         new: &Grant,
     ) -> Result<Resized> {
+        let (before, after) = (Limits::of(topology, old), Limits::of(topology, new));
+        // An owner that died before it had stored the new grant applies it a second time.
+        let has_moved = before.cpus != after.cpus && self.configured(&job.path)?.cpus == after.cpus;
+        let old = if has_moved { new } else { old };
         let limits = |now: &Limits| {
-            let mut limits = Limits::of(topology, new).with_partition(now.partition);
-            if Limits::of(topology, old).memory_bytes.is_none() {
-                limits.memory_bytes = limits.memory_bytes.or(now.memory_bytes);
+            let own_limit = now.memory_bytes.filter(|_| before.memory_bytes.is_none());
+            Limits {
+                memory_bytes: after.memory_bytes.or(own_limit),
+                ..after.with_partition(now.partition)
             }
-            limits
         };
         let regrant = Regrant {
             tree: self,
@@ -127,13 +131,14 @@ impl Regrant<'_> {
 
     /// The tasks that a process on these CPUs may be, in a group that is not named for one.
     fn tasks_on(&self, change: &Change, cpus: &CpuSet) -> Vec<usize> {
-        let exactly = self.old.indexes(|task| task == cpus);
-        // An owner that died before it had stored the new grant applies it a second time.
-        let has_moved = change.old.cpus == change.new.cpus && self.new.cpus.contains(cpus);
-        match exactly.is_empty() {
-            true if has_moved || cpus.is_empty() => Vec::new(),
-            true => self.old.indexes(|task| cpus.is_subset(task)),
-            false => exactly,
+        // The kernel unpins a task whose CPUs have all gone offline.
+        let is_unpinned = change.effective.is_subset(cpus);
+        let is_like = |task: &CpuSet| task == cpus || is_unpinned && task.is_empty();
+        match self.old.indexes(is_like) {
+            none if none.is_empty() && !cpus.is_empty() => {
+                self.old.indexes(|task| cpus.is_subset(task))
+            }
+            tasks => tasks,
         }
     }
 }

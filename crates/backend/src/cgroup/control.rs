@@ -2,11 +2,13 @@
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use super::group::Group;
 use super::pins::if_alive;
 use super::tree::{Result, Tree, explain, if_present, read_counter};
 use super::{CgroupError, patience};
+use crate::kernel::Access;
 use crate::{Pid, Signal};
 
 /// How often to look for processes that were forked while the others were signalled.
@@ -106,6 +108,12 @@ impl Tree {
 
     pub(super) fn set_frozen(&self, group: &Group, frozen: bool) -> Result<()> {
         let (file, texts) = Self::freezer(group);
+        let lock = || (self.backend).lock_cgroup(&file, Access::Exclusive, patience::BRIEF);
+        // See `freeze_again`.
+        let _lock = match group.tracker {
+            Some(_) if !frozen => Some(lock()?),
+            _ => None,
+        };
         let written = self
             .backend
             .write_control(&file, texts[usize::from(frozen)]);
@@ -135,13 +143,35 @@ impl Tree {
 
     pub(super) fn is_frozen(&self, group: &Group) -> Result<bool> {
         match &group.tracker {
-            Some(tracker) => Ok(self.freezer_state(tracker)? == "FROZEN"),
+            Some(tracker) => match &*self.freezer_state(tracker)? {
+                "FREEZING" => self.freeze_again(tracker).map(|()| false),
+                state => Ok(state == "FROZEN"),
+            },
             None if self.is_v2() => {
                 let events = group.path.join("cgroup.events");
                 Ok(read_counter(&*self.backend, &events, "frozen")? == Some(1))
             }
             None => Ok(false),
         }
+    }
+
+    /// Version 1 tells each process once to stop, and one that is busy in a file system such as 9p
+    /// can miss that for good. Writing the state again tells it again. The lock keeps this from
+    /// undoing a thaw.
+    fn freeze_again(&self, tracker: &Path) -> Result<()> {
+        for cgroup in tracker.ancestors() {
+            let file = cgroup.join("freezer.state");
+            let lock = self
+                .backend
+                .lock_cgroup(&file, Access::Exclusive, Duration::ZERO);
+            if lock.is_err() || !self.backend.is_marked(cgroup)? {
+                break;
+            }
+            if self.read::<u8>(&cgroup.join("freezer.self_freezing"))? == 1 {
+                return self.write(&file, "FROZEN");
+            }
+        }
+        Ok(())
     }
 
     /// As `is_frozen`, and on version 1 also while it is still freezing.

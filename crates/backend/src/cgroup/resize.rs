@@ -21,7 +21,7 @@ pub(super) struct Change {
     pub(super) old: Limits,
     pub(super) new: Limits,
     /// The CPUs that it really had.
-    effective: CpuSet,
+    pub(super) effective: CpuSet,
     /// The processes directly in it.
     pub(super) members: Vec<Pid>,
     /// Those of them that version 1 has moved to a cpuset above.
@@ -137,7 +137,9 @@ impl Tree {
                 };
                 let members = || self.members(&change.group.path);
                 let moved = pins.restore(journal, members, successor)?.into_iter();
-                repinned.extend(moved.filter(|thread| !change.effective.is_subset(&thread.from)));
+                repinned.extend(moved.filter(|thread| {
+                    !change.effective.is_subset(&thread.from) || thread.to != change.new.cpus
+                }));
                 let home = |(process, share): (Pid, Share)| Some((process, share.nodes?));
                 homes.extend(shares.into_iter().filter_map(home));
             }

@@ -10,7 +10,7 @@ use crate::Pid;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Resized {
-    /// The threads that were pinned to a part of their group's CPUs, and now have others.
+    /// The threads whose CPUs changed, but for those that had and have all of their group's.
     pub repinned: Vec<Repinned>,
     /// The processes whose memory now belongs on other nodes.
     pub migrated: Vec<Migrated>,

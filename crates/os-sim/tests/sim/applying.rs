@@ -277,6 +277,37 @@ fn an_adopted_job_is_repaired_after_a_task_has_lost_all_its_cpus() {
 }
 
 #[test]
+fn a_task_without_a_group_is_pinned_again_after_it_has_lost_all_its_cpus() {
+    for sim in kernels() {
+        let (old, new) = (grant(&["0", "1", "2"]), grant(&["0", "3", "2"]));
+        let (job, _step, processes) = launch(&sim, &old, false);
+        sim.inject(SimFault::CpuOffline(CpuId(1)));
+        // Before 6.2, the kernel has unpinned the others too.
+        for rank in [0, 2] {
+            sim.set_affinity(processes[rank], &cpus_of(&old)[rank])
+                .unwrap();
+        }
+        let now = sim.topology(Devices::Skip).unwrap();
+        let report = job.apply(&now, &old, &new).unwrap();
+        assert_eq!(
+            (affinities(&sim, &processes), report.repinned.len()),
+            (cpus_of(&new), 1)
+        );
+    }
+}
+
+#[test]
+fn applying_a_grant_twice_changes_nothing() {
+    for (sim, divided) in setups() {
+        let (old, new) = (grant(&["0-1", "2-3"]), grant(&["2-3", "4-5"]));
+        let (job, _step, processes) = launch(&sim, &old, divided);
+        job.apply(&machine(), &old, &new).unwrap();
+        assert_eq!(job.apply(&machine(), &old, &new), Ok(Default::default()));
+        assert_eq!(affinities(&sim, &processes), cpus_of(&new));
+    }
+}
+
+#[test]
 fn a_task_that_the_new_grant_lacks_must_end_first() {
     for sim in kernels() {
         let (old, new) = (grant(&["0", "1"]), grant(&["4-5"]));

@@ -59,17 +59,35 @@ fn relay(report: &mut Report, boot: &str) -> Result<()> {
     Ok(())
 }
 
-/// The least that makes a step, has `use_it` put something in, and removes it.
-fn raw_step(job: &Path, is_v2: bool, use_it: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
-    let step: PathBuf = job.join("raw");
-    fs::create_dir(&step)?;
-    fs::write(step.join("cpuset.mems"), "0-3")?;
-    fs::write(step.join("cpuset.cpus"), "4-7")?;
+/// The least that makes a step, moves a process in and out, and removes it. `trees` has the job's
+/// directory and the process's own in each tree, that of the cpusets first.
+fn raw_step(trees: &[(PathBuf, PathBuf)], is_v2: bool, pid: &str) -> Result<()> {
+    let steps: Vec<PathBuf> = trees.iter().map(|(job, _)| job.join("raw")).collect();
+    steps.iter().try_for_each(fs::create_dir)?;
+    fs::write(steps[0].join("cpuset.mems"), "0-3")?;
+    fs::write(steps[0].join("cpuset.cpus"), "4-7")?;
     if !is_v2 {
-        fs::write(step.join("cpuset.memory_migrate"), "1")?;
+        fs::write(steps[0].join("cpuset.memory_migrate"), "1")?;
     }
-    use_it(&step)?;
-    Ok(fs::remove_dir(&step)?)
+    for group in steps.iter().chain(trees.iter().map(|(_, home)| home)) {
+        fs::write(group.join("cgroup.procs"), pid)?;
+    }
+    Ok(steps.iter().try_for_each(fs::remove_dir)?)
+}
+
+/// On version 1 a step is also counted in the trees of memory and CPU time, and can be frozen.
+fn other_trees(cpuset: &Path) -> Result<Vec<(PathBuf, PathBuf)>> {
+    let top = Path::new("/sys/fs/cgroup");
+    let below = cpuset.strip_prefix(top.join("cpuset"))?;
+    let twin = |tree| (top.join(tree).join(below), top.join(tree));
+    let freezer = fs::read_dir(top.join("freezer"))?.flatten();
+    let tracker = freezer.map(|entry| entry.path()).find(|path| path.is_dir());
+    let tracker = tracker.context("the job has no group in the freezer's tree")?;
+    Ok(vec![
+        twin("memory"),
+        twin("cpu,cpuacct"),
+        (tracker, top.join("freezer")),
+    ])
 }
 
 fn measure(report: &mut Report) -> Result<()> {
@@ -90,12 +108,11 @@ fn measure(report: &mut Report) -> Result<()> {
         backend.place_process(process.pid(), Placement::new().cgroup(&step))?;
         Ok(step.end(Leftovers::MoveOut)?)
     };
-    let raw = || {
-        raw_step(job.path(), is_v2, |step| {
-            fs::write(step.join("cgroup.procs"), &pid)?;
-            Ok(fs::write(hierarchy.base().join("cgroup.procs"), &pid)?)
-        })
-    };
+    let mut trees = vec![(job.path().to_owned(), hierarchy.base().to_owned())];
+    if !is_v2 {
+        trees.extend(other_trees(job.path())?);
+    }
+    let raw = || raw_step(&trees, is_v2, &pid);
     let subjects = [
         Subject::new(OURS, || ours().unwrap()),
         Subject::new("raw writes", || raw().unwrap()),
