@@ -36,12 +36,9 @@ pub fn exercise_machine(machine: &Topology) {
     }
     for cpu in machine.cpus().iter().take(8) {
         if let Some((package, core)) = machine.package_and_core(cpu) {
-            assert!(
-                machine
-                    .core_in_package(package, core)
-                    .unwrap()
-                    .contains(cpu)
-            );
+            let cpus = &machine.domains(Level::Package)[package.0].cpus;
+            let cores = machine.indexes_in(Level::Core, cpus);
+            assert_eq!(Some(cores[core]), machine.index_of(Level::Core, cpu));
         }
     }
     exercise_job(machine, &JobSpec::tasks(3));

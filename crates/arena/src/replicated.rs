@@ -60,16 +60,6 @@ impl<T> Replicated<T> {
             copies,
         })
     }
-
-    /// Every copy, with its node.
-    pub fn copies(&self) -> impl Iterator<Item = (NodeId, &T)> {
-        self.copies.iter().map(|(node, copy)| (*node, &**copy))
-    }
-
-    /// Makes the same change to every copy.
-    pub fn update(&mut self, mut change: impl FnMut(&mut T)) {
-        self.copies.iter_mut().for_each(|(_, copy)| change(copy));
-    }
 }
 
 impl<T> Deref for Replicated<T> {

@@ -59,7 +59,6 @@ fn a_cpuset_narrows_silently(rig: &Rig) -> Checked {
         errno(rig.set_policy(&memory(Prefer, &outside.into()))),
         Some(Errno::EINVAL)
     );
-    expect_eq!(errno(rig.move_pages(region, outside)), Some(Errno::EACCES));
     Ok(())
 }
 

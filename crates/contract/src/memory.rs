@@ -23,7 +23,6 @@ checks! {
     interleaving_shares_pages_equally,
     a_policy_is_not_residence,
     a_range_is_placed_with_its_pages,
-    pages_move_without_a_policy,
     an_unaligned_range_is_invalid,
 }
 
@@ -233,19 +232,8 @@ fn a_range_is_placed_with_its_pages(rig: &Rig) -> Checked {
         Outcome::Applied
     );
     expect_eq!(rig.residence(region)?, there);
-    Ok(())
-}
-
-fn pages_move_without_a_policy(rig: &Rig) -> Checked {
-    let (there, region) = (rig.node(1)?, resident_region(rig)?);
-    expect_eq!(errno(rig.move_pages(region, NO_NODE)), Some(Errno::ENODEV));
-    rig.move_pages(region, there)?;
-    expect_eq!(rig.residence(region)?, there.into());
-    expect_eq!(
-        rig.range_policy(region.address)?,
-        memory(Bind, &rig.nodes([0])?)
-    );
-    expect!(rig.resident_bytes(rig.current_process())?.get(&there), Some(bytes) if **bytes >= region.len as u64);
+    let resident = rig.resident_bytes(rig.current_process())?;
+    expect!(resident.get(&rig.node(1)?), Some(bytes) if **bytes >= region.len as u64);
     Ok(())
 }
 

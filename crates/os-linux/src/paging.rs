@@ -1,7 +1,7 @@
 //! Memory policies and page placement.
 
 use std::collections::BTreeMap;
-use std::ffi::{c_int, c_ulong};
+use std::ffi::c_ulong;
 use std::io;
 
 use nix::unistd::{SysconfVar, sysconf};
@@ -65,12 +65,6 @@ impl Paging for Linux {
         })
     }
 
-    fn interleave_weight(&self, node: NodeId) -> OsResult<u8> {
-        files::parse(format!(
-            "/sys/kernel/mm/mempolicy/weighted_interleave/node{node}"
-        ))
-    }
-
     fn policy(&self) -> OsResult<Memory> {
         Policy::read(None)
             .and_then(|policy| policy.decode())
@@ -114,14 +108,7 @@ impl Paging for Linux {
     }
 
     fn locate(&self, region: Region) -> OsResult<Vec<Option<NodeId>>> {
-        move_pages(region, None).during(Call::Locate, region)
-    }
-
-    fn move_pages(&self, region: Region, node: NodeId) -> OsResult<()> {
-        let target = c_int::try_from(node.0).unwrap_or(c_int::MAX);
-        move_pages(region, Some(target))
-            .map(drop)
-            .during(Call::MovePages, format_args!("{region} to node {node}"))
+        locate(region).during(Call::Locate, region)
     }
 
     fn resident_bytes(&self, process: Pid) -> OsResult<BTreeMap<NodeId, u64>> {
@@ -172,16 +159,15 @@ fn touch_each_page(region: Region, len: usize) -> io::Result<()> {
         .try_for_each(sys::touch)
 }
 
-fn move_pages(region: Region, target: Option<c_int>) -> io::Result<Vec<Option<NodeId>>> {
+fn locate(region: Region) -> io::Result<Vec<Option<NodeId>>> {
     let end = region.address + whole_len(region)?;
     let mut addresses = (region.address..end).step_by(region.page_bytes(page_size()));
-    let targets = target.map(|node| vec![node; BATCH]);
     let mut nodes = Vec::new();
     loop {
         let pages: Vec<usize> = addresses.by_ref().take(BATCH).collect();
         // The kernel leaves statuses unwritten when it stops early.
         let mut statuses = vec![-(nix::Error::ENOENT as i32); pages.len()];
-        sys::move_pages(&pages, targets.as_deref(), &mut statuses)?;
+        sys::locate_pages(&pages, &mut statuses)?;
         nodes.extend(
             statuses
                 .iter()

@@ -107,19 +107,11 @@ pub(crate) fn mbind(
     })
 }
 
-/// <https://man7.org/linux/man-pages/man2/move_pages.2.html>
-pub(crate) fn move_pages(
-    pages: &[usize],
-    targets: Option<&[c_int]>,
-    statuses: &mut [c_int],
-) -> io::Result<()> {
-    let count = pages
-        .len()
-        .min(statuses.len())
-        .min(targets.map_or(usize::MAX, <[c_int]>::len));
-    let targets = targets.map_or(ptr::null(), <[c_int]>::as_ptr);
+/// <https://man7.org/linux/man-pages/man2/move_pages.2.html>, which without targets moves nothing.
+pub(crate) fn locate_pages(pages: &[usize], statuses: &mut [c_int]) -> io::Result<()> {
+    let (count, targets) = (pages.len().min(statuses.len()), ptr::null::<c_int>());
     let (caller, flags): (c_long, c_long) = (0, 0);
-    // SAFETY: each array has `count` entries or more. The pages keep their addresses and contents.
+    // SAFETY: both arrays have `count` entries or more, and the pages are only looked up.
     check(unsafe {
         libc::syscall(
             libc::SYS_move_pages,

@@ -92,7 +92,6 @@ impl Kernel {
                     Call::SetPolicy,
                     Call::BindRange,
                     Call::Locate,
-                    Call::MovePages,
                     Call::MigratePages,
                 ];
                 self.faults

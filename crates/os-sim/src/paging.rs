@@ -127,25 +127,6 @@ impl Kernel {
         Ok(())
     }
 
-    fn move_pages(&mut self, thread: Pid, region: Region, node: NodeId) -> Result<(), Errno> {
-        let range = addresses(region)?;
-        if range.is_empty() {
-            return Ok(());
-        }
-        if !self.memory_nodes.contains(node) {
-            return Err(Errno::ENODEV);
-        }
-        if !self.process_of(thread)?.1.cpuset.nodes.contains(node) {
-            return Err(Errno::EACCES);
-        }
-        for (address, page) in self.space.pages_in(range) {
-            if page.node != node && !self.relocate(address, page, &[node]) {
-                return Err(Errno::ENOMEM);
-            }
-        }
-        Ok(())
-    }
-
     fn discard(&mut self, region: Region) -> Range<usize> {
         let range = addresses(Region {
             pages: PageSize::Base,
@@ -185,17 +166,6 @@ impl Paging for Sim {
                     },
                     huge_pages: bank.pools.clone(),
                 })
-            },
-        )
-    }
-
-    fn interleave_weight(&self, node: NodeId) -> OsResult<u8> {
-        self.call(
-            Call::Read,
-            format_args!("weight of node {node}"),
-            |kernel, _| {
-                let bank = kernel.banks.get(&node).filter(|_| kernel.release >= (6, 9));
-                Ok(bank.ok_or(Errno::ENOENT)?.weight)
             },
         )
     }
@@ -249,14 +219,6 @@ impl Paging for Sim {
                 .map(|address| Some(kernel.space.page_at(address)?.1.node))
                 .collect())
         })
-    }
-
-    fn move_pages(&self, region: Region, node: NodeId) -> OsResult<()> {
-        self.call(
-            Call::MovePages,
-            format_args!("{region} to node {node}"),
-            |kernel, caller| kernel.move_pages(caller, region, node),
-        )
     }
 
     fn resident_bytes(&self, process: Pid) -> OsResult<BTreeMap<NodeId, u64>> {

@@ -94,7 +94,7 @@ impl Device {
     }
 
     /// The PCI domain and bus of the root complex that it hangs from.
-    pub fn root_bus(&self) -> (u32, u8) {
+    pub(crate) fn root_bus(&self) -> (u32, u8) {
         let top = self.bridges.first().unwrap_or(&self.pci);
         (top.domain, top.bus)
     }

@@ -1,6 +1,6 @@
 //! Questions about a machine that take more than one look-up.
 
-use crate::{CpuId, CpuSet, Level, LogicalIndex, Node, NodeId, NodeSet, Topology};
+use crate::{CpuId, CpuSet, Level, LogicalIndex, Node, NodeId, Topology};
 
 impl Topology {
     /// Every node as hwloc counts them: after those inside it, and last if it has no CPUs.
@@ -11,16 +11,6 @@ impl Topology {
             (end.unwrap_or(usize::MAX), node.cpus.len())
         });
         nodes
-    }
-
-    /// The first of a level's domains that the kernel gives this number; the other way is
-    /// [`Domain::os_id`](crate::Domain::os_id). Core numbers repeat from package to package, so
-    /// see also [`core_in_package`](Self::core_in_package).
-    pub fn index_of_os_id(&self, level: Level, os_id: u32) -> Option<LogicalIndex> {
-        let mut domains = self.domains(level).iter();
-        domains
-            .position(|domain| domain.os_id == Some(os_id))
-            .map(LogicalIndex)
     }
 
     /// Which of a level's domains hold any of `cpus`, in logical order.
@@ -34,15 +24,7 @@ impl Topology {
         indexes
     }
 
-    /// The CPUs of a package's core, where cores count from 0 in each package.
-    pub fn core_in_package(&self, package: LogicalIndex, core: usize) -> Option<&CpuSet> {
-        let span = self.spans(Level::Package).get(package.0)?;
-        let index = self.cores_before(span.start).checked_add(core)?;
-        let inside = self.spans(Level::Core).get(index)?.start < span.end;
-        inside.then(|| &self.domains(Level::Core)[index].cpus)
-    }
-
-    /// The inverse of [`core_in_package`](Self::core_in_package).
+    /// A CPU's package and its core, where cores count from 0 in each package.
     pub fn package_and_core(&self, cpu: CpuId) -> Option<(LogicalIndex, usize)> {
         let package = self.index_of(Level::Package, cpu)?;
         let first = self.cores_before(self.spans(Level::Package)[package.0].start);
@@ -52,15 +34,6 @@ impl Topology {
     fn cores_before(&self, position: usize) -> usize {
         self.spans(Level::Core)
             .partition_point(|span| span.end <= position)
-    }
-
-    /// The nodes that are local to any of `cpus`.
-    pub fn nodes_local_to(&self, cpus: &CpuSet) -> NodeSet {
-        let local = self
-            .nodes()
-            .iter()
-            .filter(|node| !node.cpus.is_disjoint(cpus));
-        local.map(|node| node.id).collect()
     }
 
     /// Every node, from `from` itself to the farthest; none if there is no such node.

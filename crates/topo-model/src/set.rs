@@ -45,17 +45,6 @@ impl<I: Id> IdSet<I> {
         }
     }
 
-    /// The set in which id `n` is bit `n % 64` of word `n / 64`.
-    pub fn from_words(words: impl IntoIterator<Item = u64>) -> Self {
-        let mut set = Self {
-            start: 0,
-            words: words.into_iter().collect(),
-            id: PhantomData,
-        };
-        set.trim();
-        set
-    }
-
     /// The ids from `64 * index` on, as bits.
     #[inline]
     pub(crate) fn word(&self, index: usize) -> u64 {
@@ -99,7 +88,7 @@ impl<I: Id> IdSet<I> {
     }
 
     /// Adds every id from `first` to `last`, both included.
-    pub fn insert_range(&mut self, first: I, last: I) {
+    pub(crate) fn insert_range(&mut self, first: I, last: I) {
         if first > last {
             return;
         }

@@ -79,7 +79,6 @@ fn weights_share_out_interleaved_pages() {
         "1",
     );
     let (linux, (_block, region)) = (Linux::new(), untouched(8 << 20));
-    assert_eq!(linux.interleave_weight(NodeId(0)), Ok(3));
     linux
         .place_range(region, Placement::new().memory(Weighted, set("0,3")))
         .unwrap();

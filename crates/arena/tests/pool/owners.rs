@@ -67,14 +67,17 @@ fn a_thread_may_outlive_one_pool_and_free_another_as_it_ends() {
 #[test]
 fn a_reader_gets_the_replica_on_its_node() {
     let (sim, pool) = simulated(ByteSize::mib(4));
-    let mut table = Replicated::new(&pool, |node| node.buffer(KIB)).unwrap();
-    table.update(|copy| copy.fill(7));
+    let table = Replicated::new(&pool, |node| {
+        let mut copy = node.buffer(KIB)?;
+        copy.fill(7);
+        Ok(copy)
+    });
+    let table = table.unwrap();
     for cpu in 0..8 {
         move_to(&sim, cpu);
         let nodes = [pool.node_of(&*table), pool.node_of(table.as_ptr())];
         assert_eq!((table[9], nodes), (7, [Some(NodeId(cpu / 2)); 2]));
     }
-    assert_eq!(table.copies().count(), 4);
     let too_large = Replicated::new(&pool, |node| node.buffer(MIB));
     assert!(matches!(too_large, Err(PoolError::Exhausted { .. })));
 }

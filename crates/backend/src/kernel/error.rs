@@ -69,7 +69,6 @@ calls! {
     BindRange "mbind" true,
     Populate "populate" true,
     Locate "move_pages" false,
-    MovePages "move_pages" true,
     MigratePages "migrate_pages" true,
     Fork "fork" true,
     DieWithParent "set_pdeathsig" true,

@@ -107,14 +107,6 @@ pub trait Paging {
         unsupported(Call::Read)
     }
 
-    /// How many pages in a row the weighted policy puts on a node.
-    ///
-    /// # Errors
-    /// `ENOENT` if there is no such node, or no such policy.
-    fn interleave_weight(&self, _node: NodeId) -> OsResult<u8> {
-        unsupported(Call::Read)
-    }
-
     /// The calling thread's policy.
     ///
     /// # Errors
@@ -166,14 +158,6 @@ pub trait Paging {
     /// `EPERM` where seccomp denies the call, `ENOSYS` without NUMA support.
     fn locate(&self, _region: Region) -> OsResult<Vec<Option<NodeId>>> {
         unsupported(Call::Locate)
-    }
-
-    /// Moves those pages of a range that can move, leaving its policy alone.
-    ///
-    /// # Errors
-    /// `EACCES` if the node is not allowed, `ENODEV` if it is absent, `ENOMEM` if it is full.
-    fn move_pages(&self, _region: Region, _node: NodeId) -> OsResult<()> {
-        unsupported(Call::MovePages)
     }
 
     /// The bytes that a process has on each node.

@@ -103,10 +103,6 @@ fn a_move_to_a_full_node_does_not_pass_for_success() {
     assert_eq!(sim.range_policy(region.address), Ok(policy(Bind, "0")));
 
     assert_eq!(
-        sim.move_pages(region, NodeId(1)).unwrap_err().errno,
-        Errno::ENOMEM
-    );
-    assert_eq!(
         sim.bind_range(region, &policy(Bind, "1"), Resident::MoveOrFail)
             .unwrap_err()
             .errno,
@@ -119,7 +115,6 @@ fn a_move_to_a_full_node_does_not_pass_for_success() {
 fn weights_share_out_interleaved_pages() {
     let sim = sim();
     sim.set_interleave_weight(NodeId(0), 3);
-    assert_eq!(sim.interleave_weight(NodeId(0)), Ok(3));
     let region = region(&sim, 0, 8, PageSize::Base, &policy(Weighted, "0,3"));
     sim.populate(region).unwrap();
     assert_eq!(mib_per_node(&sim, region), [6, 0, 0, 2]);
@@ -138,8 +133,12 @@ fn transparent_huge_pages_interleave_and_move_whole() {
     sim.populate(huge).unwrap();
     let first = Region::new(huge.address, 2 << 20);
     assert_eq!(mib_per_node(&sim, first), [2, 0, 0, 0]);
-    sim.move_pages(Region::new(huge.address + 4096, 4096), NodeId(3))
-        .unwrap();
+    sim.bind_range(
+        Region::new(huge.address + 4096, 4096),
+        &policy(Bind, "3"),
+        Resident::Move,
+    )
+    .unwrap();
     assert_eq!(mib_per_node(&sim, first), [0, 0, 0, 2]);
 }
 

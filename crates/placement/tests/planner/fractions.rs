@@ -48,7 +48,7 @@ fn could_fit(host: &Topology, ledger: &Ledger, job: &JobSpec) -> bool {
     }
     let open = &pool & &job.within.as_ref().unwrap().resolve(host).unwrap();
     (0..256).any(|mask| {
-        let cpus = CpuSet::from_words([mask]);
+        let cpus = CpuSet::from_iter((0..8).filter(|cpu| mask >> cpu & 1 == 1).map(CpuId));
         Some(cpus.len() as u32) == job.cpus
             && cpus.is_subset(&open)
             && suffices(&(&pool - &cpus), &requests)

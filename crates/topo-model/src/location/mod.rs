@@ -172,11 +172,6 @@ impl Location {
         &listed.collect::<CpuSet>() - topology.cpus()
     }
 
-    /// Whether it names a device, so that the machine must be read with its devices.
-    pub fn needs_devices(&self) -> bool {
-        self.devices() != Devices::Skip
-    }
-
     /// The least that must be read of a machine's devices to resolve it. GPUs are counted with
     /// their MIG instances.
     pub fn devices(&self) -> Devices {

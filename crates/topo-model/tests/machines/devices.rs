@@ -79,7 +79,7 @@ fn a_device_has_its_cpus_path_and_names() {
         (joined(&nic.bridges), joined(&nic.names)),
         ("0000:80:02.0".into(), "ib0 mlx5_0".into())
     );
-    assert_eq!((&nic.cpus, nic.root_bus()), (&set("2-3"), (0, 0x80)));
+    assert_eq!(nic.cpus, set("2-3"));
     assert_eq!(
         (virtio.pci.to_string(), joined(&virtio.names)),
         ("10000:00:04.0".into(), "eth0".into())

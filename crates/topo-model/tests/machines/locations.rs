@@ -1,6 +1,6 @@
 //! Location expressions.
 
-use pinfold_topo_model::{Location, Topology};
+use pinfold_topo_model::{Devices, Location, Topology};
 
 use crate::support::{fixture, set};
 
@@ -124,7 +124,7 @@ fn kinds_sets_and_devices_have_names() {
             ),
         ],
     );
-    let needs_devices = |text: &str| text.parse::<Location>().unwrap().needs_devices();
+    let needs_devices = |text: &str| text.parse::<Location>().unwrap().devices() != Devices::Skip;
     assert_eq!(
         ["0-3 core:1", "all ~gpu:0"].map(needs_devices),
         [false, true]

@@ -5,7 +5,7 @@ use pinfold_topo_model::{CpuId, Level, Locality, LogicalIndex, NodeId, Shared, T
 use crate::support::{fixture, fixtures, joined, set};
 
 #[test]
-fn logical_indexes_and_os_ids_convert_both_ways() {
+fn domains_have_logical_indexes_and_os_ids() {
     let machine: Topology = "pack:2(indexes=3,7) core:2(indexes=0,8,0,9) pu:2(indexes=core:pack)"
         .parse()
         .unwrap();
@@ -15,10 +15,6 @@ fn logical_indexes_and_os_ids_convert_both_ways() {
         (Level::Package, 1, 7),
     ] {
         assert_eq!(machine.domains(level)[index].os_id, Some(os_id));
-        assert_eq!(
-            machine.index_of_os_id(level, os_id),
-            Some(LogicalIndex(index))
-        );
     }
     assert_eq!(
         joined(machine.indexes_in(Level::Core, &set("3-4,7"))),
@@ -27,18 +23,20 @@ fn logical_indexes_and_os_ids_convert_both_ways() {
 }
 
 #[test]
-fn package_and_core_convert_to_cpus_and_back() {
+fn cores_count_from_zero_in_each_package() {
     for (name, machine) in fixtures()
         .into_iter()
         .filter(|(_, machine)| !machine.domains(Level::Package).is_empty())
     {
         for cpu in machine.cpus() {
             let (package, core) = machine.package_and_core(cpu).unwrap();
-            assert!(
-                machine
-                    .core_in_package(package, core)
-                    .unwrap()
-                    .contains(cpu),
+            let cores = machine.indexes_in(
+                Level::Core,
+                &machine.domains(Level::Package)[package.0].cpus,
+            );
+            assert_eq!(
+                Some(cores[core]),
+                machine.index_of(Level::Core, cpu),
                 "{name}"
             );
         }
@@ -48,7 +46,6 @@ fn package_and_core_convert_to_cpus_and_back() {
         uneven.package_and_core(CpuId(12)),
         Some((LogicalIndex(1), 0))
     );
-    assert_eq!(uneven.core_in_package(LogicalIndex(0), 3), None);
 }
 
 #[test]
@@ -60,12 +57,6 @@ fn nodes_come_nearest_first_with_or_without_distances() {
     assert_eq!(
         joined(fixture("xeon-snc2.txt").nodes_by_distance(NodeId(3))),
         "3 1 0 2"
-    );
-    assert_eq!(
-        fixture("xeon-hbm.json")
-            .nodes_local_to(&set("8"))
-            .to_string(),
-        "1,3"
     );
 }
 

@@ -152,7 +152,6 @@ impl Side for Calls {
                         backend.bind_range(region, memory, *resident)
                     }
                     OnRange::Populate => backend.populate(region),
-                    OnRange::Move(node) => backend.move_pages(region, *node),
                 });
                 format!(
                     "{result}\n{} {}",

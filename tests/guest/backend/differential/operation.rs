@@ -40,7 +40,6 @@ pub(super) enum Operation {
 pub(super) enum OnRange {
     Bind(Memory, Resident),
     Populate,
-    Move(NodeId),
 }
 
 /// The machine has `count` ids; now and then the set has one that it lacks.
@@ -131,8 +130,7 @@ fn on_range(random: &mut Rng) -> OnRange {
                 ),
             )
         }
-        3..=4 => OnRange::Populate,
-        _ => OnRange::Move(NodeId(random.u32(..5))),
+        _ => OnRange::Populate,
     }
 }
 
