@@ -26,14 +26,13 @@ impl Sim {
 
 impl Kernel {
     fn restart(&mut self) -> Pid {
-        const KILLED: Exit = Exit::Signal(Signal::KILL);
         let children = self.processes.iter().filter(|(_, process)| process.awaited);
         let children: Vec<_> = children
             .map(|(&id, child)| (id, child.dies_with_parent))
             .collect();
         for (id, dies) in children {
             if dies {
-                self.end_process(id, KILLED);
+                self.deliver_fatal(id, Signal::KILL);
             }
             match self.processes.get_mut(&id) {
                 Some(orphan) if orphan.exit.is_none() => orphan.awaited = false,
@@ -48,7 +47,7 @@ impl Kernel {
         self.last_pid += 1;
         let old = std::mem::replace(&mut self.own, Pid(self.last_pid));
         self.killed.insert(old);
-        self.end_process(old, KILLED);
+        self.end_process(old, Exit::Signal(Signal::KILL));
         self.boot();
         self.own
     }

@@ -234,93 +234,43 @@ impl Drop for Supervisor {
     }
 }
 
-#[cfg(all(test, target_os = "linux"))]
+#[cfg(all(test, feature = "sim"))]
 mod tests {
-    use std::process::{Command, Stdio};
+    use std::process::Command;
 
-    use pinfold_backend::kernel::{
-        CgroupFs, Inspect, OsResult, Paging, Pipes, Process, Processes, Setup, Started, Threads,
-    };
-    use pinfold_backend::{Backend, Place, Placement};
-    use pinfold_os_linux::Linux;
-    use pinfold_topo_model::{Devices, Topology};
+    use pinfold_backend::cgroup::{Hierarchy, Limits};
+    use pinfold_backend::kernel::Processes;
+    use pinfold_backend::{Place, Placement};
+    use pinfold_os_sim::{Sim, SimCgroups, SimOptions};
 
     use super::*;
 
-    /// Linux, with children that no signal reaches.
-    #[derive(Debug)]
-    struct Deaf<T>(T);
-
-    impl Process for Deaf<Box<dyn Process>> {
-        fn pid(&self) -> Pid {
-            self.0.pid()
-        }
-        fn pipes(&mut self) -> &mut Pipes {
-            self.0.pipes()
-        }
-        fn wait(&self) -> OsResult<Exit> {
-            self.0.wait()
-        }
-        fn try_wait(&self) -> OsResult<Option<Exit>> {
-            self.0.try_wait()
-        }
-        fn signal(&self, _: Signal) -> OsResult<()> {
-            Ok(())
-        }
-    }
-
-    impl Processes for Deaf<Linux> {
-        fn start(&self, command: Command, setup: &Setup) -> OsResult<Started> {
-            let mut started = self.0.start(command, setup)?;
-            started.process = started.process.map(|child| Box::new(Deaf(child)) as _);
-            Ok(started)
-        }
-    }
-
-    impl Threads for Deaf<Linux> {
-        fn current_process(&self) -> Pid {
-            self.0.current_process()
-        }
-        fn current_thread(&self) -> Pid {
-            self.0.current_thread()
-        }
-    }
-
-    impl Paging for Deaf<Linux> {}
-    impl CgroupFs for Deaf<Linux> {}
-    impl Inspect for Deaf<Linux> {}
-
-    impl Backend for Deaf<Linux> {
-        fn name(&self) -> &'static str {
-            "deaf"
-        }
-        fn is_simulated(&self) -> bool {
-            false
-        }
-        fn topology(&self, devices: Devices) -> Result<Topology, BackendError> {
-            self.0.topology(devices)
-        }
-    }
-
     #[test]
-    fn dropping_reaps_what_dies_and_leaves_the_rest_to_a_thread() {
-        let (linux, mut tasks) = (Linux::new(), Supervisor::default());
-        let backends: [&dyn Backend; 2] = [&linux, &Deaf(linux)];
-        let [(mortal, _open), (deaf, input)] = backends.map(|backend| {
-            let mut cat = Command::new("cat");
-            cat.stdin(Stdio::piped());
-            let mut child = backend.spawn(Placement::new(), cat).unwrap();
-            let held = (child.pid(), child.take_stdin());
+    fn dropping_reaps_what_dies_and_leaves_a_frozen_task_to_a_thread() {
+        let options = SimOptions::default()
+            .cgroups(SimCgroups::V1)
+            .lasting_children(true);
+        let sim = Sim::with_options("core:2 pu:1".parse().unwrap(), options);
+        let limits = Limits::new("0".parse().unwrap(), "0".parse().unwrap());
+        let hierarchy = Hierarchy::find(Arc::new(sim.clone())).unwrap();
+        let job = hierarchy.start_job("ann", "1", &limits).unwrap();
+        let step = job.start_step("0", &limits).unwrap();
+        let mut tasks = Supervisor::default();
+        let [free, frozen] = [Placement::new(), Placement::new().cgroup(&step)].map(|placement| {
+            let child = sim.spawn(placement, Command::new("solver")).unwrap();
+            let pid = child.pid();
             tasks.add(0, child);
-            held
+            pid
         });
-        let exists = |pid| linux.signal(pid, Signal(0)).is_ok();
+        step.freeze().unwrap();
+
         drop(tasks);
-        assert_eq!((exists(mortal), exists(deaf)), (false, true));
-        drop(input);
+        let exists = |pid| sim.signal(pid, Signal(0)).is_ok();
+        assert_eq!((exists(free), exists(frozen)), (false, true));
+        step.thaw().unwrap();
         assert!((0..3000).any(|_| {
             std::thread::sleep(Duration::from_millis(10));
-            !exists(deaf)
+            !exists(frozen)
         }));
     }
 }
