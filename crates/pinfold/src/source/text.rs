@@ -18,12 +18,23 @@ pub fn read_text(path: impl AsRef<Path>, limit: ByteSize) -> io::Result<String> 
 }
 
 pub(super) fn decode(bytes: &[u8]) -> String {
-    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
+    let text = match bytes {
+        [0xff, 0xfe, rest @ ..] => from_utf16(rest, u16::from_le_bytes).into(),
+        [0xfe, 0xff, rest @ ..] => from_utf16(rest, u16::from_be_bytes).into(),
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest),
+    };
     if text.contains('\r') {
         text.replace("\r\n", "\n").replace('\r', "\n")
     } else {
         text.into_owned()
     }
+}
+
+/// What is not valid, such as half a code unit at the end, becomes U+FFFD.
+fn from_utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> String {
+    let (pairs, odd) = bytes.as_chunks();
+    let units = pairs.iter().copied().map(unit);
+    String::from_utf16_lossy(&Vec::from_iter(units.chain(odd.iter().map(|_| 0xfffd))))
 }
 
 pub(super) fn read_bytes(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
@@ -49,4 +60,14 @@ pub(super) fn read_at_most(source: impl Read, what: &str, limit: u64) -> io::Res
 pub(super) fn too_large(what: &str, limit: u64) -> io::Error {
     let message = format!("{what} is past the limit of {}", ByteSize(limit));
     io::Error::new(io::ErrorKind::FileTooLarge, message)
+}
+
+#[test]
+fn damaged_text_shows_where_it_is_damaged() {
+    assert_eq!(decode(b"\xef\xbb\xbfa\xff\r\n"), "a\u{fffd}\n");
+    assert_eq!(
+        decode(b"\xff\xfe\x3d\xd8\x00\xdea\0b"),
+        "\u{1f600}a\u{fffd}"
+    );
+    assert_eq!(decode(b"\xfe\xff\xd8\x3d\0a"), "\u{fffd}a");
 }
