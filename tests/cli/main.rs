@@ -4,6 +4,7 @@ mod arenas;
 mod audit;
 mod clusters;
 mod docs;
+mod errors;
 mod exec;
 mod files;
 mod formats;

@@ -4,35 +4,47 @@ use std::{panic, thread};
 
 use pinfold_placement::{Memory, MemoryPolicy};
 use pinfold_topo_model::NodeSet;
+use pinfold_topo_model::wire::{Deserialize, Serialize, result};
 
 use crate::kernel::{Call, Errno, OsError, OsResult, Region, Resident};
 use crate::{Backend, BackendError};
 
 /// The kernel's answer to each kind of call, made for real by this process.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Capabilities {
     /// Binding a thread to CPUs.
+    #[serde(with = "result")]
     pub affinity: OsResult<()>,
     /// The local policy, for a thread.
+    #[serde(with = "result")]
     pub local: OsResult<()>,
     /// The bind policy.
+    #[serde(with = "result")]
     pub bind: OsResult<()>,
     /// Preferring one node.
+    #[serde(with = "result")]
     pub prefer: OsResult<()>,
     /// Preferring several; `None` where only one is allowed.
+    #[serde(default, skip_serializing_if = "Option::is_none", with = "if_tried")]
     pub prefer_many: Option<OsResult<()>>,
     /// The interleave policy.
+    #[serde(with = "result")]
     pub interleave: OsResult<()>,
     /// The weighted interleave policy.
+    #[serde(with = "result")]
     pub weighted: OsResult<()>,
     /// Reading a policy back. Without it, policies are reported as unverified.
+    #[serde(with = "result")]
     pub read_policy: OsResult<()>,
     /// Giving a range of memory its own policy.
+    #[serde(with = "result")]
     pub bind_range: OsResult<()>,
     /// Finding and moving single pages.
+    #[serde(with = "result")]
     pub move_pages: OsResult<()>,
     /// Moving all pages of a process.
+    #[serde(with = "result")]
     pub migrate_pages: OsResult<()>,
 }
 
@@ -78,5 +90,25 @@ impl Capabilities {
             move_pages: backend.locate(nothing).map(drop),
             migrate_pages: backend.migrate_pages(backend.current_process(), &NodeSet::new(), &all),
         }
+    }
+}
+
+/// As [`result`], for an answer that is left out where no call was made.
+mod if_tried {
+    use serde::{Deserializer, Serializer};
+
+    use super::{OsResult, result};
+
+    pub(super) fn serialize<S: Serializer>(
+        answer: &Option<OsResult<()>>,
+        to: S,
+    ) -> Result<S::Ok, S::Error> {
+        result::serialize(answer.as_ref().unwrap_or(&Ok(())), to)
+    }
+
+    pub(super) fn deserialize<'de, D: Deserializer<'de>>(
+        from: D,
+    ) -> Result<Option<OsResult<()>>, D::Error> {
+        result::deserialize(from).map(Some)
     }
 }

@@ -3,13 +3,13 @@
 use std::fmt;
 use std::io::{PipeReader, PipeWriter};
 
+use pinfold_topo_model::wire::{Deserialize, Serialize};
+
 use crate::kernel::Process;
 use crate::{BackendError, Report};
 
 /// The id of a process or a thread. A process has the id of its first thread.
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize,
-)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Pid(pub u32);
 
 impl fmt::Display for Pid {
@@ -19,7 +19,7 @@ impl fmt::Display for Pid {
 }
 
 /// A signal, by the system's number.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Signal(pub i32);
 
 impl Signal {
@@ -38,7 +38,8 @@ impl fmt::Display for Signal {
 }
 
 /// How a process ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "name", content = "details", rename_all = "snake_case")]
 pub enum Exit {
     /// It exited with this status.
     Code(u8),

@@ -1,20 +1,35 @@
 //! What to give a thread or a process.
 
 use pinfold_placement::{Memory, MemoryPolicy, Task};
+use pinfold_topo_model::wire::{Deserialize, Serialize};
 use pinfold_topo_model::{CpuSet, NodeId, NodeSet, Topology};
 
 use crate::cgroup::Cgroup;
 use crate::{BackendError, Part};
 
 /// What to give a thread or a process, and how strictly. A plan's `&Task` converts into one.
-#[derive(Clone, Debug, Default)]
+///
+/// One with a [`cgroup`](Self::cgroup) cannot be serialised, since that is a handle of this process.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 #[must_use]
 pub struct Placement {
     pub(crate) cpus: Option<CpuSet>,
     pub(crate) memory: Memory,
+    #[serde(
+        skip_deserializing,
+        skip_serializing_if = "Option::is_none",
+        serialize_with = "refuse"
+    )]
     pub(crate) cgroup: Option<Cgroup>,
     pub(crate) best_effort: bool,
     pub(crate) die_with_parent: bool,
+}
+
+fn refuse<S: serde::Serializer>(_: &Option<Cgroup>, _: S) -> Result<S::Ok, S::Error> {
+    Err(serde::ser::Error::custom(
+        "a placement's cgroup cannot be sent: add it where the placement is applied",
+    ))
 }
 
 impl Placement {

@@ -4,12 +4,13 @@ use std::fmt;
 use std::path::PathBuf;
 
 use pinfold_placement::Memory;
+use pinfold_topo_model::wire::{Deserialize, Serialize};
 use pinfold_topo_model::{CpuSet, ErrorKind, NodeSet};
 
 use crate::kernel::{Call, Errno, OsError};
 
 /// What came of each part of a [`Placement`](crate::Placement).
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Report {
     /// Joining the cgroup.
@@ -68,7 +69,8 @@ impl fmt::Display for Report {
 }
 
 /// A part of a placement, which can succeed or fail alone.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Part {
     /// Membership of a cgroup.
@@ -90,7 +92,8 @@ impl fmt::Display for Part {
 }
 
 /// What came of one part.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "name", content = "details", rename_all = "snake_case")]
 pub enum Outcome {
     /// It was set, and read back exactly as asked.
     Applied,
@@ -114,7 +117,8 @@ impl fmt::Display for Outcome {
 }
 
 /// Why a part could not be had.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
+#[serde(tag = "name", content = "details", rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Shortfall {
     /// The kernel gives only some of the CPUs, or none.

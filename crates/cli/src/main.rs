@@ -9,6 +9,7 @@ mod completions;
 mod counts;
 mod cpus;
 mod error;
+mod error_json;
 mod exec;
 mod flags;
 mod hosts;
@@ -24,6 +25,7 @@ mod source;
 mod topo;
 mod watchdog;
 
+use std::io::Write;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
@@ -110,14 +112,14 @@ fn main() -> ExitCode {
 }
 
 fn run() -> ExitCode {
+    let mut out = Output::new();
     let result = match Cli::try_parse() {
         Ok(cli) => {
-            let mut out = Output::new();
             let result = cli
                 .verbosity
                 .load_settings()
                 .and_then(|()| cli.command.run(&mut out));
-            let flushed = out.finish();
+            let flushed = out.flush();
             result.and_then(|status| Ok(flushed.map(|()| status)?))
         }
         Err(help) if !help.use_stderr() => help.exit(),
@@ -125,7 +127,13 @@ fn run() -> ExitCode {
     };
     result.unwrap_or_else(|error| {
         error.report();
-        error.status(wraps_a_command()).into()
+        let wraps = wraps_a_command();
+        // A second document would spoil the first.
+        if !wraps && out.is_unused() && error_json::is_asked_for() {
+            let document = error_json::Document::new(&error);
+            let _ = out.json(&document).and_then(|()| out.flush());
+        }
+        error.status(wraps).into()
     })
 }
 

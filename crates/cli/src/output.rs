@@ -12,7 +12,7 @@ pub(crate) struct Output(BufWriter<Sink>);
 
 impl Output {
     pub(crate) fn new() -> Self {
-        Self(BufWriter::with_capacity(64 << 10, Sink { closed: false }))
+        Self(BufWriter::with_capacity(64 << 10, Sink::default()))
     }
 
     /// Writes `value` as indented JSON and ends the line.
@@ -33,8 +33,9 @@ impl Output {
         Ok(())
     }
 
-    pub(crate) fn finish(mut self) -> io::Result<()> {
-        self.flush()
+    /// Whether nothing has been written.
+    pub(crate) fn is_unused(&self) -> bool {
+        !self.0.get_ref().used && self.0.buffer().is_empty()
     }
 }
 
@@ -54,12 +55,15 @@ impl Write for Output {
     }
 }
 
+#[derive(Default)]
 struct Sink {
+    used: bool,
     closed: bool,
 }
 
 impl Write for Sink {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.used = true;
         if !self.closed {
             let mut stdout = io::stdout().lock();
             match stdout.write_all(bytes).and_then(|()| stdout.flush()) {

@@ -66,9 +66,6 @@ impl From<LaunchRefusal> for Error {
     fn from(refusal: LaunchRefusal) -> Self {
         match refusal {
             LaunchRefusal::Unsupported(_) => Self::input(refusal),
-            LaunchRefusal::TooFewHosts { .. } => {
-                Self::refused(format!("{refusal}: give more with --hosts"))
-            }
             _ => Self::refused(refusal),
         }
     }

@@ -1,6 +1,7 @@
 //! Why a launcher's flags give no job.
 
-use pinfold_placement::JobSpec;
+use pinfold_placement::{JobSpec, Term};
+use pinfold_topo_model::wire::Serialize;
 use pinfold_topo_model::{CpuSet, ErrorKind, Level};
 
 /// Flags that mean nothing on any machine, or that pinfold cannot follow.
@@ -56,12 +57,16 @@ impl FlagError {
 }
 
 /// Why the launcher would not start the job on these hosts.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize)]
+#[serde(tag = "name", content = "details", rename_all = "snake_case")]
 #[non_exhaustive]
 #[expect(missing_docs, reason = "each message says what its fields are")]
 pub enum LaunchRefusal {
     /// The flags ask for more hosts than there are.
-    #[error("the flags ask for {asked} hosts, and the allocation has {available}")]
+    #[error(
+        "the flags ask for {asked} hosts, and the allocation has {available}: give more with {}",
+        Term::Key("hosts")
+    )]
     TooFewHosts { asked: usize, available: usize },
     /// The flags name a host that is not there.
     #[error("host {0} is not in the allocation")]

@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 
 use pinfold_placement::{FileError, Fit, JobSpec, Ledger, LedgerError, Reason};
+use pinfold_topo_model::wire::{Deserialize, Serialize};
 use pinfold_topo_model::{CpuSet, Topology};
-use serde::{Deserialize, Serialize};
 
 /// What came of a trace. Each share is a fraction of the grants; lower is better.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Replay {
     /// The jobs that were admitted.
@@ -27,7 +27,7 @@ pub struct Replay {
 }
 
 /// One admission of a [`Replay`].
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct ReplayedGrant {
     /// The job's name.

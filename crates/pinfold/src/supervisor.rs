@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use pinfold_backend::kernel::{Call, Errno, OsError};
 use pinfold_backend::{BackendError, Child, Exit, Pid, Signal};
 use pinfold_topo_model::ErrorKind;
+use pinfold_topo_model::wire::{Deserialize, Serialize};
 
 /// How long dropping a supervisor waits for the tasks that it has killed.
 const DYING: Duration = Duration::from_secs(1);
@@ -32,7 +33,7 @@ pub struct Supervisor {
 }
 
 /// The first task of a job that did not succeed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Failure {
     /// Its rank.
     pub rank: u32,

@@ -3,8 +3,7 @@
 use std::collections::BTreeMap;
 use std::num::NonZeroU64;
 
-use serde::{Deserialize, Serialize};
-
+use crate::wire::{Deserialize, Serialize};
 use crate::{CpuId, CpuSet, Device, Level, Link, Node, NodeSet};
 
 /// The CPUs that share one core, cache, node, package or the like.

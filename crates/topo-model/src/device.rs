@@ -2,8 +2,7 @@
 
 use std::fmt;
 
-use serde::{Deserialize, Serialize};
-
+use crate::wire::{Deserialize, Serialize};
 use crate::{CpuSet, PciAddress, RdmaPort};
 
 /// One PCI function.

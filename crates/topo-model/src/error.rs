@@ -2,9 +2,8 @@
 
 use std::{fmt, io};
 
-use serde::{Deserialize, Serialize};
-
 use crate::Id;
+use crate::wire::{Deserialize, Serialize};
 
 /// What a caller can do about an error. Every error of pinfold has a `kind()`.
 ///

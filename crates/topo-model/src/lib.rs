@@ -19,6 +19,9 @@
 
 #![forbid(unsafe_code)]
 
+// The derives of `wire` name this crate.
+extern crate self as pinfold_topo_model;
+
 mod classify;
 mod cpulist;
 mod description;
@@ -44,6 +47,8 @@ mod settle;
 mod synthetic;
 pub mod sysfs;
 mod topology;
+#[doc(hidden)]
+pub mod wire;
 #[cfg(feature = "xml")]
 mod xml;
 

@@ -2,8 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use serde::{Deserialize, Serialize};
-
+use crate::wire::{Deserialize, Serialize};
 use crate::{Description, Device, DeviceId, TopologyError, limits};
 
 /// Two devices that reach each other directly, or through a switch of their own fabric.

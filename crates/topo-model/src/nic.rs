@@ -2,8 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
-
+use crate::wire::{Deserialize, Serialize};
 use crate::{Device, DeviceKind, Vendor};
 
 /// InfiniBand, other fabrics such as Omni-Path, and InfiniBand's older class.

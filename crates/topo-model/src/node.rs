@@ -2,8 +2,7 @@
 
 use std::fmt;
 
-use serde::{Deserialize, Serialize};
-
+use crate::wire::{Deserialize, Serialize};
 use crate::{CpuSet, NodeId};
 
 /// A NUMA node. It may lack CPUs, memory or both.

@@ -3,13 +3,13 @@
 use std::fmt;
 
 use pinfold_placement::Memory;
+use pinfold_topo_model::wire::{Deserialize, Serialize};
 use pinfold_topo_model::{CpuId, CpuSet, NodeSet};
-use serde::Serialize;
 
 use crate::Pid;
 
 /// One thing that is wrong. It prints as a line that starts with its kind.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Finding {

@@ -11,15 +11,15 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use pinfold_placement::{Memory, Plan};
+use pinfold_topo_model::wire::{Deserialize, Serialize};
 use pinfold_topo_model::{CpuId, CpuSet, Devices, ErrorKind, NodeId};
-use serde::Serialize;
 
 use crate::{Backend, BackendError, Pid};
 
 pub use finding::Finding;
 
 /// What an audit saw, and what is wrong with it.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Audit {
     /// Whether all this is a simulator's.
@@ -33,7 +33,7 @@ pub struct Audit {
 }
 
 /// An audited process.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Process {
     /// Its id.
@@ -51,6 +51,7 @@ pub struct Process {
     /// The policy of its first thread; `None` where its memory cannot be read.
     pub memory: Option<Memory>,
     /// Its data on each node, as a [`Footprint`](crate::kernel::Footprint) counts it.
+    #[serde(with = "pinfold_topo_model::wire::by_node")]
     pub bytes_per_node: BTreeMap<NodeId, u64>,
     /// The CPUs of its parent, which may be outside the audit.
     #[serde(skip)]
@@ -58,7 +59,7 @@ pub struct Process {
 }
 
 /// A thread of an audited process.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Thread {
     /// Its id.

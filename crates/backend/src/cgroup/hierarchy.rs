@@ -3,8 +3,6 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-
 use super::group::Group;
 use super::name::{self, Level, parent};
 use super::tree::{Result, Tree, if_present};
@@ -12,6 +10,7 @@ use super::{Cgroup, CgroupError, Collected, Job, Limits, base};
 use crate::journal::Journal;
 use crate::kernel::Errno;
 use crate::{Backend, BackendError};
+use pinfold_topo_model::wire::{Deserialize, Serialize};
 
 /// The cgroups of all jobs under one base.
 #[derive(Clone, Debug)]

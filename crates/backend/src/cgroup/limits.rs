@@ -4,6 +4,7 @@ use std::fmt;
 use std::path::Path;
 
 use pinfold_placement::{Charge, Grant, MemoryPolicy, Plan, Task};
+use pinfold_topo_model::wire::{Deserialize, Serialize};
 use pinfold_topo_model::{CpuSet, NodeSet, Topology};
 
 use super::name::Level;
@@ -12,7 +13,7 @@ use super::tree::Tree;
 use crate::{BackendError, Part};
 
 /// What a job, a step or a task is confined to.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Limits {
     /// Its CPUs.
@@ -32,7 +33,8 @@ pub struct Limits {
 
 /// Whether a job takes its CPUs away from every process outside it. That needs root, cgroup
 /// version 2 and Linux 6.7.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Partition {
     /// Others may run on its CPUs.

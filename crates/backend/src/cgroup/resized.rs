@@ -1,7 +1,7 @@
 //! What a resize did to threads and pages.
 
+use pinfold_topo_model::wire::{Deserialize, Serialize};
 use pinfold_topo_model::{CpuSet, NodeSet};
-use serde::{Deserialize, Serialize};
 
 use crate::Pid;
 

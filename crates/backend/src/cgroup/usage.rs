@@ -3,12 +3,11 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use super::group::{Group, if_permitted};
 use super::name::Level;
 use super::tree::{Result, Tree, explain, if_present, parse, read_counter};
 use crate::journal::Journal;
+use pinfold_topo_model::wire::{Deserialize, Serialize};
 
 /// Version 1 forgets the kills of a group that is removed. A job keeps their number in the name of
 /// an empty group below its memory twin, where a later owner finds it too.

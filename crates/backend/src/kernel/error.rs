@@ -2,13 +2,14 @@
 
 use std::fmt;
 
-use pinfold_topo_model::ErrorKind;
+use pinfold_topo_model::wire::{Deserialize, Serialize};
+use pinfold_topo_model::{ErrorKind, ParseError};
 
 /// The result of a raw call.
 pub type OsResult<T> = Result<T, OsError>;
 
 /// A call that the kernel refused.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 #[error("{call}{}{subject}: {errno}", if subject.is_empty() { "" } else { " " })]
 #[non_exhaustive]
 pub struct OsError {
@@ -39,7 +40,8 @@ impl OsError {
 macro_rules! calls {
     ($($variant:ident $name:literal $changes:literal,)*) => {
         /// A kind of raw call, named as on Linux.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
         #[non_exhaustive]
         pub enum Call {
             $(#[doc = concat!("`", $name, "`")] $variant,)*
@@ -89,7 +91,8 @@ calls! {
 macro_rules! errnos {
     ($($name:ident $meaning:literal,)*) => {
         /// Why a call failed. The numbers differ between systems, so these go by name.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+        #[serde(into = "String", try_from = "String")]
         #[non_exhaustive]
         pub enum Errno {
             $(#[doc = $meaning] $name,)*
@@ -98,6 +101,27 @@ macro_rules! errnos {
         }
 
         impl std::error::Error for Errno {}
+
+        /// Its name, such as `EPERM`, or else its number.
+        impl From<Errno> for String {
+            fn from(errno: Errno) -> Self {
+                match errno {
+                    $(Errno::$name => stringify!($name).to_owned(),)*
+                    Errno::Other(number) => number.to_string(),
+                }
+            }
+        }
+
+        impl TryFrom<String> for Errno {
+            type Error = ParseError;
+
+            fn try_from(text: String) -> Result<Self, ParseError> {
+                match text.as_str() {
+                    $(stringify!($name) => Ok(Self::$name),)*
+                    _ => text.parse().map(Self::Other).map_err(|_| ParseError::new(&text, "an errno")),
+                }
+            }
+        }
 
         impl fmt::Display for Errno {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use pinfold_placement::{ByteSize, Grant};
 use pinfold_topo_model::DeviceId;
-use serde::Serialize;
+use pinfold_topo_model::wire::{Deserialize, Serialize};
 
 use super::directory::Directory;
 use super::holder::Holder;
@@ -14,7 +14,7 @@ use super::snapshot::Seen;
 use super::{Result, Wants};
 
 /// Everything in a ledger at one moment, oldest first.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Listing {
     /// The jobs that hold CPUs.
@@ -28,7 +28,7 @@ pub struct Listing {
 }
 
 /// One job of a ledger.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Entry {
     /// Its name, which no other job of its user has.
@@ -49,7 +49,7 @@ pub struct Entry {
 }
 
 /// A job that waits for room.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Waiter {
     /// The name that it will have.
@@ -65,7 +65,7 @@ pub struct Waiter {
 }
 
 /// An entry that cannot be read. What it may hold counts as free.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Damage {
     /// Its file.

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use pinfold_placement::{ByteSize, Charge, DeviceClass, DeviceId, JobSpec, Ledger, Reason};
+use pinfold_topo_model::wire::{Deserialize, Serialize};
 use pinfold_topo_model::{CpuSet, DeviceKind, NodeSet, Topology};
-use serde::{Deserialize, Serialize};
 
 use super::directory::Directory;
 use super::record::{Record, Stake};

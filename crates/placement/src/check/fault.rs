@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use pinfold_topo_model::wire::{Deserialize, Serialize};
 use pinfold_topo_model::{CpuSet, ErrorKind, Level, LocationError, NodeId, NodeSet};
 
 use crate::{
@@ -9,7 +10,7 @@ use crate::{
 };
 
 /// Everything that [`check()`](crate::check()) found; never empty. Prints one fault a line.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 pub struct Faults(pub Vec<Fault>);
 
 impl Faults {
@@ -28,7 +29,8 @@ impl fmt::Display for Faults {
 
 /// One thing that is wrong with a plan. `rank` is the task at fault, and `cpus` or `nodes` are
 /// those that it should not have.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
+#[serde(tag = "name", content = "details", rename_all = "snake_case")]
 #[non_exhaustive]
 #[expect(missing_docs, reason = "each message says what its fields are")]
 pub enum Fault {
@@ -146,7 +148,7 @@ pub enum Fault {
     WrongRole {
         rank: u32,
         role: String,
-        problem: &'static str,
+        problem: String,
     },
     /// A task has more or fewer devices than the job asks for.
     #[error("rank {rank} has {planned} {class}s instead of {asked}")]

@@ -62,7 +62,7 @@ impl<'a> Judge<'a> {
         ];
         let differing = differences.into_iter().filter(|&(_, differs)| differs);
         let mut faults: Vec<_> = differing
-            .map(|(what, _)| LayoutFault::NotAsAsked(what))
+            .map(|(what, _)| LayoutFault::NotAsAsked(what.to_owned()))
             .collect();
         if layout.arenas.len() > Layout::MAX_ARENAS {
             faults.push(LayoutFault::TooManyArenas(layout.arenas.len()));
@@ -167,7 +167,7 @@ impl<'a> Judge<'a> {
             });
         }
         if spec.per == ArenaScope::Replica && arena.bytes != self.layout.arenas[0].bytes {
-            return Some(LayoutFault::NotAsAsked("equal replicas"));
+            return Some(LayoutFault::NotAsAsked("equal replicas".to_owned()));
         }
         let by_size = arena.bytes / spec.min_shard.unwrap_or(ArenaSpec::MIN_SHARD).0;
         let most = by_size

@@ -18,7 +18,7 @@ pub(super) fn check(host: Host, faults: &mut Vec<Fault>) {
             faults.push(Fault::WrongRole {
                 rank: task.rank,
                 role: role.to_owned(),
-                problem,
+                problem: String::from(problem),
             })
         };
         asked()

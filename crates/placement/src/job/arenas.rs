@@ -3,8 +3,8 @@
 use std::fmt;
 use std::str::FromStr;
 
+use pinfold_topo_model::wire::{Deserialize, Serialize};
 use pinfold_topo_model::{Level, MemoryKind, ParseError};
-use serde::{Deserialize, Serialize};
 
 use crate::job::text::{keyword, stored_as_text};
 use crate::stored::is_default;

@@ -2,13 +2,14 @@
 
 use std::fmt;
 
+use pinfold_topo_model::wire::{Deserialize, Serialize};
 use pinfold_topo_model::{Device, DeviceId, DeviceKind, PciAddress, Topology};
-use serde::{Deserialize, Serialize};
 
 use crate::JobSpec;
 
 /// What a job can ask for by number.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum DeviceClass {
     /// Something to compute on, whatever its PCI class, or a partition of it.

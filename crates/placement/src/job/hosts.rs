@@ -5,8 +5,8 @@ use std::iter;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
+use pinfold_topo_model::wire::{Deserialize, Serialize};
 use pinfold_topo_model::{Location, NodeSet, ParseError};
-use serde::{Deserialize, Serialize};
 
 use crate::job::text::{keyword, stored_as_text};
 use crate::stored::is_default;

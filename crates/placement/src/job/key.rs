@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::cell::Cell;
 use std::fmt;
 
-use serde::{Deserialize, Serialize};
+use pinfold_topo_model::wire::{Deserialize, Serialize};
 
 /// A key of a job file, such as `whole_cores` or `arenas.budget`. It prints as a [`Term`].
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

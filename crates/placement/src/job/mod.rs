@@ -11,8 +11,8 @@ mod validate;
 
 use std::collections::BTreeMap;
 
+use pinfold_topo_model::wire::{Deserialize, Serialize};
 use pinfold_topo_model::{Devices, Level, Location, NodeSet, PciAddress};
-use serde::{Deserialize, Serialize};
 
 pub use self::arenas::{ArenaMemory, ArenaScope, ArenaSpec, BankSpec, Budget, HugePageChoice};
 pub use self::hosts::{HostLists, HostOrder, HostSet, Runs};

@@ -9,7 +9,13 @@ use pinfold_topo_model::{Level, MemoryKind, NodeSet, ParseError};
 use crate::MemoryPolicy;
 use crate::job::text::{keyword, stored_as_text};
 
-stored_as_text!(Distribution, Binding, GpuVisibility, MemoryRequest);
+stored_as_text!(
+    Distribution,
+    Binding,
+    GpuVisibility,
+    MemoryRequest,
+    NodeChoice
+);
 
 /// The order in which tasks get CPUs, written `pack`, `spread` or `package=cyclic,core=block`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -36,7 +36,11 @@ where
         Number(u64),
     }
 
-    match serde::Deserialize::deserialize(deserializer)? {
+    let written = match deserializer.is_human_readable() {
+        true => serde::Deserialize::deserialize(deserializer)?,
+        false => Written::Text(serde::Deserialize::deserialize(deserializer)?),
+    };
+    match written {
         Written::Text(text) => text.parse(),
         Written::Number(number) => number.to_string().parse(),
     }

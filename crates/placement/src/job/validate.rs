@@ -4,9 +4,11 @@ use std::collections::BTreeSet;
 
 use crate::{ArenaSpec, BankSpec, ByteSize, Distribution, JobKey, JobSpec, NodeChoice, Term};
 use pinfold_topo_model::ErrorKind;
+use pinfold_topo_model::wire::{Deserialize, Serialize};
 
 /// Why a job means nothing, whatever the machine.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
+#[serde(tag = "name", content = "details", rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum JobError {
     /// A count is zero or past its limit.

@@ -1,11 +1,13 @@
 //! Why a layout cannot be made, and how one can be wrong.
 
+use pinfold_topo_model::wire::{Deserialize, Serialize};
 use pinfold_topo_model::{ErrorKind, MemoryKind, NodeId, NodeSet};
 
 use crate::{ByteSize, Layout};
 
 /// Why the arenas or banks of a job cannot be laid out on a host.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
+#[serde(tag = "name", content = "details", rename_all = "snake_case")]
 #[non_exhaustive]
 #[expect(missing_docs, reason = "each message says what its fields are")]
 pub enum LayoutError {
@@ -63,7 +65,8 @@ impl LayoutError {
 
 /// One thing that is wrong with a layout. Arenas and sets of banks go by their index in it, and
 /// tasks by their rank on their host.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
+#[serde(tag = "name", content = "details", rename_all = "snake_case")]
 #[non_exhaustive]
 #[expect(missing_docs, reason = "each message says what its fields are")]
 pub enum LayoutFault {
@@ -72,7 +75,7 @@ pub enum LayoutFault {
     Count(usize),
     /// The layout has arenas or banks unasked, or other options than the job.
     #[error("the layout differs from the job in its {0}")]
-    NotAsAsked(&'static str),
+    NotAsAsked(String),
     /// More arenas than [`Layout::MAX_ARENAS`].
     #[error("{0} arenas, each a mapping, are past the limit of {max}", max = Layout::MAX_ARENAS)]
     TooManyArenas(usize),

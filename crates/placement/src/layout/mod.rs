@@ -11,8 +11,8 @@ mod room;
 
 use std::ops::Range;
 
+use pinfold_topo_model::wire::{Deserialize, Serialize};
 use pinfold_topo_model::{CpuSet, NodeId, NodeSet};
-use serde::{Deserialize, Serialize};
 
 pub use self::error::{LayoutError, LayoutFault};
 pub(crate) use self::lay_out::lay_out;

@@ -8,8 +8,8 @@ mod resize;
 
 use std::collections::BTreeMap;
 
+use pinfold_topo_model::wire::{Deserialize, Serialize};
 use pinfold_topo_model::{CpuSet, ErrorKind, Level, NodeSet, Topology};
-use serde::{Deserialize, Serialize};
 
 pub(crate) use self::holdings::{Bytes, Hold, Holdings};
 pub use self::pool::SharedJob;
@@ -88,7 +88,7 @@ impl Entry {
 }
 
 /// What a job would be granted now, and how good that is.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Fit {
     /// The grant.
@@ -102,7 +102,8 @@ pub struct Fit {
 }
 
 /// Why a ledger did not change.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
+#[serde(tag = "name", content = "details", rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum LedgerError {
     /// The job does not fit beside the others.

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use pinfold_topo_model::wire::{Deserialize, Serialize};
 use pinfold_topo_model::{CpuSet, Level, Topology};
-use serde::{Deserialize, Serialize};
 
 use super::{Before, Grant, Hold, Holdings, Ledger, LedgerError, suggesting};
 use crate::solve::{self, nodes::Nearest};

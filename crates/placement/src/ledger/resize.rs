@@ -1,12 +1,13 @@
 //! Plans a job of a ledger anew, because it asks for something else or the machine has changed.
 
+use pinfold_topo_model::wire::{Deserialize, Serialize};
 use pinfold_topo_model::{CpuSet, NodeId, NodeSet, Topology};
 
 use super::{Entry, Grant, Ledger, LedgerError};
 use crate::{Charge, DeviceClass, DeviceId, JobSpec, Layout, Refusal, Task};
 
 /// A grant that names things which the machine no longer has, and a new one.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Repair {
     /// The job's name.
@@ -20,6 +21,7 @@ pub struct Repair {
     /// How many of its `millicpus` the pool no longer has beside those of other jobs.
     pub lost_millicpus: u64,
     /// What [`Ledger::resize`] grants for the same job, once the repairs before this one are made.
+    #[serde(with = "pinfold_topo_model::wire::result")]
     pub offer: Result<Grant, Refusal>,
 }
 

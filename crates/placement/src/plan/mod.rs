@@ -7,12 +7,13 @@ pub(crate) mod outline;
 pub(crate) mod overview;
 mod ranks;
 pub(crate) mod refusal;
+mod refusal_form;
 pub(crate) mod span;
 mod suggest;
 pub(crate) mod task;
 
 use pinfold_topo_model::CpuSet;
-use serde::{Deserialize, Serialize};
+use pinfold_topo_model::wire::{Deserialize, Serialize};
 
 use crate::solve::Log;
 use crate::stored::{self, FileError, Version, is_default};

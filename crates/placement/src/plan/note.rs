@@ -2,8 +2,8 @@
 
 use std::fmt;
 
+use pinfold_topo_model::wire::{Deserialize, Serialize};
 use pinfold_topo_model::{CpuSet, Level, MemoryKind, NodeSet};
-use serde::{Deserialize, Serialize};
 
 use crate::{ByteSize, DeviceId, MemoryPolicy, Term};
 

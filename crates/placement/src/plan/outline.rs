@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use serde::{Serialize, Serializer};
+use pinfold_topo_model::wire::Serialize;
+use serde::Serializer;
 
 use crate::explain::{Choice, TaskCount};
 use crate::ledger::Holdings;

@@ -2,15 +2,18 @@
 
 use std::fmt;
 
+use pinfold_topo_model::wire::{Deserialize, Serialize};
 use pinfold_topo_model::{CpuSet, ErrorKind, Level, LocationError, NodeSet};
 
+use super::refusal_form::RefusalForm;
 use crate::{
     ByteSize, DeviceClass, DeviceId, GpuVisibility, JobChange, JobError, JobKey, JobSpec,
     LayoutError, NodeChoice, Term,
 };
 
 /// A job that cannot be placed.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
+#[serde(into = "RefusalForm", from = "RefusalForm")]
 #[non_exhaustive]
 pub struct Refusal {
     /// What was needed, and what there is.
@@ -29,6 +32,9 @@ impl Refusal {
 impl fmt::Display for Refusal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.reason.fmt(f)?;
+        if let Reason::Unknown { .. } = *self.reason {
+            return Ok(());
+        }
         for (index, suggestion) in self.suggestions.iter().enumerate() {
             let lead = if index == 0 {
                 "; it would fit with"
@@ -42,7 +48,7 @@ impl fmt::Display for Refusal {
 }
 
 /// A request that fits, close to one that did not.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Suggestion {
     /// The keys that differ, with their new values.
@@ -58,7 +64,8 @@ impl fmt::Display for Suggestion {
 }
 
 /// What a task's size is counted in.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Unit {
     /// Whole cores.
     Core,
@@ -84,7 +91,8 @@ pub(crate) fn counted(count: u64, noun: &str) -> String {
 }
 
 /// What a job needed and could not get.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
+#[serde(tag = "name", content = "details", rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Reason {
     /// The job means nothing on any machine.
@@ -293,6 +301,14 @@ pub enum Reason {
         /// How many steps the search took.
         steps: u64,
     },
+    /// A later release refused the job, for a reason that this one lacks.
+    #[error("{message}")]
+    Unknown {
+        /// The kind that it gave.
+        kind: ErrorKind,
+        /// Its message, with the suggestions.
+        message: String,
+    },
 }
 
 impl Reason {
@@ -300,6 +316,7 @@ impl Reason {
     pub fn kind(&self) -> ErrorKind {
         match self {
             Self::OnHost { reason, .. } => reason.kind(),
+            Self::Unknown { kind, .. } => *kind,
             Self::Invalid(_)
             | Self::NoSuchLocation { .. }
             | Self::NoSuchHost { .. }
@@ -313,7 +330,8 @@ impl Reason {
 }
 
 /// What keeps a job from a CPU.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Obstacle {
     /// The cgroup does not permit it.

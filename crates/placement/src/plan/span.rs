@@ -1,10 +1,10 @@
 //! How far a set of CPUs is scattered.
 
+use pinfold_topo_model::wire::{Deserialize, Serialize};
 use pinfold_topo_model::{CpuSet, Level, Topology};
-use serde::Serialize;
 
 /// The number of packages, nodes and L3s that some CPUs touch. Spans compare in that order.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Span {
     /// Packages.

@@ -36,7 +36,9 @@ impl Search<'_> {
                 Vec::new()
             }
             Reason::OnHost { reason, .. } => self.suggestions(reason),
-            Reason::NoSuchHost { .. } | Reason::TooManyRanks { .. } => Vec::new(),
+            Reason::Unknown { .. } | Reason::NoSuchHost { .. } | Reason::TooManyRanks { .. } => {
+                Vec::new()
+            }
             Reason::TooFewSlots { .. } => vec![
                 self.fewer_tasks(),
                 self.with(on("oversubscribe"), |job| job.oversubscribe = true),

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
+use pinfold_topo_model::wire::{Deserialize, Serialize};
 use pinfold_topo_model::{CpuSet, Level, NodeId, NodeSet, Topology};
-use serde::{Deserialize, Serialize};
 
 use crate::{AssignedDevice, ByteSize};
 

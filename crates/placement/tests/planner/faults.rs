@@ -19,7 +19,7 @@ fn restricted() -> Topology {
 }
 
 macro_rules! rejects {
-    ($($name:ident: $job:expr, $breach:expr => $fault:pat,)*) => {$(
+    ($($name:ident: $job:expr, $breach:expr => $fault:pat $(if $guard:expr)?,)*) => {$(
         #[test]
         fn $name() {
             let machine = restricted();
@@ -27,7 +27,7 @@ macro_rules! rejects {
             let breach: fn(&mut Plan) = $breach;
             breach(&mut plan);
             let faults = check(&machine, &plan.job, &plan).unwrap_err();
-            assert!(faults.0.iter().any(|fault| matches!(fault, $fault)), "{faults:?}");
+            assert!(faults.0.iter().any(|fault| matches!(fault, $fault $(if $guard)?)), "{faults:?}");
         }
     )*};
 }
@@ -62,11 +62,11 @@ rejects! {
     a_narrow_binding: "tasks=2; cores=1; bind='numa'", |plan| give(plan, "5,21") => Fault::NotWidened { rank: 1, .. },
     other_cpus_than_listed: "cpu_list=['0', '1']", |plan| give(plan, "2") => Fault::NotAsListed { rank: 1, .. },
     two_nodes_for_one: "tasks=2; cpus=8; require_one='numa'", |plan| give(plan, "8-11,24-27") => Fault::NotInOne { .. },
-    a_missing_role: "tasks=2; roles={comm=1}", |plan| drop(plan.tasks[1].roles.remove("comm")) => Fault::WrongRole { problem: "is missing", .. },
-    a_role_outside_its_task: "tasks=2; roles={comm=1}", |plan| drop(plan.tasks[1].roles.insert("comm".into(), set("0"))) => Fault::WrongRole { problem: "has CPUs that are not the task's", .. },
-    roles_that_overlap: "tasks=2; roles={comm=1}", |plan| drop(plan.tasks[1].roles.insert("comm".into(), set("8,24"))) => Fault::WrongRole { problem: "shares CPUs with another", .. },
-    a_role_of_another_size: "tasks=2; roles={comm=1}", |plan| _ = plan.job.roles.insert("comm".into(), 2) => Fault::WrongRole { problem: "has the wrong size", .. },
-    a_role_that_was_not_asked_for: "tasks=2; roles={comm=1}", |plan| plan.job.roles.clear() => Fault::WrongRole { problem: "is not one of the job's", .. },
+    a_missing_role: "tasks=2; roles={comm=1}", |plan| drop(plan.tasks[1].roles.remove("comm")) => Fault::WrongRole { problem, .. } if problem == "is missing",
+    a_role_outside_its_task: "tasks=2; roles={comm=1}", |plan| drop(plan.tasks[1].roles.insert("comm".into(), set("0"))) => Fault::WrongRole { problem, .. } if problem == "has CPUs that are not the task's",
+    roles_that_overlap: "tasks=2; roles={comm=1}", |plan| drop(plan.tasks[1].roles.insert("comm".into(), set("8,24"))) => Fault::WrongRole { problem, .. } if problem == "shares CPUs with another",
+    a_role_of_another_size: "tasks=2; roles={comm=1}", |plan| _ = plan.job.roles.insert("comm".into(), 2) => Fault::WrongRole { problem, .. } if problem == "has the wrong size",
+    a_role_that_was_not_asked_for: "tasks=2; roles={comm=1}", |plan| plan.job.roles.clear() => Fault::WrongRole { problem, .. } if problem == "is not one of the job's",
     a_missing_gpu: "gpus=1", |plan| plan.tasks[1].devices.clear() => Fault::DeviceCount { asked: 1, planned: 0, .. },
     a_display_for_a_gpu: "gpus=1", |plan| plan.tasks[1].devices[0].pci = "0000:03:00.0".parse().unwrap() => Fault::UnusableDevice { rank: 1, .. },
     a_shared_gpu: "gpus=1", |plan| plan.tasks[1].devices = plan.tasks[0].devices.clone() => Fault::SharedDevice { rank: 1, other: 0, .. },
@@ -82,24 +82,24 @@ rejects! {
 
 /// As `rejects`, for the layout of two tasks, one on each node.
 macro_rules! rejects_layout {
-    ($($name:ident: $job:literal, $breach:expr => $fault:pat,)*) => {
+    ($($name:ident: $job:literal, $breach:expr => $fault:pat $(if $guard:expr)?,)*) => {
         rejects! {$(
             $name: concat!("tasks=2; ", $job), |plan| {
                 let breach: fn(&mut Layout) = $breach;
                 breach(&mut plan.layouts[0]);
-            } => Fault::Layout { host: 0, fault: $fault },
+            } => Fault::Layout { host: 0, fault: $fault } $(if $guard)?,
         )*}
     };
 }
 
 rejects_layout! {
     a_layout_for_no_host: "arenas={budget='1G'}", |layout| layout.hosts.clear() => LayoutFault::Count(0),
-    arenas_that_are_strict_unasked: "arenas={budget='1G'}", |layout| layout.strict = true => LayoutFault::NotAsAsked("strictness"),
-    arenas_that_prefault_unasked: "arenas={budget='1G'}", |layout| layout.prefault = true => LayoutFault::NotAsAsked("prefaulting"),
-    arenas_under_best_effort_unasked: "arenas={budget='1G'}", |layout| layout.best_effort = true => LayoutFault::NotAsAsked("best effort"),
-    arenas_without_their_huge_pages: "arenas={budget='1G', huge_pages='thp'}", |layout| layout.huge_pages = None => LayoutFault::NotAsAsked("huge pages"),
-    an_arena_that_was_not_asked_for: "banks={}", |layout| layout.arenas.push(Default::default()) => LayoutFault::NotAsAsked("arenas"),
-    unequal_replicas: "arenas={budget='1G', per='replica'}", |layout| layout.arenas[1].bytes /= 2 => LayoutFault::NotAsAsked("equal replicas"),
+    arenas_that_are_strict_unasked: "arenas={budget='1G'}", |layout| layout.strict = true => LayoutFault::NotAsAsked(what) if what == "strictness",
+    arenas_that_prefault_unasked: "arenas={budget='1G'}", |layout| layout.prefault = true => LayoutFault::NotAsAsked(what) if what == "prefaulting",
+    arenas_under_best_effort_unasked: "arenas={budget='1G'}", |layout| layout.best_effort = true => LayoutFault::NotAsAsked(what) if what == "best effort",
+    arenas_without_their_huge_pages: "arenas={budget='1G', huge_pages='thp'}", |layout| layout.huge_pages = None => LayoutFault::NotAsAsked(what) if what == "huge pages",
+    an_arena_that_was_not_asked_for: "banks={}", |layout| layout.arenas.push(Default::default()) => LayoutFault::NotAsAsked(what) if what == "arenas",
+    unequal_replicas: "arenas={budget='1G', per='replica'}", |layout| layout.arenas[1].bytes /= 2 => LayoutFault::NotAsAsked(what) if what == "equal replicas",
     too_many_arenas: "arenas={budget='1G'}", |layout| layout.arenas.resize(Layout::MAX_ARENAS + 1, Default::default()) => LayoutFault::TooManyArenas(4097),
     arenas_past_their_budget: "arenas={budget='1G'}", |layout| layout.arenas[1].bytes += Layout::BASE_PAGE => LayoutFault::WrongTotal { .. },
     arenas_short_of_their_budget: "arenas={budget='1G'}", |layout| layout.arenas[1].bytes /= 2 => LayoutFault::WrongTotal { .. },
@@ -125,7 +125,7 @@ rejects_layout! {
 
 rejects! {
     two_layouts_for_a_host: "banks={}", |plan| plan.layouts.push(plan.layouts[0].clone()) => Fault::Layout { fault: LayoutFault::Count(2), .. },
-    banks_that_were_not_asked_for: "banks={}", |plan| plan.job.banks = None => Fault::Layout { fault: LayoutFault::NotAsAsked("banks"), .. },
+    banks_that_were_not_asked_for: "banks={}", |plan| plan.job.banks = None => Fault::Layout { fault: LayoutFault::NotAsAsked(what), .. } if what == "banks",
 }
 
 /// The faults of a plan whose tasks have these CPUs, on two packages of two nodes of four cores,
@@ -150,7 +150,7 @@ fn faults_with(keys: &str, shares: &str, change: fn(&mut Plan)) -> Vec<Fault> {
 
 /// For a job, the shares that `check` accepts, and those that it rejects with just this fault.
 macro_rules! judges {
-    ($($name:ident: $job:literal, $good:literal, $bad:literal => $fault:pat,)*) => {$(
+    ($($name:ident: $job:literal, $good:literal, $bad:literal => $fault:pat $(if $guard:expr)?,)*) => {$(
         #[test]
         fn $name() {
             assert_eq!(faults_with($job, $good, |_| {}), []);

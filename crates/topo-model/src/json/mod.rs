@@ -9,9 +9,10 @@ mod schema;
 use std::fmt;
 
 use serde::de::{Error as _, IgnoredAny};
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde::{Deserializer, Serializer};
 
 use crate::read::content;
+use crate::wire::{Deserialize, Serialize};
 use crate::{
     CpuId, CpuQuota, CpuSet, Description, Domain, Id, Level, Link, Node, NodeId, NodeSet,
     ReadError, Topology, limits,

@@ -6,9 +6,10 @@ mod resolve;
 use std::fmt;
 use std::str::FromStr;
 
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde::{Deserializer, Serializer};
 
 use self::resolve::Indexes;
+use crate::wire::{Deserialize, Serialize};
 use crate::{CpuSet, Devices, ErrorKind, Level, ParseError, PciAddress, Topology};
 
 /// A set of CPUs, named in a way that suits many machines.
@@ -96,7 +97,8 @@ enum Which {
 }
 
 /// Why a location names no set of CPUs.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
+#[serde(tag = "name", content = "details", rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum LocationError {
     /// A term breaks the grammar.
@@ -233,7 +235,11 @@ impl<'de> Deserialize<'de> for Location {
             Cpu(u32),
         }
 
-        match Written::deserialize(deserializer)? {
+        let written = match deserializer.is_human_readable() {
+            true => Written::deserialize(deserializer)?,
+            false => Written::Text(String::deserialize(deserializer)?),
+        };
+        match written {
             Written::Text(text) => text.parse(),
             Written::Cpu(id) => id.to_string().parse(),
         }

@@ -6,19 +6,23 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::slice;
 use std::sync::{Arc, LazyLock};
 
+use pinfold_topo_model::wire::{Deserialize, Serialize};
 use pinfold_topo_model::{ErrorKind, Topology};
 
 /// One host of a [`Cluster`].
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Host {
     /// Its name.
     pub name: String,
     /// Which of the cluster's machines it is.
+    #[serde(default)]
     pub machine: usize,
     /// The most tasks that it takes, unless the job oversubscribes.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub slots: Option<u32>,
     /// What else is known of it. `rack` and `cluster` count in locality and in groups.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub labels: BTreeMap<String, String>,
 }
 
@@ -99,7 +103,8 @@ impl ClusterError {
 /// assert_eq!(hosts, [0, 0, 1, 1, 2]);
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(into = "Parts", try_from = "Parts")]
 pub struct Cluster {
     machines: Vec<Topology>,
     hosts: Arc<Vec<Host>>,
@@ -154,6 +159,35 @@ impl Cluster {
             machines: distinct,
             hosts: Arc::new(hosts),
         })
+    }
+}
+
+#[derive(serde::Serialize, serde::Deserialize)]
+#[serde(rename = "Cluster", expecting = "a cluster")]
+struct Parts {
+    machines: Vec<Topology>,
+    hosts: Vec<Host>,
+}
+
+impl From<Cluster> for Parts {
+    fn from(Cluster { machines, hosts }: Cluster) -> Self {
+        let hosts = Arc::unwrap_or_clone(hosts);
+        Self { machines, hosts }
+    }
+}
+
+impl TryFrom<Parts> for Cluster {
+    type Error = ClusterError;
+
+    fn try_from(parts: Parts) -> Result<Self, ClusterError> {
+        Self::new(parts.machines, parts.hosts)
+    }
+}
+
+/// As its [`Cluster`], which is what reads it back.
+impl Serialize for Hosts<'_> {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.to_cluster().serialize(serializer)
     }
 }
 
