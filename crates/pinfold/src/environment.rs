@@ -63,7 +63,7 @@ pub(crate) fn variables(
     let layout = layout.and_then(|layout| serde_json::to_string(&layout.part_of(task)).ok());
     let place = [
         ("PINFOLD_RANK", task.rank.to_string()),
-        (TASKS, plan.tasks.len().to_string()),
+        (TASKS, plan.job_tasks().to_string()),
         ("PINFOLD_LOCAL_RANK", task.local_rank.to_string()),
         ("PINFOLD_TASK_CPUS", cpus.unwrap_or_default()),
         ("PINFOLD_TASK_NODES", task.memory.nodes.to_string()),

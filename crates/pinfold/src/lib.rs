@@ -78,8 +78,8 @@ pub use pinfold_os_sim::{Sim, SimCgroups, SimFault, SimOptions};
 #[cfg(feature = "pictures")]
 pub use pinfold_picture as picture;
 pub use pinfold_placement::{
-    ArenaSpec, BankSpec, ByteSize, Cluster, Grant, Host, JobSpec, Ledger, MemoryPolicy, Outline,
-    Overview, Plan, Refusal, Task, check, explain, plan,
+    ArenaSpec, BankSpec, ByteSize, Cluster, Fleet, Grant, Host, JobSpec, Ledger, MemoryPolicy,
+    Outline, Overview, Plan, Refusal, Task, check, explain, plan,
 };
 pub use pinfold_topo_model::{
     CpuId, CpuSet, Devices, ErrorKind, Level, Location, LogicalIndex, NodeId, NodeSet, Shared,
@@ -116,15 +116,17 @@ pub mod job {
 /// The parts of a [`Plan`] and of a [`Refusal`], and what [`check()`] finds.
 pub mod plan {
     pub use pinfold_placement::{
-        Arena, AssignedDevice, BankSet, Charge, ClusterError, DeviceClass, Fault, Faults, Hosts,
-        Layout, LayoutError, LayoutFault, Memory, Note, Obstacle, Pattern, Reason, Span,
+        Arena, AssignedDevice, BankSet, Charge, ClusterError, DeviceClass, Fault, Faults, GangSize,
+        Hosts, Layout, LayoutError, LayoutFault, Memory, Note, Obstacle, Pattern, Reason, Span,
         Suggestion, Unit,
     };
 }
 
 /// What a [`Ledger`] answers.
 pub mod ledger {
-    pub use pinfold_placement::{Availability, Fit, Free, LedgerError, Repair, SharedJob};
+    pub use pinfold_placement::{
+        Availability, Fit, Free, Gang, GangError, LedgerError, Repair, SharedJob,
+    };
 
     pub use crate::replay::{Replay, ReplayedGrant, replay};
 }

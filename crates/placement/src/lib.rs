@@ -20,6 +20,7 @@
 #![forbid(unsafe_code)]
 
 mod check;
+mod gang;
 mod job;
 mod layout;
 mod ledger;
@@ -30,6 +31,7 @@ mod solve;
 mod stored;
 
 pub use check::{Fault, Faults, check};
+pub use gang::{Fleet, Gang, GangError};
 pub use job::bytes::ByteSize;
 pub use job::device::{AssignedDevice, DeviceClass};
 pub use job::key::{JobChange, JobKey, KeyValue, Term, with_spelling};
@@ -49,5 +51,5 @@ pub use plan::overview::{Overview, Pattern};
 pub use plan::refusal::{Obstacle, Reason, Refusal, Suggestion, Unit};
 pub use plan::span::Span;
 pub use plan::task::{Charge, Memory, MemoryPolicy, Task};
-pub use plan::{Plan, plan};
+pub use plan::{GangSize, Plan, plan};
 pub use stored::FileError;

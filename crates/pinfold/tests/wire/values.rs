@@ -10,8 +10,8 @@ use pinfold::ledger::{Fit, LedgerError, Repair};
 use pinfold::place::Capabilities;
 use pinfold::plan::{Faults, Hosts};
 use pinfold::{
-    Cluster, ErrorKind, Exit, Host, JobSpec, Ledger, MemoryPolicy, Outline, Pid, Place, Placement,
-    Plan, Refusal, Report, Signal, Sim, SimFault, Topology, check, plan,
+    Cluster, ErrorKind, Exit, Fleet, Host, JobSpec, Ledger, MemoryPolicy, Outline, Pid, Place,
+    Placement, Plan, Refusal, Report, Signal, Sim, SimFault, Topology, check, plan,
 };
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -147,6 +147,27 @@ fn clusters_and_their_plans_survive() {
         },
     );
     tally.assert_has(&["plan", "suggestion", "note"]);
+}
+
+#[test]
+fn fleets_gangs_and_what_is_free_survive() {
+    let tally = Tally::of(
+        30,
+        (shapes(SMALL), cluster_jobs()),
+        |(shape, keys), tally| {
+            let cluster = Cluster::new(vec![shape.dense()], Host::numbered(3)?)?;
+            let (mut fleet, job) = (Fleet::from(&cluster), job(&keys));
+            match fleet.admit("gang", &job) {
+                Ok(gang) => (assert_survives(&gang), tally.add("gang")),
+                Err(error) => (assert_survives(&error), tally.add("refusal")),
+            };
+            let (machine, ledger) = fleet.get("n0").unwrap();
+            assert_survives(&(ledger.free(machine), ledger.availability(machine, &job)));
+            assert_survives(&fleet);
+            Ok(())
+        },
+    );
+    tally.assert_has(&["gang", "refusal"]);
 }
 
 /// Compares by what `Debug` shows, for the types that have no `PartialEq`.

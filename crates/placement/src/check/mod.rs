@@ -19,11 +19,18 @@ use crate::{Hosts, JobSpec, Plan, Task};
 /// Checks that `plan` gives `job` what it asks for on this machine or cluster, and nothing that it may not have.
 ///
 /// It judges whether a plan is valid and follows the job's order, not whether it is the best.
+/// One host's part of a gang is judged on that host alone, and its faults name local ranks.
 ///
 /// # Errors
 /// Every [`Fault`] that it finds, each naming the task and what is wrong.
 pub fn check<'a>(hosts: impl Into<Hosts<'a>>, job: &JobSpec, plan: &Plan) -> Result<(), Faults> {
     let mut faults = Vec::new();
+    let alone = plan.gang.map(|_| {
+        let mut alone = plan.clone();
+        alone.renumber(None, 0, 0..);
+        alone
+    });
+    let plan = alone.as_ref().unwrap_or(plan);
     match job.validate() {
         Ok(()) => check_hosts(hosts.into(), job, plan, &mut faults),
         Err(error) => faults.push(Fault::InvalidJob(error)),

@@ -134,6 +134,10 @@ impl HostSet {
         self.0.iter().any(|range| range.contains(&host))
     }
 
+    pub(crate) fn last(&self) -> Option<u32> {
+        self.0.iter().map(|range| *range.end()).max()
+    }
+
     /// The indexes, one by one.
     pub fn iter(&self) -> impl Iterator<Item = u32> {
         self.0.iter().cloned().flatten()
@@ -208,17 +212,22 @@ pub struct HostLists {
 }
 
 impl JobSpec {
+    /// The job without what it says about hosts.
+    pub(crate) fn on_one_host(&self) -> Self {
+        Self {
+            tasks_per_host: Runs::default(),
+            host_order: HostOrder::Block,
+            host_lists: Vec::new(),
+            ..self.clone()
+        }
+    }
+
     /// The job as the hosts of each entry of `host_lists` see it.
     pub(crate) fn by_host_lists(&self) -> Vec<Self> {
         if self.host_lists.is_empty() {
             return Vec::new();
         }
-        let common = Self {
-            tasks_per_host: Runs::default(),
-            host_order: HostOrder::Block,
-            host_lists: Vec::new(),
-            ..self.clone()
-        };
+        let common = self.on_one_host();
         let with = |lists: &HostLists| {
             let mut job = common.clone();
             if !lists.cpu_list.is_empty() {

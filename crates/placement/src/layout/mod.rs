@@ -167,7 +167,7 @@ impl Layout {
     pub(crate) fn add_host(&mut self, host: u32) {
         match self.hosts.last_mut() {
             Some(run) if run.end == host => run.end += 1,
-            _ => self.hosts.push(host..host + 1),
+            _ => self.hosts.push(host..host.saturating_add(1)),
         }
     }
 

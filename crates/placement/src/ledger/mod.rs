@@ -1,5 +1,6 @@
 //! Who holds what of one machine.
 
+mod bound;
 mod holdings;
 mod pool;
 mod questions;
@@ -17,7 +18,7 @@ pub use self::questions::{Availability, Free};
 use self::resize::Before;
 pub use self::resize::Repair;
 use crate::plan::Record;
-use crate::solve::{self, Context, SolvedHost};
+use crate::solve::{Context, SolvedHost};
 use crate::stored::{self, FileError, Version};
 use crate::{
     Charge, DeviceClass, DeviceId, Distribution, JobSpec, Layout, Plan, Reason, Refusal, Span, Task,
@@ -242,11 +243,7 @@ impl Ledger {
             .filter_map(|cpu| topology.domain_of(Level::Core, cpu));
         Ok(Fit {
             span: Span::of(topology, cpus),
-            least: Span::least(
-                topology,
-                &solve::permitted(topology, job).unwrap_or_default(),
-                cpus.len(),
-            ),
+            least: Span::least(topology, &Self::permitted(topology, job), cpus.len()),
             shares_core: cores.any(|core| !core.cpus.is_disjoint(&self.held.cpus)),
             grant,
         })
@@ -256,6 +253,21 @@ impl Ledger {
         suggesting(job, |job, any_fit| {
             self.attempt(topology, job, before, any_fit)
         })
+    }
+
+    /// What [`admit`](Self::admit) would grant, without suggestions.
+    pub(crate) fn try_job(
+        &self,
+        topology: &Topology,
+        job: &JobSpec,
+        any_fit: bool,
+    ) -> Result<Grant, Reason> {
+        self.attempt(topology, job, &Before::default(), any_fit)
+    }
+
+    /// Enters what [`try_job`](Self::try_job) has just granted, under a name that is unused.
+    pub(crate) fn enter(&mut self, topology: &Topology, name: &str, grant: Grant) {
+        self.insert(name, Entry::new(topology, grant));
     }
 
     /// `any_fit` is that of [`Context`].
@@ -371,7 +383,7 @@ impl Grant {
     }
 
     /// Whether its job has `millicpus`, and so holds no CPUs.
-    pub fn is_fractional(&self) -> bool {
+    fn is_fractional(&self) -> bool {
         self.plan.job.millicpus.is_some()
     }
 
@@ -383,6 +395,7 @@ impl Grant {
     }
 
     /// A grant that is known only by what its tasks have.
+    #[doc(hidden)]
     pub fn new(cpus: CpuSet, job: JobSpec, tasks: Vec<Task>) -> Self {
         let plan = Plan::new(job, tasks, Vec::new());
         Self { cpus, plan }

@@ -6,7 +6,7 @@ use pinfold_topo_model::wire::{Deserialize, Serialize};
 use pinfold_topo_model::{CpuSet, Level, Topology};
 
 use super::{Before, Grant, Hold, Holdings, Ledger, LedgerError, suggesting};
-use crate::solve::{self, nodes::Nearest};
+use crate::solve::nodes::Nearest;
 use crate::{DeviceId, JobSpec, MemoryPolicy, Note, Reason};
 
 /// How often a newcomer tries another place before it is left only what shared jobs can surely spare.
@@ -77,7 +77,7 @@ impl Ledger {
     /// The CPUs that a job could get on the empty machine.
     #[doc(hidden)]
     pub fn reach(topology: &Topology, job: &JobSpec) -> CpuSet {
-        let permitted = solve::permitted(topology, job).unwrap_or_default();
+        let permitted = Self::permitted(topology, job);
         let listed = job
             .cpu_list
             .iter()

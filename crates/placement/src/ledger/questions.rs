@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use pinfold_topo_model::wire::{Deserialize, Serialize};
 use pinfold_topo_model::{CpuSet, NodeId, Topology};
-use serde::{Deserialize, Serialize};
 
-use super::{Before, Hold, Ledger};
+use super::{Hold, Ledger};
 use crate::solve::{Context, memory};
 use crate::{ByteSize, Charge, DeviceClass, DeviceId, JobSpec};
 
@@ -20,6 +20,7 @@ pub struct Free {
     /// The `millicpus` that fractional jobs could still ask of them.
     pub millicpus: u64,
     /// Ordinary memory, on each allowed node whose size is known.
+    #[serde(with = "pinfold_topo_model::wire::by_node")]
     pub memory: BTreeMap<NodeId, ByteSize>,
     /// Memory in huge pages, for each pool of those nodes.
     pub huge_memory: Vec<Charge>,
@@ -52,6 +53,7 @@ impl Ledger {
             spare_cpus: (&cpus - &self.kept(topology, &cpus)).len() as u32,
             millicpus: held.millicpus_left(topology, &cpus),
             memory_limit: held.left_in_cgroup(topology).map(ByteSize),
+            gpus: self.free_gpus(topology).collect(),
             cpus,
             ..Free::default()
         };
@@ -73,9 +75,6 @@ impl Ledger {
 
         let devices = topology.devices().unwrap_or_default().iter();
         for device in devices.filter(|device| !device.down) {
-            let gpus = DeviceClass::Gpu.ids(device);
-            free.gpus
-                .extend(gpus.filter(|&id| held.hold_on(id).is_none()));
             let is_open = |hold| hold != Hold::Alone && device.is_fabric();
             let nics = DeviceClass::Nic.ids(device);
             free.nics
@@ -86,8 +85,7 @@ impl Ledger {
 
     /// Whether [`admit`](Self::admit) would grant the job. It builds no suggestions.
     pub fn fits(&self, topology: &Topology, job: &JobSpec) -> bool {
-        self.attempt(topology, job, &Before::default(), true)
-            .is_ok()
+        self.try_job(topology, job, true).is_ok()
     }
 
     /// Whether a job fits now, only once others have ended, or never. Memory and huge pages that
@@ -107,8 +105,7 @@ impl Ledger {
     /// those before it are not enough. Names that the ledger lacks are passed over.
     ///
     /// ```
-    /// use pinfold_placement::{JobSpec, Ledger};
-    /// use pinfold_topo_model::Topology;
+    /// use pinfold::{JobSpec, Ledger, Topology};
     ///
     /// let machine = Topology::from_synthetic("core:8 pu:1")?;
     /// let mut ledger = Ledger::default();

@@ -3,8 +3,8 @@
 use pinfold_topo_model::wire::{Deserialize, Serialize};
 use pinfold_topo_model::{CpuSet, NodeId, NodeSet, Topology};
 
-use super::{Entry, Grant, Ledger, LedgerError};
-use crate::{Charge, DeviceClass, DeviceId, JobSpec, Layout, Refusal, Task};
+use super::{Entry, Grant, Ledger, LedgerError, suggesting};
+use crate::{Charge, DeviceClass, DeviceId, JobError, JobSpec, Layout, Refusal, Task};
 
 /// A grant that names things which the machine no longer has, and a new one.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -73,7 +73,7 @@ impl Ledger {
         job: &JobSpec,
     ) -> Result<&Grant, LedgerError> {
         self.replace(topology, name, |others, old| {
-            others.offer(topology, job, &Before::new(old.grant(), job, |_| false))
+            others.renew(topology, old.grant(), job, |_| false)
         })
     }
 
@@ -143,8 +143,33 @@ impl Ledger {
             return Ok(old.clone());
         }
         // The kernel moves the pages of a node that it takes away.
-        let before = Before::new(old, job, |node| !losses.nodes.contains(node));
-        self.offer(topology, job, &before)
+        self.renew(topology, old, job, |node| !losses.nodes.contains(node))
+    }
+
+    /// `stays` is that of [`Before::new`]. A part of a gang keeps its ranks, since the other hosts do.
+    fn renew(
+        &self,
+        topology: &Topology,
+        old: &Grant,
+        job: &JobSpec,
+        stays: impl Fn(NodeId) -> bool,
+    ) -> Result<Grant, Refusal> {
+        let (before, tasks) = (Before::new(old, job, stays), &old.plan.tasks);
+        let (Some(gang), Some(first)) = (old.plan.gang, tasks.first()) else {
+            return self.offer(topology, job, &before);
+        };
+        let (mut job, count) = (job.clone(), tasks.len() as u32);
+        job.tasks.get_or_insert(count);
+        let mut new = suggesting(&job, |job, any_fit| match job.tasks == Some(count) {
+            true => self.attempt(topology, job, &before, any_fit),
+            false => {
+                let needs = format!("to stay {count} on this host of a gang");
+                Err(JobError::Needs("tasks".into(), needs).into())
+            }
+        })?;
+        new.plan
+            .renumber(Some(gang), first.host, tasks.iter().map(|task| task.rank));
+        Ok(new)
     }
 
     /// What the machine no longer has for a job that is not in this ledger.

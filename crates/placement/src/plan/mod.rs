@@ -5,7 +5,7 @@ pub mod explain;
 pub(crate) mod note;
 pub(crate) mod outline;
 pub(crate) mod overview;
-mod ranks;
+pub(crate) mod ranks;
 pub(crate) mod refusal;
 mod refusal_form;
 pub(crate) mod span;
@@ -47,8 +47,22 @@ pub struct Plan {
     /// their memory, even on nodes that they have left.
     #[serde(default, skip_serializing_if = "is_default")]
     pub resized: bool,
+    /// The whole job, if this is one host's part of a gang. Tasks then have their rank and host in that.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub gang: Option<GangSize>,
     #[serde(skip)]
     pub(crate) records: Records,
+}
+
+/// The size of a job of which a plan is one host's part.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[non_exhaustive]
+pub struct GangSize {
+    /// Its tasks on all hosts.
+    pub tasks: u32,
+    /// Its hosts.
+    pub hosts: u32,
 }
 
 /// What the solver said of one distinct host, beyond its tasks.
@@ -92,8 +106,35 @@ impl Plan {
             notes,
             held: CpuSet::new(),
             resized: false,
+            gang: None,
             records: Records::default(),
         }
+    }
+
+    /// How many tasks the whole job has, also where this is one host's part of a gang.
+    pub fn job_tasks(&self) -> u32 {
+        self.gang.map_or(self.tasks.len() as u32, |gang| gang.tasks)
+    }
+
+    /// Gives the plan of one host its place in a gang or, without one, on its own.
+    pub(crate) fn renumber(
+        &mut self,
+        gang: Option<GangSize>,
+        host: u32,
+        ranks: impl IntoIterator<Item = u32>,
+    ) {
+        self.gang = gang;
+        for (task, rank) in self.tasks.iter_mut().zip(ranks) {
+            (task.rank, task.host) = (rank, host);
+        }
+        for layout in &mut self.layouts {
+            layout.hosts.clear();
+            layout.add_host(host);
+        }
+        self.records
+            .0
+            .iter_mut()
+            .for_each(|record| record.host = host);
     }
 
     /// Reads a saved plan. One that another program wrote may lack `job`; it is then taken for a

@@ -190,21 +190,18 @@ impl<'a> Planner<'a> {
     }
 
     fn solve(&self) -> Result<Solution, Reason> {
-        let plane = match &self.job.host_order {
-            HostOrder::Block => 1,
-            &HostOrder::Plane(size) => size,
-            HostOrder::Listed(hosts) => {
-                let total = self
-                    .job
-                    .tasks
-                    .map_or_else(|| hosts.iter().count(), |tasks| tasks as usize);
-                let mut counts = vec![0; self.kinds.len()];
-                for host in hosts.iter().cycle().take(total) {
-                    *at(&mut counts, host)? += 1;
-                }
-                return self.with_counts(counts.into_iter().map(Some));
+        if let HostOrder::Listed(hosts) = &self.job.host_order {
+            let total = self
+                .job
+                .tasks
+                .map_or_else(|| hosts.iter().count(), |tasks| tasks as usize);
+            let mut counts = vec![0; self.kinds.len()];
+            for host in hosts.iter().cycle().take(total) {
+                *at(&mut counts, host)? += 1;
             }
-        };
+            return self.with_counts(counts.into_iter().map(Some));
+        }
+        let plane = self.job.host_order.dealt_at_once();
         let mut asked = self.job.tasks_per_host.iter().cycle();
         let limits = self.hosts.list().iter().map(|host| {
             asked.next().or(host

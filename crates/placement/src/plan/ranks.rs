@@ -128,6 +128,14 @@ impl HostOrder {
         }))
     }
 
+    /// The `plane` with which [`deal`] decides how many tasks hosts have. Blocks are as even as can be.
+    pub(crate) fn dealt_at_once(&self) -> u32 {
+        match *self {
+            Self::Plane(size) => size,
+            _ => 1,
+        }
+    }
+
     /// Block is a plane that no host fills.
     fn plane(&self) -> u32 {
         match *self {

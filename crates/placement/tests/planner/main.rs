@@ -3,6 +3,7 @@
 mod changes;
 mod faults;
 mod fractions;
+mod gangs;
 mod generate;
 mod gpus;
 mod hostfiles;

@@ -140,7 +140,7 @@ fn what_is_free_can_be_had_and_no_more() {
             let is_exact = ledger
                 .shared()
                 .values()
-                .all(|job| job.grant.is_fractional());
+                .all(|job| job.grant.plan.job.millicpus.is_some());
             for more in 0..=u32::from(is_exact) {
                 let mut asks = vec![
                     (free.spare_cpus, one().cpus(free.spare_cpus + more)),

@@ -4,6 +4,7 @@
 mod allocators;
 mod cgroup;
 mod cluster;
+mod controller;
 mod discovery;
 mod exec;
 mod hwloc;
@@ -25,6 +26,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     // One a line.
     ("cgroup", cgroup::run),
     ("cluster", cluster::run),
+    ("controller", controller::run),
     ("discovery", discovery::run),
     ("exec", exec::run),
     ("plan", plan::run),

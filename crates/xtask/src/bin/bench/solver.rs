@@ -14,12 +14,12 @@ pub(crate) fn run(report: &mut Report) -> Result<()> {
     refusals(report)
 }
 
-fn job(keys: &str) -> Result<JobSpec> {
+pub(crate) fn job(keys: &str) -> Result<JobSpec> {
     Ok(JobSpec::parse(&keys.replace(';', "\n"))?)
 }
 
 /// A synthetic machine with so many GPUs and NICs on each node, and links between GPUs by index.
-fn machine(
+pub(crate) fn machine(
     shape: &str,
     gpus: usize,
     nics: usize,
