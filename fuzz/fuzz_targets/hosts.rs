@@ -2,8 +2,8 @@
 
 #![no_main]
 
-use pinfold::launchers::Rank;
 use pinfold::Host;
+use pinfold_launchers::Rank;
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     for hosts in [Host::parse_list(text), Host::parse_file(text)]

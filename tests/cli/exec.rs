@@ -129,3 +129,76 @@ fn ranks_that_could_overlap_are_not_silent() {
         "{nested:?}"
     );
 }
+
+#[test]
+fn several_programs_are_refused() {
+    let variables = "OMPI_COMM_WORLD_LOCAL_RANK=0 OMPI_COMM_WORLD_LOCAL_SIZE=3 OMPI_NUM_APP_CTX=2";
+    assert!(
+        simulated(MACHINE, variables, "-c 2")
+            .fails(125)
+            .contains("several programs")
+    );
+}
+
+#[test]
+fn torchruns_one_thread_is_replaced_and_the_users_is_not() {
+    // The shell stands for torchrun. With one CPU, only the mark shows whose count it is.
+    let worker = "TORCHELASTIC_RUN_ID=none LOCAL_RANK=1 LOCAL_WORLD_SIZE=2 OMP_NUM_THREADS=1 \"$0\" exec \
+        --cpus 1 --oversubscribe --env 'A={local_rank}' -- sh -c 'echo $A $PINFOLD_OPENMP'; :";
+    let torchrun = |variables: &[(&str, &str)]| {
+        let mut shell = Command::new("sh");
+        shell
+            .args(["-c", worker, env!("CARGO_BIN_EXE_pinfold")])
+            .env_clear();
+        shell.env("PATH", std::env::var_os("PATH").unwrap());
+        shell.envs(variables.iter().copied()).succeeds()
+    };
+    assert_eq!(torchrun(&[]), "1 OMP_NUM_THREADS=1\n");
+    assert_eq!(torchrun(&[("OMP_NUM_THREADS", "1")]), "1\n");
+}
+
+#[test]
+fn flux_is_asked_how_it_has_packed_the_tasks() {
+    let directory = tempfile::tempdir().unwrap();
+    let rank = |job: &str, local: u32, rank: u32| {
+        let variables = format!(
+            "FLUX_JOB_ID={job} FLUX_JOB_SIZE=10 FLUX_JOB_NNODES=2 FLUX_TASK_LOCAL_ID={local} FLUX_TASK_RANK={rank}"
+        );
+        simulated(MACHINE, &variables, "")
+            .env("PATH", directory.path())
+            .outcome()
+    };
+    assert!(rank("f1", 0, 0).stderr.contains("spread evenly"));
+
+    // A shell writes it, since a file that this process has open for writing cannot be run.
+    let flux = r#"#!/bin/sh
+        [ "$*" = "job taskmap f1" ] && echo '[[0,1,8,1],[1,1,2,1]]' || { echo no such job >&2; exit 1; }"#;
+    let mut write = Command::new("sh");
+    write.args(["-c", r#"printf %s "$0" >flux; chmod +x flux"#, flux]);
+    write.current_dir(&directory).succeeds();
+    assert!(rank("f1", 7, 7).stdout.ends_with(" 7\n"));
+    assert!(rank("f1", 1, 9).stdout.ends_with(" 4-7\n"));
+    let refused = rank("f2", 0, 0);
+    assert!(
+        refused.status == Some(125) && refused.stderr.contains("no such job"),
+        "{refused:?}"
+    );
+}
+
+#[test]
+fn a_task_that_flux_started_is_fluxs_whatever_it_inherits() {
+    let directory = tempfile::tempdir().unwrap();
+    let flux_shell = directory.path().join("flux-shell");
+    std::os::unix::fs::symlink("/bin/sh", &flux_shell).unwrap();
+    let flux = "FLUX_TASK_LOCAL_ID=3 FLUX_TASK_RANK=3 FLUX_JOB_SIZE=4 FLUX_JOB_NNODES=1";
+    let mpirun = "OMPI_COMM_WORLD_LOCAL_RANK=0 OMPI_COMM_WORLD_LOCAL_SIZE=2";
+    let exec = format!(
+        "{} exec --backend sim -t \"{MACHINE}\" -- true",
+        env!("CARGO_BIN_EXE_pinfold")
+    );
+    for (outer, inner, cpus) in [(mpirun, "", " 6-7\n"), ("", mpirun, " 0-3\n")] {
+        let task = format!("{flux} {outer} sh -c '{inner} {exec}; :'; :");
+        let calls = Command::new(&flux_shell).args(["-c", &task]).succeeds();
+        assert!(calls.ends_with(cpus), "{calls}");
+    }
+}

@@ -12,6 +12,7 @@ use crate::error::{Error, Result, note};
 use crate::job::{self, JobArgs};
 use crate::output::Output;
 use crate::request::Request;
+use crate::variables::VariableArgs;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -25,9 +26,8 @@ pub(crate) struct Args {
     /// The program to become, and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
     command: Vec<OsString>,
-    /// Set OMP_NUM_THREADS, OMP_PLACES and OMP_PROC_BIND to suit the rank's CPUs
-    #[arg(long)]
-    openmp: bool,
+    #[command(flatten)]
+    variables: VariableArgs,
     #[command(flatten)]
     job: JobArgs,
     #[command(flatten)]
@@ -58,14 +58,8 @@ impl Args {
         }
 
         let mut command = Command::new(&self.command[0]);
-        share.variables().apply(command.args(&self.command[1..]));
-        if self.openmp {
-            command.envs(pinfold::launchers::openmp_variables(
-                &share.topology,
-                &share.plan.job,
-                &share.task,
-            ));
-        }
+        let variables = share.variables_with(self.variables.openmp(), &self.variables.env);
+        variables.apply(command.args(&self.command[1..]));
         Err(Error::Program {
             source: command.exec(),
             program: self.command[0].clone().into(),

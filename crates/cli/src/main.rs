@@ -23,6 +23,7 @@ mod run;
 mod settings;
 mod source;
 mod topo;
+mod variables;
 mod watchdog;
 
 use std::io::Write;

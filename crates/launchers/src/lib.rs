@@ -40,6 +40,9 @@ mod runtime;
 mod shape;
 #[cfg(feature = "flags")]
 mod srun;
+mod template;
+mod threads;
+mod torch;
 mod variables;
 #[cfg(feature = "flags")]
 mod words;
@@ -47,12 +50,15 @@ mod words;
 #[cfg(feature = "flags")]
 pub use error::{FlagError, LaunchRefusal};
 #[cfg(feature = "flags")]
-pub use export::{ExportError, ExportFormat, Exported, export, export_in, openmp_variables};
+pub use export::{ExportError, ExportFormat, Exported, export, export_in};
 #[cfg(feature = "flags")]
 pub use groups::{Group, Groups, Tier, TreeNode, locality};
 #[cfg(feature = "flags")]
 pub use launch::Launch;
 #[cfg(feature = "flags")]
-pub use rank::{CommonCpus, Launcher, Rank, RankError};
+pub use rank::{CommonCpus, FluxJob, GpuBinding, Launcher, Rank, RankError, TaskMap};
 pub use runtime::{SeeGpus, VisibilityError, gpu_indexes};
+pub use template::{Placeholders, Template, TemplateError};
+pub use threads::{OpenMp, openmp_pins, thread_count, thread_variables};
+pub use torch::{torch_job, torch_variables};
 pub use variables::{Variables, resource_variables};

@@ -8,6 +8,8 @@ use pinfold_topo_model::Topology;
 
 use crate::{nics, runtime};
 
+pub(crate) const GPUS: &str = "PINFOLD_GPUS";
+
 /// Looks up a variable of the environment that tasks inherit.
 pub(crate) type Lookup<'a> = &'a dyn Fn(&str) -> Option<String>;
 
@@ -29,6 +31,14 @@ impl Variables {
         for name in self.removed.keys() {
             command.env_remove(name);
         }
+    }
+
+    /// Adds `later`'s changes, which win.
+    pub fn extend(&mut self, later: Self) {
+        self.set.retain(|name, _| !later.removed.contains_key(name));
+        self.removed.retain(|name, _| !later.set.contains_key(name));
+        self.set.extend(later.set);
+        self.removed.extend(later.removed);
     }
 
     pub(crate) fn set(&mut self, name: &str, value: impl ToString) {
@@ -70,7 +80,7 @@ pub fn resource_variables<'a>(
     }
     if job.gpus.is_some() {
         let own = ids(task, DeviceClass::Gpu);
-        out.set("PINFOLD_GPUS", listed(&own));
+        out.set(GPUS, listed(&own));
         let visible = visible_gpus(topology, job, task);
         match job.gpu_visibility {
             Some(GpuVisibility::All) => {
@@ -91,7 +101,7 @@ pub(crate) fn visible_gpus(topology: &Topology, job: &JobSpec, task: &Task) -> V
     }
 }
 
-fn ids(task: &Task, class: DeviceClass) -> Vec<DeviceId> {
+pub(crate) fn ids(task: &Task, class: DeviceClass) -> Vec<DeviceId> {
     let devices = task.devices.iter().filter(|device| device.class() == class);
     devices.map(|device| device.id()).collect()
 }

@@ -4,13 +4,18 @@ use std::collections::BTreeMap;
 use std::env;
 use std::process::Command;
 
-use pinfold_launchers::{Variables, resource_variables};
-use pinfold_placement::{Plan, Task};
+use pinfold_launchers::{
+    OpenMp, Placeholders, Template, Variables, resource_variables, thread_variables,
+};
+use pinfold_placement::{JobSpec, Plan, Task};
 use pinfold_topo_model::Topology;
 
 /// The variable that holds a task's part of the layout, as JSON.
 pub(crate) const LAYOUT: &str = "PINFOLD_LAYOUT";
 pub(crate) const TASKS: &str = "PINFOLD_TASKS";
+pub(crate) const LOCAL_RANK: &str = "PINFOLD_LOCAL_RANK";
+pub(crate) const TASK_CPUS: &str = "PINFOLD_TASK_CPUS";
+pub(crate) const THREADS: &str = "OMP_NUM_THREADS";
 
 /// Looks up a variable of the environment that a task inherits.
 pub(crate) type Lookup<'a> = &'a dyn Fn(&str) -> Option<String>;
@@ -25,6 +30,7 @@ pub(crate) type Lookup<'a> = &'a dyn Fn(&str) -> Option<String>;
 /// | `PINFOLD_TASK_CPUS` | its planned CPUs; empty for an unbound task |
 /// | `PINFOLD_TASK_NODES` | the nodes that its memory should come from |
 /// | `PINFOLD_LAYOUT` | its arenas and banks, for [`task_layout`](crate::task_layout); empty without any, so that an outer job's are not inherited |
+/// | `OMP_NUM_THREADS` | its [`thread_count`](crate::launchers::thread_count), under a CPU quota or in place of an outer job's |
 ///
 /// A job with devices or roles adds those of [`resource_variables`], for a task that inherits this
 /// process's environment. An inherited variable that would best be removed gets a value that changes
@@ -36,7 +42,7 @@ pub fn environment(topology: &Topology, plan: &Plan, task: &Task) -> BTreeMap<St
         mut set,
         mut removed,
         ..
-    } = variables(topology, plan, task, &inherited);
+    } = variables(topology, plan, task);
     removed.retain(|name, _| env::var_os(name).is_some());
     set.append(&mut removed);
     set
@@ -45,16 +51,60 @@ pub fn environment(topology: &Topology, plan: &Plan, task: &Task) -> BTreeMap<St
 /// Gives a command a task's [`environment`], and removes the GPU variables that some frameworks
 /// refuse beside it.
 pub fn set_environment(command: &mut Command, topology: &Topology, plan: &Plan, task: &Task) {
-    variables(topology, plan, task, &inherited).apply(command);
+    variables(topology, plan, task).apply(command);
 }
 
-fn inherited(name: &str) -> Option<String> {
+pub(crate) fn inherited(name: &str) -> Option<String> {
     env::var(name).ok()
 }
 
-pub(crate) fn variables(
+fn variables(topology: &Topology, plan: &Plan, task: &Task) -> Variables {
+    let mut variables = place_variables(topology, plan, &plan.job, task, &inherited);
+    variables.extend(thread_variables(
+        topology,
+        &plan.job,
+        task,
+        beside(plan, task),
+        OpenMp::AsNeeded,
+        inherited,
+    ));
+    variables
+}
+
+/// The tasks of `task`'s host.
+fn beside<'a>(plan: &'a Plan, task: &'a Task) -> impl Iterator<Item = &'a Task> {
+    plan.tasks.iter().filter(|other| other.host == task.host)
+}
+
+/// A task's thread count, and the user's `templates`, which win over all else.
+pub(crate) fn chosen_variables(
+    (topology, plan, task): (&Topology, &Plan, &Task),
+    openmp: OpenMp,
+    (templates, placeholders): (&[Template], &Placeholders),
+    inherited: Lookup,
+) -> Variables {
+    let mut chosen = Variables::default();
+    let values = templates
+        .iter()
+        .map(|template| (template.name().to_owned(), template.value(placeholders)));
+    chosen.set.extend(values);
+    let mut variables = thread_variables(
+        topology,
+        &plan.job,
+        task,
+        beside(plan, task),
+        openmp,
+        |name| chosen.set.get(name).cloned().or_else(|| inherited(name)),
+    );
+    variables.extend(chosen);
+    variables
+}
+
+/// What a task is told of its CPUs, memory and devices. `job` says which GPUs it sees.
+pub(crate) fn place_variables(
     topology: &Topology,
     plan: &Plan,
+    job: &JobSpec,
     task: &Task,
     inherited: Lookup,
 ) -> Variables {
@@ -64,13 +114,12 @@ pub(crate) fn variables(
     let place = [
         ("PINFOLD_RANK", task.rank.to_string()),
         (TASKS, plan.job_tasks().to_string()),
-        ("PINFOLD_LOCAL_RANK", task.local_rank.to_string()),
-        ("PINFOLD_TASK_CPUS", cpus.unwrap_or_default()),
+        (LOCAL_RANK, task.local_rank.to_string()),
+        (TASK_CPUS, cpus.unwrap_or_default()),
         ("PINFOLD_TASK_NODES", task.memory.nodes.to_string()),
         (LAYOUT, layout.unwrap_or_default()),
     ];
-    let host_tasks = plan.tasks.iter().filter(|other| other.host == task.host);
-    let mut variables = resource_variables(topology, &plan.job, task, host_tasks, inherited);
+    let mut variables = resource_variables(topology, job, task, beside(plan, task), inherited);
     variables
         .set
         .extend(place.map(|(name, value)| (name.to_owned(), value)));

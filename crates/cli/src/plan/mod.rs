@@ -56,10 +56,14 @@ enum Format {
     Numactl,
     /// A taskset command for each rank
     Taskset,
-    /// Each rank's linux.resources, for an OCI runtime
+    /// Each rank's part of an OCI runtime's configuration
     Oci,
     /// Each rank's OpenMP variables
     Openmp,
+    /// Flags of docker run or podman run for each rank
+    Docker,
+    /// The properties of a systemd service for each rank
+    Systemd,
 }
 
 impl Args {
@@ -95,6 +99,8 @@ impl Args {
             Format::Taskset => export(out, &outline, ExportFormat::Taskset)?,
             Format::Oci => export(out, &outline, ExportFormat::Oci)?,
             Format::Openmp => export(out, &outline, ExportFormat::OpenMp)?,
+            Format::Docker => export(out, &outline, ExportFormat::Docker)?,
+            Format::Systemd => export(out, &outline, ExportFormat::Systemd)?,
         }
         if self.explain {
             let of_launcher = request.launch().map(|launch| launch.reasons(hosts));

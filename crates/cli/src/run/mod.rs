@@ -26,11 +26,14 @@ use crate::error::{Error, Result, note};
 use crate::job::{JobArgs, see_gpus, show_notes, show_place, show_task_count};
 use crate::ledger::FileArgs;
 use crate::output::Output;
+use crate::variables::VariableArgs;
 
 const EXAMPLES: &str = "\
 Examples:
   pinfold run -n 2 --label -- grep Cpus_allowed_list /proc/self/status
   pinfold run -n 4 -c 2 --mem-policy bind --cgroup -- ./solver
+  pinfold run --torch -n 2 --gpus 1 -- python train.py
+  pinfold run -n 4 --env 'PORT={rank+8000}' -- ./server
   pinfold run --backend sim -t 'pack:2 numa:1 core:8 pu:2' -n 4 -- ./solver";
 
 #[derive(clap::Args)]
@@ -45,6 +48,11 @@ pub(crate) struct Args {
     /// After a task fails, how long the others have between SIGTERM and SIGKILL
     #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = seconds)]
     grace: Duration,
+    /// Set what torch.distributed needs, in place of torchrun; every task sees all the job's GPUs
+    #[arg(long)]
+    torch: bool,
+    #[command(flatten)]
+    variables: VariableArgs,
     #[command(flatten)]
     job: JobArgs,
     #[command(flatten)]
@@ -91,6 +99,9 @@ impl Args {
         options.memory_limit = self.cgroups.memory_limit;
         options.partition = self.cgroups.partition();
         options.grace = self.grace;
+        options.openmp = self.variables.openmp();
+        options.torch = self.torch;
+        options.env = self.variables.env;
         options.tell = Arc::new(messages::tell_event);
         // Declared before the job, so that it is dismissed only after the job has ended.
         let watchdog;

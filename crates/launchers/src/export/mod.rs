@@ -1,16 +1,16 @@
 //! A plan in the words of other tools.
 
-mod oci;
+mod container;
 mod rankfile;
 mod shell;
 mod srun;
+mod systemd;
 
+use std::collections::HashMap;
 use std::fmt;
 
-use pinfold_placement::{Memory, Overview, Task};
+use pinfold_placement::{AssignedDevice, DeviceClass, Memory, Overview, Task};
 use pinfold_topo_model::{CpuSet, ErrorKind, Topology};
-
-pub use self::shell::openmp_variables;
 
 /// The tool that a plan is [exported](export) for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,10 +24,15 @@ pub enum ExportFormat {
     Numactl,
     /// As `Numactl`, without the memory policy.
     Taskset,
-    /// A JSON list with each rank's `linux.resources`, for an OCI runtime.
+    /// A JSON list with each rank's part of an OCI runtime's configuration.
     Oci,
-    /// A line of [OpenMP's variables](openmp_variables) for each rank.
+    /// A line of OpenMP's variables for each rank: its [`thread_count`](crate::thread_count), and a
+    /// place for each thread.
     OpenMp,
+    /// A line of flags for each rank, for `docker run` or `podman run`.
+    Docker,
+    /// A line for each rank, with the properties of a systemd service.
+    Systemd,
 }
 
 /// What [`export`] gives. It prints in whole lines, one rank at a time, so that writing it out
@@ -130,6 +135,55 @@ impl<'a> Seat<'a> {
         let tasks = overview.patterns.iter().flat_map(|pattern| &pattern.tasks);
         tasks.filter_map(|task| Self::new(overview, (task.rank, task.host, task)))
     }
+
+    /// All the tasks of its host, by local rank.
+    fn host_tasks<'o>(&self, overview: &'o Overview) -> impl Iterator<Item = &'o Task> + use<'o> {
+        let (host, patterns) = (self.host, overview.patterns.iter());
+        let pattern = patterns.filter(move |pattern| pattern.hosts.binary_search(&host).is_ok());
+        pattern.flat_map(|pattern| pattern.tasks.iter().copied())
+    }
+
+    /// A description that stands for several hosts has the UUIDs of one of them at most.
+    fn has_own_description(&self, overview: &Overview) -> bool {
+        let hosts = overview.hosts.list();
+        let machine = hosts[self.host as usize].machine;
+        hosts.iter().filter(|host| host.machine == machine).count() == 1
+    }
+}
+
+/// Something for every rank, of which equal hosts keep one copy.
+struct BySeat<T> {
+    /// The first host of each host's pattern.
+    first_hosts: HashMap<u32, u32>,
+    /// By that host and the local rank.
+    values: HashMap<(u32, u32), T>,
+}
+
+impl<T> BySeat<T> {
+    fn of(&self, seat: &Seat) -> Result<&T, fmt::Error> {
+        let first = self.first_hosts.get(&seat.host).ok_or(fmt::Error)?;
+        self.values
+            .get(&(*first, seat.task.local_rank))
+            .ok_or(fmt::Error)
+    }
+}
+
+fn by_seat<'a, T>(
+    overview: &'a Overview,
+    mut make: impl FnMut(&Seat<'a>) -> Result<T, ExportError>,
+) -> Result<BySeat<T>, ExportError> {
+    let patterns = overview
+        .patterns
+        .iter()
+        .filter_map(|pattern| Some((pattern, pattern.tasks.first()?.host)));
+    let first_hosts =
+        patterns.flat_map(|(pattern, first)| pattern.hosts.iter().map(move |&host| (host, first)));
+    let values =
+        Seat::distinct(overview).map(|seat| Ok(((seat.host, seat.task.local_rank), make(&seat)?)));
+    Ok(BySeat {
+        first_hosts: first_hosts.collect(),
+        values: values.collect::<Result<_, _>>()?,
+    })
 }
 
 /// Writes a plan so that another tool can carry it out.
@@ -165,7 +219,7 @@ pub fn export_in<'a>(
     format: ExportFormat,
     inherited: &'a dyn Fn(&str) -> Option<String>,
 ) -> Result<Exported<'a>, ExportError> {
-    use ExportFormat::{Numactl, Oci, OpenMp, Rankfile, Srun, Taskset};
+    use ExportFormat::{Docker, Numactl, Oci, OpenMp, Rankfile, Srun, Systemd, Taskset};
 
     let is_allowed = |seat: Seat| seat.cpus.is_subset(seat.topology.allowed_cpus());
     let mut ranks = overview.ranks();
@@ -177,28 +231,44 @@ pub fn export_in<'a>(
     let text = match format {
         Srun => srun::flags(overview)?,
         Rankfile => rankfile::lines(overview),
-        Numactl => shell::lines(overview, inherited, shell::numactl)?,
-        Taskset => shell::lines(overview, inherited, |seat| Ok(shell::taskset(seat)))?,
-        Oci => oci::resources(overview),
-        OpenMp => shell::openmp_lines(overview),
+        Numactl => shell::tool_lines(overview, inherited, shell::numactl)?,
+        Taskset => shell::tool_lines(overview, inherited, |seat| Ok(shell::taskset(seat)))?,
+        Oci => container::oci_list(overview)?,
+        OpenMp => shell::openmp_lines(overview)?,
+        Docker => container::docker_lines(overview)?,
+        Systemd => shell::systemd_lines(overview)?,
     };
 
-    let any = |has: &dyn Fn(&Task) -> bool| Seat::distinct(overview).any(|seat| has(seat.task));
+    let any = |has: &dyn Fn(Seat) -> bool| Seat::distinct(overview).any(has);
     let loses_policy = |memory: &Memory| match format {
         Rankfile | Taskset => memory.policy != Default::default(),
-        Oci => !oci::holds(memory.policy),
-        Srun | Numactl | OpenMp => false,
+        Oci | Docker => !container::holds(memory.policy),
+        Srun | Numactl | OpenMp | Systemd => false,
     };
-    let without_variables = matches!(format, Srun | Rankfile | Oci);
+    let without_variables = matches!(format, Srun | Rankfile);
+    let loses_device = |seat: Seat, class| {
+        let is_lost = |device: &AssignedDevice| match format {
+            Oci | Docker => !container::can_pass(seat.topology, device.id()),
+            _ => without_variables,
+        };
+        (seat.task.devices.iter()).any(|device| device.class() == class && is_lost(device))
+    };
     let parts = [
-        ("the memory policy", any(&|task| loses_policy(&task.memory))),
         (
-            "the devices",
-            without_variables && any(&|task| !task.devices.is_empty()),
+            "the memory policy",
+            any(&|seat| loses_policy(&seat.task.memory)),
+        ),
+        (
+            "the GPUs",
+            any(&|seat| loses_device(seat, DeviceClass::Gpu)),
+        ),
+        (
+            "the NICs",
+            any(&|seat| loses_device(seat, DeviceClass::Nic)),
         ),
         (
             "the roles",
-            without_variables && any(&|task| !task.roles.is_empty()),
+            without_variables && any(&|seat| !seat.task.roles.is_empty()),
         ),
     ];
     let left_out = parts

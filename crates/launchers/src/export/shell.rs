@@ -1,125 +1,98 @@
 //! A plan as a shell line for each rank.
 
-use std::collections::BTreeMap;
-use std::fmt;
+use pinfold_placement::{MemoryPolicy, Overview};
 
-use pinfold_placement::{JobSpec, MemoryPolicy, Overview, Task};
-use pinfold_topo_model::{CpuId, Level, Topology};
-
-use super::{ExportError, Seat, Text, command_line, quoted};
+use super::{ExportError, Seat, Text, by_seat, command_line, quoted, systemd};
 use crate::runtime::needs_uuids;
-use crate::variables::{Lookup, resource_variables, visible_gpus};
+use crate::threads::{Team, thread_count};
+use crate::variables::{Lookup, Variables, resource_variables, visible_gpus};
 
-/// `OMP_NUM_THREADS`, `OMP_PLACES` and `OMP_PROC_BIND` for a task: a thread on each of its cores,
-/// or on each CPU if the job is sized in those. The CPUs of its roles are left free.
-///
-/// They are never set unasked: a runtime that reads them pins the main thread to the first place,
-/// and every other thread that the program starts inherits that.
-pub fn openmp_variables(
-    topology: &Topology,
-    job: &JobSpec,
-    task: &Task,
-) -> BTreeMap<String, String> {
-    let cpus = task
-        .roles
-        .get(JobSpec::MAIN_ROLE)
-        .or(task.cpus.as_ref())
-        .unwrap_or(topology.inherited_cpus());
-    let mut cpus: Vec<CpuId> = cpus.iter().collect();
-    cpus.sort_by_key(|&cpu| topology.position(cpu));
-    let core = |cpu| {
-        topology
-            .index_of(Level::Core, cpu)
-            .filter(|_| job.cpus.is_none())
-    };
-    let place = |cpus: &[CpuId]| {
-        format!(
-            "{{{}}}",
-            cpus.iter()
-                .map(CpuId::to_string)
-                .collect::<Vec<_>>()
-                .join(",")
-        )
-    };
-    let places: Vec<String> = cpus
-        .chunk_by(|&a, &b| core(a).is_some() && core(a) == core(b))
-        .map(place)
-        .collect();
-    let variables = [
-        ("OMP_NUM_THREADS", places.len().to_string()),
-        ("OMP_PLACES", places.join(",")),
-        ("OMP_PROC_BIND", "close".to_owned()),
-    ];
-    variables
-        .map(|(name, value)| (name.to_owned(), value))
-        .into()
-}
-
-pub(super) fn openmp_lines<'a>(overview: &'a Overview) -> Text<'a> {
-    Box::new(|f| {
-        Seat::all(overview).try_for_each(|seat| {
-            let variables = openmp_variables(seat.topology, overview.job, seat.task);
-            let assignments: Vec<String> = variables
-                .iter()
-                .map(|(name, value)| format!("{name}={}", quoted(value)))
-                .collect();
-            writeln!(f, "{}", assignments.join(" "))
-        })
+pub(super) fn openmp_lines<'a>(overview: &'a Overview) -> Result<Text<'a>, ExportError> {
+    let mut teams = (None, Vec::new());
+    lines(overview, |seat| {
+        if teams.0.replace(seat.host) != Some(seat.host) {
+            teams.1 = Team::all(seat.topology, overview.job, seat.host_tasks(overview), None);
+        }
+        let team = teams.1.get(seat.task.local_rank as usize);
+        let variables = team
+            .ok_or(ExportError::OtherHosts(seat.rank))?
+            .variables(seat.topology, overview.job);
+        let assignments = variables
+            .iter()
+            .map(|(name, value)| format!("{name}={}", quoted(value)));
+        Ok(Vec::from_iter(assignments).join(" ") + "\n")
     })
 }
 
 /// Each rank's `tool`, under `env` where it has devices or roles to be told of.
-pub(super) fn lines<'a>(
+pub(super) fn tool_lines<'a>(
     overview: &'a Overview,
-    inherited: Lookup<'a>,
+    inherited: Lookup,
     tool: fn(&Seat) -> Result<Vec<String>, ExportError>,
 ) -> Result<Text<'a>, ExportError> {
-    Seat::distinct(overview).try_for_each(|seat| tool(&seat).map(drop))?;
-    Seat::distinct(overview).try_for_each(|seat| must_know_uuids(overview, &seat))?;
-    Ok(Box::new(move |f| {
-        Seat::all(overview).try_for_each(|seat| {
-            let patterns = overview.patterns.iter();
-            let pattern =
-                patterns.filter(|pattern| pattern.hosts.binary_search(&seat.host).is_ok());
-            let host_tasks = pattern.flat_map(|pattern| pattern.tasks.iter().copied());
-            let variables = resource_variables(
+    lines(overview, |seat| {
+        let command = tool(seat)?;
+        let Variables { set, removed } = variables(overview, seat, inherited)?;
+        let env = (!set.is_empty()).then(|| "env".to_owned());
+        let removals = removed.into_keys().flat_map(|name| ["-u".to_owned(), name]);
+        let assignments = set.iter().map(|(name, value)| format!("{name}={value}"));
+        Ok(command_line(
+            env.into_iter()
+                .chain(removals)
+                .chain(assignments)
+                .chain(command),
+        ))
+    })
+}
+
+/// A service inherits nothing from the caller.
+pub(super) fn systemd_lines<'a>(overview: &'a Overview) -> Result<Text<'a>, ExportError> {
+    lines(overview, |seat| {
+        let mut variables = variables(overview, seat, &|_| None)?;
+        if overview.job.max_millicpus.is_some() {
+            let threads = thread_count(
                 seat.topology,
                 overview.job,
                 seat.task,
-                host_tasks,
-                inherited,
+                seat.host_tasks(overview),
             );
-            let env = (!variables.set.is_empty()).then(|| "env".to_owned());
-            let removals = variables
-                .removed
-                .into_keys()
-                .flat_map(|name| ["-u".to_owned(), name]);
-            let assignments = variables
-                .set
-                .iter()
-                .map(|(name, value)| format!("{name}={value}"));
-            let command = tool(&seat).map_err(|_| fmt::Error)?;
-            f.write_str(&command_line(
-                env.into_iter()
-                    .chain(removals)
-                    .chain(assignments)
-                    .chain(command),
-            ))
-        })
+            variables.set("OMP_NUM_THREADS", threads);
+        }
+        Ok(command_line(systemd::properties(
+            overview.job,
+            seat,
+            variables,
+        )?))
+    })
+}
+
+pub(super) fn lines<'a>(
+    overview: &'a Overview,
+    line: impl FnMut(&Seat<'a>) -> Result<String, ExportError>,
+) -> Result<Text<'a>, ExportError> {
+    let lines = by_seat(overview, line)?;
+    Ok(Box::new(move |f| {
+        Seat::all(overview).try_for_each(|seat| f.write_str(lines.of(&seat)?))
     }))
 }
 
-/// A description that stands for several hosts has the UUIDs of one of them at most.
-fn must_know_uuids(overview: &Overview, seat: &Seat) -> Result<(), ExportError> {
-    let hosts = overview.hosts.list();
-    let machine = hosts[seat.host as usize].machine;
-    let is_of_one_host = || hosts.iter().filter(|host| host.machine == machine).count() == 1;
-    match needs_uuids(
-        seat.topology,
-        &visible_gpus(seat.topology, overview.job, seat.task),
-    ) {
-        Some(known) if !(known && is_of_one_host()) => Err(ExportError::UnknownUuids(seat.rank)),
-        _ => Ok(()),
+fn variables(
+    overview: &Overview,
+    seat: &Seat,
+    inherited: Lookup,
+) -> Result<Variables, ExportError> {
+    let (topology, job, task) = (seat.topology, overview.job, seat.task);
+    match needs_uuids(topology, &visible_gpus(topology, job, task)) {
+        Some(known) if !(known && seat.has_own_description(overview)) => {
+            Err(ExportError::UnknownUuids(seat.rank))
+        }
+        _ => Ok(resource_variables(
+            topology,
+            job,
+            task,
+            seat.host_tasks(overview),
+            inherited,
+        )),
     }
 }
 

@@ -16,12 +16,12 @@ const PASSED_OVER: &str = "A/account= acctg-freq= bb= bbf= bcast? bcast-exclude=
     cluster-constraint= M/clusters= comment= compress? C/constraint= container= container-id= container-image= \
     container-mounts= container-workdir= container-name= container-env= container-mount-home \
     no-container-mount-home container-remap-root container-writable contiguous cpu-freq= deadline= delay-boot= \
-    d/dependency= X/disable-status epilog= e/error= export= gid= gpu-freq= H/hold I/immediate? i/input= J/job-name= \
+    d/dependency= X/disable-status environment= epilog= e/error= export= gid= gpu-freq= H/hold I/immediate? i/input= J/job-name= \
     jobid= K/kill-on-bad-exit? l/label L/licenses= mail-type= mail-user= mcs-label= mem= mem-per-cpu= mem-per-gpu= \
     mpi= msg-timeout= network= nice? k/no-kill? oom-kill-step? open-mode= o/output= overlap s/oversubscribe \
     p/partition= power= prefer= E/preserve-env priority= profile= prolog= propagate? pty? q/qos= Q/quiet \
     quit-on-interrupt reboot reservation= resv-ports? send-libs? signal= slurmd-debug= switches= task-epilog= \
-    task-prolog= test-only T/threads= t/time= time-min= tmp= uid= u/unbuffered v/verbose W/wait= wait-for-children \
+    task-prolog= test-only T/threads= t/time= time-min= tmp= uenv= uid= u/unbuffered v/verbose view= W/wait= wait-for-children \
     wckey= whole x11?";
 
 #[derive(Clone, Copy, PartialEq, Eq)]

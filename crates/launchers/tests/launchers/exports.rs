@@ -2,6 +2,7 @@
 
 use pinfold_launchers::{ExportError, ExportFormat, Groups, export};
 use pinfold_placement::{Cluster, Host, JobSpec, Outline, Overview, Plan, plan};
+use pinfold_topo_model::{DeviceKind, Topology, Vendor};
 use proptest::prelude::*;
 
 use crate::support::{cluster, gpu_machine, machine, places, planned};
@@ -37,6 +38,16 @@ fn each_format_has_its_tools_words() {
         text(ExportFormat::OpenMp).lines().last(),
         Some("OMP_NUM_THREADS=2 OMP_PLACES='{8,9},{10,11}' OMP_PROC_BIND=close")
     );
+    assert_eq!(
+        text(ExportFormat::Docker).lines().last(),
+        Some("--cpuset-cpus=8-11 --cpuset-mems=1 --memory=1073741824")
+    );
+    assert_eq!(
+        text(ExportFormat::Systemd).lines().last(),
+        Some(
+            "AllowedCPUs=8-11 CPUAffinity=8-11 AllowedMemoryNodes=1 NUMAPolicy=bind NUMAMask=1 MemoryMax=1073741824"
+        )
+    );
     let oci: serde_json::Value = serde_json::from_str(&text(ExportFormat::Oci)).unwrap();
     assert_eq!(
         oci[1]["linux"]["resources"],
@@ -66,6 +77,72 @@ fn a_rankfile_counts_logically_and_a_line_names_its_gpu() {
                 " HIP_VISIBLE_DEVICES=2 PINFOLD_GPUS=0000:51:00.0 taskset --cpu-list 8\n"
             ),
         "{line}"
+    );
+}
+
+#[test]
+fn a_container_gets_its_gpus_as_their_maker_names_them() {
+    let of_maker = |vendor, hosts| {
+        let mut facts = gpu_machine().description();
+        let gpus = facts
+            .devices
+            .iter_mut()
+            .flatten()
+            .filter(|device| device.computes());
+        for (index, gpu) in gpus.enumerate() {
+            (gpu.vendor, gpu.kind) = (Some(vendor), DeviceKind::Gpu);
+            gpu.names = vec![format!("renderD{}", 128 + index)];
+            gpu.partitions[0].uuid = Some(format!("GPU-{index}f"));
+        }
+        cluster(Topology::new(facts).unwrap(), hosts)
+    };
+    let job = "cpu_list = ['8']; gpus = 1";
+    for (vendor, hosts, device, runtime) in [
+        (
+            Vendor::NVIDIA,
+            1,
+            "nvidia.com/gpu=GPU-2f",
+            "NVIDIA_VISIBLE_DEVICES=GPU-2f",
+        ),
+        (
+            Vendor::NVIDIA,
+            2,
+            "nvidia.com/gpu=2",
+            "NVIDIA_VISIBLE_DEVICES=2",
+        ),
+        (Vendor::AMD, 1, "amd.com/gpu=2", "AMD_VISIBLE_DEVICES=2"),
+        (
+            Vendor::INTEL,
+            1,
+            "/dev/dri/renderD130",
+            "PINFOLD_GPUS=0000:51:00.0",
+        ),
+    ] {
+        let text = |format| exported(&of_maker(vendor, hosts), job, format).unwrap();
+        let flags = format!("--cpuset-cpus=8 --device={device} --env=PINFOLD_GPUS=0000:51:00.0");
+        assert_eq!(text(ExportFormat::Docker).lines().last(), Some(&*flags));
+        let oci: serde_json::Value = serde_json::from_str(&text(ExportFormat::Oci)).unwrap();
+        let (cdi, node) = (
+            &oci[0]["annotations"]["cdi.k8s.io/pinfold"],
+            &oci[0]["linux"]["devices"][0]["path"],
+        );
+        assert_eq!(cdi.as_str().xor(node.as_str()), Some(device));
+        assert_eq!(oci[0]["process"]["env"][0], runtime);
+    }
+    let all = exported(
+        &of_maker(Vendor::AMD, 1),
+        "tasks = 1; gpus = 1; gpu_visibility = 'all'",
+        ExportFormat::Docker,
+    );
+    assert_eq!(all.unwrap().matches("--device=").count(), 8);
+}
+
+#[test]
+fn a_containers_quota_limits_its_threads_too() {
+    let job = "millicpus = 500; max_millicpus = 2500";
+    assert_eq!(
+        exported(&cluster(machine(), 1), job, ExportFormat::Docker).unwrap(),
+        "--cpuset-cpus=0-15 --cpu-shares=512 --cpu-period=100000 --cpu-quota=250000 --env=OMP_NUM_THREADS=2\n"
     );
 }
 
@@ -100,9 +177,9 @@ proptest! {
         prop_assert_eq!(&Plan::from_json(&json).unwrap(), &plan);
 
         let everything = |overview: Overview| {
-            use ExportFormat::{Numactl, Oci, OpenMp, Rankfile, Srun, Taskset};
+            use ExportFormat::{Docker, Numactl, Oci, OpenMp, Rankfile, Srun, Systemd, Taskset};
             let text = |format| export(&overview, format).map(|exported| exported.to_string());
-            let texts = [Srun, Rankfile, Numactl, Taskset, Oci, OpenMp].map(text);
+            let texts = [Srun, Rankfile, Numactl, Taskset, Oci, OpenMp, Docker, Systemd].map(text);
             let firsts = overview.patterns.iter().flat_map(|pattern| &pattern.tasks);
             let firsts = Vec::from_iter(firsts.copied().cloned());
             let ranks = Vec::from_iter(overview.ranks_on([1, 3, 4].into_iter()));

@@ -8,3 +8,4 @@ mod ranks;
 mod recorded;
 mod runtimes;
 mod support;
+mod threads;

@@ -1,12 +1,17 @@
 //! Ranks from launchers' variables.
 
-use pinfold_launchers::{CommonCpus, Launcher, Rank, RankError};
+use pinfold_launchers::{CommonCpus, FluxJob, Launcher, Rank, RankError, TaskMap};
 use pinfold_topo_model::Topology;
+use proptest::prelude::*;
 
 use crate::support::machine;
 
 pub(crate) fn ranks(variables: &str) -> Result<Vec<Rank>, RankError> {
-    Rank::from_variables(|name| {
+    in_flux_job(&FluxJob::default(), variables)
+}
+
+fn in_flux_job(flux: &FluxJob, variables: &str) -> Result<Vec<Rank>, RankError> {
+    Rank::from_variables_and(flux, |name| {
         variables
             .split_whitespace()
             .find_map(|variable| variable.strip_prefix(name)?.strip_prefix('='))
@@ -33,6 +38,19 @@ fn each_launcher_is_read_and_wins_over_slurm() {
             "OMPI_COMM_WORLD_LOCAL_RANK=2 OMPI_COMM_WORLD_LOCAL_SIZE=4",
         ),
         (Launcher::Hydra, "MPI_LOCALRANKID=2 MPI_LOCALNRANKS=4"),
+        (Launcher::DeepSpeed, "LOCAL_RANK=2 LOCAL_SIZE=4"),
+        (
+            Launcher::DeepSpeed,
+            "LOCAL_RANK=2 LOCAL_SIZE=4 CROSS_RANK=0 LOCAL_WORLD_SIZE=8",
+        ),
+        (
+            Launcher::Mvapich,
+            "MV2_COMM_WORLD_LOCAL_RANK=2 MV2_COMM_WORLD_LOCAL_SIZE=4",
+        ),
+        (
+            Launcher::Mvapich,
+            "MVP_COMM_WORLD_LOCAL_RANK=2 MVP_COMM_WORLD_LOCAL_SIZE=4",
+        ),
         (Launcher::Pals, "PALS_LOCAL_RANKID=2 PALS_LOCAL_SIZE=4"),
         (
             Launcher::Flux,
@@ -57,7 +75,11 @@ fn a_batch_script_is_no_rank_and_a_copy_is_no_launcher() {
         innermost("SLURM_LOCALID=0 SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_TASKS_PER_NODE=8"),
         None
     );
-    for copy in ["LOCAL_RANK=1", "LOCAL_RANK=1 LOCAL_WORLD_SIZE=3"] {
+    for copy in [
+        "LOCAL_RANK=1",
+        "LOCAL_RANK=1 LOCAL_WORLD_SIZE=3",
+        "LOCAL_RANK=1 LOCAL_SIZE=3 MV2_COMM_WORLD_LOCAL_RANK=1",
+    ] {
         assert_eq!(
             innermost(&format!("{copy} {SLURM}")),
             Some((Launcher::Slurm, 1, 3))
@@ -138,4 +160,68 @@ fn mpiruns_cpu_set_and_torchruns_own_affinity_bound_what_is_shared_out() {
     assert_eq!(common(mpirun, "0-1"), CommonCpus::Unknown);
     let torchrun = "LOCAL_RANK=0 LOCAL_WORLD_SIZE=2 TORCHELASTIC_RUN_ID=none";
     assert_eq!(common(torchrun, "0-7"), CommonCpus::OfLauncher);
+}
+
+#[test]
+fn flux_and_mpiexec_can_each_start_the_other() {
+    let both = "FLUX_TASK_LOCAL_ID=2 FLUX_TASK_RANK=2 FLUX_JOB_SIZE=4 FLUX_JOB_NNODES=1 MPI_LOCALRANKID=0 MPI_LOCALNRANKS=2";
+    for (pmi, under_mpi, inner) in [
+        ("PMI_RANK=2 PMI_SIZE=4", None, Launcher::Flux),
+        ("PMI_RANK=0 PMI_SIZE=2", None, Launcher::Hydra),
+        ("", Some(true), Launcher::Flux),
+        ("PMI_RANK=2 PMI_SIZE=4", Some(false), Launcher::Hydra),
+    ] {
+        let flux = FluxJob {
+            under_mpi,
+            task_map: None,
+        };
+        let ranks = in_flux_job(&flux, &format!("{both} {pmi}")).unwrap();
+        assert_eq!((ranks[0].launcher, ranks.len()), (inner, 2), "{pmi}");
+    }
+}
+
+proptest! {
+    #[test]
+    fn a_task_map_counts_what_dealing_the_ranks_out_gives(
+        blocks in prop::collection::vec([0..4_u32, 0..4_u32, 0..4_u32, 0..3_u32], 0..5),
+        is_wrapped: bool,
+    ) {
+        let mut hosts = Vec::new();
+        for &[first, count, each, rounds] in &blocks {
+            for _ in 0..rounds {
+                (first..first + count).for_each(|host| hosts.extend(vec![host; each as usize]));
+            }
+        }
+        let text = if is_wrapped { format!(r#"{{"version":1,"map":{blocks:?}}}"#) } else { format!("{blocks:?}\n") };
+        let map = TaskMap::parse(&text).unwrap();
+        for rank in 0..=hosts.len() {
+            let beside = hosts.get(rank).map(|own| hosts.iter().filter(|&host| host == own).count() as u32);
+            prop_assert_eq!(map.tasks_beside(rank as u32), beside);
+        }
+    }
+
+    #[test]
+    fn a_torchrun_worker_finds_its_real_local_rank_or_refuses(
+        sizes in prop::collection::vec(1..4_u32, 1..5),
+        is_virtual: bool,
+        has_logs: bool,
+    ) {
+        let (tasks, hosts) = (sizes.iter().sum::<u32>(), sizes.len());
+        let mut next = 0..;
+        for (host, &size) in sizes.iter().enumerate() {
+            let mut found = Vec::new();
+            for (local, rank) in (0..size).zip(&mut next) {
+                let shown = if is_virtual { format!("0 CUDA_VISIBLE_DEVICES={local}") } else { local.to_string() };
+                let log = if has_logs { format!("/tmp/run/attempt_0/{local}/error.json") } else { String::new() };
+                found.push(ranks(&format!(
+                    "TORCHELASTIC_RUN_ID=none TORCHELASTIC_ERROR_FILE={log} LOCAL_RANK={shown} LOCAL_WORLD_SIZE={size} \
+                     RANK={rank} WORLD_SIZE={tasks} GROUP_RANK={host} GROUP_WORLD_SIZE={hosts}"
+                )).map(|ranks| ranks[0].local_rank));
+            }
+            let may_refuse = is_virtual && !has_logs && hosts > 2 && sizes.iter().any(|&other| other != size);
+            if !(may_refuse && found.contains(&Err(RankError::VirtualRank))) {
+                prop_assert_eq!(found, Vec::from_iter((0..size).map(Ok)));
+            }
+        }
+    }
 }

@@ -2,8 +2,8 @@
 
 use pinfold_backend::BackendError;
 use pinfold_launchers::{LaunchRefusal, Launcher, RankError, VisibilityError};
-use pinfold_placement::Refusal;
-use pinfold_topo_model::{CpuSet, TopologyError};
+use pinfold_placement::{JobKey, Refusal};
+use pinfold_topo_model::{CpuSet, ErrorKind, TopologyError};
 
 /// Why a rank has no share.
 #[derive(Debug, thiserror::Error)]
@@ -30,15 +30,39 @@ pub enum Error {
     HostLists,
     /// The launcher has bound this rank, and does not say where the others are.
     #[error(
-        "this rank is bound to CPUs {own}, and those of its host's other ranks cannot be known: give {launcher} {}, or name the CPUs with `within`",
-        launcher.unbinding_flag()
+        "this rank is bound to CPUs {own}, and those of its host's other ranks cannot be known: give {launcher} {}, or name the CPUs with {}",
+        launcher.unbinding_flag(),
+        JobKey::from("within")
     )]
     UnknownCpus { own: CpuSet, launcher: Launcher },
-    /// The launcher shows each rank other GPUs.
+    /// An OpenMP runtime has narrowed the affinity that was to be shared out.
     #[error(
-        "srun shows each rank other GPUs, so they would not agree on a plan: give it --gpu-bind=none"
+        "OpenMP has pinned {program} to CPUs {cpus}, so those of the job cannot be known: start it without OMP_PROC_BIND, OMP_PLACES, GOMP_CPU_AFFINITY and KMP_AFFINITY, or name the CPUs with {}",
+        JobKey::from("within")
     )]
-    UnknownGpus,
+    PinnedByOpenMp { program: String, cpus: CpuSet },
+    /// The ranks run several programs, and so perhaps with different jobs.
+    #[error(
+        "{0} started several programs, and ranks with different jobs would overlap: start one, such as a script that picks the program by PINFOLD_RANK"
+    )]
+    SeveralPrograms(Launcher),
+    /// Flux did not say how many tasks this host has.
+    #[error("`flux job taskmap` gives no map of this job's tasks: {0}")]
+    TaskMap(String),
+    /// The launcher shows each rank other GPUs, and does not say which.
+    #[error(
+        "{0} shows each rank other GPUs, and those of this host's other ranks cannot be known: {advice}",
+        advice = match .0 {
+            Launcher::Slurm => "give it --gpu-bind=none",
+            _ => "show every rank all of them",
+        }
+    )]
+    UnknownGpus(Launcher),
+    /// Slurm gave the rank another number of GPUs than the job asks for.
+    #[error(
+        "srun shows this rank {given} GPUs of its own, and the job asks for {asked}: ask for those, or give srun --gpu-bind=none"
+    )]
+    OtherGpuCount { asked: u32, given: usize },
     /// The plan has fewer tasks than the host has ranks.
     #[error("the job has no task {0}")]
     NoTask(u32),
@@ -57,4 +81,28 @@ pub enum Error {
     /// The job does not fit the host.
     #[error(transparent)]
     Refused(#[from] Refusal),
+}
+
+impl Error {
+    /// What a caller can do about it.
+    pub fn kind(&self) -> ErrorKind {
+        match self {
+            Self::Variables(error) => error.kind(),
+            Self::Backend(error) => error.kind(),
+            Self::Topology(error) => error.kind(),
+            Self::Visibility(error) => error.kind(),
+            Self::Launch(error) => error.kind(),
+            Self::Refused(error) => error.kind(),
+            Self::NoLauncher { .. }
+            | Self::OtherCount { .. }
+            | Self::OtherGpuCount { .. }
+            | Self::HostLists
+            | Self::NoTask(_) => ErrorKind::InvalidInput,
+            Self::UnknownCpus { .. }
+            | Self::PinnedByOpenMp { .. }
+            | Self::SeveralPrograms(_)
+            | Self::UnknownGpus(_) => ErrorKind::Unsupported,
+            Self::TaskMap(_) => ErrorKind::System,
+        }
+    }
 }

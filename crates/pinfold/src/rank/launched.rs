@@ -1,14 +1,17 @@
 //! The steps from a launcher's variables to a share.
 
+use std::cell::OnceCell;
 use std::num::NonZeroU16;
 
 use pinfold_backend::Backend;
-use pinfold_launchers::{Rank, SeeGpus};
+use pinfold_launchers::{Launcher, OpenMp, Placeholders, Rank, SeeGpus};
 use pinfold_placement::{GpuVisibility, JobSpec};
 use pinfold_topo_model::Topology;
 
-use super::{Error, Note, Share};
-use crate::environment::{Lookup, TASKS, variables};
+use super::gpus::Agreed;
+use super::process::{self, Process};
+use super::{Error, Note, Share, flux};
+use crate::environment::{LOCAL_RANK, Lookup, TASKS, THREADS, place_variables};
 
 /// This process, as its launchers describe it.
 pub(super) struct Launched<'a> {
@@ -16,6 +19,8 @@ pub(super) struct Launched<'a> {
     pub(super) variable: Lookup<'a>,
     /// Innermost first.
     pub(super) ranks: Vec<Rank>,
+    pub(super) notes: Vec<Note>,
+    launcher: OnceCell<Option<Process>>,
 }
 
 impl<'a> Launched<'a> {
@@ -26,29 +31,32 @@ impl<'a> Launched<'a> {
         variable: Lookup<'a>,
         asked: Option<u32>,
     ) -> Result<Self, Error> {
-        let ranks = Rank::from_variables(variable)?;
-        match (asked, ranks.first()) {
-            (Some(asked @ 2..), None) => Err(Error::NoLauncher { asked }),
-            (
-                Some(asked),
-                Some(&Rank {
-                    launcher,
-                    tasks: Some(started),
-                    local_tasks,
-                    ..
-                }),
-            ) if asked != started && asked != u32::from(local_tasks.get()) => {
+        let mut notes = Vec::new();
+        let ranks = Rank::from_variables_and(&flux::job(variable, &mut notes)?, variable)?;
+        let launched = Self {
+            backend,
+            variable,
+            ranks,
+            notes,
+            launcher: OnceCell::new(),
+        };
+        let Some(rank) = launched.ranks.first() else {
+            let several = asked.filter(|&asked| asked > 1);
+            return several.map_or(Ok(launched), |asked| Err(Error::NoLauncher { asked }));
+        };
+        let (launcher, local_tasks) = (rank.launcher, u32::from(rank.local_tasks.get()));
+        if local_tasks > 1 && launched.has_several_programs(rank) {
+            return Err(Error::SeveralPrograms(launcher));
+        }
+        match (asked, rank.tasks) {
+            (Some(asked), Some(started)) if asked != started && asked != local_tasks => {
                 Err(Error::OtherCount {
                     asked,
                     launcher,
                     started,
                 })
             }
-            _ => Ok(Self {
-                backend,
-                variable,
-                ranks,
-            }),
+            _ => Ok(launched),
         }
     }
 
@@ -57,38 +65,110 @@ impl<'a> Launched<'a> {
         rank.map_or(NonZeroU16::MIN, |rank| rank.local_tasks)
     }
 
-    pub(super) fn share(
-        &self,
-        topology: Topology,
-        mut job: JobSpec,
-        notes: Vec<Note>,
-    ) -> Result<Share, Error> {
-        let rank = self.ranks.first();
-        if job.gpus.is_some() && rank.is_some_and(|rank| rank.sees_own_gpus) {
-            return Err(Error::UnknownGpus);
+    /// The innermost launcher's process. Slurm's variables say all that is needed of its own.
+    pub(super) fn launcher(&self) -> Option<&Process> {
+        let launcher = self.ranks.first()?.launcher;
+        let find =
+            || (launcher != Launcher::Slurm).then(|| Process::of_launcher(launcher, self.variable));
+        self.launcher.get_or_init(|| find().flatten()).as_ref()
+    }
+
+    /// Hydra has no variable for it, but on the host where `mpiexec` runs, its arguments show it.
+    fn has_several_programs(&self, rank: &Rank) -> bool {
+        let by_arguments = || {
+            let command = process::read(process::parent(self.launcher()?.pid)?, "cmdline");
+            let mut words = command.split('\0');
+            let program = words.next()?.rsplit('/').next()?;
+            let is_mpiexec = program.starts_with("mpiexec") || program.starts_with("mpirun");
+            Some(is_mpiexec && words.any(|word| word == ":"))
+        };
+        rank.has_several_programs
+            || (rank.launcher == Launcher::Hydra && by_arguments() == Some(true))
+    }
+
+    /// torchrun gives its workers `OMP_NUM_THREADS=1` if it was started without that variable.
+    fn has_torchruns_one_thread(&self) -> bool {
+        let is_set_by =
+            |torchrun: &Process| torchrun.is_readable() && torchrun.variable(THREADS).is_none();
+        (self.variable)("TORCHELASTIC_RUN_ID").is_some()
+            && (self.variable)(THREADS).is_some_and(|count| count == "1")
+            && self.local_tasks().get() > 1
+            && self.launcher().is_some_and(is_set_by)
+    }
+
+    fn plan(&self, topology: &Topology, mut job: JobSpec) -> Result<Agreed, Error> {
+        if let Some(agreed) = self.around_own_gpus(topology, &job)? {
+            return Ok(agreed);
         }
         // Under torchrun a program takes GPU number LOCAL_RANK, so it must see them all.
         if job.gpus.is_some() && (self.variable)("LOCAL_RANK").is_some() {
             job.gpu_visibility.get_or_insert(GpuVisibility::All);
         }
-        job.see_gpus(&topology, self.variable)?;
-        let plan = pinfold_placement::plan(&topology, &job)?;
+        job.see_gpus(topology, self.variable)?;
+        Ok(Agreed {
+            topology: None,
+            plan: pinfold_placement::plan(topology, &job)?,
+            index: self
+                .ranks
+                .first()
+                .map_or(0, |rank| rank.local_rank as usize),
+        })
+    }
 
-        let local_rank = rank.map_or(0, |rank| rank.local_rank);
-        let task = plan.tasks.get(local_rank as usize);
-        let mut task = task.cloned().ok_or(Error::NoTask(local_rank))?;
-        task.rank = rank.and_then(|rank| rank.rank).unwrap_or(local_rank);
-        let tasks = rank.and_then(|rank| rank.tasks);
-        let tasks = tasks.unwrap_or(self.local_tasks().get().into());
-        let mut variables = variables(&topology, &plan, &task, self.variable);
-        variables.set.insert(TASKS.to_owned(), tasks.to_string());
-        Ok(Share {
+    pub(super) fn share(self, seen: Topology, job: JobSpec) -> Result<Share, Error> {
+        let Agreed {
             topology,
             plan,
+            index,
+        } = self.plan(&seen, job)?;
+        let rank = self.ranks.first();
+        let local_rank = rank.map_or(0, |rank| rank.local_rank);
+        let tasks = rank.and_then(|rank| rank.tasks);
+        let tasks = tasks.unwrap_or(self.local_tasks().get().into());
+
+        let mut task = plan
+            .tasks
+            .get(index)
+            .cloned()
+            .ok_or(Error::NoTask(local_rank))?;
+        task.rank = rank.and_then(|rank| rank.rank).unwrap_or(local_rank);
+        // Its part of the layout goes by its number in the plan.
+        let mut variables = place_variables(&seen, &plan, &plan.job, &task, self.variable);
+        task.local_rank = local_rank;
+        variables
+            .set
+            .insert(LOCAL_RANK.to_owned(), local_rank.to_string());
+        variables.set.insert(TASKS.to_owned(), tasks.to_string());
+        // MVAPICH would bind the rank again, in MPI_Init.
+        for version in ["MV2", "MVP"] {
+            let [local_rank, switch] = ["COMM_WORLD_LOCAL_RANK", "ENABLE_AFFINITY"]
+                .map(|name| format!("{version}_{name}"));
+            if (self.variable)(&local_rank).is_some() && (self.variable)(&switch).is_none() {
+                variables.set.insert(switch, "0".to_owned());
+            }
+        }
+
+        let replaces_one = self.has_torchruns_one_thread();
+        let names = OpenMp::VARIABLES
+            .into_iter()
+            .filter(|&name| name != THREADS || !replaces_one);
+        Ok(Share {
+            placeholders: Placeholders::new(&seen, &task, tasks),
+            inherited: names
+                .filter_map(|name| Some((name, (self.variable)(name)?)))
+                .collect(),
+            openmp: if replaces_one {
+                OpenMp::Count
+            } else {
+                OpenMp::AsNeeded
+            },
+            topology: topology.unwrap_or(seen),
+            launcher: rank.map(|rank| rank.launcher),
+            notes: self.notes,
+            plan,
+            index,
             task,
             tasks,
-            launcher: rank.map(|rank| rank.launcher),
-            notes,
             variables,
         })
     }

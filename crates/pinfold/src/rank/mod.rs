@@ -18,19 +18,24 @@
 
 mod common;
 mod error;
+mod flux;
+mod gpus;
 mod launched;
-mod launcher;
+mod process;
 
-use std::env;
+use std::collections::BTreeMap;
 use std::fmt;
 
 use pinfold_backend::{Backend, Placement};
-use pinfold_launchers::{Launch, Launcher, Variables};
+use pinfold_launchers::{
+    Launch, Launcher, OpenMp, Placeholders, Template, Variables, thread_count,
+};
 use pinfold_placement::{HostOrder, JobSpec, Plan, Runs, Task};
 use pinfold_topo_model::{Devices, Topology};
 
 pub use self::error::Error;
 use self::launched::Launched;
+use crate::environment::{THREADS, chosen_variables, inherited};
 
 /// One rank's part of its host.
 #[derive(Clone, Debug)]
@@ -48,7 +53,15 @@ pub struct Share {
     pub launcher: Option<Launcher>,
     /// What the user should know, besides the plan's notes. All ranks of a host get the same.
     pub notes: Vec<Note>,
+    /// Where the task is in the plan.
+    index: usize,
+    /// Those of its place.
     variables: Variables,
+    placeholders: Placeholders,
+    /// The least that it needs.
+    openmp: OpenMp,
+    /// OpenMP's variables, without torchrun's own.
+    inherited: BTreeMap<&'static str, String>,
 }
 
 impl Share {
@@ -62,9 +75,43 @@ impl Share {
             .best_effort(self.plan.job.best_effort)
     }
 
-    /// The variables to set and to remove: those of [`environment`](crate::environment).
-    pub fn variables(&self) -> &Variables {
-        &self.variables
+    /// The variables to set and to remove: those of [`environment`](crate::environment), and a
+    /// thread count in place of torchrun's own 1.
+    pub fn variables(&self) -> Variables {
+        self.variables_with(OpenMp::AsNeeded, &[])
+    }
+
+    /// As [`variables`](Self::variables), with more of OpenMP's and with the caller's own.
+    pub fn variables_with(&self, openmp: OpenMp, templates: &[Template]) -> Variables {
+        let mut variables = self.variables.clone();
+        variables.extend(chosen_variables(
+            (&self.topology, &self.plan, self.planned()),
+            openmp.max(self.openmp),
+            (templates, &self.placeholders),
+            &|name| self.inherited.get(name).cloned(),
+        ));
+        variables
+    }
+
+    /// How many threads it should compute on: the user's `OMP_NUM_THREADS`, or else its
+    /// [`thread_count`]. A running process resizes its pools to this, since they read no variable again.
+    pub fn threads(&self) -> u32 {
+        let variables = self.variables_with(OpenMp::Count, &[]);
+        let counts = variables.set.get(THREADS).or(self.inherited.get(THREADS));
+        // A list gives the counts of nested regions.
+        let count = counts.and_then(|counts| counts.split(',').next()?.trim().parse().ok());
+        count.filter(|&count| count > 0).unwrap_or_else(|| {
+            thread_count(
+                &self.topology,
+                &self.plan.job,
+                self.planned(),
+                &self.plan.tasks,
+            )
+        })
+    }
+
+    fn planned(&self) -> &Task {
+        self.plan.tasks.get(self.index).unwrap_or(&self.task)
     }
 }
 
@@ -81,19 +128,21 @@ pub enum Note {
         /// This rank's launcher.
         inner: Launcher,
     },
+    /// Flux cannot be asked how many tasks this host has.
+    NoTaskMap,
 }
 
 impl fmt::Display for Note {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self::NestedOverlap {
-            outer,
-            tasks,
-            inner,
-        } = self;
-        write!(
-            f,
-            "{outer} started {tasks} tasks on this host and did not bind them apart: if each runs {inner}, their ranks overlap"
-        )
+        match self {
+            Self::NestedOverlap { outer, tasks, inner } => write!(
+                f,
+                "{outer} started {tasks} tasks on this host and did not bind them apart: if each runs {inner}, their ranks overlap"
+            ),
+            Self::NoTaskMap => f.write_str(
+                "`flux job taskmap` cannot be run here, so the tasks are taken to be spread evenly over the hosts",
+            ),
+        }
     }
 }
 
@@ -104,7 +153,7 @@ impl fmt::Display for Note {
 /// # Errors
 /// If the ranks could not agree on a plan, or the job does not fit the host.
 pub fn share(backend: &dyn Backend, job: &JobSpec) -> Result<Share, Error> {
-    share_in(backend, job, |name| env::var(name).ok())
+    share_in(backend, job, inherited)
 }
 
 /// As [`share`], for a process in whose environment `variable` looks one up.
@@ -116,21 +165,18 @@ pub fn share_in(
     job: &JobSpec,
     variable: impl Fn(&str) -> Option<String>,
 ) -> Result<Share, Error> {
-    let launched = Launched::new(backend, &variable, job.tasks)?;
+    let mut launched = Launched::new(backend, &variable, job.tasks)?;
     if !job.host_lists.is_empty() {
         return Err(Error::HostLists);
     }
     let mut job = job.clone();
     job.tasks = Some(launched.local_tasks().get().into());
     (job.tasks_per_host, job.host_order) = (Runs::default(), HostOrder::Block);
-    let machine = backend.topology(job.devices())?;
-    match job.within {
-        Some(_) => launched.share(machine, job, Vec::new()),
-        None => {
-            let (machine, notes) = launched.widen(machine)?;
-            launched.share(machine, job, notes)
-        }
+    let mut machine = backend.topology(job.devices())?;
+    if job.within.is_none() {
+        machine = launched.widen(machine)?;
     }
+    launched.share(machine, job)
 }
 
 /// As [`share_in`], for the job that another launcher's flags stand for on this host. `amend` may
@@ -144,10 +190,10 @@ pub fn share_as<E: From<Error>>(
     amend: impl FnOnce(JobSpec) -> Result<JobSpec, E>,
     variable: impl Fn(&str) -> Option<String>,
 ) -> Result<Share, E> {
-    let launched = Launched::new(backend, &variable, launch.tasks())?;
+    let mut launched = Launched::new(backend, &variable, launch.tasks())?;
     let launch = launch.clone().on_one_host(launched.local_tasks());
     let machine = backend.topology(Devices::read_if(launch.needs_devices()));
-    let (machine, notes) = launched.widen(machine.map_err(Error::from)?)?;
+    let machine = launched.widen(machine.map_err(Error::from)?)?;
     let job = amend(launch.job(&machine).map_err(Error::from)?)?;
-    Ok(launched.share(machine, job, notes)?)
+    Ok(launched.share(machine, job)?)
 }

@@ -4,10 +4,12 @@ use std::ffi::{OsStr, OsString};
 use std::path::{self, Path};
 
 use pinfold_backend::cgroup::Partition;
-use pinfold_placement::{JobSpec, Plan};
+use pinfold_launchers::{OpenMp, Placeholders, openmp_pins};
+use pinfold_placement::{JobSpec, Plan, Task};
 use pinfold_topo_model::Topology;
 
 use super::{Event, Options};
+use crate::environment::inherited;
 use crate::error::Result;
 use crate::ledger_file::{JOB_VARIABLE, Lease, LedgerFile, LedgerFileError, Request, Tenure};
 
@@ -45,7 +47,7 @@ pub(super) fn admit(
         program: (Path::new(program).file_name()).map(|name| name.to_string_lossy().into_owned()),
         translation: options.translation.clone(),
         shared: !holds && !partition,
-        pinned: openmp_pins_threads(),
+        pinned: openmp_pins_threads(topology, options),
         partition,
         ..Request::of_this_process()
     };
@@ -95,16 +97,13 @@ fn enter(
 }
 
 /// Such a runtime reads its CPUs once, and pins each new thread to one of those.
-fn openmp_pins_threads() -> bool {
-    let value = |name| {
-        std::env::var(name)
-            .ok()
-            .filter(|value| !value.trim().is_empty())
+fn openmp_pins_threads(topology: &Topology, options: &Options) -> bool {
+    let any_task = Placeholders::new(topology, &Task::default(), 1);
+    let chosen = |name: &str| options.env.iter().rfind(|template| template.name() == name);
+    let variable = |name: &str| {
+        chosen(name)
+            .map(|template| template.value(&any_task))
+            .or_else(|| inherited(name))
     };
-    match value("OMP_PROC_BIND") {
-        Some(bind) => !bind.trim().eq_ignore_ascii_case("false"),
-        None => value("OMP_PLACES")
-            .or_else(|| value("GOMP_CPU_AFFINITY"))
-            .is_some(),
-    }
+    options.openmp == OpenMp::Pin || openmp_pins(variable).is_some()
 }

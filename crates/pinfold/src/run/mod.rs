@@ -21,8 +21,10 @@
 mod admit;
 mod confine;
 mod options;
+mod port;
 
 use std::ffi::OsString;
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
@@ -31,11 +33,13 @@ use std::{fmt, io, thread};
 
 use pinfold_backend::cgroup::{Ceilings, Hierarchy};
 use pinfold_backend::{Backend, BackendError, Child, Pid, Place, Placement};
+use pinfold_launchers::{OpenMp, Placeholders, Variables, torch_job, torch_variables};
 use pinfold_placement::{JobSpec, Plan, Task};
 use pinfold_topo_model::{CpuSet, Topology};
 
 use self::confine::Confinement;
 pub use self::options::{Event, Options};
+use crate::environment::{chosen_variables, inherited, place_variables};
 use crate::error::{Error, Result};
 use crate::ledger_file::{Lease, Move};
 use crate::supervisor::{Failure, Supervisor};
@@ -53,6 +57,8 @@ pub struct Run {
     command: Vec<OsString>,
     /// What lets a job that a task starts divide this job's grant.
     variables: Vec<(&'static str, OsString)>,
+    /// Where rank 0 listens, under torch.distributed.
+    master: Option<SocketAddr>,
     options: Options,
     confinement: Mutex<Option<Confinement>>,
     /// Last, so that the grant outlasts the cgroups.
@@ -80,7 +86,10 @@ impl Run {
         options.ledger.take_if(|_| backend.is_simulated());
         confine::fit_to_limit(&mut job, &topology, &options)?;
         let admitted = admit::admit(&mut topology, &job, program, &options)?;
+        // Only now, since the job may have waited for long.
+        let master = (options.torch && !backend.is_simulated()).then(port::free_address);
         Ok(Self {
+            master: master.transpose()?,
             backend,
             topology,
             plan: admitted.plan,
@@ -131,12 +140,35 @@ impl Run {
     pub fn command(&self, task: &Task) -> Command {
         let mut command = Command::new(&self.command[0]);
         command.args(&self.command[1..]);
-        crate::set_environment(&mut command, &self.topology, &self.plan, task);
         command.envs(self.variables.iter().cloned());
+        self.variables_of(task).apply(&mut command);
         if task.rank != 0 {
             command.stdin(Stdio::null());
         }
         command
+    }
+
+    fn variables_of(&self, task: &Task) -> Variables {
+        let (topology, plan, options) = (&self.topology, &self.plan, &self.options);
+        let for_torch = options.torch.then(|| torch_job(topology, plan));
+        let job = for_torch.as_ref().unwrap_or(&plan.job);
+        let mut variables = place_variables(topology, plan, job, task, &inherited);
+        if let Some(master) = self.master {
+            variables.extend(torch_variables(topology, plan, task, master));
+        }
+        let least = if options.torch {
+            OpenMp::Count
+        } else {
+            OpenMp::AsNeeded
+        };
+        let placeholders = Placeholders::new(topology, task, plan.tasks.len() as u32);
+        variables.extend(chosen_variables(
+            (topology, plan, task),
+            options.openmp.max(least),
+            (&options.env, &placeholders),
+            &inherited,
+        ));
+        variables
     }
 
     /// Starts a task in its place. It is killed if the calling process dies.

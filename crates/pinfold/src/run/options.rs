@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use pinfold_backend::BackendError;
 use pinfold_backend::cgroup::Partition;
+use pinfold_launchers::{OpenMp, Template};
 use pinfold_placement::ByteSize;
 
 use crate::ledger_file::{Damage, LedgerFile, LedgerFileError, Translation};
@@ -27,6 +28,14 @@ pub struct Options {
     pub partition: Partition,
     /// How long the other tasks have between `SIGTERM` and `SIGKILL` after one has failed.
     pub grace: Duration,
+    /// Which of OpenMP's variables the tasks get.
+    pub openmp: OpenMp,
+    /// Whether the tasks get what torch.distributed needs: `RANK`, `LOCAL_RANK`, `WORLD_SIZE`,
+    /// `LOCAL_WORLD_SIZE`, `MASTER_ADDR`, a free `MASTER_PORT` and a thread count. Each then sees all
+    /// of the job's GPUs, in the order of the local ranks.
+    pub torch: bool,
+    /// More variables for each task, which win over all others.
+    pub env: Vec<Template>,
     /// Is given what the user may want to know. By default it does nothing.
     pub tell: Arc<dyn Fn(Event) + Send + Sync>,
 }
@@ -40,6 +49,9 @@ impl Default for Options {
             memory_limit: None,
             partition: Partition::Shared,
             grace: Duration::from_secs(5),
+            openmp: OpenMp::AsNeeded,
+            torch: false,
+            env: Vec::new(),
             tell: Arc::new(|_| {}),
         }
     }

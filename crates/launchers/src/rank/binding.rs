@@ -1,0 +1,121 @@
+//! How a launcher has bound its ranks, and so which CPUs they have in common.
+
+use pinfold_topo_model::{CpuId, CpuSet, Level, Topology};
+
+use super::{Launcher, Rank, torch};
+use crate::srun::CpuBind;
+use crate::variables::Lookup;
+use crate::words::Value;
+
+/// What the variables say of how the launcher has bound the ranks.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Binding {
+    /// It binds none.
+    Inherited,
+    /// It may bind each within its own affinity.
+    Unsaid,
+    /// Slurm's `SLURM_CPU_BIND`.
+    Slurm(String),
+    /// Open MPI's `--cpu-set`: logical indexes at a level.
+    CpuSet(Level, String),
+}
+
+/// Where a [`Rank`] finds the CPUs that all ranks of its host share out.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum CommonCpus {
+    /// These.
+    Known(CpuSet),
+    /// The affinity of the launcher's process on this host: the nearest ancestor that lacks this
+    /// process's [variables](Launcher::variables).
+    OfLauncher,
+    /// Nowhere.
+    Unknown,
+}
+
+impl Rank {
+    /// The CPUs that every rank of this host finds, however the launcher has bound each.
+    /// `topology` is the machine as this process sees it.
+    pub fn common_cpus(&self, topology: &Topology) -> CommonCpus {
+        let own = topology.inherited_cpus();
+        let text = match &self.binding {
+            Binding::Inherited => return CommonCpus::Known(own.clone()),
+            Binding::Unsaid => return CommonCpus::OfLauncher,
+            Binding::CpuSet(level, list) => {
+                let cpus = by_index(topology, *level, list)
+                    .filter(|cpus| own.is_subset(cpus) || !topology.is_bound(own));
+                return cpus.map_or(CommonCpus::Unknown, CommonCpus::Known);
+            }
+            Binding::Slurm(text) => text,
+        };
+        let Some(masks) = self.slurm_masks(text, topology) else {
+            return CommonCpus::Known(own.clone());
+        };
+        // A list that does not describe this rank may not describe the others.
+        if masks.get(self.local_rank as usize) == Some(own) {
+            CommonCpus::Known(masks.iter().collect())
+        } else {
+            CommonCpus::Unknown
+        }
+    }
+
+    /// The CPUs that the launcher says it has bound this rank to.
+    pub fn given_cpus(&self, topology: &Topology) -> Option<CpuSet> {
+        let Binding::Slurm(text) = &self.binding else {
+            return None;
+        };
+        let masks = self.slurm_masks(text, topology)?;
+        masks.into_iter().nth(self.local_rank as usize)
+    }
+
+    /// Each local rank's CPUs, or no entry if `text` does not list them. `None` if it binds nothing.
+    fn slurm_masks(&self, text: &str, topology: &Topology) -> Option<Vec<CpuSet>> {
+        let (tasks, allowed) = (self.local_tasks.get().into(), topology.allowed_cpus());
+        let flag = "SLURM_CPU_BIND";
+        let list = match CpuBind::parse(Value { flag, text }) {
+            Ok(None | Some(CpuBind::None)) => return None,
+            Ok(Some(bind)) => bind.list(topology, allowed, tasks),
+            Err(_) => None,
+        };
+        let masks = list.iter().flatten().cycle().take(tasks);
+        Some(masks.map(|mask| mask & allowed).collect())
+    }
+}
+
+impl Binding {
+    pub(super) fn of(launcher: Launcher, variable: Lookup) -> Self {
+        let hwloc = |name| variable(&format!("OMPI_MCA_hwloc_base_{name}"));
+        match launcher {
+            Launcher::Slurm => {
+                let list = || variable("SLURM_CPU_BIND_LIST").unwrap_or_default();
+                let in_parts = variable("SLURM_CPU_BIND_TYPE").map(|kind| kind + &list());
+                in_parts
+                    .or_else(|| variable("SLURM_CPU_BIND"))
+                    .map_or(Self::Inherited, Self::Slurm)
+            }
+            // Other programs that set its variables are asked to bind nothing.
+            Launcher::Torchrun if !torch::is_torchrun(variable) => Self::Inherited,
+            Launcher::OpenMpi => {
+                let threads =
+                    hwloc("use_hwthreads_as_cpus").is_some_and(|on| on != "0" && on != "false");
+                let level = if threads { Level::Thread } else { Level::Core };
+                let list = hwloc("cpu_list").or_else(|| hwloc("cpu_set"));
+                list.map_or(Self::Unsaid, |list| Self::CpuSet(level, list))
+            }
+            _ => Self::Unsaid,
+        }
+    }
+}
+
+/// The CPUs of the listed domains, of which only those that the cgroup permits are counted.
+fn by_index(topology: &Topology, level: Level, list: &str) -> Option<CpuSet> {
+    let permitted = topology
+        .domains(level)
+        .iter()
+        .map(|domain| &domain.cpus & topology.allowed_cpus());
+    let domains: Vec<CpuSet> = permitted.filter(|cpus| !cpus.is_empty()).collect();
+    let indexes: CpuSet = list.parse().ok()?;
+    indexes
+        .iter()
+        .map(|CpuId(index)| domains.get(index as usize))
+        .collect()
+}

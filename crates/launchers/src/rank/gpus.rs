@@ -1,0 +1,56 @@
+//! Which GPUs a launcher shows to each rank.
+
+use super::{Launcher, torch};
+use crate::variables::Lookup;
+
+/// Which GPUs a launcher shows to each rank of a host.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum GpuBinding {
+    /// The same to all, as far as its variables say.
+    Common,
+    /// The launcher's own list, or with `--virtual-local-rank` entry *r* of it to local rank *r*.
+    Torchrun,
+    /// Each has its own, out of the step's. Slurm counts those over the whole host, whatever a
+    /// cgroup hides.
+    OwnOf(Option<Vec<usize>>),
+    /// Different ones, which some ranks may have in common.
+    Overlapping,
+}
+
+impl GpuBinding {
+    pub(super) fn of(launcher: Launcher, local_tasks: u32, variable: Lookup) -> Self {
+        match launcher {
+            _ if local_tasks == 1 => Self::Common,
+            Launcher::Torchrun if torch::is_torchrun(variable) => Self::Torchrun,
+            Launcher::Slurm => Self::of_slurm(variable),
+            _ => Self::Common,
+        }
+    }
+
+    fn of_slurm(variable: Lookup) -> Self {
+        let of_gpus = |list: String| {
+            let mut entries = list.split('+');
+            entries.find_map(|entry| Some(entry.split_once("gpu:")?.1.to_owned()))
+        };
+        let per_task = || {
+            let count = variable("SLURM_GPUS_PER_TASK");
+            count.or_else(|| variable("SLURM_TRES_PER_TASK").filter(|list| list.contains("gpu")))
+        };
+        let bind = variable("SLURM_GPU_BIND")
+            .or_else(|| of_gpus(variable("SLURM_TRES_BIND")?))
+            .or_else(|| per_task().map(|_| "per_task:".to_owned()))
+            .or_else(|| variable("SLURM_NTASKS_PER_GPU").map(|tasks| format!("single:{tasks}")));
+        match bind
+            .as_deref()
+            .map(|bind| bind.trim_start_matches("verbose").trim_start_matches(','))
+        {
+            None | Some("" | "none") => Self::Common,
+            Some(bind) if bind == "single:1" || bind.starts_with("per_task:") => {
+                let numbers =
+                    |list: String| list.split(',').map(|id| id.trim().parse().ok()).collect();
+                Self::OwnOf(variable("SLURM_STEP_GPUS").and_then(numbers))
+            }
+            Some(_) => Self::Overlapping,
+        }
+    }
+}

@@ -1,0 +1,262 @@
+//! A process's rank, from the variables that its launcher set.
+
+mod binding;
+mod flux;
+mod gpus;
+mod launcher;
+mod torch;
+
+use std::num::NonZeroU16;
+
+use pinfold_topo_model::ErrorKind;
+
+use self::binding::Binding;
+pub use self::binding::CommonCpus;
+pub use self::flux::{FluxJob, TaskMap};
+pub use self::gpus::GpuBinding;
+pub use self::launcher::Launcher;
+use crate::variables::Lookup;
+
+/// Why the variables give no rank.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "each message says what its fields are")]
+pub enum RankError {
+    /// A launcher's variables are incomplete.
+    #[error("{present} is set and {missing} is not, so this rank's share cannot be told")]
+    Missing {
+        present: &'static str,
+        missing: &'static str,
+    },
+    /// A variable has a value that makes no sense.
+    #[error("{variable} is {value:?}, which is not {expected}")]
+    BadValue {
+        variable: &'static str,
+        value: String,
+        expected: &'static str,
+    },
+    /// `LOCAL_RANK` is 0, and may be so for every worker.
+    #[error(
+        "torchrun's --virtual-local-rank may hide this worker's number on its host: leave that flag out, or give a --log-dir other than /dev/null"
+    )]
+    VirtualRank,
+}
+
+impl RankError {
+    /// What a caller can do about it.
+    pub fn kind(&self) -> ErrorKind {
+        ErrorKind::InvalidInput
+    }
+}
+
+/// One process of a launched job.
+///
+/// ```
+/// use pinfold_launchers::{Launcher, Rank};
+///
+/// let variables = [("MPI_LOCALRANKID", "2"), ("MPI_LOCALNRANKS", "4")];
+/// let ranks = Rank::from_variables(|name| Some(variables.iter().find(|(set, _)| *set == name)?.1.to_owned()))?;
+/// assert_eq!((ranks[0].launcher, ranks[0].local_rank), (Launcher::Hydra, 2));
+/// # Ok::<(), pinfold_launchers::RankError>(())
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Rank {
+    /// Who started it.
+    pub launcher: Launcher,
+    /// Its number on its host, below `local_tasks`.
+    pub local_rank: u32,
+    /// How many the host has. Under Flux without its task map, it is the average, rounded up.
+    pub local_tasks: NonZeroU16,
+    /// Its number in the job, if the launcher says.
+    pub rank: Option<u32>,
+    /// How many the job has, if the launcher says.
+    pub tasks: Option<u32>,
+    /// Which GPUs the launcher shows it.
+    pub gpus: GpuBinding,
+    /// Whether the variables say that the job's ranks run several programs.
+    pub has_several_programs: bool,
+    binding: Binding,
+}
+
+impl Rank {
+    /// A process's rank under each launcher that it runs under, innermost first. `variable` looks
+    /// one up in its environment. A batch script is no rank.
+    ///
+    /// # Errors
+    /// If the innermost launcher's variables are incomplete or malformed, or a launcher that is
+    /// not known has started several ranks.
+    pub fn from_variables(
+        variable: impl Fn(&str) -> Option<String>,
+    ) -> Result<Vec<Self>, RankError> {
+        Self::from_variables_and(&FluxJob::default(), variable)
+    }
+
+    /// As [`from_variables`](Self::from_variables), with what Flux's variables do not say.
+    ///
+    /// # Errors
+    /// The same, or if the task map does not have this rank.
+    pub fn from_variables_and(
+        flux: &FluxJob,
+        variable: impl Fn(&str) -> Option<String>,
+    ) -> Result<Vec<Self>, RankError> {
+        let variable = &|name: &str| variable(name).filter(|value| !value.trim().is_empty());
+        let mut order = Launcher::INNERMOST_FIRST;
+        if flux.runs_under_mpi(variable) {
+            order.sort_by_key(|launcher| {
+                Launcher::MPI.contains(launcher) || *launcher == Launcher::Slurm
+            });
+        }
+
+        let (mut ranks, mut failure) = (Vec::<Self>::new(), None);
+        for launcher in order.into_iter().rev() {
+            let local_rank = number(variable, launcher.variables()[0]);
+            let copied = ranks.first().filter(|outer| {
+                may_be_copied(launcher, variable) && local_rank == Ok(Some(outer.local_rank))
+            });
+            match (Self::under(launcher, flux, variable), copied) {
+                (Ok(None), _) | (Err(RankError::Missing { .. }), Some(_)) => {}
+                (Ok(Some(rank)), Some(outer)) if rank.local_tasks == outer.local_tasks => {}
+                (Ok(Some(rank)), _) => {
+                    ranks.insert(0, rank);
+                    failure = None;
+                }
+                (Err(error), _) => failure = Some(error),
+            }
+        }
+        let of_unknown_launcher = || {
+            let mut names = ["PMI_RANK", "PMIX_RANK", "PMI_ID"].into_iter();
+            let present = names.find(|name| variable(name).is_some())?;
+            let has_others = variable("PMI_SIZE").is_none_or(|size| size != "1");
+            let missing = "LOCAL_RANK";
+            has_others.then_some(RankError::Missing { present, missing })
+        };
+        match failure.or_else(|| ranks.is_empty().then(of_unknown_launcher).flatten()) {
+            Some(error) => Err(error),
+            None => Ok(ranks),
+        }
+    }
+
+    fn under(
+        launcher: Launcher,
+        flux: &FluxJob,
+        variable: Lookup,
+    ) -> Result<Option<Self>, RankError> {
+        // From version 3 on, MVAPICH's names start with MVP.
+        let renamed = |name: &str| variable(&format!("MVP{}", name.strip_prefix("MV2")?));
+        let variable = &|name: &str| variable(name).or_else(|| renamed(name));
+        let [local_name, count_name, rank_name, size_name] = launcher.variables();
+        let Some(mut local_rank) = number(variable, local_name)? else {
+            return Ok(None);
+        };
+        let is_present = match launcher {
+            Launcher::Torchrun => !torch::is_deepspeed(variable),
+            Launcher::DeepSpeed => torch::is_deepspeed(variable),
+            Launcher::Slurm => {
+                let of_steps = [count_name, "SLURM_STEP_ID", "SLURM_STEPID"];
+                local_rank > 0 || of_steps.into_iter().any(|name| variable(name).is_some())
+            }
+            _ => true,
+        };
+        if !is_present {
+            return Ok(None);
+        }
+
+        let count = local_count(launcher, flux, variable)?;
+        let expected = "a count that gives this host from 1 to 65535 tasks";
+        let local_tasks = u16::try_from(count).ok().and_then(NonZeroU16::new);
+        let local_tasks = local_tasks.ok_or_else(|| bad(variable, count_name, expected))?;
+        if launcher == Launcher::Torchrun && local_rank == 0 {
+            local_rank = torch::real_local_rank(count, variable)?;
+        }
+        if local_rank >= count {
+            return Err(bad(
+                variable,
+                local_name,
+                "below the number of this host's tasks",
+            ));
+        }
+        let programs = || number(variable, "OMPI_NUM_APP_CTX");
+        Ok(Some(Self {
+            launcher,
+            local_rank,
+            local_tasks,
+            rank: number(variable, rank_name)?,
+            tasks: number(variable, size_name)?,
+            gpus: GpuBinding::of(launcher, count, variable),
+            has_several_programs: launcher == Launcher::OpenMpi && programs()? > Some(1),
+            binding: Binding::of(launcher, variable),
+        }))
+    }
+}
+
+/// Job scripts copy their launcher's numbers into the variables that a library reads.
+fn may_be_copied(launcher: Launcher, variable: Lookup) -> bool {
+    match launcher {
+        Launcher::Torchrun => !torch::is_torchrun(variable),
+        Launcher::DeepSpeed | Launcher::Mvapich => true,
+        _ => false,
+    }
+}
+
+/// How many ranks this host has.
+fn local_count(launcher: Launcher, flux: &FluxJob, variable: Lookup) -> Result<u32, RankError> {
+    let [present, count_name, rank_name, size_name] = launcher.variables();
+    let missing = |missing| RankError::Missing { present, missing };
+    let needed = |name| number(variable, name)?.ok_or(missing(name));
+    match (launcher, &flux.task_map) {
+        (Launcher::Slurm, _) => {
+            let (name, counts) = [count_name, "SLURM_TASKS_PER_NODE"]
+                .into_iter()
+                .find_map(|name| Some((name, variable(name)?)))
+                .ok_or(missing(count_name))?;
+            let node = if counts.contains(',') {
+                needed("SLURM_NODEID")?
+            } else {
+                0
+            };
+            tasks_on_node(&counts, node)
+                .ok_or_else(|| bad(variable, name, "a list such as 4(x3),2 that has this node"))
+        }
+        (Launcher::Flux, Some(map)) => map
+            .tasks_beside(needed(rank_name)?)
+            .ok_or_else(|| bad(variable, rank_name, "a rank of the job's task map")),
+        (Launcher::Flux, None) => Ok(needed(size_name)?.div_ceil(needed(count_name)?.max(1))),
+        _ => needed(count_name),
+    }
+}
+
+fn number(variable: Lookup, name: &'static str) -> Result<Option<u32>, RankError> {
+    variable(name)
+        .map(|value| {
+            value
+                .trim()
+                .parse()
+                .map_err(|_| bad(variable, name, "a number"))
+        })
+        .transpose()
+}
+
+fn bad(variable: Lookup, name: &'static str, expected: &'static str) -> RankError {
+    RankError::BadValue {
+        variable: name,
+        value: variable(name).unwrap_or_default(),
+        expected,
+    }
+}
+
+/// One entry of a list in which `4(x3),2` is 4, 4, 4, 2.
+fn tasks_on_node(counts: &str, mut node: u32) -> Option<u32> {
+    for entry in counts.split(',') {
+        let (count, times) = entry
+            .trim()
+            .trim_end_matches(')')
+            .split_once("(x")
+            .unwrap_or((entry.trim(), "1"));
+        match node.checked_sub(times.parse().ok()?) {
+            Some(further) => node = further,
+            None => return count.parse().ok(),
+        }
+    }
+    None
+}
