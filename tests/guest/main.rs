@@ -13,8 +13,11 @@ mod run;
 mod run_cgroup;
 #[path = "../cli/support.rs"]
 mod support;
+mod under_mpich;
 mod under_mpirun;
 mod under_slurm;
+mod under_systemd;
+mod under_torch;
 
 /// These tests change cgroups and take CPUs offline, so none may start on a machine that matters.
 #[ctor::ctor(unsafe)]

@@ -1,6 +1,7 @@
 //! Debian's Open MPI, and the plain tools that a plan is exported for.
 
-use crate::launched::{EXEC, exported, observed, planned};
+use crate::launched::{EXEC, exported, observed, planned, probed};
+use crate::support::Finish;
 
 /// It passes over the loopback interface unasked, once that has the second address that Slurm needs.
 pub(crate) const MPIRUN: &str =
@@ -71,6 +72,12 @@ mod full {
             observed(&format!("{MPIRUN} -n 2 --cpu-set 2-5 {EXEC} --")),
             ["n0 4-7 default", "n0 8-11 default"]
         );
+    }
+
+    #[test]
+    fn exec_refuses_several_programs() {
+        let line = format!("{MPIRUN} -n 1 {EXEC} -c 2 -- true : -n 2 {EXEC} -c 1 --");
+        assert!(probed(&line).fails(125).contains("several programs"));
     }
 
     #[test]

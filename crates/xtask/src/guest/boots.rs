@@ -65,6 +65,7 @@ pub(super) const BOOTS: &[Boot] = &[
             "backend::systemd",
             "run_cgroup::everywhere",
             "run_cgroup::systemd",
+            "under_systemd",
         ],
     },
     Boot {
@@ -98,6 +99,18 @@ pub(super) const BOOTS: &[Boot] = &[
         set: Set::Full,
         machine: Machine::DEFAULT,
         modules: &["under_mpirun::full", "under_slurm::full"],
+    },
+    Boot {
+        name: "torch",
+        set: Set::Full,
+        machine: Machine {
+            nodes_per_package: 1,
+            mib_per_node: 1536,
+            conda: Some(("torch-mpich", &["pytorch=*=cpu_generic*", "mpich", "numpy"])),
+            time_limit: std::time::Duration::from_secs(2400),
+            ..Machine::DEFAULT
+        },
+        modules: &["under_mpich", "under_torch"],
     },
 ];
 

@@ -27,6 +27,9 @@ pub(super) struct Machine {
     pub(super) kernel_args: &'static str,
     /// More of QEMU's command line, such as devices.
     pub(super) qemu_args: &'static [&'static str],
+    /// A directory of the cache, and the packages of conda-forge to install there. It is on nobody's
+    /// `PATH`: the command finds it in `GUEST_PACKAGES`.
+    pub(super) conda: Option<(&'static str, &'static [&'static str])>,
     pub(super) time_limit: Duration,
 }
 
@@ -58,6 +61,7 @@ impl Machine {
         system: System::CgroupV2,
         kernel_args: "",
         qemu_args: &[],
+        conda: None,
         time_limit: Duration::from_secs(1200),
     };
 
@@ -68,12 +72,14 @@ impl Machine {
             System::CgroupV1 => ("6.1", "cgroup-v1"),
             System::Systemd => ("6.12", "systemd"),
         };
-        let image = image(linux)?;
+        let image = cached("image", &[linux])?;
+        let install = |(name, specs): (_, &[_])| cached("packages", &[&[name], specs].concat());
+        let packages = self.conda.map(install).transpose()?;
         let job = tempfile::tempdir()?;
         let job = job.path();
         fs::copy(script("start"), job.join("start"))?;
         fs::write(job.join("system"), system)?;
-        fs::write(job.join("command"), command_line(command)?)?;
+        fs::write(job.join("command"), command_line(command, packages)?)?;
         File::create(job.join("log"))?;
 
         let qemu = self.qemu(&image).current_dir(job).spawn();
@@ -182,27 +188,36 @@ fn script(name: &str) -> PathBuf {
     crate::root().join("crates/xtask/guest").join(name)
 }
 
-/// The directory with the kernel and its initrd, which the first use downloads and makes.
-fn image(linux: &str) -> Result<PathBuf> {
+/// The directory that a script gives: it downloads and makes the contents on first use.
+fn cached(name: &str, args: &[&str]) -> Result<PathBuf> {
     let made = Command::new("bash")
-        .arg(script("image"))
-        .arg(linux)
+        .arg(script(name))
+        .args(args)
         .stderr(Stdio::inherit())
         .output()?;
     ensure!(
         made.status.success(),
-        "cannot make the image of Linux {linux}"
+        "cannot make the {name} {}",
+        args.join(" ")
     );
     Ok(OsStr::from_bytes(made.stdout.trim_ascii_end()).into())
 }
 
 /// The words that `start` runs, each ended by a NUL so that none needs quoting.
-fn command_line<'a>(command: impl IntoIterator<Item = &'a OsStr>) -> Result<Vec<u8>> {
+fn command_line<'a>(
+    command: impl IntoIterator<Item = &'a OsStr>,
+    packages: Option<PathBuf>,
+) -> Result<Vec<u8>> {
     let mut path = OsString::from("PATH=");
     path.push(super::binaries()?);
     path.push(":/usr/sbin:/usr/bin:/sbin:/bin");
     let mut words: Vec<OsString> = vec!["env".into(), "-C".into(), crate::root().into(), path];
     words.push("HOME=/root".into());
+    words.extend(
+        packages.map(|directory| {
+            OsString::from_iter(["GUEST_PACKAGES=".as_ref(), directory.as_os_str()])
+        }),
+    );
     words.extend(command.into_iter().map(OsStr::to_owned));
     Ok(words
         .iter()
