@@ -15,6 +15,7 @@ mod nvml;
 mod odd_machines;
 mod pictures;
 mod ranks;
+mod pin;
 mod run;
 mod scheduler;
 mod settings;

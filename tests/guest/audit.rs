@@ -136,7 +136,7 @@ fn more_threads_than_cpus() {
         std::process::id()
     );
     assert!(
-        outcome.status == Some(1) && outcome.stdout.ends_with(&finding),
+        outcome.status == Some(1) && outcome.stdout.contains(&finding),
         "{outcome:?}"
     );
     assert!(outcome.stdout.contains("  threads "), "{outcome:?}");

@@ -4,7 +4,7 @@ use pinfold_topo_model::{ErrorKind, NodeId};
 
 use crate::cgroup::CgroupError;
 use crate::kernel::OsError;
-use crate::{Part, Shortfall};
+use crate::{Part, Pid, Shortfall};
 
 /// Why a backend did not do what was asked. Unless it says otherwise, nothing has changed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -18,6 +18,17 @@ pub enum BackendError {
         /// Why not.
         shortfall: Box<Shortfall>,
     },
+    /// One of several processes could not be placed.
+    #[error("process {process}: {cause}")]
+    InProcess {
+        /// The process.
+        process: Pid,
+        /// Why not.
+        cause: Box<BackendError>,
+    },
+    /// A process's pages may not be moved at all.
+    #[error("cannot move the pages: {0}")]
+    Immovable(OsError),
     /// The request has no CPU, or no node.
     #[error("cannot set the {0} to an empty set")]
     Empty(Part),
@@ -60,7 +71,8 @@ impl BackendError {
         match self {
             Self::NotGranted { shortfall, .. } => shortfall.kind(),
             Self::Cgroup(error) => error.kind(),
-            Self::Os(error) => error.kind(),
+            Self::InProcess { cause, .. } => cause.kind(),
+            Self::Os(error) | Self::Immovable(error) => error.kind(),
             Self::Empty(_) | Self::Environment { .. } => ErrorKind::InvalidInput,
             Self::NoSuchNode(_) => ErrorKind::NotFound,
             Self::NodeOutOfReach(_) => ErrorKind::DoesNotFit,

@@ -38,7 +38,7 @@ use pinfold_topo_model::{Devices, Topology};
 pub use capabilities::Capabilities;
 pub use child::{Child, Exit, Pid, Signal};
 pub use error::BackendError;
-pub use place::{Place, Placed};
+pub use place::{Place, Placed, running};
 pub use placement::Placement;
 pub use report::{Outcome, Part, Report, Shortfall};
 pub use unsupported::Unsupported;

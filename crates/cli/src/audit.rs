@@ -5,12 +5,13 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::ValueEnum;
-use pinfold::audit::{Audit, Process, Thread, audit};
+use pinfold::audit::{Audit, Process, Remedy, Thread, audit};
 use pinfold::{CpuSet, Pid};
 use serde::Serialize;
 
 use crate::check::read_plan;
 use crate::error::{Error, Result, note};
+use crate::ledger::FileArgs;
 use crate::output::Output;
 
 const EXAMPLES: &str = "\
@@ -36,7 +37,7 @@ pub(crate) struct Args {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Format {
+pub(crate) enum Format {
     Table,
     Json,
 }
@@ -46,28 +47,29 @@ struct Versioned<'a> {
     version: u32,
     #[serde(flatten)]
     audit: &'a Audit,
+    remedy: Option<&'a Remedy>,
 }
 
 impl Args {
     pub(crate) fn run(self, out: &mut Output) -> Result<ExitCode> {
         let plan = self.plan.as_deref().map(read_plan).transpose()?;
         let pids: Vec<_> = self.pids.into_iter().map(Pid).collect();
+        let backend = &*crate::backend::of_settings()?;
         // Status 1 is kept for findings.
-        let audit = audit(
-            &*crate::backend::of_settings()?,
-            &pids,
-            plan.as_ref(),
-            std::thread::sleep,
-        )
-        .map_err(Error::input)?;
+        let audit =
+            audit(backend, &pids, plan.as_ref(), std::thread::sleep).map_err(Error::input)?;
         for pid in &audit.gone {
             note(format_args!("process {pid} is not running"));
         }
+        let ledger = FileArgs::default().for_this_machine();
+        let defaults = |job: &mut _| crate::settings::get().fill_in(job);
+        let remedy = pinfold::pin::remedy(backend, &audit, plan.as_ref(), &ledger, defaults);
         match self.format {
-            Format::Table => print(&audit, out)?,
+            Format::Table => print(&audit, remedy.as_ref(), out)?,
             Format::Json => out.json(&Versioned {
                 version: 1,
                 audit: &audit,
+                remedy: remedy.as_ref(),
             })?,
         }
         Ok(if audit.findings.is_empty() {
@@ -80,7 +82,7 @@ impl Args {
 
 type Row = [String; 8];
 
-fn print(audit: &Audit, out: &mut Output) -> io::Result<()> {
+fn print(audit: &Audit, remedy: Option<&Remedy>, out: &mut Output) -> io::Result<()> {
     if audit.simulated {
         writeln!(out, "# simulated: these are no real processes")?;
     }
@@ -94,33 +96,21 @@ fn print(audit: &Audit, out: &mut Output) -> io::Result<()> {
         "POLICY",
         "DATA BY NODE",
     ];
-    let rows: Vec<Row> = [header.map(String::from)]
-        .into_iter()
-        .chain(audit.processes.iter().flat_map(rows))
-        .collect();
-    let width = |column: usize| {
-        rows.iter()
-            .map(|row| row[column].chars().count())
-            .max()
-            .unwrap_or(0)
-    };
-    let widths: [usize; 8] = std::array::from_fn(width);
-    for row in &rows {
-        let cells: Vec<_> = row
-            .iter()
-            .zip(widths)
-            .map(|(cell, width)| format!("{cell:width$}"))
-            .collect();
-        writeln!(out, "{}", cells.join("  ").trim_end())?;
-    }
+    print_table(header, audit.processes.iter().flat_map(rows), out)?;
     writeln!(out)?;
     if audit.findings.is_empty() {
         writeln!(out, "nothing is wrong")?;
     }
-    audit
-        .findings
-        .iter()
-        .try_for_each(|finding| writeln!(out, "{finding}"))
+    for finding in &audit.findings {
+        writeln!(out, "{finding}")?;
+    }
+    let Some(remedy) = remedy else { return Ok(()) };
+    let what = match (remedy.mends.len(), audit.findings.len()) {
+        (_, 1) => "this".to_owned(),
+        (mended, all) if mended == all => "these".to_owned(),
+        (mended, all) => format!("{mended} of these {all}"),
+    };
+    writeln!(out, "\nto mend {what}, run:\n{remedy}")
 }
 
 /// The process and, if its threads differ in their CPUs, each run of threads that do not.
@@ -137,12 +127,11 @@ fn rows(process: &Process) -> Vec<Row> {
     let data = process
         .bytes_per_node
         .iter()
-        .map(|(node, &bytes)| format!("{node}: {:.1} MiB", bytes as f64 / 1048576.0));
+        .map(|(node, &bytes)| format!("{node}: {}", mib(bytes)));
     let mut rows = vec![[
         process.pid.to_string(),
         process.rank.map_or("-".into(), |rank| rank.to_string()),
-        // A process chooses its own name, and could put terminal commands in it.
-        process.name.replace(char::is_control, "?"),
+        printable(&process.name),
         threads,
         busy,
         cpus,
@@ -177,4 +166,37 @@ fn rows(process: &Process) -> Vec<Row> {
         }
     }
     rows
+}
+
+pub(crate) fn mib(bytes: u64) -> String {
+    format!("{:.1} MiB", bytes as f64 / 1048576.0)
+}
+
+/// A process chooses its own name, and could put terminal commands in it.
+pub(crate) fn printable(name: &str) -> String {
+    name.replace(char::is_control, "?")
+}
+
+pub(crate) fn print_table<const N: usize>(
+    header: [&str; N],
+    rows: impl Iterator<Item = [String; N]>,
+    out: &mut Output,
+) -> io::Result<()> {
+    let rows: Vec<_> = [header.map(String::from)].into_iter().chain(rows).collect();
+    let width = |column: usize| {
+        rows.iter()
+            .map(|row| row[column].chars().count())
+            .max()
+            .unwrap_or(0)
+    };
+    let widths: [usize; N] = std::array::from_fn(width);
+    for row in &rows {
+        let cells: Vec<_> = row
+            .iter()
+            .zip(widths)
+            .map(|(cell, width)| format!("{cell:width$}"))
+            .collect();
+        writeln!(out, "{}", cells.join("  ").trim_end())?;
+    }
+    Ok(())
 }

@@ -110,7 +110,7 @@ enum Format {
     Json,
 }
 
-#[derive(clap::Args)]
+#[derive(Default, clap::Args)]
 pub(crate) struct FileArgs {
     /// Use a ledger of your own [default: the machine's, in /dev/shm]
     #[arg(long, value_name = "FILE")]
@@ -240,7 +240,7 @@ impl Admit {
             return Err(error.into());
         }
         if self.pid.is_some() {
-            keep_in_the_background(lease);
+            keep_in_the_background(lease, |lease, linux| lease.keep(linux, None, |_| true));
         }
         Ok(())
     }
@@ -271,14 +271,14 @@ fn print_grant(
 
 /// Other pid namespaces cannot see the process that holds the grant. They can see a keeper that
 /// ends with it.
-fn keep_in_the_background(mut lease: Lease) {
+pub(crate) fn keep_in_the_background<T>(mut grant: T, keep: impl FnOnce(&mut T, &Linux)) {
     let linux = Linux::new();
     match linux.fork() {
-        Ok(Some(_)) => std::mem::forget(lease),
+        Ok(Some(_)) => std::mem::forget(grant),
         Ok(None) => {
             let _ = CString::new(KEEPER).map(|name| nix::sys::prctl::set_name(&name));
             let _ = linux.detach();
-            lease.keep(&linux, None, |_| true);
+            keep(&mut grant, &linux);
         }
         Err(error) => note(format_args!(
             "other pid namespaces will not see the grant end: {error}"

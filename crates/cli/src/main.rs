@@ -17,6 +17,7 @@ mod job;
 mod ledger;
 mod man;
 mod output;
+mod pin;
 mod plan;
 mod request;
 mod run;
@@ -71,6 +72,8 @@ enum Command {
     Exec(Box<exec::Args>),
     /// Show where running processes are, and name what is wrong
     Audit(audit::Args),
+    /// Place running processes as the tasks of a job
+    Pin(Box<pin::Args>),
     /// Print the completions for a shell
     Completions(completions::Args),
     /// Write the man pages
@@ -98,6 +101,7 @@ impl Command {
             Self::Run(args) => args.run(out),
             Self::Exec(args) => args.run(out),
             Self::Audit(args) => args.run(out),
+            Self::Pin(args) => args.run(out),
             Self::Completions(args) => args.run(out),
             Self::Man(args) => args.run(),
             Self::Ledger(args) => args.run(out),

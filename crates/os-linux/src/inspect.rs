@@ -51,6 +51,12 @@ impl Inspect for Linux {
         })
     }
 
+    fn thread_name(&self, process: Pid, thread: Pid) -> OsResult<String> {
+        let line =
+            files::read(format!("/proc/{process}/task/{thread}/comm")).map_err(of_process)?;
+        Ok(line.strip_suffix('\n').unwrap_or(&line).to_owned())
+    }
+
     fn footprint(&self, process: Pid) -> OsResult<Footprint> {
         let unknown = || {
             OsError::new(

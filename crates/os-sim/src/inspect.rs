@@ -21,6 +21,7 @@ pub(crate) struct Program {
     /// Only what a `Command` set: the real environment stays out of the simulation.
     environment: BTreeMap<String, String>,
     busy_threads: BTreeSet<Pid>,
+    thread_names: BTreeMap<Pid, String>,
 }
 
 impl Program {
@@ -60,6 +61,18 @@ impl Sim {
         } else {
             process.program.busy_threads.remove(&thread);
         }
+        Ok(())
+    }
+
+    /// Names a thread. Any other has the name of its program.
+    ///
+    /// # Errors
+    /// `ESRCH` if there is no such live thread.
+    pub fn name_thread(&self, thread: Pid, name: &str) -> Result<(), Errno> {
+        let mut kernel = self.kernel();
+        let (id, _) = kernel.living(thread)?;
+        let process = kernel.processes.get_mut(&id).ok_or(Errno::ESRCH)?;
+        process.program.thread_names.insert(thread, name.to_owned());
         Ok(())
     }
 }
@@ -138,6 +151,14 @@ impl Inspect for Sim {
                 })
             },
         )
+    }
+
+    fn thread_name(&self, _process: Pid, thread: Pid) -> OsResult<String> {
+        self.call(Call::Read, format_args!("name of {thread}"), |kernel, _| {
+            let program = &kernel.living(thread)?.1.program;
+            let name = program.thread_names.get(&thread);
+            Ok(name.unwrap_or(&program.name).clone())
+        })
     }
 
     fn footprint(&self, process: Pid) -> OsResult<Footprint> {

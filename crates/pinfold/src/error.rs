@@ -7,10 +7,11 @@ use pinfold_placement::{JobError, JobKey, Refusal};
 use pinfold_topo_model::ErrorKind;
 
 use crate::ledger_file::LedgerFileError;
+use crate::pin::PinError;
 
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Why a job could not be [run](crate::run).
+/// Why a job could not be [run](crate::run) or [pinned](crate::pin).
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -26,6 +27,9 @@ pub enum Error {
     /// The kernel does not grant a place, or a program cannot be run.
     #[error(transparent)]
     Backend(#[from] BackendError),
+    /// The processes or threads to pin are not there, or do not match the job.
+    #[error(transparent)]
+    Pin(#[from] PinError),
     /// The job has this limit, which only a cgroup enforces, and has no cgroup.
     #[error("{0} needs a cgroup to enforce it")]
     Unconfined(JobKey),
@@ -47,6 +51,7 @@ impl Error {
             Self::Refused(error) => error.kind(),
             Self::Ledger(error) => error.kind(),
             Self::Backend(error) => error.kind(),
+            Self::Pin(error) => error.kind(),
             Self::Io(error) => error.kind().into(),
             Self::Job(_) | Self::Unconfined(_) | Self::NoSuchTask(_) | Self::NoProgram => {
                 ErrorKind::InvalidInput

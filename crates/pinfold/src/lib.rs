@@ -24,6 +24,7 @@
 //! | share a machine among jobs | [`Ledger`] |
 //! | place a thread or a running process | [`Place`] |
 //! | do all that `pinfold run` does | [`run`] |
+//! | do all that `pinfold pin` does | [`pin`] |
 //! | wait for a job's tasks | [`Supervisor`] |
 //! | confine them | [`cgroup`] |
 //! | find what is misplaced | [`audit`] |
@@ -40,6 +41,8 @@ mod environment;
 mod error;
 #[cfg(target_os = "linux")]
 pub mod ledger_file;
+#[cfg(target_os = "linux")]
+pub mod pin;
 #[cfg(feature = "pool")]
 mod pools;
 #[cfg(feature = "launchers")]

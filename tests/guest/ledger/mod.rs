@@ -1,6 +1,7 @@
 //! Several users in the machine's own ledger, which only the guest's tests may touch.
 
 mod lifetime;
+mod pin;
 mod pool;
 mod queue;
 mod users;

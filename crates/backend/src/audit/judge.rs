@@ -18,13 +18,7 @@ pub(super) fn findings(
     named: &[Pid],
     plan: Option<&Plan>,
 ) -> Vec<Finding> {
-    let judge = Judge {
-        topology,
-        processes,
-        named: named.iter().copied().collect(),
-        plan,
-        tasks: plan.map(|plan| plan.tasks.iter().map(|task| (task.rank, task)).collect()),
-    };
+    let judge = Judge::new(topology, processes, named, plan);
     let mut findings = judge.stacked();
     findings.extend(judge.overlaps());
     for process in processes {
@@ -35,7 +29,7 @@ pub(super) fn findings(
     findings
 }
 
-struct Judge<'a> {
+pub(super) struct Judge<'a> {
     topology: &'a Topology,
     processes: &'a [Process],
     named: BTreeSet<Pid>,
@@ -43,8 +37,23 @@ struct Judge<'a> {
     tasks: Option<BTreeMap<u32, &'a Task>>,
 }
 
-impl Judge<'_> {
-    fn task(&self, process: &Process) -> Option<&Task> {
+impl<'a> Judge<'a> {
+    pub(super) fn new(
+        topology: &'a Topology,
+        processes: &'a [Process],
+        named: &[Pid],
+        plan: Option<&'a Plan>,
+    ) -> Self {
+        Self {
+            topology,
+            processes,
+            named: named.iter().copied().collect(),
+            plan,
+            tasks: plan.map(|plan| plan.tasks.iter().map(|task| (task.rank, task)).collect()),
+        }
+    }
+
+    pub(super) fn task(&self, process: &Process) -> Option<&Task> {
         self.tasks.as_ref()?.get(&process.rank?).copied()
     }
 
@@ -55,7 +64,13 @@ impl Judge<'_> {
             .unwrap_or_default()
     }
 
-    fn parent(&self, process: &Process) -> Option<&Process> {
+    /// The audited processes above it, nearest first. The limit guards against ids reused in a circle.
+    pub(super) fn ancestors(&self, process: &Process) -> impl Iterator<Item = &'a Process> {
+        std::iter::successors(self.parent(process), |process| self.parent(process))
+            .take(self.processes.len())
+    }
+
+    fn parent(&self, process: &Process) -> Option<&'a Process> {
         let index = self
             .processes
             .binary_search_by_key(&process.parent, |other| other.pid);
@@ -95,7 +110,7 @@ impl Judge<'_> {
     }
 
     /// A process that only inherited its place, as in a pipeline, belongs to its parent's task.
-    fn starts_a_task(&self, process: &Process) -> bool {
+    pub(super) fn starts_a_task(&self, process: &Process) -> bool {
         let (rank, cpus) = match self.parent(process) {
             Some(parent) => (parent.rank, Some(&parent.cpus)),
             None => (None, process.parent_cpus.as_ref()),
@@ -116,12 +131,9 @@ impl Judge<'_> {
         }
         let mut by_tasks = BTreeMap::<Vec<Pid>, CpuSet>::new();
         for (cpu, mut holders) in by_cpu {
-            // A launcher covers its tasks. The limit guards against ids reused in a circle.
+            // A launcher covers its tasks.
             let launchers: BTreeSet<_> = (holders.iter())
-                .flat_map(|holder| {
-                    std::iter::successors(self.parent(holder), |process| self.parent(process))
-                        .take(self.processes.len())
-                })
+                .flat_map(|holder| self.ancestors(holder))
                 .map(|process| process.pid)
                 .collect();
             holders.retain(|holder| !launchers.contains(&holder.pid));

@@ -6,6 +6,7 @@ mod finding;
 mod judge;
 mod observe;
 mod quota;
+mod remedy;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -17,6 +18,7 @@ use pinfold_topo_model::{CpuId, CpuSet, Devices, ErrorKind, NodeId};
 use crate::{Backend, BackendError, Pid};
 
 pub use finding::Finding;
+pub use remedy::Remedy;
 
 /// What an audit saw, and what is wrong with it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -30,6 +32,8 @@ pub struct Audit {
     pub gone: Vec<Pid>,
     /// Empty if all is well.
     pub findings: Vec<Finding>,
+    #[serde(skip)]
+    named: Vec<Pid>,
 }
 
 /// An audited process.
@@ -142,5 +146,6 @@ pub fn audit(
         gone: processes.iter().copied().filter(is_gone).collect(),
         processes: seen,
         findings,
+        named: processes.to_vec(),
     })
 }

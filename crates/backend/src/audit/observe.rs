@@ -1,10 +1,11 @@
 //! Asks a backend which processes there are and what they do.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::{AuditError, Process, Thread};
-use crate::kernel::{Activity, Errno, OsResult, ProcessEntry};
+use crate::kernel::{Activity, Errno, OsResult, ProcessEntry, unless_gone};
+use crate::running::families;
 use crate::{Backend, BackendError, Pid};
 
 const LOOKS: usize = 5;
@@ -30,8 +31,8 @@ pub(super) fn select(
     if named.is_empty() {
         table.retain(|entry| entry.is_users);
     } else {
-        let family = with_descendants(&table, named);
-        table.retain(|entry| family.contains(&entry.pid));
+        let family = families(table.iter().map(|entry| (entry.pid, entry.parent)), named);
+        table.retain(|entry| family.contains_key(&entry.pid));
         if table.is_empty() {
             return Err(AuditError::NoSuchProcess(named.to_vec()));
         }
@@ -39,21 +40,6 @@ pub(super) fn select(
     let caller = backend.current_process();
     table.retain(|entry| entry.pid != caller || named.contains(&caller));
     Ok(table)
-}
-
-fn with_descendants(table: &[ProcessEntry], named: &[Pid]) -> BTreeSet<Pid> {
-    let mut children = BTreeMap::<_, Vec<_>>::new();
-    for entry in table {
-        children.entry(entry.parent).or_default().push(entry.pid);
-    }
-    let exists = |pid: &Pid| table.binary_search_by_key(pid, |entry| entry.pid).is_ok();
-    let mut waiting: Vec<_> = named.iter().copied().filter(exists).collect();
-    let mut family = BTreeSet::new();
-    while let Some(pid) = waiting.pop() {
-        family.insert(pid);
-        waiting.extend(children.remove(&pid).unwrap_or_default());
-    }
-    family
 }
 
 /// The rank of each process that has one.
@@ -154,11 +140,4 @@ pub(super) fn sample(
         }
     }
     Ok(processes)
-}
-
-fn unless_gone<T>(result: OsResult<T>) -> OsResult<Option<T>> {
-    match result {
-        Err(error) if error.errno == Errno::ESRCH => Ok(None),
-        result => result.map(Some),
-    }
 }

@@ -26,6 +26,7 @@
 //! # }
 //! ```
 
+mod allowance;
 mod apply;
 mod base;
 mod ceilings;
@@ -54,6 +55,7 @@ mod teardown;
 mod tree;
 mod usage;
 
+pub(crate) use allowance::Allowance;
 pub use ceilings::Ceilings;
 pub use collect::Collected;
 pub use error::CgroupError;

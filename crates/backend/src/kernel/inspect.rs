@@ -58,6 +58,14 @@ pub trait Inspect {
         unsupported(Call::Read)
     }
 
+    /// The name of one thread of a process, which Linux cuts to 15 bytes.
+    ///
+    /// # Errors
+    /// `ESRCH` if the thread has ended.
+    fn thread_name(&self, _process: Pid, _thread: Pid) -> OsResult<String> {
+        unsupported(Call::Read)
+    }
+
     /// Where a process's data is.
     ///
     /// # Errors

@@ -22,3 +22,11 @@ pub use threads::Threads;
 fn unsupported<T>(call: Call) -> OsResult<T> {
     Err(OsError::new(call, "", Errno::ENOSYS))
 }
+
+/// `None` in place of the error that a process or a thread has ended.
+pub(crate) fn unless_gone<T>(result: OsResult<T>) -> OsResult<Option<T>> {
+    match result {
+        Err(error) if error.errno == Errno::ESRCH => Ok(None),
+        result => result.map(Some),
+    }
+}

@@ -4,6 +4,7 @@ mod attach;
 mod judge;
 mod process;
 mod range;
+pub mod running;
 mod spawn;
 mod thread;
 

@@ -8,10 +8,10 @@ use pinfold_topo_model::{CpuSet, Devices, NodeSet};
 use super::attach::Target;
 use super::judge::{self, Verdict, settle};
 use crate::journal::{Journal, Undo};
-use crate::kernel::{Errno, OsResult, Readback};
+use crate::kernel::{Errno, OsResult, Readback, unless_gone};
 use crate::{Backend, BackendError, Outcome, Part, Pid, Placement, Report, Shortfall};
 
-const MOST_PASSES: u32 = 64;
+pub(super) const MOST_PASSES: u32 = 64;
 
 pub(super) fn place(
     journal: &mut Journal,
@@ -24,7 +24,8 @@ pub(super) fn place(
     report.cgroup = target.attach(journal, process, placement)?;
 
     if let Some(asked) = &target.cpus {
-        let verdict = bind_threads(journal, process, asked).unwrap_or_else(judge::short);
+        let walk = bind_threads(journal, process, asked, None);
+        let verdict = walk.map_or_else(judge::short, |walk| walk.verdict);
         report.cpus = settle(placement, Part::Cpus, verdict)?;
     }
 
@@ -57,32 +58,60 @@ pub(super) fn place(
     Ok(report)
 }
 
+/// Says whether a thread of this name is meant.
+pub(super) type Names<'a> = &'a dyn Fn(&str) -> bool;
+
+/// What came of binding the threads of one process.
+pub(super) struct Walk {
+    pub(super) verdict: Verdict,
+    /// The threads that took the call.
+    pub(super) bound: Vec<Pid>,
+    /// Whether any of them had other CPUs before.
+    pub(super) moved: bool,
+}
+
 /// Walks the threads until a pass meets none that an unbound thread can have started.
-fn bind_threads(journal: &mut Journal, process: Pid, asked: &CpuSet) -> OsResult<Verdict> {
+pub(super) fn bind_threads(
+    journal: &mut Journal,
+    process: Pid,
+    asked: &CpuSet,
+    names: Option<Names>,
+) -> OsResult<Walk> {
     let backend = journal.backend;
     let original = backend.affinity(process)?;
     let mut seen = BTreeSet::new();
-    let mut verdict = Ok(Outcome::Applied);
+    let mut walk = Walk {
+        verdict: Ok(Outcome::Applied),
+        bound: Vec::new(),
+        moved: false,
+    };
     let mut changed = false;
     for pass in 0..MOST_PASSES {
         changed = false;
         let mut vanished = false;
         for thread in backend.threads(process)? {
-            if !seen.insert(thread) {
+            // A thread takes its name after it has started, so the others are asked at each pass.
+            if seen.contains(&thread) || !is_meant(backend, process, thread, names)? {
                 continue;
             }
+            seen.insert(thread);
             let (before, readback) = match bind_one(backend, thread, asked) {
                 // It may have started another thread before it went.
                 Err(error) if error.errno == Errno::ESRCH => {
                     vanished = true;
                     continue;
                 }
-                Err(error) => return Ok(judge::cpus(backend, asked, Readback::Failed(error))),
+                Err(error) => {
+                    walk.verdict = judge::cpus(backend, asked, Readback::Failed(error));
+                    return Ok(walk);
+                }
                 Ok(bound) => bound,
             };
             let was_bound = matches!(&readback, Readback::Got(now) if *now == before);
             let born_bound = pass > 0 && was_bound;
             changed |= !was_bound;
+            walk.moved |= changed;
+            walk.bound.push(thread);
             journal.record(Undo::Affinity(
                 thread,
                 if born_bound { original.clone() } else { before },
@@ -90,20 +119,32 @@ fn bind_threads(journal: &mut Journal, process: Pid, asked: &CpuSet) -> OsResult
             match judge::cpus(backend, asked, readback) {
                 Ok(Outcome::Applied) => {}
                 Ok(Outcome::Unverified(error)) if error.errno == Errno::ESRCH => {}
-                doubt => verdict = verdict.and(doubt),
+                doubt => walk.verdict = walk.verdict.and(doubt),
             }
         }
         if !changed && !vanished {
             break;
         }
     }
-    Ok(if changed {
-        judge::short(Shortfall::Unsettled {
+    if changed {
+        walk.verdict = judge::short(Shortfall::Unsettled {
             passes: MOST_PASSES,
-        })
-    } else {
-        verdict
-    })
+        });
+    }
+    Ok(walk)
+}
+
+fn is_meant(
+    backend: &dyn Backend,
+    process: Pid,
+    thread: Pid,
+    names: Option<Names>,
+) -> OsResult<bool> {
+    let Some(names) = names else {
+        return Ok(true);
+    };
+    let name = unless_gone(backend.thread_name(process, thread))?;
+    Ok(name.is_some_and(|name| names(&name)))
 }
 
 /// Returns the thread's affinity before and after.
@@ -117,13 +158,26 @@ fn bind_one(
     Ok((before, Readback::after(Ok(()), || backend.affinity(thread))))
 }
 
-fn nodes_with_memory(backend: &dyn Backend) -> Option<NodeSet> {
+pub(super) fn nodes_with_memory(backend: &dyn Backend) -> Option<NodeSet> {
     let topology = backend.topology(Devices::Skip).ok()?;
     let nodes = topology.nodes().iter().filter(|node| node.has_memory());
     Some(nodes.map(|node| node.id).collect())
 }
 
-fn bring_pages(backend: &dyn Backend, process: Pid, nodes: &NodeSet) -> OsResult<()> {
-    let resident: NodeSet = backend.resident_bytes(process)?.into_keys().collect();
-    backend.migrate_pages(process, &(&resident - nodes), nodes)
+/// Moves what can move. Linux sends each node's pages to one of `nodes` only, so what is left is
+/// offered to each of the others.
+pub(super) fn bring_pages(backend: &dyn Backend, process: Pid, nodes: &NodeSet) -> OsResult<()> {
+    let singly = nodes.iter().filter(|_| nodes.len() > 1).map(NodeSet::from);
+    for (attempt, target) in [nodes.clone()].into_iter().chain(singly).enumerate() {
+        let resident: NodeSet = backend.resident_bytes(process)?.into_keys().collect();
+        let strays = &resident - nodes;
+        if strays.is_empty() {
+            break;
+        }
+        match backend.migrate_pages(process, &strays, &target) {
+            Err(error) if attempt == 0 && error.errno != Errno::ENOMEM => return Err(error),
+            _ => {}
+        }
+    }
+    Ok(())
 }

@@ -8,7 +8,7 @@ use crate::error::{Error, note, with_causes};
 use crate::ledger;
 use crate::settings::tell;
 
-pub(super) fn tell_event(event: Event) {
+pub(crate) fn tell_event(event: Event) {
     match event {
         Event::Waiting(why) => ledger::tell_waiting(why),
         Event::Damaged(entries) => ledger::report(entries),

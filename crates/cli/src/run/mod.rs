@@ -19,6 +19,7 @@ use pinfold::run::{Options, Run};
 use pinfold::{Supervisor, Task};
 
 use self::cgroups::CgroupArgs;
+pub(crate) use self::messages::tell_event;
 pub(crate) use self::relay::RelayArgs;
 use self::supervision::{Ending, Supervision};
 use crate::backend::{BackendArgs, print_calls, show_doubts, start_error};
@@ -65,15 +66,15 @@ pub(crate) struct Args {
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Other jobs")]
-struct AdmitArgs {
+pub(crate) struct AdmitArgs {
     /// If other jobs leave no room, queue for it
     #[arg(long, conflicts_with = "share")]
-    wait: bool,
+    pub(crate) wait: bool,
     /// Take no notice of other jobs, and keep nothing from them
     #[arg(long)]
-    share: bool,
+    pub(crate) share: bool,
     #[command(flatten)]
-    file: FileArgs,
+    pub(crate) file: FileArgs,
 }
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {

@@ -45,12 +45,13 @@ impl<'a> Admission<'a> {
         job: &'a JobSpec,
         request: &'a Request,
     ) -> Result<Self> {
-        let holder = match request.tenure {
-            Tenure::Lease | Tenure::None => Holder::Lease,
-            Tenure::Process(pid) => {
+        let holder = match (request.tenure, &request.pinning) {
+            (_, Some(pinning)) => pinning.holder()?,
+            (Tenure::Lease | Tenure::None, _) => Holder::Lease,
+            (Tenure::Process(pid), _) => {
                 Holder::process(pid).ok_or(LedgerFileError::NoSuchProcess(pid))?
             }
-            Tenure::UntilReleased => Holder::Nobody,
+            (Tenure::UntilReleased, _) => Holder::Nobody,
         };
         if request
             .name
@@ -202,6 +203,9 @@ impl<'a> Admission<'a> {
     /// What the job would get, or why it must wait. It is an error if waiting would be in vain.
     fn offer(&self, snapshot: &Snapshot, topology: &Topology) -> Answer<(Grant, Stake)> {
         let own = &self.post.record;
+        let pinning = self.request.pinning.as_ref();
+        let discounted = pinning.map(|it| it.discount(&self.post.directory, snapshot, topology));
+        let snapshot = discounted.as_ref().unwrap_or(snapshot);
         let ahead: Vec<_> = snapshot.ahead_of(own).filter(|_| self.queues).collect();
         let mut wanted = Wants::default();
         ahead.iter().for_each(|wants| wanted.add(wants));
@@ -298,7 +302,7 @@ impl<'a> Admission<'a> {
             after.ring_shared(&self.post.directory);
             return Ok(None);
         }
-        self.post.record.holder = self.holder;
+        self.post.record.holder = self.holder.clone();
         self.post.record.state = State::Has(stake);
         self.post.publish(Some(&grant.plan))?;
         self.post.lasting = self.holder != Holder::Lease;

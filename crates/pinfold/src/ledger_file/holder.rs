@@ -9,7 +9,7 @@ use pinfold_backend::Pid;
 use pinfold_os_linux::start_time;
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "kebab-case")]
 pub(super) enum Holder {
     /// Whoever has the job's bell open. The kernel keeps track, in any pid namespace.
@@ -22,7 +22,43 @@ pub(super) enum Holder {
         /// 0 where `/proc` showed another one.
         namespace: u64,
     },
+    /// The pinned processes, by rank, while any of them lives.
+    Pinned {
+        processes: Vec<Started>,
+        namespace: u64,
+        /// The pattern, if only some of their threads were pinned.
+        threads: Option<String>,
+    },
     Nobody,
+}
+
+/// One of [`Holder::Pinned`], told apart as [`Holder::Process`] is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Started {
+    pub(super) pid: u32,
+    started: u64,
+}
+
+impl Started {
+    pub(super) fn of(pid: Pid) -> Option<Self> {
+        match Holder::process(pid)? {
+            Holder::Process { pid, started, .. } => Some(Self { pid, started }),
+            _ => None,
+        }
+    }
+
+    /// For a process of the caller's pid namespace.
+    pub(super) fn lives(self) -> bool {
+        Self::of(Pid(self.pid)) == Some(self)
+    }
+
+    fn as_holder(self, namespace: u64) -> Holder {
+        Holder::Process {
+            pid: self.pid,
+            started: self.started,
+            namespace,
+        }
+    }
 }
 
 /// What is found of the pipe that a job's launcher keeps open.
@@ -48,16 +84,21 @@ impl Holder {
     }
 
     /// For a holder that the caller has named itself: its id, if it is a process and has ended.
-    pub(super) fn ended_process(self) -> Option<Pid> {
-        let Self::Process { pid, .. } = self else {
-            return None;
-        };
-        (Self::process(Pid(pid)) != Some(self)).then_some(Pid(pid))
+    pub(super) fn ended_process(&self) -> Option<Pid> {
+        match *self {
+            Self::Process { pid, .. } => {
+                (Self::process(Pid(pid)).as_ref() != Some(self)).then_some(Pid(pid))
+            }
+            Self::Pinned { ref processes, .. } if !processes.iter().any(|one| one.lives()) => {
+                Some(Pid(processes.first()?.pid))
+            }
+            _ => None,
+        }
     }
 
     /// What cannot be told counts as alive: an idle CPU does less harm than one granted twice.
-    pub(super) fn is_alive(self, bell: Bell) -> bool {
-        match self {
+    pub(super) fn is_alive(&self, bell: Bell) -> bool {
+        match *self {
             Self::Lease => bell == Bell::Open,
             Self::Process {
                 pid,
@@ -67,6 +108,11 @@ impl Holder {
                 start_time(Pid(pid)) == Some(started)
             }
             Self::Process { .. } => bell != Bell::Abandoned,
+            Self::Pinned {
+                ref processes,
+                namespace,
+                ..
+            } => (processes.iter()).any(|one| one.as_holder(namespace).is_alive(bell)),
             Self::Nobody => true,
         }
     }

@@ -39,6 +39,10 @@ impl Lease {
         }
     }
 
+    pub(super) fn id(&self) -> Option<&Id> {
+        Some(&self.post.as_ref()?.record.id)
+    }
+
     /// The job's name in the ledger; `None` if it is not in it.
     pub fn name(&self) -> Option<&str> {
         Some(&self.post.as_ref()?.record.name)

@@ -178,10 +178,19 @@ impl Entry {
         self.grant
             .devices()
             .try_for_each(|device| write!(f, ", {}", name(device)))?;
-        match (self.movable, self.holder) {
+        match (self.movable, &self.holder) {
             (Some(false), _) => write!(f, " and cannot be moved"),
             (_, Holder::Lease) => Ok(()),
             (_, Holder::Process { pid, .. }) => write!(f, " while process {pid} lives"),
+            (_, Holder::Pinned { processes, .. }) => match &processes[..] {
+                [only] => write!(f, " while process {} lives", only.pid),
+                _ => {
+                    let (shown, rest) = processes.split_at(processes.len().min(8));
+                    let pids: Vec<_> = shown.iter().map(|one| one.pid.to_string()).collect();
+                    let more = if rest.is_empty() { "" } else { ", ..." };
+                    write!(f, " while any of processes {}{more} lives", pids.join(", "))
+                }
+            },
             (_, Holder::Nobody) => write!(f, " until it is released"),
         }
     }

@@ -27,6 +27,7 @@ mod lease;
 mod listing;
 mod mark;
 mod moving;
+mod pinning;
 mod post;
 mod queue;
 mod record;
@@ -47,6 +48,7 @@ pub use self::error::LedgerFileError;
 pub use self::lease::Lease;
 pub use self::listing::{Damage, Entry, Listing, Waiter};
 pub use self::moving::{KEEPER, Move};
+pub(crate) use self::pinning::Pinning;
 pub use self::queue::Wants;
 pub use self::translation::Translation;
 
@@ -86,6 +88,8 @@ pub struct Request {
     pub pinned: bool,
     /// The job's CPUs will become a cgroup partition, which hides them from those who wait.
     pub partition: bool,
+    /// The running processes that it is for. They hold the grant, whatever the tenure.
+    pub(crate) pinning: Option<Pinning>,
 }
 
 impl Request {

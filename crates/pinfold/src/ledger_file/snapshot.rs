@@ -243,7 +243,7 @@ impl Snapshot {
             program: record.program.clone(),
             user: *user,
             inside: outer.map(|(outer, _)| outer.record.name.clone()),
-            holder: record.holder,
+            holder: record.holder.clone(),
             movable: stake.pool.as_ref().map(|pool| pool.movable),
             grant,
         })

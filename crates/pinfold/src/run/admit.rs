@@ -41,12 +41,11 @@ pub(super) fn admit(
     let Some(file) = &options.ledger else {
         return Ok(Admitted::outside_the_ledger(alone(topology)?));
     };
-    let holds = job.size().is_some() || !job.cpu_list.is_empty() || job.gpus.or(job.nics).is_some();
     let partition = options.partition != Partition::Shared;
     let mut request = Request {
         program: (Path::new(program).file_name()).map(|name| name.to_string_lossy().into_owned()),
         translation: options.translation.clone(),
-        shared: !holds && !partition,
+        shared: !holds_cpus(job) && !partition,
         pinned: openmp_pins_threads(topology, options),
         partition,
         ..Request::of_this_process()
@@ -74,6 +73,11 @@ pub(super) fn admit(
         variables,
         lease: Some(lease),
     })
+}
+
+/// Any other job shares out what these leave.
+pub(crate) fn holds_cpus(job: &JobSpec) -> bool {
+    job.size().is_some() || !job.cpu_list.is_empty() || job.gpus.or(job.nics).is_some()
 }
 
 fn enter(

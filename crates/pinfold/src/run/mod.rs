@@ -37,6 +37,7 @@ use pinfold_launchers::{OpenMp, Placeholders, Variables, torch_job, torch_variab
 use pinfold_placement::{JobSpec, Plan, Task};
 use pinfold_topo_model::{CpuSet, Topology};
 
+pub(crate) use self::admit::holds_cpus;
 use self::confine::Confinement;
 pub use self::options::{Event, Options};
 use crate::environment::{chosen_variables, inherited, place_variables};

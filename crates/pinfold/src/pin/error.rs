@@ -1,0 +1,108 @@
+//! What can be wrong with the processes to pin.
+
+use pinfold_backend::Pid;
+use pinfold_launchers::VisibilityError;
+use pinfold_topo_model::ErrorKind;
+
+/// Why processes cannot be the tasks of a job. Nothing has changed.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum PinError {
+    /// The list is empty.
+    #[error("no process is named")]
+    NoProcess,
+    /// It has ended, never was, or is hidden from the caller.
+    #[error("there is no process {0}")]
+    NoSuchProcess(Pid),
+    /// One process cannot be two tasks.
+    #[error("process {0} is named twice")]
+    Repeated(Pid),
+    /// The id is of a thread other than its process's first.
+    #[error(
+        "{thread} is a thread of process {process}; name the process, and choose threads by their name"
+    )]
+    Thread {
+        /// The id that was given.
+        thread: Pid,
+        /// Its process.
+        process: Pid,
+    },
+    /// The id is of one of the kernel's own threads.
+    #[error("{0} is a kernel thread, which belongs to no job")]
+    KernelThread(Pid),
+    /// The caller may not bind it.
+    #[error("process {0} is another user's; only that user, or root, can pin it")]
+    NotYours(Pid),
+    /// The job says how many tasks it has, and there are more or fewer processes.
+    #[error(
+        "the job has {tasks} tasks and each needs one process, but the number named is {processes}"
+    )]
+    TaskCount {
+        /// The job's tasks.
+        tasks: usize,
+        /// The processes.
+        processes: usize,
+    },
+    /// There is nothing that they could share out.
+    #[error(
+        "the cpusets of the processes have no CPU in common; pin them separately, or list the CPUs of each"
+    )]
+    NoCommonCpu,
+    /// The pattern for the names of threads does not parse.
+    #[error("{pattern:?} is no pattern for names: {problem}")]
+    Pattern {
+        /// The pattern.
+        pattern: String,
+        /// What is wrong with it.
+        problem: &'static str,
+    },
+    /// A task would have no thread.
+    #[error(
+        "no thread of process {process} is named {pattern:?}; their names are {}",
+        list(names)
+    )]
+    NoSuchThread {
+        /// The task's process.
+        process: Pid,
+        /// The pattern.
+        pattern: String,
+        /// The names that there are.
+        names: Vec<String>,
+    },
+    /// A process's variables do not tell which GPUs it sees.
+    #[error("process {process}: {cause}")]
+    Gpus {
+        /// The process.
+        process: Pid,
+        /// Why not.
+        cause: VisibilityError,
+    },
+}
+
+/// A thread chooses its own name, so each is quoted.
+fn list(names: &[String]) -> String {
+    let (shown, rest) = names.split_at(names.len().min(40));
+    let shown: Vec<_> = shown.iter().map(|name| format!("{name:?}")).collect();
+    let more = match rest.len() {
+        0 => String::new(),
+        more => format!(" and {more} more"),
+    };
+    let cut = if names.iter().any(|name| name.len() == 15) {
+        " (Linux cuts a name to 15 bytes)"
+    } else {
+        ""
+    };
+    format!("{}{more}{cut}", shown.join(", "))
+}
+
+impl PinError {
+    /// What a caller can do about it.
+    pub fn kind(&self) -> ErrorKind {
+        match self {
+            Self::NoSuchProcess(_) | Self::NoSuchThread { .. } => ErrorKind::NotFound,
+            Self::NotYours(_) => ErrorKind::PermissionDenied,
+            Self::NoCommonCpu => ErrorKind::DoesNotFit,
+            _ => ErrorKind::InvalidInput,
+        }
+    }
+}

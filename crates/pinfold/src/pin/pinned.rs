@@ -1,0 +1,139 @@
+//! What a pin did, and what it could not do.
+
+use std::os::fd::BorrowedFd;
+
+use pinfold_backend::running::Member;
+use pinfold_backend::{Backend, Pid};
+use pinfold_placement::{DeviceId, JobKey, MemoryPolicy, Plan};
+use pinfold_topo_model::{CpuSet, NodeSet, Topology};
+use serde::Serialize;
+
+use super::targets::Targets;
+use crate::ledger_file::Lease;
+
+/// Processes that have been pinned. They stay so, and keep their grant, when this is dropped.
+#[derive(Debug, Serialize)]
+#[non_exhaustive]
+pub struct Pinned {
+    /// Whether all this happened on a simulator.
+    pub simulated: bool,
+    /// The name of their grant in the ledger, if they hold one.
+    pub grant: Option<String>,
+    /// Every process that had a thread bound, by rank.
+    pub processes: Vec<PinnedProcess>,
+    /// What could not be done, a sentence each. Show them to the user.
+    pub notes: Vec<String>,
+    /// Their plan.
+    pub plan: Plan,
+    /// Their own, and what other processes keep of their earlier grants.
+    #[serde(skip)]
+    pub(super) leases: Vec<Lease>,
+}
+
+/// A task's process, or one of its descendants.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct PinnedProcess {
+    /// Its id.
+    pub pid: Pid,
+    /// Its task's rank.
+    pub rank: u32,
+    /// Its short name.
+    pub name: String,
+    /// The threads that were bound.
+    pub threads: Vec<Pid>,
+    /// Their CPUs, unless a note says that those were dropped.
+    pub cpus: CpuSet,
+    /// The nodes that its memory belongs on.
+    pub nodes: NodeSet,
+    /// How much of its data was moved there.
+    pub moved_bytes: u64,
+    /// How much is still on other nodes; `None` where that cannot be read.
+    pub stray_bytes: Option<u64>,
+}
+
+impl Pinned {
+    /// Whether it has written to a ledger, and so has something to [keep](Self::keep).
+    pub fn is_in_a_ledger(&self) -> bool {
+        !self.leases.is_empty()
+    }
+
+    /// Looks after the grant as [`Lease::keep`] does, which other pid namespaces need in order to see
+    /// it end. It blocks until the processes have ended or been pinned again, or `stop` is readable
+    /// or closed.
+    pub fn keep(&mut self, backend: &dyn Backend, stop: Option<BorrowedFd>) {
+        std::thread::scope(|scope| {
+            for lease in &mut self.leases {
+                let keep = move || lease.keep(backend, stop, |_| true);
+                // Without a keeper, the grant still ends for this pid namespace.
+                let _ = std::thread::Builder::new().spawn_scoped(scope, keep);
+            }
+        });
+    }
+}
+
+/// The members as callers see them. `cpus` are the tasks', by rank.
+pub(super) fn processes(members: Vec<Member>, plan: &Plan, cpus: &[CpuSet]) -> Vec<PinnedProcess> {
+    let process = |member: Member| PinnedProcess {
+        pid: member.process.pid,
+        rank: plan.tasks[member.task].rank,
+        name: member.process.name,
+        threads: member.threads,
+        cpus: cpus[member.task].clone(),
+        nodes: plan.tasks[member.task].memory.nodes.clone(),
+        moved_bytes: member.moved_bytes,
+        stray_bytes: member.report.stray_bytes,
+    };
+    members.into_iter().map(process).collect()
+}
+
+/// What of the plan is not in force.
+pub(super) fn notes(
+    backend: &dyn Backend,
+    topology: &Topology,
+    targets: &Targets,
+    members: &[Member],
+    plan: &Plan,
+) -> Vec<String> {
+    let mut notes = Vec::new();
+    for member in members {
+        let pid = member.process.pid;
+        let doubts = member.report.doubts();
+        notes.extend(doubts.map(|(part, outcome)| format!("process {pid}: {part} {outcome}")));
+        let immovable = member.immovable.iter();
+        notes.extend(immovable.map(|error| format!("process {pid}: no page was moved: {error}")));
+    }
+    for (rank, (process, task)) in targets.tasks.iter().zip(&plan.tasks).enumerate() {
+        let pid = process.pid;
+        if let Ok(policy) = backend.footprint(pid).map(|footprint| footprint.policy)
+            && task.memory.policy == MemoryPolicy::FirstTouch
+            && !policy.nodes.is_subset(&task.memory.nodes)
+        {
+            notes.push(format!(
+                "process {pid} keeps its memory policy {policy}, which no call can change, so its new pages can still go to other nodes than {}",
+                task.memory.nodes
+            ));
+        }
+        let granted: Vec<DeviceId> = task.devices.iter().map(|device| device.id()).collect();
+        let seen = targets.gpus(rank, &plan.job, topology).ok().flatten();
+        if !granted.is_empty() && seen.as_ref() != Some(&granted) {
+            let granted: Vec<_> = granted.iter().map(ToString::to_string).collect();
+            notes.push(format!(
+                "process {pid} is placed beside {}, but the GPU and NIC variables of a running process cannot be set, so it may use others",
+                granted.join(", ")
+            ));
+        }
+    }
+    let job = &plan.job;
+    let told_by_variables = [
+        (JobKey::from("roles"), !job.roles.is_empty()),
+        (JobKey::from("arenas"), job.arenas.is_some()),
+        (JobKey::from("banks"), job.banks.is_some()),
+    ];
+    for (key, _) in told_by_variables.into_iter().filter(|(_, asked)| *asked) {
+        notes.push(format!(
+            "the processes do not learn of {key}, since the variables of a running process cannot be set"
+        ));
+    }
+    notes
+}

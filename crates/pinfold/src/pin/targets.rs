@@ -1,0 +1,144 @@
+//! The processes to pin: whether they can be, and what their environment says of them.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use glob::Pattern;
+use pinfold_backend::kernel::{Errno, ProcessEntry};
+use pinfold_backend::{Backend, BackendError, Pid, running};
+use pinfold_launchers::SeeGpus;
+use pinfold_placement::{DeviceId, JobSpec};
+use pinfold_topo_model::{CpuSet, Topology};
+
+use super::{Options, PinError};
+use crate::error::Result;
+use crate::ledger_file::{JOB_VARIABLE, Pinning};
+
+/// Processes that exist, each with a thread to pin.
+pub(super) struct Targets {
+    /// By rank.
+    pub(super) tasks: Vec<ProcessEntry>,
+    pub(super) pinning: Pinning,
+    pub(super) pattern: Option<Pattern>,
+    /// By rank, and empty where it cannot be read.
+    environments: Vec<BTreeMap<String, String>>,
+}
+
+/// The entry of each of `named`.
+pub(super) fn identify(backend: &dyn Backend, named: &[Pid]) -> Result<Vec<ProcessEntry>> {
+    named.first().ok_or(PinError::NoProcess)?;
+    let table = backend.process_table().map_err(BackendError::from)?;
+    let find = |pid| table.binary_search_by_key(&pid, |entry| entry.pid).ok();
+    let mut seen = BTreeSet::new();
+    let entry = |&pid: &Pid| {
+        if !seen.insert(pid) {
+            return Err(PinError::Repeated(pid));
+        } else if let Some(index) = find(pid) {
+            return Ok(table[index].clone());
+        }
+        let siblings = backend.threads(pid).unwrap_or_default();
+        Err(match siblings.into_iter().find(|&id| find(id).is_some()) {
+            Some(process) => PinError::Thread {
+                thread: pid,
+                process,
+            },
+            // Of all that lives, the table leaves out only these.
+            None if backend.activity(pid, pid).is_ok() => PinError::KernelThread(pid),
+            None => PinError::NoSuchProcess(pid),
+        })
+    };
+    Ok(named.iter().map(entry).collect::<Result<_, _>>()?)
+}
+
+impl Targets {
+    pub(super) fn find(backend: &dyn Backend, named: &[Pid], options: &Options) -> Result<Self> {
+        let parse = |pattern: &String| {
+            Pattern::new(pattern).map_err(|error| PinError::Pattern {
+                pattern: pattern.clone(),
+                problem: error.msg,
+            })
+        };
+        let pattern = options.threads.as_ref().map(parse).transpose()?;
+        let tasks = identify(backend, named)?;
+        let members = running::members(backend, named, options.descendants);
+        let members = members.map_err(BackendError::from)?;
+        if let Some(pattern) = &pattern {
+            for family in members.chunk_by(|a, b| a.0 == b.0) {
+                require_a_thread(backend, named[family[0].0], family, pattern)?;
+            }
+        }
+        let environment = |&pid: &Pid| backend.environment(pid).unwrap_or_default();
+        Ok(Self {
+            tasks,
+            pinning: Pinning {
+                tasks: named.to_vec(),
+                moved: members.iter().map(|(_, entry)| entry.pid).collect(),
+                threads: options.threads.clone(),
+            },
+            pattern,
+            environments: named.iter().map(environment).collect(),
+        })
+    }
+
+    /// Asking for no CPU changes nothing, and the kernel checks the permission first.
+    pub(super) fn require_permission(&self, backend: &dyn Backend) -> Result<(), PinError> {
+        let is_denied = |task: &&ProcessEntry| {
+            let asked = backend.set_affinity(task.pid, &CpuSet::new());
+            asked.is_err_and(|error| error.errno == Errno::EPERM)
+        };
+        let mut others = self.tasks.iter().filter(|task| !task.is_users);
+        (others.find(is_denied)).map_or(Ok(()), |task| Err(PinError::NotYours(task.pid)))
+    }
+
+    /// The job of the ledger that all of them were started in.
+    pub(super) fn outer_job(&self) -> Option<String> {
+        let mut jobs = self.environments.iter().map(|it| it.get(JOB_VARIABLE));
+        let first = jobs.next()??;
+        jobs.all(|job| job == Some(first)).then(|| first.clone())
+    }
+
+    /// The GPUs that a task's variables leave visible, or `None` for all.
+    pub(super) fn gpus(
+        &self,
+        rank: usize,
+        job: &JobSpec,
+        topology: &Topology,
+    ) -> Result<Option<Vec<DeviceId>>, PinError> {
+        let (mut job, process) = (job.clone(), self.tasks[rank].pid);
+        (job.see_gpus(topology, |name| self.environments[rank].get(name).cloned()))
+            .map_err(|cause| PinError::Gpus { process, cause })?;
+        Ok(job.gpu_list)
+    }
+
+    /// Limits the job to the GPUs that the tasks see, in their order, so that a task that sees only
+    /// its own sits beside those.
+    pub(super) fn see_gpus(&self, job: &mut JobSpec, topology: &Topology) -> Result<(), PinError> {
+        let lists = (0..self.tasks.len()).map(|rank| self.gpus(rank, job, topology));
+        if let Some(lists) = lists.collect::<Result<Option<Vec<_>>, _>>()? {
+            let mut seen = BTreeSet::new();
+            let gpus = lists.into_iter().flatten();
+            job.gpu_list = Some(gpus.filter(|&gpu| seen.insert(gpu)).collect());
+        }
+        Ok(())
+    }
+}
+
+fn require_a_thread(
+    backend: &dyn Backend,
+    process: Pid,
+    family: &[(usize, ProcessEntry)],
+    pattern: &Pattern,
+) -> Result<(), PinError> {
+    let mut names = BTreeSet::new();
+    for (_, ProcessEntry { pid, .. }) in family {
+        let threads = backend.threads(*pid).unwrap_or_default().into_iter();
+        names.extend(threads.filter_map(|thread| backend.thread_name(*pid, thread).ok()));
+    }
+    if names.iter().any(|name| pattern.matches(name)) {
+        return Ok(());
+    }
+    Err(PinError::NoSuchThread {
+        process,
+        pattern: pattern.to_string(),
+        names: names.into_iter().collect(),
+    })
+}

@@ -1,0 +1,191 @@
+//! The line that an audit ends with clears the findings that it says it does, and causes none.
+
+use std::process::Command;
+
+use pinfold::audit::{Audit, Finding, Remedy, audit};
+use pinfold::kernel::Threads;
+use pinfold::ledger_file::LedgerFile;
+use pinfold::pin::{Options, pin, remedy};
+use pinfold::{Backend, CpuId, CpuSet, Devices, JobSpec, Pid, Place, Placement, Plan, Sim};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::simulated::MIB;
+
+#[derive(Clone, Debug)]
+struct Program {
+    /// Where it touched 8 MiB, before it was bound.
+    born_on: Option<u32>,
+    /// Its first CPU and how many; `None` if it is unbound.
+    cpus: Option<(u32, u32)>,
+    busy: usize,
+    /// Its busy threads have pinned themselves to its first CPU.
+    stacked: bool,
+    /// Whether each of its children is busy.
+    children: Vec<bool>,
+}
+
+fn programs(most_busy: usize) -> impl Strategy<Value = Vec<Program>> {
+    let cpus = prop::option::weighted(0.9, (0..16_u32, 1..8_u32));
+    let children = prop::collection::vec(any::<bool>(), 0..3);
+    let parts = (
+        prop::option::of(0..16_u32),
+        cpus,
+        0..=most_busy,
+        any::<bool>(),
+        children,
+    );
+    let program = parts.prop_map(|(born_on, cpus, busy, stacked, children)| Program {
+        born_on,
+        cpus,
+        busy,
+        stacked,
+        children,
+    });
+    prop::collection::vec(program, 1..5)
+}
+
+fn stage(programs: &[Program]) -> (Sim, Vec<Pid>) {
+    let sim = Sim::new("pack:2 numa:2 core:4 pu:1".parse().unwrap());
+    let start = |(rank, program): (usize, &Program)| {
+        let mut command = Command::new("solver");
+        command.env("RANK", rank.to_string());
+        let pid = sim.spawn(Placement::new(), command).unwrap().pid();
+        if let Some(cpu) = program.born_on {
+            sim.set_affinity(pid, &CpuId(cpu).into()).unwrap();
+            sim.touch(pid, 8 * MIB).unwrap();
+        }
+        let (first, count) = program.cpus.unwrap_or((0, 16));
+        let cpus: CpuSet = (first..16.min(first + count)).map(CpuId).collect();
+        sim.set_affinity(pid, &cpus).unwrap();
+        for _ in 0..program.busy {
+            let thread = sim.start_thread(pid).unwrap();
+            sim.set_busy(thread, true).unwrap();
+            if program.stacked {
+                sim.set_affinity(thread, &CpuId(first).into()).unwrap();
+            }
+        }
+        for &busy in &program.children {
+            sim.set_busy(sim.fork(pid).unwrap(), busy).unwrap();
+        }
+        pid
+    };
+    let pids = programs.iter().enumerate().map(start).collect();
+    (sim, pids)
+}
+
+fn look(sim: &Sim, named: &[Pid], plan: Option<&Plan>) -> (Audit, Option<Remedy>) {
+    let audit = audit(sim, named, plan, drop).unwrap();
+    let remedy = remedy(sim, &audit, plan, &LedgerFile::machine(), |_| {});
+    (audit, remedy)
+}
+
+/// Does what the words say. The command itself cannot reach a test's simulator.
+fn run(sim: &Sim, line: &str) {
+    let (mut pids, mut job, mut options) = (Vec::new(), JobSpec::default(), Options::default());
+    let mut words = line.strip_prefix("pinfold pin ").unwrap().split(' ');
+    while let Some(word) = words.next() {
+        let mut sets = || {
+            words
+                .next()
+                .unwrap()
+                .split('/')
+                .map(|set| set.parse().unwrap())
+        };
+        match word {
+            "--within" => job.within = sets().next(),
+            "--reserve" => job.reserve = sets().next(),
+            "--cpu-list" => job.cpu_list = sets().collect(),
+            "--descendants" => options.descendants = true,
+            "--move-pages" => options.move_pages = true,
+            pid => pids.push(Pid(pid.parse().unwrap())),
+        }
+    }
+    pin(sim, &pids, job, &options).unwrap();
+}
+
+/// Runs the remedy, and gives the findings that are left.
+fn mend(sim: &Sim, named: &[Pid], plan: Option<&Plan>) -> Vec<Finding> {
+    let (before, Some(remedy)) = look(sim, named, plan) else {
+        return look(sim, named, plan).0.findings;
+    };
+    run(sim, &remedy.to_string());
+    let after = look(sim, named, plan).0.findings;
+    let kind = std::mem::discriminant::<Finding>;
+    let unmended = before.findings.iter().enumerate();
+    let unmended: Vec<_> = unmended
+        .filter(|(at, _)| !remedy.mends.contains(at))
+        .collect();
+    for finding in &after {
+        assert!(
+            unmended.iter().any(|(_, old)| kind(old) == kind(finding))
+                && remedy
+                    .mends
+                    .iter()
+                    .all(|&at| before.findings[at] != *finding),
+            "`{remedy}` for {:#?} left {finding}",
+            before.findings
+        );
+    }
+    after
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 100,
+        rng_seed: RngSeed::Fixed(15),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn the_line_keeps_its_word_on_a_crowded_machine(programs in programs(9), by_id: bool) {
+        let (sim, pids) = stage(&programs);
+        mend(&sim, if by_id { &pids } else { &[] }, None);
+    }
+
+    #[test]
+    fn with_a_cpu_for_each_busy_thread_it_mends_everything(programs in programs(2), by_id: bool) {
+        let (sim, pids) = stage(&programs);
+        prop_assert_eq!(mend(&sim, if by_id { &pids } else { &[] }, None), []);
+    }
+
+    #[test]
+    fn it_brings_ranks_back_to_their_plan(programs in programs(2)) {
+        let (sim, pids) = stage(&programs);
+        let job = JobSpec::tasks(pids.len() as u32);
+        let plan = pinfold::plan(&sim.topology(Devices::Skip).unwrap(), &job).unwrap();
+        prop_assert_eq!(mend(&sim, &pids, Some(&plan)), []);
+    }
+}
+
+#[test]
+fn the_line_disturbs_as_little_as_it_can() {
+    let program = |born_on, cpus, busy| Program {
+        born_on,
+        cpus: Some(cpus),
+        busy,
+        stacked: false,
+        children: Vec::new(),
+    };
+    let line = |programs: &[Program]| {
+        look(&stage(programs).0, &[], None)
+            .1
+            .map(|it| it.to_string())
+    };
+    assert_eq!(
+        line(&[program(Some(12), (0, 4), 1)]).unwrap(),
+        "pinfold pin 101 --within 0-3 --move-pages"
+    );
+    assert_eq!(
+        line(&[
+            program(None, (0, 1), 0),
+            program(None, (0, 1), 0),
+            program(None, (4, 4), 0)
+        ])
+        .unwrap(),
+        "pinfold pin 101 102 --reserve 4-7"
+    );
+    assert_eq!(line(&[program(None, (0, 4), 1)]), None);
+    assert_eq!(line(&[program(None, (0, 16), 17)]), None);
+}
