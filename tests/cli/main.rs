@@ -1,5 +1,7 @@
 //! Tests of the `pinfold` binary that pass on any Linux machine, without privileges.
 
+mod agent;
+mod agent_runs;
 mod arenas;
 mod audit;
 mod clusters;

@@ -1,6 +1,7 @@
 //! Tests that need a real kernel with several NUMA nodes, and root. `cargo xtask guest` runs them
 //! one at a time; `crates/xtask/src/guest/boots.rs` says which module runs on which machine.
 
+mod agent;
 mod audit;
 mod backend;
 mod devices;

@@ -34,7 +34,7 @@ fn hierarchy() -> Hierarchy {
     Hierarchy::find(Arc::new(Linux::new())).unwrap()
 }
 
-fn is_v2() -> bool {
+pub(crate) fn is_v2() -> bool {
     Path::new("/sys/fs/cgroup/cgroup.controllers").exists()
 }
 

@@ -15,6 +15,7 @@ pub(super) const BOOTS: &[Boot] = &[
         },
         modules: &[
             // One a line.
+            "agent",
             "audit",
             "backend::contract",
             "backend::differential::short",
@@ -42,6 +43,7 @@ pub(super) const BOOTS: &[Boot] = &[
         },
         modules: &[
             // One a line.
+            "agent",
             "audit",
             "backend::contract",
             "backend::differential::short",
