@@ -1,15 +1,16 @@
 //! Development tasks, run as `cargo xtask TASK`.
 
 mod bench;
+mod c;
 mod conformance;
 mod guest;
 mod package;
 mod schemas;
 
 use std::path::Path;
-use std::process::{Command, ExitCode};
+use std::process::{Command, ExitCode, Stdio};
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use clap::Parser;
 
 #[derive(Parser)]
@@ -17,6 +18,9 @@ use clap::Parser;
 enum Task {
     /// Time pinfold beside its peers
     Bench(bench::Args),
+    /// Install the C library, test it, or write its header
+    #[command(subcommand)]
+    C(c::Task),
     /// Compare what is read from real machines with hwloc's answers
     Conformance(conformance::Args),
     /// Run the guest tests on a real kernel with several NUMA nodes, under QEMU
@@ -30,6 +34,7 @@ enum Task {
 fn main() -> Result<ExitCode> {
     match Task::parse() {
         Task::Bench(args) => args.run(),
+        Task::C(task) => task.run(),
         Task::Conformance(args) => args.run(),
         Task::Guest(args) => args.run(),
         Task::Package(args) => args.run(),
@@ -48,4 +53,12 @@ fn cargo() -> Command {
     let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
     cargo.current_dir(root());
     cargo
+}
+
+/// What a command prints, if it succeeds.
+fn output(command: &mut Command) -> Result<String> {
+    let output = command.stderr(Stdio::inherit()).output();
+    let output = output.with_context(|| format!("cannot start {command:?}"))?;
+    ensure!(output.status.success(), "{command:?}: {}", output.status);
+    Ok(String::from_utf8(output.stdout)?)
 }

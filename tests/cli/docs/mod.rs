@@ -1,4 +1,5 @@
-//! The commands in README.md and docs/ are true. Their Rust runs as xtask's doctests.
+//! The commands in README.md and docs/ are true. Their Rust runs as xtask's doctests, and their C
+//! under `cargo xtask c test`.
 
 mod page;
 mod transcript;
@@ -6,10 +7,11 @@ mod transcript;
 use crate::usage::rejected_commands;
 use page::Page;
 
-/// `rust` and `console` blocks are run, `sh` blocks are parsed, and the rest are no commands.
-const LANGUAGES: [&str; 9] = [
+/// `rust`, `c` and `console` blocks are run, `sh` blocks are parsed, and the rest are no commands.
+const LANGUAGES: [&str; 10] = [
     "rust",
     "rust,no_run",
+    "c",
     "console",
     "sh",
     "text",

@@ -103,7 +103,7 @@ impl Args {
         options.openmp = self.variables.openmp();
         options.torch = self.torch;
         options.env = self.variables.env;
-        options.tell = Arc::new(messages::tell_event);
+        options.tell = Arc::new(tell_event);
         // Declared before the job, so that it is dismissed only after the job has ended.
         let watchdog;
         let mut run = Run::admit(backend.clone(), topology, job, &self.command, options)?;

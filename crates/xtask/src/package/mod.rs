@@ -4,12 +4,12 @@ mod rules;
 
 use std::fs;
 use std::path::Path;
-use std::process::{Command, ExitCode, Stdio};
+use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, ensure};
 use pinfold::Plan;
 
-use crate::root;
+use crate::{output, root};
 use rules::Package;
 
 #[derive(clap::Args)]
@@ -53,13 +53,6 @@ fn cargo(scratch: &Path, directory: &Path) -> Command {
         .env("CARGO_TARGET_DIR", scratch.join("target"))
         .env("CARGO_PROFILE_DEV_DEBUG", "false");
     cargo
-}
-
-fn output(command: &mut Command) -> Result<String> {
-    let output = command.stderr(Stdio::inherit()).output();
-    let output = output.with_context(|| format!("cannot start {command:?}"))?;
-    ensure!(output.status.success(), "{command:?}: {}", output.status);
-    Ok(String::from_utf8(output.stdout)?)
 }
 
 /// Leaves the packaged crates in `scratch`, where they stand in for the registry's.

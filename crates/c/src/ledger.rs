@@ -1,0 +1,166 @@
+//! Admitting and releasing jobs.
+
+use std::collections::BTreeMap;
+use std::ffi::c_char;
+use std::sync::{Mutex, MutexGuard};
+use std::{mem, path, process};
+
+use pinfold::ledger::LedgerError;
+use pinfold::ledger_file::{JOB_VARIABLE, Lease, LedgerFile, Request};
+use pinfold::{ErrorKind, Ledger};
+
+use crate::arguments::{os_str, required, utf8};
+use crate::error::{Result, free, new_handle, pinfold_error, pinfold_status, status};
+use crate::machine::{Origin, pinfold_topology};
+use crate::plan::pinfold_plan;
+
+/// Which job holds what of one machine.
+pub struct pinfold_ledger(Mutex<Store>);
+
+enum Store {
+    Memory(Box<Ledger>),
+    Files(Files),
+}
+
+struct Files {
+    file: LedgerFile,
+    /// By the job's name, with the id of the process that admitted it.
+    leases: BTreeMap<String, (Lease, u32)>,
+}
+
+impl Files {
+    fn admit(
+        &mut self,
+        topology: &pinfold_topology,
+        name: &str,
+        job: &str,
+    ) -> Result<pinfold_plan> {
+        if self.file.is_machines() && topology.origin != Origin::ThisSystem {
+            return Err(pinfold_error::invalid(
+                "the machine's ledger takes only a topology that was read from the native backend",
+            ));
+        }
+        let mut request = Request::of_this_process();
+        request.name = Some(name.to_owned());
+        let lease = (self.file).admit(&topology.machine, &topology.job(job)?, &request)?;
+        let mut plan = pinfold_plan::new(topology, lease.grant().plan.clone());
+        plan.ledger_variables = vec![
+            (JOB_VARIABLE, name.into()),
+            ("PINFOLD_LEDGER", self.file.path().into()),
+        ];
+        self.leases.insert(name.to_owned(), (lease, process::id()));
+        Ok(plan)
+    }
+}
+
+impl Drop for Files {
+    /// A child of `fork` that frees its copy of the ledger must not end its parent's grants.
+    fn drop(&mut self) {
+        let leases = mem::take(&mut self.leases).into_values();
+        let inherited = leases.filter(|(_, owner)| *owner != process::id());
+        inherited.for_each(mem::forget);
+    }
+}
+
+fn lock(ledger: Option<&pinfold_ledger>) -> Result<MutexGuard<'_, Store>> {
+    required(ledger, "ledger")?.0.lock().map_err(|_| {
+        let message = "an earlier bug in pinfold may have left the ledger half changed";
+        pinfold_error::new(ErrorKind::System, message)
+    })
+}
+
+/// An empty ledger in memory, for a scheduler that alone hands out its machine.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinfold_ledger_new(
+    error: *mut *mut pinfold_error,
+) -> Option<Box<pinfold_ledger>> {
+    let ledger = || Ok(pinfold_ledger(Mutex::new(Store::Memory(Box::default()))));
+    // SAFETY: the crate's contract.
+    unsafe { new_handle(error, ledger) }
+}
+
+/// A ledger in files, which other processes and `pinfold run` share: the one at `path`, or for NULL
+/// the machine's.
+///
+/// Its grants last until they are released, the handle is freed, or the process has ended. A child
+/// of `fork` that frees its copy of the handle leaves its parent's grants alone.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinfold_ledger_open(
+    path: *const c_char,
+    error: *mut *mut pinfold_error,
+) -> Option<Box<pinfold_ledger>> {
+    // SAFETY: the crate's contract.
+    unsafe {
+        new_handle(error, || {
+            // A daemon changes its directory, and so may a task.
+            let path = os_str(path).map(path::absolute).transpose();
+            let path = path.map_err(|error| {
+                pinfold_error::new(error.kind().into(), format!("the ledger's path: {error}"))
+            })?;
+            let file = path.map_or_else(LedgerFile::machine, LedgerFile::at);
+            // A ledger that cannot be read fails here, and not at the first job.
+            file.list()?;
+            let leases = BTreeMap::new();
+            Ok(pinfold_ledger(Mutex::new(Store::Files(Files {
+                file,
+                leases,
+            }))))
+        })
+    }
+}
+
+/// Plans a job on what no other job holds, and holds that under `name`. `job` and the environment
+/// are read as by `pinfold_plan_new`. A job without a size takes all that is free.
+///
+/// It does not wait for room. A job without room is `PINFOLD_DOES_NOT_FIT`, or in a ledger in files
+/// `PINFOLD_IN_USE` if it would fit once others have ended. There the call can take 5 s, while jobs
+/// of `pinfold run` that only share CPUs move off the granted ones.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinfold_ledger_admit(
+    ledger: Option<&pinfold_ledger>,
+    topology: Option<&pinfold_topology>,
+    name: *const c_char,
+    job: *const c_char,
+    error: *mut *mut pinfold_error,
+) -> Option<Box<pinfold_plan>> {
+    // SAFETY: the crate's contract.
+    unsafe {
+        new_handle(error, || {
+            let topology = required(topology, "topology")?;
+            let (name, job) = (utf8(name, "name")?, utf8(job, "job")?);
+            match &mut *lock(ledger)? {
+                Store::Memory(ledger) => {
+                    let grant = ledger.admit(&topology.machine, name, &topology.job(job)?)?;
+                    Ok(pinfold_plan::new(topology, grant.plan.clone()))
+                }
+                Store::Files(files) => files.admit(topology, name, job),
+            }
+        })
+    }
+}
+
+/// Takes back what was admitted through this handle under `name`. Its processes are left alone.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinfold_ledger_release(
+    ledger: Option<&pinfold_ledger>,
+    name: *const c_char,
+    error: *mut *mut pinfold_error,
+) -> pinfold_status {
+    // SAFETY: the crate's contract.
+    unsafe {
+        status(error, || {
+            let name = utf8(name, "name")?;
+            let released = match &mut *lock(ledger)? {
+                Store::Memory(ledger) => ledger.release(name).map(drop),
+                Store::Files(files) => files.leases.remove(name).map(|(lease, _)| lease.release()),
+            };
+            released.ok_or_else(|| LedgerError::NoSuchJob(name.to_owned()).into())
+        })
+    }
+}
+
+/// Frees a ledger, and releases the jobs that this process admitted through it.
+#[unsafe(no_mangle)]
+pub extern "C" fn pinfold_ledger_free(ledger: Option<Box<pinfold_ledger>>) {
+    free(ledger);
+}

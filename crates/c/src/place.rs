@@ -1,0 +1,94 @@
+//! Placing the calling thread, or a running process.
+
+use std::ffi::c_int;
+use std::ptr::null_mut;
+
+use pinfold::place::Outcome;
+use pinfold::{Backend, Pid, Place, Placement, Report};
+
+use crate::arguments::{required, store};
+use crate::error::{Result, pinfold_error, pinfold_status, status};
+use crate::machine::pinfold_backend;
+use crate::plan::{pinfold_plan, task};
+
+/// Gives the calling thread a task's CPUs and memory policy, and reads both back. The threads and
+/// programs that it starts later inherit them, so call it between `fork` and `exec`.
+///
+/// If `dropped` is NULL and the kernel grants less than the plan says, the call undoes everything
+/// and fails. Otherwise it keeps what was granted and succeeds. It then stores in `dropped` an
+/// error that says what is missing, for the caller to free, or NULL if nothing is.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinfold_place_thread(
+    backend: Option<&pinfold_backend>,
+    plan: Option<&pinfold_plan>,
+    rank: usize,
+    dropped: *mut *mut pinfold_error,
+    error: *mut *mut pinfold_error,
+) -> pinfold_status {
+    // SAFETY: the crate's contract.
+    unsafe {
+        place(backend, plan, rank, dropped, error, |backend, placement| {
+            Ok(backend.place_thread(placement)?.report().clone())
+        })
+    }
+}
+
+/// Gives every thread of the running process `pid`, or for 0 of this one, a task's CPUs. `dropped`
+/// is as for `pinfold_place_thread`.
+///
+/// Linux cannot set the memory policy of a running process, so a policy that would change anything
+/// is not granted. With `dropped`, the process's pages are moved to the task's nodes instead.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinfold_place_process(
+    backend: Option<&pinfold_backend>,
+    plan: Option<&pinfold_plan>,
+    rank: usize,
+    pid: c_int,
+    dropped: *mut *mut pinfold_error,
+    error: *mut *mut pinfold_error,
+) -> pinfold_status {
+    // SAFETY: the crate's contract.
+    unsafe {
+        place(backend, plan, rank, dropped, error, |backend, placement| {
+            let process = match u32::try_from(pid) {
+                Ok(0) => backend.current_process(),
+                Ok(pid) => Pid(pid),
+                Err(_) => return Err(pinfold_error::invalid(format!("{pid} is no process id"))),
+            };
+            Ok(backend.place_process(process, placement)?)
+        })
+    }
+}
+
+unsafe fn place(
+    backend: Option<&pinfold_backend>,
+    plan: Option<&pinfold_plan>,
+    rank: usize,
+    dropped: *mut *mut pinfold_error,
+    error: *mut *mut pinfold_error,
+    apply: impl FnOnce(&dyn Backend, Placement) -> Result<Report>,
+) -> pinfold_status {
+    // SAFETY: both out-parameters are null or writable.
+    unsafe {
+        store(dropped, null_mut);
+        status(error, || {
+            let pinfold_backend(backend) = required(backend, "backend")?;
+            let placement = Placement::from(task(plan, rank)?).best_effort(!dropped.is_null());
+            if let Some(missing) = missing(&apply(&**backend, placement)?) {
+                store(dropped, || Box::into_raw(Box::new(missing)));
+            }
+            Ok(())
+        })
+    }
+}
+
+fn missing(report: &Report) -> Option<pinfold_error> {
+    let kind = report.doubts().find_map(|(_, outcome)| match outcome {
+        Outcome::Dropped(shortfall) => Some(shortfall.kind()),
+        Outcome::Unverified(error) => Some(error.kind()),
+        _ => None,
+    })?;
+    let doubts = report.doubts();
+    let lines: Vec<_> = (doubts.map(|(part, outcome)| format!("{part} {outcome}"))).collect();
+    Some(pinfold_error::new(kind, lines.join("\n")))
+}
