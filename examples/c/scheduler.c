@@ -62,6 +62,7 @@ int main(int argc, char **argv) {
             finish(ledger, oldest++);
         }
         if (plan) check(!pinfold_plan_task_count(plan, &job->tasks, &error));
+        if (job->tasks > MAX_TASKS) errx(1, "%s has too many tasks", job->name);
         for (size_t rank = 0; rank < job->tasks; rank++) job->pids[rank] = start(backend, plan, job->name, rank);
         pinfold_plan_free(plan);
     }
