@@ -43,6 +43,7 @@ mod error;
 pub mod ledger_file;
 #[cfg(target_os = "linux")]
 pub mod pin;
+mod own_process;
 #[cfg(feature = "pool")]
 mod pools;
 #[cfg(feature = "launchers")]
@@ -58,9 +59,10 @@ mod words;
 mod workers;
 
 pub use backend::{backend, bind_to_node, native_backend, place_thread};
-pub use environment::{environment, set_environment};
+pub use environment::{environment, set_environment, task_variables};
 #[cfg(target_os = "linux")]
 pub use error::Error;
+pub use own_process::OwnProcess;
 #[cfg(feature = "pool")]
 pub use pinfold_arena::{
     Bank, BankBuffer, BankCounts, Buffer, Pool, PoolError, Replicated, allocator_api2,

@@ -4,6 +4,7 @@ mod bench;
 mod c;
 mod conformance;
 mod guest;
+mod job_stub;
 mod package;
 mod schemas;
 
@@ -27,7 +28,7 @@ enum Task {
     Guest(guest::Args),
     /// Package the crates, and use them from outside the checkout
     Package(package::Args),
-    /// Write the JSON Schemas of the stored formats to schemas/
+    /// Write the JSON Schemas of the stored formats to schemas/, and the Python types of a job
     Schemas,
 }
 

@@ -15,6 +15,7 @@ pub(crate) fn write() -> Result<ExitCode> {
     for (name, schema) in all() {
         fs::write(path(name), format!("{schema:#}\n"))?;
     }
+    crate::job_stub::write(&of::<JobSpec>())?;
     Ok(ExitCode::SUCCESS)
 }
 

@@ -14,6 +14,9 @@ const LANGUAGES: [&str; 10] = [
     "c",
     "console",
     "sh",
+    // crates/python/tests/test_manual.py runs these two.
+    "python",
+    "pycon",
     "text",
     "toml",
     "json",

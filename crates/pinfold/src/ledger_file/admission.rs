@@ -11,7 +11,7 @@ use pinfold_topo_model::{CpuSet, Topology};
 
 use super::directory::Directory;
 use super::holder::{Holder, pid_namespace};
-use super::post::{BEAT, Heard, Post};
+use super::post::{Heard, Post};
 use super::queue::Wants;
 use super::record::{Id, LONGEST_NAME, Record, Sharing, Stake, State, VERSION, random};
 use super::snapshot::{Seen, Snapshot};
@@ -120,7 +120,8 @@ impl<'a> Admission<'a> {
             };
             let state = State::Wants(wants);
             if self.post.is_published() && self.post.record.state == state {
-                while self.post.listen(None, BEAT) == Heard::Nothing {
+                while self.post.listen(None, self.request.cancel.interval()) == Heard::Nothing {
+                    self.request.cancel.check()?;
                     self.require_holder()?;
                 }
                 if self.post.is_released() {
@@ -135,6 +136,7 @@ impl<'a> Admission<'a> {
                     None => self.post.directory.announce(),
                 }
             }
+            self.request.cancel.check()?;
             self.require_holder()?;
             topology = machine()?;
         }

@@ -41,6 +41,9 @@ pub enum LedgerFileError {
         /// How many.
         jobs: usize,
     },
+    /// The request's [`Cancel`](super::Cancel) ended the wait, and the job has left the queue.
+    #[error("the job gave up waiting")]
+    Cancelled,
     /// The process that was to hold the grant is not there.
     #[error("there is no process {0}")]
     NoSuchProcess(Pid),
@@ -116,6 +119,7 @@ impl LedgerFileError {
             Self::Io { source, .. } => source.kind().into(),
             Self::NoRoom { .. } | Self::Queued { .. } | Self::Contended => ErrorKind::InUse,
             Self::KeptByOuter { .. } => ErrorKind::DoesNotFit,
+            Self::Cancelled => ErrorKind::TimedOut,
             Self::NoSuchProcess(_) => ErrorKind::NotFound,
             Self::Damaged { .. }
             | Self::OtherHost { .. }

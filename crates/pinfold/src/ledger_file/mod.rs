@@ -20,6 +20,7 @@
 //! ```
 
 mod admission;
+mod cancel;
 mod directory;
 mod error;
 mod holder;
@@ -43,6 +44,7 @@ use pinfold_placement::{JobSpec, LedgerError};
 use pinfold_topo_model::Topology;
 
 use self::admission::Admission;
+pub use self::cancel::Cancel;
 use self::directory::Directory;
 pub use self::error::LedgerFileError;
 pub use self::lease::Lease;
@@ -90,6 +92,8 @@ pub struct Request {
     pub partition: bool,
     /// The running processes that it is for. They hold the grant, whatever the tenure.
     pub(crate) pinning: Option<Pinning>,
+    /// When a job that waits gives up.
+    pub cancel: Cancel,
 }
 
 impl Request {

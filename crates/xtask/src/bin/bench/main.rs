@@ -12,6 +12,7 @@ mod ledger;
 mod measure;
 mod plan;
 mod pool;
+mod python;
 mod solver;
 
 use anyhow::Result;
@@ -31,6 +32,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("exec", exec::run),
     ("plan", plan::run),
     ("pool", pool::run),
+    ("python", python::run),
     ("solver", solver::run),
     ("ledger", ledger::run),
     ("gpus", ledger::run_gpus),

@@ -1,0 +1,3 @@
+from typing import TypedDict
+class Job(TypedDict, total=False):
+    tasks: int

@@ -1,0 +1,147 @@
+"""Initializers for the workers of pools and of DataLoaders."""
+
+from __future__ import annotations
+
+import os
+
+from . import _environment, _host, _native
+from ._errors import Error, warn
+from ._ledger import Grant, tasks_of
+from ._libraries import Libraries, users_counts
+from ._native import Plan, Task
+from ._pin import pin
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from threading import Thread
+    from typing import Any
+
+    from typing_extensions import Unpack
+
+    from ._job import Job
+
+_PAUSE = 0.05
+
+
+def worker_initializer(
+    place: Plan | Grant | None = None, /, **job: Unpack[Job]
+) -> Callable[[], Task]:
+    """An `initializer` for a pool of processes or threads that pins each worker to its own task.
+
+    The tasks are those of a plan or a grant. Keywords in its place share out the CPUs and GPUs that
+    this process has now. A worker that replaces another gets the task that the other had.
+    """
+    if place is None:
+        if not job.keys() & {"tasks", "gpus", "cpu_list"}:
+            raise Error("say how many workers there are, as in `tasks=4`", "invalid_input")
+        host = _host.host(as_pinned=True)
+        place = host.plan(host.own_part(), job)
+    elif job:
+        raise TypeError("give either a plan or a job's keywords")
+    tasks_of(place)
+    return _Shares(place.plan if isinstance(place, Grant) else place)
+
+
+class _Shares:
+    """A process holds task n by a lock on byte n of a nameless file.
+
+    The kernel frees that lock however the worker ends, and the worker's children do not inherit it.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        import tempfile
+        import threading
+        import weakref
+
+        self._plan, self._owner = plan, os.getpid()
+        # TMPDIR may be on a cluster's file system, which may have no locks.
+        directory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+        with tempfile.TemporaryFile(dir=directory) as file:
+            self._file = os.dup(file.fileno())
+        weakref.finalize(self, _close, self._file, self._owner)
+        self._threads: dict[int, Thread] = {}
+        self._lock = threading.Lock()
+
+    def __getstate__(self) -> tuple[Plan, Any]:
+        from multiprocessing.reduction import DupFd
+
+        return self._plan, DupFd(self._file)
+
+    def __setstate__(self, state: tuple[Plan, Any]) -> None:
+        self._plan, self._file, self._owner = state[0], state[1].detach(), 0
+
+    def __call__(self) -> Task:
+        if os.getpid() == self._owner:
+            task = self._claim(self._take_for_thread)
+            for note in _host.host().pin_thread(task):
+                warn(note)
+            return task
+        task = self._claim(self._take_for_process)
+        # A forked worker starts from its parent's pin, as a spawned one does.
+        _environment.adopt()
+        return pin(task).task
+
+    def _claim(self, take: Callable[[int], bool]) -> Task:
+        import time
+
+        tasks, told = self._plan.tasks, False
+        while True:
+            for index, task in enumerate(tasks):
+                if take(index):
+                    return task
+            # An error would only make a `Pool` start the next worker, without end.
+            if not told:
+                warn(f"the pool has more workers than its {len(tasks)} tasks, so this one is idle")
+            told = True
+            time.sleep(_PAUSE)
+
+    def _take_for_process(self, index: int) -> bool:
+        import fcntl
+
+        try:
+            fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, index)
+        except (BlockingIOError, PermissionError):
+            return False
+        return True
+
+    def _take_for_thread(self, index: int) -> bool:
+        import threading
+
+        with self._lock:
+            own, holder = threading.current_thread(), self._threads.get(index)
+            if holder and holder is not own and holder.is_alive():
+                return False
+            self._threads[index] = own
+            return True
+
+
+def _close(file: int, owner: int) -> None:
+    """In a worker, closing the file would free its lock."""
+    if os.getpid() == owner:
+        os.close(file)
+
+
+def worker_init_fn(role: str = "loader") -> Callable[[int], None]:
+    """A `worker_init_fn` that keeps a DataLoader's workers on the CPUs of one of the task's roles.
+
+    The role comes from an earlier pin, or from `pinfold run` or `pinfold exec`.
+    """
+    cpus = os.environ.get(f"PINFOLD_ROLE_{role.upper()}")
+    if not cpus:
+        raise Error(
+            f"the task has no role {role!r}: pin it with `roles={{{role!r}: 1}}` first, "
+            f"or start it with `--role {role}=1`",
+            "not_found",
+        )
+    return _OnRole(sorted(_native.cpu_set(cpus)))
+
+
+class _OnRole:
+    def __init__(self, cpus: list[int]) -> None:
+        self._cpus = cpus
+
+    def __call__(self, worker: int) -> None:
+        _host.host().pin_cpus(self._cpus)
+        # The workers share the role, so each gets one thread, as in torch's own pool.
+        Libraries().resize_pools(1, users_counts(ours=["OMP_NUM_THREADS"]))

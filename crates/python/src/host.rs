@@ -1,0 +1,264 @@
+//! Planning and pinning on one backend, with the user's settings.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use pinfold::launchers::Variables;
+use pinfold::ledger_file::JOB_VARIABLE;
+use pinfold::settings::BackendChoice;
+use pinfold::{
+    Backend, CpuId, Devices, JobSpec, OwnProcess, Pid, Place, Placement, Report, SeeGpus, rank,
+};
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+
+use crate::admission::{self, Lease};
+use crate::error::{Failure, Result, guarded, warn};
+use crate::keywords;
+use crate::machine::Topology;
+use crate::plan::{Plan, Planned, Task};
+use crate::simulator::Sim;
+use crate::values::to_python;
+
+/// Variables by name; `None` for one that is not set.
+type Environment = BTreeMap<String, Option<String>>;
+
+/// The settings, from the same files and variables as the command's.
+#[pyclass(frozen, module = "pinfold._native")]
+pub(crate) struct Settings(pinfold::settings::Settings);
+
+#[pymethods]
+impl Settings {
+    #[new]
+    fn new() -> Result<Self> {
+        guarded(|| Ok(Self(pinfold::settings::Settings::load()?)))
+    }
+
+    #[getter]
+    fn simulates(&self) -> bool {
+        self.0.backend == BackendChoice::Sim
+    }
+
+    #[getter]
+    fn topology(&self) -> Option<PathBuf> {
+        self.0.topology.as_ref().map(PathBuf::from)
+    }
+}
+
+#[pyclass(frozen, module = "pinfold._native")]
+pub(crate) struct Host {
+    pub(crate) backend: Arc<dyn Backend>,
+    pub(crate) settings: pinfold::settings::Settings,
+    /// What the variables that pinning has changed were before.
+    pub(crate) originals: Environment,
+}
+
+impl Host {
+    pub(crate) fn variable(&self, name: &str) -> Option<String> {
+        let original = self.originals.get(name).cloned();
+        original.unwrap_or_else(|| std::env::var(name).ok())
+    }
+
+    pub(crate) fn job(&self, keywords: &Bound<PyDict>) -> Result<JobSpec> {
+        let mut job = keywords::job(keywords)?;
+        self.settings.fill_in(&mut job);
+        job.validate()?;
+        Ok(job)
+    }
+
+    fn place(&self, task: Task, placement: Placement, variables: &Variables) -> Result<Placed> {
+        let set = (variables.set.iter()).map(|(name, value)| (name.clone(), Some(value.clone())));
+        let removed = variables.removed.keys().map(|name| (name.clone(), None));
+        let job = (task.planned.grant.clone()).map(|name| (JOB_VARIABLE.to_owned(), Some(name)));
+        let variables = removed.chain(set).chain(job).collect();
+        let Planned { topology, plan, .. } = &*task.planned;
+        let threads = thread_count(topology, &plan.job, &task.task, &plan.tasks);
+        let task = Python::attach(|py| Py::new(py, task))?;
+
+        let process = OwnProcess::place(self.backend.clone(), placement)?;
+        let mut notes = doubts(process.report());
+        if let earlier @ 1.. = process.threads_without_the_policy() {
+            notes.push(format!(
+                "the memory policy does not reach the threads that were running already ({earlier}): pin before importing torch or NumPy"
+            ));
+        }
+        Ok(Placed {
+            process: Some(process),
+            task,
+            variables,
+            threads,
+            notes,
+        })
+    }
+}
+
+fn doubts(report: &Report) -> Vec<String> {
+    let doubts = report.doubts();
+    (doubts.map(|(part, outcome)| format!("{part} {outcome}"))).collect()
+}
+
+fn placement(task: &Task) -> Placement {
+    Placement::from(&task.task)
+        .cpus(task.cpu_set().clone())
+        .best_effort(task.planned.plan.job.best_effort)
+}
+
+#[pymethods]
+impl Host {
+    #[new]
+    fn new(settings: &Settings, sim: Option<&Sim>, originals: Environment) -> Self {
+        Self {
+            backend: sim.map_or_else(pinfold::native_backend, |sim| Arc::new(sim.0.clone())),
+            settings: settings.0.clone(),
+            originals,
+        }
+    }
+
+    fn topology(&self) -> Result<Topology> {
+        guarded(|| Ok(Topology(self.backend.topology(Devices::Read)?.into())))
+    }
+
+    /// The machine with the caller's present affinity as the inherited one.
+    fn own_part(&self) -> Result<Topology> {
+        guarded(|| {
+            let mut machine = self.backend.topology(Devices::Read)?.description();
+            machine.inherited_cpus = Some(self.backend.affinity(self.backend.current_thread())?);
+            Ok(Topology(pinfold::Topology::new(machine)?.into()))
+        })
+    }
+
+    fn plan(&self, machine: Option<&Topology>, keywords: &Bound<PyDict>) -> Result<Plan> {
+        guarded(|| {
+            let mut job = self.job(keywords)?;
+            let topology = match machine {
+                Some(machine) => machine.0.clone(),
+                None => self.backend.topology(job.devices())?.into(),
+            };
+            job.see_gpus(&topology, |name| self.variable(name))?;
+            let plan = pinfold::plan(&*topology, &job)?;
+            let py = keywords.py();
+            plan.notes.iter().try_for_each(|note| warn(py, note))?;
+            let planned = Planned {
+                topology,
+                plan,
+                grant: None,
+            };
+            Plan::new(py, planned)
+        })
+    }
+
+    fn pin(&self, task: &Task) -> Result<Placed> {
+        guarded(|| {
+            let Planned { topology, plan, .. } = &*task.planned;
+            let inherited = |name: &str| self.variable(name);
+            let variables = pinfold::task_variables(topology, plan, &task.task, inherited);
+            let own = Task {
+                planned: task.planned.clone(),
+                task: task.task.clone(),
+            };
+            self.place(own, placement(task), &variables)
+        })
+    }
+
+    fn pin_rank(&self, keywords: &Bound<PyDict>) -> Result<Placed> {
+        guarded(|| {
+            let job = self.job(keywords)?;
+            let share = rank::share_in(&*self.backend, &job, |name| self.variable(name))?;
+            // All ranks of a host have the same notes.
+            if share.task.local_rank == 0 {
+                let py = keywords.py();
+                share.notes.iter().try_for_each(|note| warn(py, note))?;
+                (share.plan.notes.iter()).try_for_each(|note| warn(py, note))?;
+            }
+            let (placement, variables) = (share.placement(), share.variables().clone());
+            let planned = Arc::new(Planned {
+                topology: share.topology.into(),
+                plan: share.plan,
+                grant: None,
+            });
+            let task = share.task;
+            self.place(Task { planned, task }, placement, &variables)
+        })
+    }
+
+    /// Places the calling thread alone, for good, and gives what it did not get.
+    fn pin_thread(&self, task: &Task) -> Result<Vec<String>> {
+        guarded(|| Ok(doubts(self.backend.place_thread(placement(task))?.report())))
+    }
+
+    /// Binds every thread, for good.
+    fn pin_cpus(&self, cpus: Vec<u32>) -> Result<()> {
+        guarded(|| {
+            let placement = Placement::new().cpus(cpus.into_iter().map(CpuId).collect());
+            Ok(OwnProcess::place(self.backend.clone(), placement).map(drop)?)
+        })
+    }
+
+    /// The bytes of this process on other nodes than the task's.
+    fn stray_bytes(&self, task: &Task) -> Result<u64> {
+        guarded(|| {
+            let mut bytes = self.backend.resident_bytes(self.backend.current_process())?;
+            bytes.retain(|node, _| !task.task.memory.nodes.contains(*node));
+            Ok(bytes.values().sum())
+        })
+    }
+
+    fn admit(
+        &self,
+        keywords: &Bound<PyDict>,
+        ledger: Option<PathBuf>,
+        name: Option<String>,
+        program: Option<String>,
+        wait: Option<f64>,
+    ) -> Result<Lease> {
+        guarded(|| {
+            if wait.is_some_and(|seconds| seconds.is_nan() || seconds < 0.0) {
+                return Err(Failure::input("`timeout` must be 0 or more seconds"));
+            }
+            let wait = wait.map(|wait| Duration::try_from_secs_f64(wait).unwrap_or(Duration::MAX));
+            admission::admit(self, keywords, ledger, name, program, wait)
+        })
+    }
+
+    /// The audit as its JSON has it, and the line of each finding.
+    fn audit<'py>(
+        &self,
+        py: Python<'py>,
+        processes: Vec<u32>,
+        plan: Option<&Plan>,
+    ) -> Result<(Bound<'py, PyAny>, Vec<String>)> {
+        guarded(|| {
+            let processes = Vec::from_iter(processes.into_iter().map(Pid));
+            let plan = plan.map(|plan| &plan.planned.plan);
+            let sleep = |time| py.detach(|| std::thread::sleep(time));
+            let audit = pinfold::audit::audit(&*self.backend, &processes, plan, sleep)?;
+            let lines = audit.findings.iter().map(ToString::to_string).collect();
+            Ok((to_python(py, &audit)?, lines))
+        })
+    }
+}
+
+/// The kernel's part of a pin, and what Python has left to do.
+#[pyclass(module = "pinfold._native")]
+pub(crate) struct Placed {
+    process: Option<OwnProcess>,
+    #[pyo3(get)]
+    task: Py<Task>,
+    #[pyo3(get)]
+    variables: Environment,
+    /// How many threads a pool should have.
+    #[pyo3(get)]
+    threads: u32,
+    #[pyo3(get)]
+    notes: Vec<String>,
+}
+
+#[pymethods]
+impl Placed {
+    fn undo(&mut self) -> Result<()> {
+        guarded(|| Ok(self.process.take().map_or(Ok(()), OwnProcess::undo)?))
+    }
+}
+fn thread_count(_: &pinfold::Topology, _: &JobSpec, t: &pinfold::Task, _: &[pinfold::Task]) -> u32 { t.cpus.as_ref().map_or(1, |c| c.len() as u32) } // TEMP
