@@ -42,7 +42,7 @@ pub fn environment(topology: &Topology, plan: &Plan, task: &Task) -> BTreeMap<St
         mut set,
         mut removed,
         ..
-    } = variables(topology, plan, task);
+    } = task_variables(topology, plan, task, inherited);
     removed.retain(|name, _| env::var_os(name).is_some());
     set.append(&mut removed);
     set
@@ -51,14 +51,20 @@ pub fn environment(topology: &Topology, plan: &Plan, task: &Task) -> BTreeMap<St
 /// Gives a command a task's [`environment`], and removes the GPU variables that some frameworks
 /// refuse beside it.
 pub fn set_environment(command: &mut Command, topology: &Topology, plan: &Plan, task: &Task) {
-    variables(topology, plan, task).apply(command);
+    task_variables(topology, plan, task, inherited).apply(command);
 }
 
 pub(crate) fn inherited(name: &str) -> Option<String> {
     env::var(name).ok()
 }
 
-fn variables(topology: &Topology, plan: &Plan, task: &Task) -> Variables {
+/// What [`set_environment`] sets and removes, for a task whose environment `inherited` looks up.
+pub fn task_variables(
+    topology: &Topology,
+    plan: &Plan,
+    task: &Task,
+    inherited: impl Fn(&str) -> Option<String>,
+) -> Variables {
     let mut variables = place_variables(topology, plan, &plan.job, task, &inherited);
     variables.extend(thread_variables(
         topology,

@@ -41,9 +41,9 @@ mod environment;
 mod error;
 #[cfg(target_os = "linux")]
 pub mod ledger_file;
+mod own_process;
 #[cfg(target_os = "linux")]
 pub mod pin;
-mod own_process;
 #[cfg(feature = "pool")]
 mod pools;
 #[cfg(feature = "launchers")]

@@ -96,7 +96,10 @@ pub(crate) fn admit(
     (request.name, request.program) = (name, program);
     request.inside = host.variable(JOB_VARIABLE);
     let (lease, topology) = match wait {
-        None => (py.detach(|| file.admit(&topology, &job, &request))?, topology),
+        None => (
+            py.detach(|| file.admit(&topology, &job, &request))?,
+            topology,
+        ),
         Some(longest) => queue(py, host, &file, &job, request, longest)?,
     };
 
@@ -118,7 +121,11 @@ pub(crate) fn admit(
         name,
         cpus: values::cpus(py, &grant.cpus)?.unbind(),
         plan: Py::new(py, Plan::new(py, planned)?)?,
-        keeper: Some(ManuallyDrop::new(Keeper::start(lease, host.backend.clone())?)).into(),
+        keeper: Some(ManuallyDrop::new(Keeper::start(
+            lease,
+            host.backend.clone(),
+        )?))
+        .into(),
     })
 }
 
@@ -147,18 +154,21 @@ fn queue(
         }
     };
     // `wait_here` follows the caller's affinity, which a pin has narrowed.
-    let outcome = py.detach(|| match host.backend.is_simulated() || !host.originals.is_empty() {
-        true => {
-            let machine = || Python::attach(|_| host.backend.topology(job.devices()));
-            file.wait_for(machine, job, &request, waiting)
-        }
-        false => file.wait_here(job, &request, waiting),
-    });
+    let outcome = py.detach(
+        || match host.backend.is_simulated() || !host.originals.is_empty() {
+            true => {
+                let machine = || Python::attach(|_| host.backend.topology(job.devices()));
+                file.wait_for(machine, job, &request, waiting)
+            }
+            false => file.wait_here(job, &request, waiting),
+        },
+    );
     match (raised.get(), outcome) {
         (Some(error), _) => Err(error.clone_ref(py).into()),
-        (None, Err(error @ LedgerFileError::Cancelled)) => {
-            Err(Failure::new(ErrorKind::TimedOut, format!("{error}: {cause}")))
-        }
+        (None, Err(error @ LedgerFileError::Cancelled)) => Err(Failure::new(
+            ErrorKind::TimedOut,
+            format!("{error}: {cause}"),
+        )),
         (None, outcome) => Ok(outcome?),
     }
 }

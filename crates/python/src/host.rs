@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use pinfold::launchers::Variables;
+use pinfold::launchers::{Variables, thread_count};
 use pinfold::ledger_file::JOB_VARIABLE;
 use pinfold::settings::BackendChoice;
 use pinfold::{
@@ -172,7 +172,7 @@ impl Host {
                 share.notes.iter().try_for_each(|note| warn(py, note))?;
                 (share.plan.notes.iter()).try_for_each(|note| warn(py, note))?;
             }
-            let (placement, variables) = (share.placement(), share.variables().clone());
+            let (placement, variables) = (share.placement(), share.variables());
             let planned = Arc::new(Planned {
                 topology: share.topology.into(),
                 plan: share.plan,
@@ -199,7 +199,9 @@ impl Host {
     /// The bytes of this process on other nodes than the task's.
     fn stray_bytes(&self, task: &Task) -> Result<u64> {
         guarded(|| {
-            let mut bytes = self.backend.resident_bytes(self.backend.current_process())?;
+            let mut bytes = self
+                .backend
+                .resident_bytes(self.backend.current_process())?;
             bytes.retain(|node, _| !task.task.memory.nodes.contains(*node));
             Ok(bytes.values().sum())
         })
@@ -261,4 +263,3 @@ impl Placed {
         guarded(|| Ok(self.process.take().map_or(Ok(()), OwnProcess::undo)?))
     }
 }
-fn thread_count(_: &pinfold::Topology, _: &JobSpec, t: &pinfold::Task, _: &[pinfold::Task]) -> u32 { t.cpus.as_ref().map_or(1, |c| c.len() as u32) } // TEMP

@@ -31,7 +31,11 @@ pub(crate) fn cpu_set<'py>(py: Python<'py>, text: &str) -> Result<Bound<'py, PyF
 }
 
 impl Topology {
-    fn domains<'py>(&self, py: Python<'py>, level: Level) -> PyResult<Vec<Bound<'py, PyFrozenSet>>> {
+    fn domains<'py>(
+        &self,
+        py: Python<'py>,
+        level: Level,
+    ) -> PyResult<Vec<Bound<'py, PyFrozenSet>>> {
         let domains = self.0.domains(level).iter();
         domains.map(|one| values::cpus(py, &one.cpus)).collect()
     }

@@ -101,7 +101,12 @@ impl Plan {
     }
 
     #[staticmethod]
-    fn _restore(py: Python, topology: &Topology, plan: &str, grant: Option<String>) -> Result<Self> {
+    fn _restore(
+        py: Python,
+        topology: &Topology,
+        plan: &str,
+        grant: Option<String>,
+    ) -> Result<Self> {
         guarded(|| Self::new(py, Planned::restore(topology, plan, grant)?))
     }
 
@@ -208,7 +213,12 @@ impl Task {
     }
 
     #[staticmethod]
-    fn _restore(topology: &Topology, plan: &str, grant: Option<String>, task: &str) -> Result<Self> {
+    fn _restore(
+        topology: &Topology,
+        plan: &str,
+        grant: Option<String>,
+        task: &str,
+    ) -> Result<Self> {
         guarded(|| {
             Ok(Self {
                 planned: Planned::restore(topology, plan, grant)?.into(),

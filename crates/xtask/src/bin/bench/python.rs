@@ -11,13 +11,20 @@ use crate::exec::finish;
 use crate::measure::{OURS, Report, Subject};
 
 /// A new interpreter runs `setup`, and says how long `statement` then takes.
-fn in_python<'a>(name: &'a str, setup: &str, statement: &str, rank: &[(&str, &str)]) -> Subject<'a> {
+fn in_python<'a>(
+    name: &'a str,
+    setup: &str,
+    statement: &str,
+    rank: &[(&str, &str)],
+) -> Subject<'a> {
     let code = format!(
         "import time; {setup}; start = time.perf_counter_ns(); {statement}; print(time.perf_counter_ns() - start)"
     );
     let mut python = Command::new("python3");
     python.args(["-c", &code]).envs(rank.iter().copied());
-    python.env_remove("LD_LIBRARY_PATH").stderr(Stdio::inherit());
+    python
+        .env_remove("LD_LIBRARY_PATH")
+        .stderr(Stdio::inherit());
     let mut once = move || {
         let printed = python.output().expect("python3 starts").stdout;
         let nanoseconds = String::from_utf8_lossy(&printed).trim().parse();
@@ -47,7 +54,9 @@ pub(crate) fn run(report: &mut Report) -> Result<()> {
         ("OMPI_COMM_WORLD_LOCAL_SIZE", "2"),
     ];
     let mut numactl = Command::new("numactl");
-    numactl.args(["-C", "0", "true"]).env_remove("LD_LIBRARY_PATH");
+    numactl
+        .args(["-C", "0", "true"])
+        .env_remove("LD_LIBRARY_PATH");
     report.compare(
         "the first pin_rank(), and numactl running true",
         [
