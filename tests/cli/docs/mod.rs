@@ -8,7 +8,7 @@ use crate::usage::rejected_commands;
 use page::Page;
 
 /// `rust`, `c` and `console` blocks are run, `sh` blocks are parsed, and the rest are no commands.
-const LANGUAGES: [&str; 10] = [
+const LANGUAGES: [&str; 12] = [
     "rust",
     "rust,no_run",
     "c",

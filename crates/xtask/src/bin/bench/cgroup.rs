@@ -1,21 +1,19 @@
 //! Creating a step, attaching a process and removing the step, beside the same raw file writes.
 //! Cgroups are made only in the guest, so anywhere else this boots one for each version.
 
+use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
-use std::{env, fs};
+use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use pinfold::cgroup::{Hierarchy, Leftovers, Limits};
 use pinfold::{Place, Placement, Signal};
 
+use crate::guest;
 use crate::measure::{OURS, Report, Subject};
 
 pub(crate) fn run(report: &mut Report) -> Result<()> {
-    let in_guest = fs::read_to_string("/proc/cmdline")?
-        .split_whitespace()
-        .any(|word| word == "pinfold.guest");
-    if in_guest {
+    if guest::is_inside()? {
         return measure(report);
     }
     ["v2", "v1"]
@@ -30,24 +28,7 @@ fn relay(report: &mut Report, boot: &str) -> Result<()> {
         subject: String,
         ns: f64,
     }
-    let quoted = env::current_exe()?
-        .display()
-        .to_string()
-        .replace('\'', r"'\''");
-    let output = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()))
-        .args([
-            "xtask",
-            "guest",
-            "--no-build",
-            "--boot",
-            boot,
-            "--shell",
-            &format!("'{quoted}' cgroup --json"),
-        ])
-        .stderr(Stdio::inherit())
-        .output()?;
-    let log = String::from_utf8_lossy(&output.stdout);
-    ensure!(output.status.success(), "the guest failed: {log}");
+    let log = guest::benchmark(boot, "cgroup --json")?;
     let rows: Vec<Row> = serde_json::from_str(&log).context("the guest printed no results")?;
     for case in rows.chunk_by(|a, b| a.case == b.case) {
         let times: Vec<_> = case

@@ -7,6 +7,8 @@ mod cluster;
 mod controller;
 mod discovery;
 mod exec;
+mod gain;
+mod guest;
 mod hwloc;
 mod ledger;
 mod measure;
@@ -30,6 +32,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("controller", controller::run),
     ("discovery", discovery::run),
     ("exec", exec::run),
+    ("gain", gain::run),
     ("plan", plan::run),
     ("pool", pool::run),
     ("python", python::run),
