@@ -30,6 +30,9 @@ pub(super) struct Machine {
     /// A directory of the cache, and the packages of conda-forge to install there. It is on nobody's
     /// `PATH`: the command finds it in `GUEST_PACKAGES`.
     pub(super) conda: Option<(&'static str, &'static [&'static str])>,
+    /// Debian releases, such as `trixie`, each with packages to unpack with all that they depend on.
+    /// The command finds the root of those files in a variable such as `GUEST_TRIXIE`.
+    pub(super) debian: &'static [(&'static str, &'static [&'static str])],
     pub(super) time_limit: Duration,
 }
 
@@ -62,6 +65,7 @@ impl Machine {
         kernel_args: "",
         qemu_args: &[],
         conda: None,
+        debian: &[],
         time_limit: Duration::from_secs(1200),
     };
 
@@ -73,8 +77,7 @@ impl Machine {
             System::Systemd => ("6.12", "systemd"),
         };
         let image = cached("image", &[linux])?;
-        let install = |(name, specs): (_, &[_])| cached("packages", &[&[name], specs].concat());
-        let packages = self.conda.map(install).transpose()?;
+        let packages = self.packages()?;
         let job = tempfile::tempdir()?;
         let job = job.path();
         fs::copy(script("start"), job.join("start"))?;
@@ -100,6 +103,20 @@ impl Machine {
                 read("console").unwrap_or_default()
             ),
         }
+    }
+
+    /// The directories of the boot's own packages, each with the variable that names it.
+    fn packages(&self) -> Result<Vec<(String, PathBuf)>> {
+        let mut directories = Vec::new();
+        if let Some((name, specs)) = self.conda {
+            let directory = cached("packages", &[&[name], specs].concat())?;
+            directories.push(("GUEST_PACKAGES".to_owned(), directory));
+        }
+        for &(suite, packages) in self.debian {
+            let directory = cached("debian", &[&[suite], packages].concat())?;
+            directories.push((format!("GUEST_{}", suite.to_uppercase()), directory));
+        }
+        Ok(directories)
     }
 
     /// Prints the log as it grows, until the guest powers off.
@@ -206,18 +223,17 @@ fn cached(name: &str, args: &[&str]) -> Result<PathBuf> {
 /// The words that `start` runs, each ended by a NUL so that none needs quoting.
 fn command_line<'a>(
     command: impl IntoIterator<Item = &'a OsStr>,
-    packages: Option<PathBuf>,
+    packages: Vec<(String, PathBuf)>,
 ) -> Result<Vec<u8>> {
     let mut path = OsString::from("PATH=");
     path.push(super::binaries()?);
     path.push(":/usr/sbin:/usr/bin:/sbin:/bin");
     let mut words: Vec<OsString> = vec!["env".into(), "-C".into(), crate::root().into(), path];
     words.push("HOME=/root".into());
-    words.extend(
-        packages.map(|directory| {
-            OsString::from_iter(["GUEST_PACKAGES=".as_ref(), directory.as_os_str()])
-        }),
-    );
+    for (variable, directory) in packages {
+        let parts = [variable.as_ref(), "=".as_ref(), directory.as_os_str()];
+        words.push(OsString::from_iter(parts));
+    }
     words.extend(command.into_iter().map(OsStr::to_owned));
     Ok(words
         .iter()
