@@ -11,9 +11,7 @@ use crate::support::{Finish, pinfold};
 const MACHINE: &str = "pack:2 numa:1 core:4 pu:1";
 
 fn command(words: &str) -> Command {
-    let mut command = pinfold(words.split(' '));
-    command.env("PINFOLD_TOPOLOGY", MACHINE);
-    command
+    pinfold(words.split(' '))
 }
 
 #[track_caller]
@@ -28,7 +26,7 @@ fn json_error(command: &mut Command, status: i32) -> Value {
 
 #[test]
 fn a_refusal_reads_back_and_its_suggestions_fit_as_flags_and_as_jobs() {
-    let error = json_error(&mut command("plan -n 3 -c 4 --format json"), 1);
+    let error = json_error(command("plan -n 3 -c 4 --format json -t").arg(MACHINE), 1);
     assert_eq!(error["kind"], "does_not_fit");
     assert_eq!(error["reason"]["details"]["available"], 8);
     let message = error["message"].as_str().unwrap().to_owned();
@@ -44,7 +42,12 @@ fn a_refusal_reads_back_and_its_suggestions_fit_as_flags_and_as_jobs() {
     std::fs::write(&file, "tasks = 3\ncores = 4").unwrap();
     for (flags, suggestion) in flags.iter().zip(refusal.suggestions) {
         let mut again = command(&format!("plan --format json {flags} --job"));
-        let plan: Value = again.arg(&file).succeeds().parse().unwrap();
+        let plan: Value = again
+            .arg(&file)
+            .args(["-t", MACHINE])
+            .succeeds()
+            .parse()
+            .unwrap();
         assert_eq!(plan["job"], json!(suggestion.job));
     }
 }

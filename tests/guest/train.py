@@ -1,6 +1,7 @@
 """One rank of a small training job. It prints what torch and the kernel say of its place."""
 
 import os
+import sys
 
 import torch
 import torch.distributed as dist
@@ -19,6 +20,11 @@ class Places(torch.utils.data.Dataset):
 def distinct(sets):
     return sorted({tuple(sorted(cpus)) for cpus in sets})
 
+
+if "--pin-rank" in sys.argv:
+    import pinfold
+
+    pinfold.pin_rank()
 
 report = os.dup(1)
 os.dup2(2, 1)  # gloo prints too

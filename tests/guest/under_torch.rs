@@ -71,3 +71,43 @@ fn a_launcher_that_openmp_has_pinned_squeezes_no_job() {
         ["0 1 4-5", "1 1 6-7"]
     );
 }
+
+/// The installed package alone, since the rest of its environment is for another Python.
+const WITH_PACKAGE: &str = "export PYTHONPATH=/tmp/package; mkdir -p $PYTHONPATH; \
+    ln -sfn $PWD/target/python/lib/python*/site-packages/pinfold $PYTHONPATH/";
+
+#[test]
+fn a_pin_after_importing_torch_moves_and_resizes_its_pool() {
+    let line = format!("{WITH_PACKAGE}; {TORCHRUN} {TRAIN} --pin-rank");
+    assert_eq!(sorted_lines(&line), TRAINED);
+}
+
+#[test]
+fn the_manuals_loader_keeps_its_workers_on_their_role() {
+    let page = std::fs::read_to_string("docs/python.md").unwrap();
+    let mut blocks = page
+        .split("```")
+        .filter_map(|part| part.strip_prefix("python\n"));
+    let block = blocks.find(|block| block.contains("from torch")).unwrap();
+    assert!(!blocks.any(|block| block.contains(" torch")), "run it too");
+
+    let places = "
+import os, torch
+class Places(torch.utils.data.Dataset):
+    def __len__(self): return 2
+    def __getitem__(self, _): return str(sorted(os.sched_getaffinity(0)))
+print('workers', *set(DataLoader(Places(), batch_size=None, num_workers=2, worker_init_fn=on_role)))
+print('threads', torch.get_num_threads())
+print('role', os.environ['PINFOLD_ROLE_LOADER'])";
+    std::fs::write("/tmp/loader.py", format!("{block}{places}")).unwrap();
+    assert_eq!(
+        sorted_lines(&format!("{WITH_PACKAGE}; python /tmp/loader.py")),
+        [
+            "role 6-7",
+            "tensor([0, 1, 2, 3])",
+            "tensor([4, 5, 6, 7])",
+            "threads 3",
+            "workers [6, 7]"
+        ]
+    );
+}

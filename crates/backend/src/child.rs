@@ -10,6 +10,7 @@ use crate::{BackendError, Report};
 
 /// The id of a process or a thread. A process has the id of its first thread.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(transparent)]
 pub struct Pid(pub u32);
 
 impl fmt::Display for Pid {
@@ -20,6 +21,7 @@ impl fmt::Display for Pid {
 
 /// A signal, by the system's number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(transparent)]
 pub struct Signal(pub i32);
 
 impl Signal {

@@ -19,13 +19,14 @@ use crate::error::{Error, Result, note};
 use crate::request::{Request, read_named};
 
 /// The flags that would move tasks from where a launcher's flags put them.
-const MOVING: [&str; 19] = [
+const MOVING: [&str; 20] = [
     "job",
     "tasks",
     "tasks_per_host",
     "host_order",
     "cores",
     "cpus",
+    "millicpus",
     "whole_cores",
     "smt",
     "distribute",
@@ -68,6 +69,12 @@ pub(crate) struct JobArgs {
     /// Hardware threads per task
     #[arg(long, value_name = "N", value_parser = counts::cpus)]
     cpus: Option<u32>,
+    /// Thousandths of a CPU per task, on the CPUs that no job holds
+    #[arg(long, value_name = "N", conflicts_with_all = ["cores", "cpus", "cpu_list"])]
+    millicpus: Option<u32>,
+    /// A quota on each task's CPU time, in thousandths of a CPU; needs --cgroup
+    #[arg(long, value_name = "N")]
+    max_millicpus: Option<u32>,
     /// Never share a core; threads that --cpus leaves over stay idle
     #[arg(long)]
     whole_cores: bool,
@@ -173,9 +180,11 @@ impl JobArgs {
     /// `job` as the flags change it.
     pub(crate) fn over(self, mut job: JobSpec) -> Result<JobSpec> {
         // A flag that sizes the tasks replaces whichever way the file did.
-        if self.cores.is_some() || self.cpus.is_some() || !self.cpu_list.is_empty() {
+        if self.cores.or(self.cpus).or(self.millicpus).is_some() || !self.cpu_list.is_empty() {
             (job.cores, job.cpus, job.cpu_list) = (self.cores, self.cpus, self.cpu_list);
+            job.millicpus = self.millicpus;
         }
+        job.max_millicpus = self.max_millicpus.or(job.max_millicpus);
         job.tasks = self.tasks.or(job.tasks);
         job.tasks_per_host = self.tasks_per_host.unwrap_or(job.tasks_per_host);
         job.host_order = self.host_order.unwrap_or(job.host_order);

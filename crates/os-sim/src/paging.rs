@@ -84,12 +84,13 @@ impl Kernel {
         if strict && resident == Resident::Refuse && !misplaced.is_empty() {
             return Err(Errno::EIO);
         }
-        self.space.set_policy(range, stored);
+        self.space.set_policy(range.clone(), stored);
         let mut all_moved = true;
         if matches!(resident, Resident::Move | Resident::MoveOrFail) {
             let mut router = Router::default();
             for (address, page) in misplaced {
-                let nodes = router.nodes(self, thread, address, page.bytes)?;
+                // A huge page moves whole, even if it starts before the range.
+                let nodes = router.nodes(self, thread, address.max(range.start), page.bytes)?;
                 all_moved &= self.relocate(address, page, nodes);
             }
         }

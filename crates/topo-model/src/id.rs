@@ -65,6 +65,7 @@ os_id!(
 ///
 /// It means nothing to the kernel: logical core 1 may well hold CPUs 4 and 36.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(transparent)]
 pub struct LogicalIndex(pub usize);
 
 impl fmt::Display for LogicalIndex {

@@ -20,6 +20,7 @@ pub(super) const DEEPEST_NESTING: usize = 32;
 
 /// Names a file, and so the job whose entry that is. It is the time and a random number, so ids sort by age and never recur.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(transparent)]
 pub(super) struct Id(pub(super) String);
 
 impl Id {

@@ -177,7 +177,10 @@ fn admit(
     let devices = job.devices();
     let machine = || running::machine(backend, processes, devices);
     let mut topology = machine()?;
-    if topology.inherited_cpus().is_empty() && job.cpu_list.is_empty() {
+    if !job.cpu_list.is_empty() && job.within.is_none() {
+        // A list may give each process CPUs that only its own cpuset has.
+        job.within = "all".parse().ok();
+    } else if topology.inherited_cpus().is_empty() && job.cpu_list.is_empty() {
         return Err(PinError::NoCommonCpu.into());
     }
     targets.see_gpus(&mut job, &topology)?;

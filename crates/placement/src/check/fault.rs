@@ -11,6 +11,7 @@ use crate::{
 
 /// Everything that [`check()`](crate::check()) found; never empty. Prints one fault a line.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
+#[serde(transparent)]
 pub struct Faults(pub Vec<Fault>);
 
 impl Faults {

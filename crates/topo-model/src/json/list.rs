@@ -8,6 +8,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 
 /// A list that refuses to grow past `LIMIT` entries while it is read.
 #[derive(Serialize)]
+#[serde(transparent)]
 pub(super) struct List<T, const LIMIT: usize>(pub(super) Vec<T>);
 
 impl<T, const LIMIT: usize> List<T, LIMIT> {

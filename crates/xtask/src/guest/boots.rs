@@ -109,6 +109,7 @@ pub(super) const BOOTS: &[Boot] = &[
             nodes_per_package: 1,
             mib_per_node: 1536,
             conda: Some(("torch-mpich", &["pytorch=*=cpu_generic*", "mpich", "numpy"])),
+            python_package: true,
             time_limit: std::time::Duration::from_secs(2400),
             ..Machine::DEFAULT
         },

@@ -5,7 +5,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
-use std::io;
+use std::io::{BufRead, BufReader};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -33,6 +33,8 @@ pub(super) struct Machine {
     /// Debian releases, such as `trixie`, each with packages to unpack with all that they depend on.
     /// The command finds the root of those files in a variable such as `GUEST_TRIXIE`.
     pub(super) debian: &'static [(&'static str, &'static [&'static str])],
+    /// Whether the Python package is built first. The command finds it in `target/python`.
+    pub(super) python_package: bool,
     pub(super) time_limit: Duration,
 }
 
@@ -66,11 +68,17 @@ impl Machine {
         qemu_args: &[],
         conda: None,
         debian: &[],
+        python_package: false,
         time_limit: Duration::from_secs(1200),
     };
 
-    /// Boots, runs `command` as root in the root of the repository, and prints its output.
-    pub(super) fn run<'a>(&self, command: impl IntoIterator<Item = &'a OsStr>) -> Result<Run> {
+    /// Boots, runs `command` as root in the root of the repository, and prints each line of its
+    /// output after `label`.
+    pub(super) fn run<'a>(
+        &self,
+        label: &str,
+        command: impl IntoIterator<Item = &'a OsStr>,
+    ) -> Result<Run> {
         let (linux, system) = match self.system {
             System::CgroupV2 => ("6.12", "cgroup-v2"),
             System::CgroupV1 => ("6.1", "cgroup-v1"),
@@ -87,7 +95,7 @@ impl Machine {
 
         let qemu = self.qemu(&image).current_dir(job).spawn();
         let mut qemu = qemu.context("cannot start qemu-system-x86_64 (Debian: qemu-system-x86)")?;
-        let followed = self.follow(&mut qemu, &job.join("log"));
+        let followed = self.follow(&mut qemu, &job.join("log"), label);
         qemu.kill()?;
         qemu.wait()?;
 
@@ -120,19 +128,24 @@ impl Machine {
     }
 
     /// Prints the log as it grows, until the guest powers off.
-    fn follow(&self, qemu: &mut Child, log: &Path) -> Result<()> {
-        let (mut log, start) = (File::open(log)?, Instant::now());
+    fn follow(&self, qemu: &mut Child, log: &Path, label: &str) -> Result<()> {
+        let (mut log, start) = (BufReader::new(File::open(log)?), Instant::now());
+        let mut line = Vec::new();
         loop {
             let ended = qemu.try_wait()?.is_some();
-            io::copy(&mut log, &mut io::stdout())?;
+            let is_late = start.elapsed() > self.time_limit;
+            // Whole lines only, since other guests print too.
+            while log.read_until(b'\n', &mut line)? > 0 || ((ended || is_late) && !line.is_empty())
+            {
+                if ended || is_late || line.ends_with(b"\n") {
+                    println!("{label}{}", String::from_utf8_lossy(&line).trim_end());
+                    line.clear();
+                }
+            }
             if ended {
                 return Ok(());
             }
-            ensure!(
-                start.elapsed() < self.time_limit,
-                "no end within {:?}",
-                self.time_limit
-            );
+            ensure!(!is_late, "no end within {:?}", self.time_limit);
             std::thread::sleep(Duration::from_millis(200));
         }
     }

@@ -6,8 +6,11 @@ mod machine;
 use std::ffi::OsStr;
 use std::fs;
 use std::io::BufRead;
+use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, Stdio};
+use std::sync::Mutex;
+use std::thread;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
@@ -22,12 +25,15 @@ pub(crate) struct Args {
     /// Run every boot, not only the smoke set
     #[arg(long)]
     full: bool,
-    /// Use only this boot
-    #[arg(long, value_name = "NAME", value_parser = PossibleValuesParser::new(BOOTS.iter().map(|boot| boot.name)))]
-    boot: Option<String>,
+    /// Use only these boots
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',', value_parser = PossibleValuesParser::new(BOOTS.iter().map(|boot| boot.name)))]
+    boot: Vec<String>,
     /// Run a bash command in place of the tests, with pinfold on its PATH
     #[arg(long, value_name = "COMMAND", conflicts_with_all = ["filter", "full"])]
     shell: Option<String>,
+    /// How many guests run at a time, each on one CPU [default: the CPUs, and 4 at most]
+    #[arg(short, long, value_name = "N")]
+    jobs: Option<NonZeroUsize>,
     /// Build, and boot nothing
     #[arg(long)]
     build_only: bool,
@@ -39,7 +45,11 @@ pub(crate) struct Args {
 impl Args {
     pub(crate) fn run(self) -> Result<ExitCode> {
         if !self.no_build {
-            build()?;
+            build(
+                BOOTS
+                    .iter()
+                    .any(|boot| self.wants(boot) && boot.machine.python_package),
+            )?;
         }
         if self.build_only {
             return Ok(ExitCode::SUCCESS);
@@ -53,15 +63,15 @@ impl Args {
             .context("no boot is listed")?;
         Ok(boot
             .machine
-            .run(["bash", "-c", command].map(OsStr::new))?
+            .run("", ["bash", "-c", command].map(OsStr::new))?
             .status
             .into())
     }
 
     fn wants(&self, boot: &Boot) -> bool {
-        match &self.boot {
-            Some(name) => name == boot.name,
-            None => self.full || self.filter.is_some() || boot.set == Set::Smoke,
+        match &self.boot[..] {
+            [] => self.full || self.filter.is_some() || boot.set == Set::Smoke,
+            names => names.iter().any(|name| name == boot.name),
         }
     }
 
@@ -78,39 +88,55 @@ impl Args {
         boots::check_table(BOOTS, &tests)?;
 
         let filter = self.filter.as_deref().unwrap_or_default();
-        let (mut booted, mut failed) = (0, Vec::new());
-        for boot in BOOTS.iter().filter(|boot| self.wants(boot)) {
-            let chosen: Vec<_> = tests
+        let with_tests = |boot: &'static Boot| {
+            let chosen = tests
                 .iter()
-                .filter(|t| boot.runs(t) && t.contains(filter))
-                .collect();
-            if chosen.is_empty() {
-                continue;
+                .copied()
+                .filter(|t| boot.runs(t) && t.contains(filter));
+            Some((boot, Vec::from_iter(chosen))).filter(|(_, chosen)| !chosen.is_empty())
+        };
+        let wanted = BOOTS.iter().filter(|boot| self.wants(boot));
+        let boots = Vec::from_iter(wanted.filter_map(with_tests));
+        ensure!(!boots.is_empty(), "no guest test matches");
+
+        let jobs = self
+            .jobs
+            .map_or(thread::available_parallelism()?.get().min(4), usize::from);
+        let (queue, failed) = (Mutex::new(boots.iter()), Mutex::new(Vec::new()));
+        let next = || queue.lock().expect("no boot panics").next();
+        thread::scope(|scope| {
+            for _ in 0..jobs {
+                scope.spawn(|| {
+                    while let Some((boot, chosen)) = next() {
+                        if !passes(boot, &binary, chosen) {
+                            failed.lock().expect("no boot panics").push(boot.name);
+                        }
+                    }
+                });
             }
-            eprintln!("guest {}: booting for {} tests", boot.name, chosen.len());
-            let start = Instant::now();
-            let verdict = run_on(boot, &binary, &chosen);
-            let seconds = start.elapsed().as_secs();
-            match verdict {
-                Ok(()) => eprintln!("guest {}: passed in {seconds} s", boot.name),
-                Err(error) => {
-                    eprintln!("guest {}: failed after {seconds} s: {error:#}", boot.name);
-                    failed.push(boot.name);
-                }
-            }
-            booted += 1;
-        }
-        ensure!(booted > 0, "no guest test matches");
+        });
+        let failed = failed.into_inner()?;
         ensure!(failed.is_empty(), "failed boots: {}", failed.join(", "));
         Ok(ExitCode::SUCCESS)
     }
 }
 
-fn run_on(boot: &Boot, binary: &Path, tests: &[&&str]) -> Result<()> {
-    let flags = ["--test-threads=1", "--exact"]
-        .iter()
-        .chain(tests.iter().copied());
+fn passes(boot: &Boot, binary: &Path, tests: &[&str]) -> bool {
+    eprintln!("guest {}: booting for {} tests", boot.name, tests.len());
+    let start = Instant::now();
+    let verdict = run_on(boot, binary, tests);
+    let seconds = start.elapsed().as_secs();
+    match &verdict {
+        Ok(()) => eprintln!("guest {}: passed in {seconds} s", boot.name),
+        Err(error) => eprintln!("guest {}: failed after {seconds} s: {error:#}", boot.name),
+    }
+    verdict.is_ok()
+}
+
+fn run_on(boot: &Boot, binary: &Path, tests: &[&str]) -> Result<()> {
+    let flags = ["--test-threads=1", "--exact"].iter().chain(tests);
     let run = boot.machine.run(
+        &format!("{}: ", boot.name),
         [binary.as_os_str()]
             .into_iter()
             .chain(flags.map(OsStr::new)),
@@ -131,11 +157,17 @@ fn last_built() -> Result<PathBuf> {
     Ok(binaries()?.join("guest-tests"))
 }
 
-fn build() -> Result<()> {
+fn build(python_package: bool) -> Result<()> {
+    if python_package {
+        let installed = Command::new(crate::root().join("crates/python/install")).status()?;
+        ensure!(installed.success(), "the Python package does not build");
+    }
     let output = crate::cargo()
         .args([
             "test",
             "--no-run",
+            // The features of `cargo test --workspace`, so that nothing is built twice.
+            "--workspace",
             "--test",
             "guest",
             "--message-format=json-render-diagnostics",
