@@ -34,7 +34,9 @@ dist.all_reduce(total)
 
 torch.ones(1 << 18).exp().sum()  # large enough to start the pool
 threads = distinct(os.sched_getaffinity(int(thread)) for thread in os.listdir("/proc/self/task"))
-loader = torch.utils.data.DataLoader(Places(), batch_size=None, num_workers=2, multiprocessing_context="fork")
+loader = torch.utils.data.DataLoader(
+    Places(), batch_size=None, num_workers=2, multiprocessing_context="fork"
+)
 workers = dict(iter(loader))
 line = (
     f"rank {dist.get_rank()}: sum {total.item()}, {torch.get_num_threads()} threads on {threads}, "

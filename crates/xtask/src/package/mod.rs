@@ -14,7 +14,7 @@ use rules::Package;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// Also install the last commit from its git URL, as a release build
+    /// Also build each package by itself, and install the last commit from its git URL, as a release build
     #[arg(long)]
     git: bool,
 }
@@ -24,7 +24,7 @@ impl Args {
         let scratch = tempfile::tempdir()?;
         let scratch = scratch.path();
         let packages = rules::packages()?;
-        unpack(&packages, scratch)?;
+        unpack(&packages, scratch, self.git)?;
 
         let cli = packages
             .iter()
@@ -56,9 +56,13 @@ fn cargo(scratch: &Path, directory: &Path) -> Command {
 }
 
 /// Leaves the packaged crates in `scratch`, where they stand in for the registry's.
-fn unpack(packages: &[Package], scratch: &Path) -> Result<()> {
+fn unpack(packages: &[Package], scratch: &Path, verify: bool) -> Result<()> {
     let package = "package --workspace --exclude xtask --locked --allow-dirty";
-    output(cargo(scratch, root()).args(package.split(' ')))?;
+    output(
+        cargo(scratch, root())
+            .args(package.split(' '))
+            .args((!verify).then_some("--no-verify")),
+    )?;
     let mut patches = String::from("[patch.crates-io]\n");
     for package in packages {
         let archive = format!("target/package/{}.crate", package.stem());

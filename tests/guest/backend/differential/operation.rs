@@ -7,7 +7,7 @@ use pinfold::MemoryPolicy::{Bind, FirstTouch, Interleave, Local, Prefer, Weighte
 use pinfold::kernel::Resident;
 use pinfold::machine::{Id, IdSet};
 use pinfold::plan::Memory;
-use pinfold::{CpuSet, NodeId, NodeSet};
+use pinfold::{CpuSet, NodeSet};
 
 use crate::backend::is_v2;
 
