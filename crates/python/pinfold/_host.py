@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
     from ._job import Job
 
-    Source = Topology | str | os.PathLike[str]
+Source = Topology | str | os.PathLike[str]
 
 # The simulators whose `with` blocks are open, innermost last.
 _entered: list[Simulator] = []

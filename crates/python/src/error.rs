@@ -83,7 +83,7 @@ impl From<rank::Error> for Failure {
     fn from(error: rank::Error) -> Self {
         match error {
             rank::Error::Refused(refusal) => refusal.into(),
-            error => Self::of(&error, ErrorKind::System, None), // TEMP
+            error => Self::of(&error, error.kind(), None),
         }
     }
 }

@@ -61,13 +61,13 @@ impl Topology {
         values::cpus(py, self.0.inherited_cpus())
     }
 
-    /// The CPUs of each core.
+    /// The CPUs of each core; empty if the machine does not say.
     #[getter]
     fn cores<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyFrozenSet>>> {
         self.domains(py, Level::Core)
     }
 
-    /// The CPUs of each package.
+    /// The CPUs of each package; empty if the machine does not say.
     #[getter]
     fn packages<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyFrozenSet>>> {
         self.domains(py, Level::Package)

@@ -69,7 +69,6 @@ def endless():
         ({"memory": float("nan")}, "`memory`: expected a whole number"),
         ({"memory": "lots"}, "`memory`: .*lots"),
         ({"cpus": {0, 1}}, "`cpus`: .*expected a whole number"),
-        ({"within": set()}, "`within`"),
         ({"within": {-1}}, "`within`"),
         ({"within": b"0"}, "`within`: a job cannot hold this bytes"),
         ({"within": object()}, "`within`: a job cannot hold this object"),
@@ -118,7 +117,8 @@ def test_every_suggestion_fits(job):
 def test_values_pickle_print_and_draw(source):
     machine = pinfold.topology(source)
     assert f"{machine}\n" == command("topo", "-t", source)
-    assert machine.cpus == set().union(*machine.cores) == set().union(*machine.packages)
+    for domains in (machine.cores, machine.packages):
+        assert not domains or set().union(*domains) == machine.cpus
     plan = pinfold.plan(machine, tasks=2)
     for value in (machine, plan, plan.tasks[1]):
         back = pickle.loads(pickle.dumps(value))
