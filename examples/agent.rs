@@ -69,19 +69,34 @@ impl<'a> Agent<'a> {
                     found.name,
                     job.granted()?.cpus
                 )?;
+                // The last agent may have moved it, and died before it stored that.
+                if let Some(grant) = agent.state.ledger.grant(&found.name) {
+                    job.apply(&agent.machine, grant, grant)?;
+                }
                 agent.jobs.insert(found.name, (job, steps));
             }
         }
-        for name in Vec::from_iter(agent.state.priorities.keys().cloned()) {
-            if !agent.jobs.contains_key(&name) {
-                agent.stop(&name).await?;
+        agent.sweep().await?;
+        Ok(agent)
+    }
+
+    /// Accounts for the jobs that have ended by themselves, and frees what they held.
+    async fn sweep(&mut self) -> Result {
+        for name in Vec::from_iter(self.state.priorities.keys().cloned()) {
+            let job = self.jobs.get(&name);
+            if !job.map_or(Ok(false), |(job, _)| job.has_processes())? {
+                self.stop(&name).await?;
             }
         }
-        Ok(agent)
+        Ok(())
     }
 
     /// Runs a job. To make room it stops jobs of lower priority, the lowest first.
     async fn start(&mut self, name: &str, priority: u32, job: JobSpec) -> Result {
+        self.sweep().await?;
+        if self.jobs.contains_key(name) {
+            return Err(format!("{name} is running already").into());
+        }
         let mut lower = Vec::from_iter(self.state.priorities.clone());
         lower.retain(|&(_, other)| other < priority);
         lower.sort_by_key(|&(_, other)| other);
@@ -133,9 +148,13 @@ impl<'a> Agent<'a> {
 
     /// Asks a job to end, kills it after the grace period, and gives its part to the others.
     async fn stop(&mut self, name: &str) -> Result {
-        if let Some((job, steps)) = self.jobs.remove(name) {
+        if let Some((job, _)) = self.jobs.get(name) {
             job.signal(Signal::TERMINATE)?;
-            timeout(GRACE, self.emptied(&job)).await.unwrap_or(Ok(()))?;
+            timeout(GRACE, self.emptied(job)).await.unwrap_or(Ok(()))?;
+            job.signal(Signal::KILL)?;
+        }
+        // Nothing of it runs any more, so its part is free even if the rest fails.
+        if let Some((job, steps)) = self.jobs.remove(name) {
             for step in steps {
                 let mut ending = step.begin_end(Leftovers::Kill);
                 while !ending.try_finish()? {

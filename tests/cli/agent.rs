@@ -1,10 +1,12 @@
 //! The example agent on the simulator. `tests/guest/agent.rs` holds Linux to the same log.
 
 use std::process::Command;
+use std::sync::Arc;
 
-use pinfold::SimCgroups;
+use pinfold::cgroup::Hierarchy;
+use pinfold::{Signal, Sim, SimCgroups, SimOptions};
 
-use crate::agent_runs::{example, simulated, without_amounts};
+use crate::agent_runs::{example, life, simulated, without_amounts};
 use crate::support::Finish;
 
 #[test]
@@ -48,4 +50,24 @@ fn variables_choose_its_backend() {
         .env("PINFOLD_TOPOLOGY", "core:8 pu:1");
     let log = again.succeeds();
     assert!(log.contains("batch: adopted on CPUs 0-6\n"), "{log}");
+}
+
+#[test]
+fn a_job_that_ended_while_no_agent_ran_is_accounted_for_and_frees_its_cpus() {
+    let options = SimOptions::default().lasting_children(true);
+    let sim = Sim::with_options("core:4 pu:1".parse().unwrap(), options);
+    let directory = tempfile::tempdir().unwrap();
+    let file = directory.path().join("state.json");
+    life(1, Arc::new(sim.clone()), &file);
+    let sim = Arc::new(sim.restart());
+    let batch = Hierarchy::find(sim.clone())
+        .unwrap()
+        .adopt("agent", "batch");
+    batch.unwrap().signal(Signal::KILL).unwrap();
+
+    let log = life(2, sim, &file);
+    assert!(
+        log.contains("batch: used") && !log.contains("preempted"),
+        "{log}"
+    );
 }

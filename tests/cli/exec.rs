@@ -202,3 +202,54 @@ fn a_task_that_flux_started_is_fluxs_whatever_it_inherits() {
         assert!(calls.ends_with(cpus), "{calls}");
     }
 }
+
+#[test]
+fn a_rank_of_run_torch_keeps_its_share_and_its_gpu() {
+    let variables = "PINFOLD_TORCH=1 LOCAL_RANK=1 LOCAL_WORLD_SIZE=2 RANK=1 WORLD_SIZE=2";
+    let calls = simulated(MACHINE, variables, "").succeeds();
+    assert_eq!(calls, simulated(MACHINE, "", "").succeeds());
+    let calls = simulated(GPUS, variables, "--gpus 1").succeeds();
+    assert_eq!(
+        calls,
+        simulated(GPUS, "ROCR_VISIBLE_DEVICES=1", "--gpus 1").succeeds()
+    );
+}
+
+#[test]
+fn a_local_rank_that_is_zero_for_all_is_no_launcher() {
+    let hydra = "MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2";
+    let alone = simulated(MACHINE, hydra, "").succeeds();
+    for constant in ["LOCAL_RANK=0", "LOCAL_RANK=0 LOCAL_WORLD_SIZE=1"] {
+        let calls = simulated(MACHINE, &format!("{hydra} {constant}"), "").succeeds();
+        assert_eq!(calls, alone, "{constant}");
+    }
+}
+
+#[test]
+fn the_launcher_that_started_inside_a_rank_is_the_inner_one() {
+    let hydra = "MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2";
+    let rank = simulated(MACHINE, "", "");
+    // The shell stands for an mpiexec that mpirun started.
+    let mut mpiexec = Command::new("sh");
+    mpiexec.args(["-c", &format!("{hydra} \"$@\"; exit"), "sh"]);
+    mpiexec.arg(rank.get_program()).args(rank.get_args());
+    mpiexec.envs([
+        ("OMPI_COMM_WORLD_LOCAL_RANK", "0"),
+        ("OMPI_COMM_WORLD_LOCAL_SIZE", "1"),
+    ]);
+    assert_eq!(mpiexec.succeeds(), simulated(MACHINE, hydra, "").succeeds());
+}
+
+#[test]
+fn copies_of_a_launcher_that_are_bound_in_groups_are_not_silent() {
+    for (masks, overlap) in [
+        ("0xff,0xff,0xff00,0xff00", true),
+        ("0xff,0x100,0x200,0x400", false),
+    ] {
+        let variables = format!(
+            "SLURM_LOCALID=0 SLURM_STEP_TASKS_PER_NODE=4 SLURM_CPU_BIND=mask_cpu:{masks} LOCAL_RANK=0 LOCAL_WORLD_SIZE=2"
+        );
+        let outcome = simulated("core:16 pu:1", &variables, "").outcome();
+        assert_eq!(outcome.stderr.contains("overlap"), overlap, "{outcome:?}");
+    }
+}

@@ -42,6 +42,8 @@ impl Files {
         }
         let mut request = Request::of_this_process();
         request.name = Some(name.to_owned());
+        // No call of this library moves a job, so a fractional one keeps its CPUs in the pool.
+        request.pinned = true;
         let lease = (self.file).admit(&topology.machine, &topology.job(job)?, &request)?;
         let mut plan = pinfold_plan::new(topology, lease.grant().plan.clone());
         plan.ledger_variables = vec![
@@ -83,7 +85,7 @@ pub unsafe extern "C" fn pinfold_ledger_new(
 /// the machine's.
 ///
 /// Its grants last until they are released, the handle is freed, or the process has ended. A child
-/// of `fork` that frees its copy of the handle leaves its parent's grants alone.
+/// of `fork` that frees its copy of the handle, or releases through it, leaves its parent's grants alone.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinfold_ledger_open(
     path: *const c_char,
@@ -130,7 +132,12 @@ pub unsafe extern "C" fn pinfold_ledger_admit(
             let (name, job) = (utf8(name, "name")?, utf8(job, "job")?);
             match &mut *lock(ledger)? {
                 Store::Memory(ledger) => {
-                    let grant = ledger.admit(&topology.machine, name, &topology.job(job)?)?;
+                    let job = topology.job(job)?;
+                    if job.millicpus.is_some() {
+                        let why = "a job with `millicpus` must move when others come, and a ledger in memory moves none";
+                        return Err(pinfold_error::new(ErrorKind::Unsupported, why));
+                    }
+                    let grant = ledger.admit(&topology.machine, name, &job)?;
                     Ok(pinfold_plan::new(topology, grant.plan.clone()))
                 }
                 Store::Files(files) => files.admit(topology, name, job),
@@ -150,10 +157,16 @@ pub unsafe extern "C" fn pinfold_ledger_release(
     unsafe {
         status(error, || {
             let name = utf8(name, "name")?;
-            let released = match &mut *lock(ledger)? {
-                Store::Memory(ledger) => ledger.release(name).map(drop),
-                Store::Files(files) => files.leases.remove(name).map(|(lease, _)| lease.release()),
-            };
+            let released =
+                match &mut *lock(ledger)? {
+                    Store::Memory(ledger) => ledger.release(name).map(drop),
+                    Store::Files(files) => files.leases.remove(name).map(|(lease, owner)| {
+                        match owner == process::id() {
+                            true => lease.release(),
+                            false => mem::forget(lease),
+                        }
+                    }),
+                };
             released.ok_or_else(|| LedgerError::NoSuchJob(name.to_owned()).into())
         })
     }

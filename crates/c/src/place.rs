@@ -14,9 +14,9 @@ use crate::plan::{pinfold_plan, task};
 /// Gives the calling thread a task's CPUs and memory policy, and reads both back. The threads and
 /// programs that it starts later inherit them, so call it between `fork` and `exec`.
 ///
-/// If `dropped` is NULL and the kernel grants less than the plan says, the call undoes everything
-/// and fails. Otherwise it keeps what was granted and succeeds. It then stores in `dropped` an
-/// error that says what is missing, for the caller to free, or NULL if nothing is.
+/// If the kernel grants less than the plan says, the call undoes everything and fails. With
+/// `dropped`, or the job's `best_effort`, it keeps what was granted and succeeds. It then stores in
+/// `dropped` an error that says what is missing, for the caller to free, or NULL if nothing is.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinfold_place_thread(
     backend: Option<&pinfold_backend>,
@@ -73,7 +73,8 @@ unsafe fn place(
         store(dropped, null_mut);
         status(error, || {
             let pinfold_backend(backend) = required(backend, "backend")?;
-            let placement = Placement::from(task(plan, rank)?).best_effort(!dropped.is_null());
+            let best_effort = !dropped.is_null() || required(plan, "plan")?.plan.job.best_effort;
+            let placement = Placement::from(task(plan, rank)?).best_effort(best_effort);
             if let Some(missing) = missing(&apply(&**backend, placement)?) {
                 store(dropped, || Box::into_raw(Box::new(missing)));
             }

@@ -237,6 +237,7 @@ static void ledgers_keep_jobs_apart(void) {
     int status;
     pid_t child = fork();
     if (child == 0) {
+        CHECK(!pinfold_ledger_release(second, "b", &error));
         pinfold_ledger_free(second);
         execlp("true", "true", (char *)NULL);
         _exit(127);
@@ -245,6 +246,14 @@ static void ledgers_keep_jobs_apart(void) {
     pinfold_topology *machine = pinfold_topology_load(TWO_NODES, &error);
     IS_NULL(pinfold_ledger_admit(first, machine, "d", ONE_CPU, &error), PINFOLD_IN_USE, "holds CPUs 4-7");
     pinfold_ledger_free(second);
+
+    /* Nothing would move a fractional job off CPUs that were granted later. */
+    second = pinfold_ledger_new(&error);
+    IS_NULL(pinfold_ledger_admit(second, machine, "f", "millicpus = 500", &error), PINFOLD_UNSUPPORTED, "millicpus");
+    pinfold_ledger_free(second);
+    pinfold_plan_free(pinfold_ledger_admit(first, machine, "f", "millicpus = 500", &error));
+    IS_NULL(pinfold_ledger_admit(first, machine, "d", ONE_CPU, &error), PINFOLD_IN_USE, "");
+    CHECK(!pinfold_ledger_release(first, "f", &error));
 
     char directory[2048], variable[4096];
     CHECK(getcwd(directory, sizeof directory));

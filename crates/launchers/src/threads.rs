@@ -82,6 +82,11 @@ pub fn thread_variables<'a>(
         (Some(_), None) => OpenMp::Count,
         (None, None) => OpenMp::AsNeeded,
     });
+    // A program would count the cores of the roles too.
+    let openmp = match task.roles.is_empty() {
+        true => openmp,
+        false => openmp.max(OpenMp::Count),
+    };
     let mut out = Variables::default();
     if openmp == OpenMp::AsNeeded && topology.cpu_quota().is_none() && job.max_millicpus.is_none() {
         return out;

@@ -25,6 +25,9 @@ pub fn torch_job(topology: &Topology, plan: &Plan) -> JobSpec {
     job
 }
 
+/// Tells `exec` and `pin_rank` in a task that `LOCAL_RANK` has its share already.
+pub(crate) const PLACED: &str = "PINFOLD_TORCH";
+
 /// What `torch.distributed.init_process_group` reads, for a task of a plan on one host.
 /// Rank 0 listens at `master`.
 pub fn torch_variables(
@@ -36,6 +39,7 @@ pub fn torch_variables(
     let tasks = by_local_rank(topology, plan);
     let local_rank = tasks.iter().position(|other| other.rank == task.rank);
     let mut out = Variables::default();
+    out.set(PLACED, 1);
     out.set("RANK", task.rank);
     out.set("LOCAL_RANK", local_rank.unwrap_or_default());
     out.set("WORLD_SIZE", tasks.len());

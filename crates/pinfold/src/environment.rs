@@ -15,6 +15,7 @@ pub(crate) const LAYOUT: &str = "PINFOLD_LAYOUT";
 pub(crate) const TASKS: &str = "PINFOLD_TASKS";
 pub(crate) const LOCAL_RANK: &str = "PINFOLD_LOCAL_RANK";
 pub(crate) const TASK_CPUS: &str = "PINFOLD_TASK_CPUS";
+#[cfg(feature = "launchers")]
 pub(crate) const THREADS: &str = "OMP_NUM_THREADS";
 
 /// Looks up a variable of the environment that a task inherits.
@@ -30,7 +31,7 @@ pub(crate) type Lookup<'a> = &'a dyn Fn(&str) -> Option<String>;
 /// | `PINFOLD_TASK_CPUS` | its planned CPUs; empty for an unbound task |
 /// | `PINFOLD_TASK_NODES` | the nodes that its memory should come from |
 /// | `PINFOLD_LAYOUT` | its arenas and banks, for [`task_layout`](crate::task_layout); empty without any, so that an outer job's are not inherited |
-/// | `OMP_NUM_THREADS` | its [`thread_count`](crate::launchers::thread_count), under a CPU quota or in place of an outer job's |
+/// | `OMP_NUM_THREADS` | its [`thread_count`](crate::launchers::thread_count), with roles, under a CPU quota, or in place of an outer job's |
 ///
 /// A job with devices or roles adds those of [`resource_variables`], for a task that inherits this
 /// process's environment. An inherited variable that would best be removed gets a value that changes

@@ -8,6 +8,8 @@ use pinfold_backend::{Backend, BackendError, Outcome, Pid, Place, Placement, Rep
 use pinfold_placement::{Memory, MemoryPolicy};
 use pinfold_topo_model::{CpuSet, NodeSet};
 
+const MOST_PASSES: u32 = 64;
+
 /// A placement in force on every thread of the calling process. Dropping it leaves them placed.
 ///
 /// No call sets another thread's memory policy, so only the calling thread gets it, and the
@@ -61,21 +63,22 @@ impl OwnProcess {
         let policy = backend.policy().unwrap_or_default();
 
         let placed = backend.place_thread(placement.clone())?;
-        let mut report = placed.report().clone();
-        let without_policy = placement.memory(MemoryPolicy::FirstTouch, NodeSet::new());
-        match backend.place_process(process, without_policy) {
-            Ok(all) => report.cpus = all.cpus,
-            Err(error) => return placed.undo().and(Err(error)),
-        }
-        drop(placed);
-        Ok(Self {
+        let report = placed.report().clone();
+        let mut own = Self {
             policy: (report.memory != Outcome::NotNeeded).then_some(policy),
-            backend,
+            backend: backend.clone(),
             report,
             process,
             caller,
             affinities,
-        })
+        };
+        let without_policy = placement.memory(MemoryPolicy::FirstTouch, NodeSet::new());
+        match backend.place_process(process, without_policy) {
+            Ok(all) => own.report.cpus = all.cpus,
+            // Threads that started meanwhile have the new CPUs, which no journal knows.
+            Err(error) => return placed.undo().and(own.undo()).and(Err(error)),
+        }
+        Ok(own)
     }
 
     /// What the kernel granted.
@@ -119,8 +122,9 @@ impl OwnProcess {
             return Ok(());
         };
         let mut outcome = Ok(());
-        // The second pass finds the threads that started during the first.
-        for _ in 0..2 {
+        // Each pass finds the threads that started during the one before.
+        for _ in 0..MOST_PASSES {
+            let mut changed = false;
             for thread in backend.threads(backend.current_process())? {
                 let cpus = self.affinities.get(&thread).unwrap_or(callers);
                 if cpus.is_empty() || backend.affinity(thread).as_ref() == Ok(cpus) {
@@ -128,8 +132,12 @@ impl OwnProcess {
                 }
                 match backend.set_affinity(thread, cpus) {
                     Err(error) if error.errno == Errno::ESRCH => {}
-                    set => outcome = outcome.and(set),
+                    Err(error) => outcome = outcome.and(Err(error)),
+                    Ok(()) => changed = true,
                 }
+            }
+            if !changed {
+                break;
             }
         }
         outcome

@@ -10,6 +10,8 @@ from ._native import Plan, Task, Topology
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Mapping
+
     from typing_extensions import Unpack
 
     from ._job import Job
@@ -34,11 +36,41 @@ def simulator(settings: _native.Settings) -> Simulator | None:
     return _of_settings[source]
 
 
+class Confinement:
+    """A pin to a grant. Until that is released, later plans and pins stay inside it."""
+
+    def __init__(self, cpus: frozenset[int], variables: _environment.Variables) -> None:
+        self.cpus, self.variables = cpus, variables
+
+
+# Those of the pins in force, innermost last, and the names of the grants that are held.
+confinements: list[Confinement] = []
+held: set[str] = set()
+
+
+def _confinement() -> Confinement | None:
+    live = (one for one in reversed(confinements) if one.variables.get("PINFOLD_JOB") in held)
+    return next(live, None)
+
+
+def starting_variables() -> _environment.Variables:
+    """What the variables that pins have changed count as, for the next plan or pin."""
+    confinement = _confinement()
+    return _environment.originals() | (confinement.variables if confinement else {})
+
+
+def confined(job: Mapping[str, object]) -> Mapping[str, object]:
+    confinement = _confinement()
+    if confinement is None or job.get("within") is not None:
+        return job
+    return {**job, "within": confinement.cpus}
+
+
 def host(*, as_pinned: bool = False) -> _native.Host:
     """With `as_pinned`, it sees the variables as earlier pins have left them."""
     settings = _native.Settings()
     sim = simulator(settings)
-    originals = {} if as_pinned else _environment.originals()
+    originals = {} if as_pinned else starting_variables()
     return _native.Host(settings, sim._sim if sim else None, originals)
 
 
@@ -60,7 +92,9 @@ def plan(machine: Source | None = None, **job: Unpack[Job]) -> Plan:
 
     Raises `Refusal` if the job does not fit.
     """
-    return host().plan(None if machine is None else topology(machine), job)
+    if machine is None:
+        return host().plan(None, confined(job))
+    return host().plan(topology(machine), job)
 
 
 class Simulator:

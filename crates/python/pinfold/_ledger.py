@@ -33,12 +33,15 @@ class Grant:
         self.cpus: frozenset[int] = lease.cpus
         self.plan: Plan = lease.plan
         self.tasks: tuple[Task, ...] = lease.plan.tasks
+        _host.held.add(self.name)
         atexit.register(self.release)
 
     def release(self) -> None:
         """Gives it back, and leaves the process where it is. In a forked child it does nothing."""
         import atexit
 
+        if not self._released:
+            _host.held.discard(self.name)
         self._released = True
         self._lease.release()
         atexit.unregister(self.release)

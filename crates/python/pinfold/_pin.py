@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+
 from . import _environment, _host, _native
 from ._errors import Error, warn
 from ._ledger import Grant, tasks_of
@@ -26,10 +28,11 @@ class Pin:
         self.task: Task = placed.task
         self._host = host
         self._undos: list[Callable[[], object]] = [placed.undo]
+        _in_force.append(self)
         try:
             self._finish(placed)
         except BaseException:
-            self.undo()
+            self._end()
             raise
 
     def _finish(self, placed: _native.Placed) -> None:
@@ -41,9 +44,13 @@ class Pin:
             )
 
         # What an earlier pin set and this one does not would describe the wrong task.
-        variables = _environment.originals() | ours
+        variables = _host.starting_variables() | ours
         before = _environment.change(variables)
         self._undos.append(lambda: _environment.change(before))
+        if ours.get("PINFOLD_JOB"):
+            confinement = _host.Confinement(self.task.cpus, variables)
+            _host.confinements.append(confinement)
+            self._undos.append(lambda: _host.confinements.remove(confinement))
         unread: dict[str, list[str]] = {}
         for name, value in variables.items():
             if value != before[name] and (runtime := libraries.has_read(name)):
@@ -56,7 +63,7 @@ class Pin:
 
         threads = int(ours.get(COUNT) or placed.threads)
         self._undos.append(libraries.resize_pools(threads, users_counts(ours)))
-        for note in notes:
+        for note in notes + _forkserver_notes():
             warn(note)
 
     @property
@@ -65,7 +72,20 @@ class Pin:
         return self._host.stray_bytes(self.task)
 
     def undo(self) -> None:
-        """Restores the threads' CPUs, the memory policy, the variables and the pools' sizes."""
+        """Restores the threads' CPUs, the memory policy, the variables and the pools' sizes.
+
+        Later pins that are still in force end with it.
+        """
+        if self in _in_force:
+            self._end()
+            for note in _forkserver_notes():
+                warn(note)
+
+    def _end(self) -> None:
+        while self in _in_force:
+            _in_force.pop()._restore()
+
+    def _restore(self) -> None:
         undos, self._undos = self._undos, []
         try:
             # First, so that a pool that grows starts its threads on the old CPUs.
@@ -86,6 +106,20 @@ class Pin:
 
     def _repr_svg_(self) -> str:
         return self.task._repr_svg_()
+
+
+# Innermost last.
+_in_force: list[Pin] = []
+
+
+def _forkserver_notes() -> list[str]:
+    server = getattr(sys.modules.get("multiprocessing.forkserver"), "_forkserver", None)
+    if getattr(server, "_forkserver_pid", None) is None:
+        return []
+    return [
+        "multiprocessing's fork server is running, and its workers keep the CPUs and variables "
+        "that it started with: give their pool a worker_initializer"
+    ]
 
 
 def pin(place: Task | Plan | Grant) -> Pin:
@@ -110,4 +144,4 @@ def pin_rank(**job: Unpack[Job]) -> Pin:
     All ranks of a host must give the same keywords. Without a launcher it is the only rank.
     """
     host = _host.host()
-    return Pin(host, host.pin_rank(job))
+    return Pin(host, host.pin_rank(_host.confined(job)))

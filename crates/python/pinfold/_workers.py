@@ -8,7 +8,7 @@ from . import _environment, _host, _native
 from ._errors import Error, warn
 from ._ledger import Grant, tasks_of
 from ._libraries import Libraries, users_counts
-from ._native import Plan, Task
+from ._native import Plan, Task, Topology
 from ._pin import pin
 
 TYPE_CHECKING = False
@@ -33,14 +33,18 @@ def worker_initializer(
     this process has now. A worker that replaces another gets the task that the other had.
     """
     if place is None:
-        if not job.keys() & {"tasks", "gpus", "cpu_list"}:
+        if all(job.get(key) is None for key in ("tasks", "gpus", "cpu_list")):
             raise Error("say how many workers there are, as in `tasks=4`", "invalid_input")
         host = _host.host(as_pinned=True)
         place = host.plan(host.own_part(), job)
     elif job:
         raise TypeError("give either a plan or a job's keywords")
-    tasks_of(place)
-    return _Shares(place.plan if isinstance(place, Grant) else place)
+    # A `Pool` answers an error in a worker by starting the next one, without end.
+    lacking = set().union(*(task.cpus for task in tasks_of(place))) - _host.topology().allowed_cpus
+    plan = place.plan if isinstance(place, Grant) else place
+    if lacking and not plan.job.get("best_effort"):
+        raise Error(f"the plan has CPU {min(lacking)}, which is not allowed here", "does_not_fit")
+    return _Shares(plan)
 
 
 class _Shares:
@@ -55,6 +59,8 @@ class _Shares:
         import weakref
 
         self._plan, self._owner = plan, os.getpid()
+        simulator = _host.simulator(_native.Settings())
+        self._simulated = simulator.topology if simulator else None
         # TMPDIR may be on a cluster's file system, which may have no locks.
         directory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
         with tempfile.TemporaryFile(dir=directory) as file:
@@ -63,13 +69,15 @@ class _Shares:
         self._threads: dict[int, Thread] = {}
         self._lock = threading.Lock()
 
-    def __getstate__(self) -> tuple[Plan, Any]:
+    def __getstate__(self) -> tuple[Plan, Any, Topology | None]:
         from multiprocessing.reduction import DupFd
 
-        return self._plan, DupFd(self._file)
+        return self._plan, DupFd(self._file), self._simulated
 
-    def __setstate__(self, state: tuple[Plan, Any]) -> None:
+    def __setstate__(self, state: tuple[Plan, Any, Topology | None]) -> None:
         self._plan, self._file, self._owner = state[0], state[1].detach(), 0
+        if state[2] is not None:
+            _host.Simulator(state[2]).__enter__()
 
     def __call__(self) -> Task:
         if os.getpid() == self._owner:
@@ -80,6 +88,7 @@ class _Shares:
         task = self._claim(self._take_for_process)
         # A forked worker starts from its parent's pin, as a spawned one does.
         _environment.adopt()
+        _host.confinements.clear()
         return pin(task).task
 
     def _claim(self, take: Callable[[int], bool]) -> Task:

@@ -4,6 +4,7 @@ use std::io::{self, PipeWriter, Write};
 use std::mem::ManuallyDrop;
 use std::os::fd::AsFd;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -39,10 +40,17 @@ struct Keeper {
     thread: JoinHandle<()>,
 }
 
+/// How many keepers run. They are none of the user's threads.
+pub(crate) static KEEPERS: AtomicUsize = AtomicUsize::new(0);
+
 impl Keeper {
     fn start(mut lease: ledger_file::Lease, backend: Arc<dyn Backend>) -> io::Result<Self> {
         let (stopped, stop) = io::pipe()?;
-        let keep = move || lease.keep(&*backend, Some(stopped.as_fd()), |_| false);
+        KEEPERS.fetch_add(1, Ordering::Relaxed);
+        let keep = move || {
+            lease.keep(&*backend, Some(stopped.as_fd()), |_| false);
+            KEEPERS.fetch_sub(1, Ordering::Relaxed);
+        };
         Ok(Self {
             process: std::process::id(),
             stop,
@@ -95,6 +103,8 @@ pub(crate) fn admit(
     let mut request = Request::default();
     (request.name, request.program) = (name, program);
     request.inside = host.variable(JOB_VARIABLE);
+    // The keeper moves no thread, so a fractional job keeps its CPUs in the pool.
+    request.pinned = true;
     let (lease, topology) = match wait {
         None => (
             py.detach(|| file.admit(&topology, &job, &request))?,
@@ -153,16 +163,8 @@ fn queue(
             let _ = raised.set(error);
         }
     };
-    // `wait_here` follows the caller's affinity, which a pin has narrowed.
-    let outcome = py.detach(
-        || match host.backend.is_simulated() || !host.originals.is_empty() {
-            true => {
-                let machine = || Python::attach(|_| host.backend.topology(job.devices()));
-                file.wait_for(machine, job, &request, waiting)
-            }
-            false => file.wait_here(job, &request, waiting),
-        },
-    );
+    let machine = || Python::attach(|_| host.backend.topology(job.devices()));
+    let outcome = py.detach(|| file.wait_for(machine, job, &request, waiting));
     match (raised.get(), outcome) {
         (Some(error), _) => Err(error.clone_ref(py).into()),
         (None, Err(error @ LedgerFileError::Cancelled)) => Err(Failure::new(

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use pinfold::launchers::{Variables, thread_count};
@@ -79,7 +80,8 @@ impl Host {
 
         let process = OwnProcess::place(self.backend.clone(), placement)?;
         let mut notes = doubts(process.report());
-        if let earlier @ 1.. = process.threads_without_the_policy() {
+        let keepers = admission::KEEPERS.load(Ordering::Relaxed);
+        if let earlier @ 1.. = process.threads_without_the_policy().saturating_sub(keepers) {
             notes.push(format!(
                 "the memory policy does not reach the threads that were running already ({earlier}): pin before importing torch or NumPy"
             ));

@@ -8,6 +8,7 @@ use pinfold::picture::{self, Ink};
 use pinfold::plan::DeviceClass;
 use pinfold::{CpuSet, Overview};
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyFrozenSet, PyTuple};
 
 use crate::error::{Failure, Result, guarded};
@@ -46,7 +47,7 @@ impl Planned {
 }
 
 /// What every task of a job gets. `pinfold.plan()` makes one.
-#[pyclass(frozen, module = "pinfold")]
+#[pyclass(frozen, weakref, module = "pinfold")]
 pub(crate) struct Plan {
     pub(crate) planned: Arc<Planned>,
     /// The tasks by rank.
@@ -56,7 +57,10 @@ pub(crate) struct Plan {
 
 impl Plan {
     pub(crate) fn new(py: Python, planned: Planned) -> Result<Self> {
-        let planned = Arc::new(planned);
+        Self::of(py, Arc::new(planned))
+    }
+
+    fn of(py: Python, planned: Arc<Planned>) -> Result<Self> {
         let tasks = planned.plan.tasks.iter().map(|task| Task {
             planned: planned.clone(),
             task: task.clone(),
@@ -213,15 +217,10 @@ impl Task {
     }
 
     #[staticmethod]
-    fn _restore(
-        topology: &Topology,
-        plan: &str,
-        grant: Option<String>,
-        task: &str,
-    ) -> Result<Self> {
+    fn _restore(plan: &Plan, task: &str) -> Result<Self> {
         guarded(|| {
             Ok(Self {
-                planned: Planned::restore(topology, plan, grant)?.into(),
+                planned: plan.planned.clone(),
                 task: serde_json::from_str(task).map_err(Failure::input)?,
             })
         })
@@ -229,8 +228,7 @@ impl Task {
 
     fn __reduce__<'py>(&self, py: Python<'py>) -> Result<(Bound<'py, PyAny>, Bound<'py, PyTuple>)> {
         guarded(|| {
-            let (topology, plan, grant) = self.planned.pickled()?;
-            let arguments = (topology, plan, grant, to_json(&self.task)?).into_pyobject(py)?;
+            let arguments = (self.plan(py)?, to_json(&self.task)?).into_pyobject(py)?;
             Ok((py.get_type::<Self>().getattr("_restore")?, arguments))
         })
     }
@@ -260,5 +258,28 @@ impl Task {
             alone.tasks = vec![self.task.clone()];
             Ok(picture::plan_svg(&alone.overview(&*self.planned.topology)))
         })
+    }
+}
+
+impl Task {
+    /// One object for all tasks of a plan that are pickled together, so that it is written once.
+    fn plan<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyAny>> {
+        static PLANS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        let make = || {
+            Ok::<_, PyErr>(
+                py.import("weakref")?
+                    .call_method0("WeakValueDictionary")?
+                    .unbind(),
+            )
+        };
+        // A plan keeps its address while the entry lives.
+        let address = Arc::as_ptr(&self.planned).addr();
+        let plans = PLANS.get_or_try_init(py, make)?.bind(py);
+        if let Ok(plan) = plans.get_item(address) {
+            return Ok(plan);
+        }
+        let plan = Bound::new(py, Plan::of(py, self.planned.clone())?)?.into_any();
+        plans.set_item(address, &plan)?;
+        Ok(plan)
     }
 }

@@ -152,3 +152,36 @@ def test_a_simulator_has_its_own_ledger_and_a_job_has_one_task(monkeypatch):
             assert first.cpus.isdisjoint(second.cpus)
             assert first.tasks[0].gpus != second.tasks[0].gpus
         assert files() == []
+
+
+def test_later_calls_stay_inside_a_grant_until_it_is_released():
+    with pinfold.admit(cpus=1), pinfold.admit(cpus=1) as grant, pinfold.pin(grant):
+        assert pinfold.plan().tasks[0].cpus == grant.cpus
+        with pinfold.pin_rank(cpus=1):
+            assert (os.sched_getaffinity(0), os.environ["PINFOLD_JOB"]) == (grant.cpus, grant.name)
+        with pinfold.admit(cpus=1) as inner:
+            assert inner.cpus == grant.cpus
+        grant.release()
+        assert pinfold.plan().tasks[0].cpus == ALL
+
+
+def test_a_fractional_job_keeps_its_cpus_from_later_grants():
+    with pinfold.admit(millicpus=500), pytest.raises(pinfold.Refusal):
+        pinfold.admit(cpus=1)
+
+
+def test_waiting_sees_the_machine_that_admitting_does(script):
+    script("""
+        import os, pinfold
+        with pinfold.admit(cpus=1) as first:
+            os.sched_setaffinity(0, first.cpus)
+            assert pinfold.admit(cpus=1, timeout=30).cpus.isdisjoint(first.cpus)
+    """)
+
+
+def test_the_keeper_is_not_a_thread_to_warn_of(script):
+    script("""
+        import pinfold
+        with pinfold.admit(cpus=1, mem_policy="local") as grant, pinfold.pin(grant):
+            pass
+    """)

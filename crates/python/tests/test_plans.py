@@ -162,3 +162,8 @@ def test_the_settings_and_the_visible_gpus_count(tmp_path):
     os.environ["CUDA_VISIBLE_DEVICES"] = "3"
     [task] = pinfold.plan(GPU_HOST, gpus=1).tasks
     assert (task.gpus, task.cpus) == (["0000:d3:00.0"], cpu_set("9-15,25-31"))
+
+
+def test_the_tasks_of_a_plan_pickle_it_once():
+    plan = pinfold.plan("core:256 pu:1", tasks=256)
+    assert len(pickle.dumps(plan.tasks)) < 4 * len(pickle.dumps(plan))

@@ -117,3 +117,34 @@ def test_mistakes_show_before_any_worker_starts():
         pinfold.worker_initializer(tasks=2, cpus=len(os.sched_getaffinity(0)))
     with pytest.raises(TypeError):
         pinfold.worker_initializer(pinfold.plan(), tasks=1)
+
+
+def test_pins_that_end_out_of_order_leave_nothing_behind():
+    before = os.sched_getaffinity(0), dict(os.environ)
+    first, second = map(pinfold.pin, pinfold.plan(tasks=2, cpus=1).tasks)
+    first.undo()
+    assert (os.sched_getaffinity(0), dict(os.environ)) == before
+    second.undo()
+    assert (os.sched_getaffinity(0), dict(os.environ)) == before
+
+
+def test_a_plan_for_another_machine_is_refused_before_any_worker_starts():
+    with pytest.raises(pinfold.Error, match="not allowed here"):
+        pinfold.worker_initializer(pinfold.plan("core:4096 pu:1", tasks=2))
+
+
+def test_a_simulator_reaches_spawned_workers_and_a_fork_server_is_told_of(script):
+    script("""
+        import multiprocessing, os, pinfold
+        if __name__ == "__main__":
+            with pinfold.Simulator("core:4 pu:1"):
+                share = pinfold.worker_initializer(tasks=1, cores=1)
+                with multiprocessing.get_context("forkserver").Pool(1, share) as pool:
+                    assert pool.apply(os.sched_getaffinity, [0]) == os.sched_getaffinity(0)
+            try:
+                pinfold.pin_rank()
+            except pinfold.PlacementWarning as warning:
+                assert "fork server" in str(warning)
+            else:
+                raise AssertionError
+    """)

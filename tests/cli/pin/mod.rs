@@ -152,3 +152,54 @@ fn what_is_no_task_is_named() {
     let named = std::thread::Builder::new().name("a-very-long-thread".into());
     named.spawn(on_a_thread).unwrap().join().unwrap();
 }
+
+#[test]
+fn pins_of_one_process_at_once_leave_one_grant() {
+    let (ledger, process) = (Ledger::new(), sleeper());
+    let words = format!("pin {} --cpu-list {}", process.pid(), some_cpu());
+    std::thread::scope(|scope| {
+        for _ in 0..4 {
+            scope.spawn(|| ledger.command(&words).succeeds());
+        }
+    });
+    assert_eq!(ledger.holders(), json!([[process.pid()]]));
+}
+
+#[test]
+fn a_task_of_a_running_job_stays_in_what_it_was_given() {
+    let ledger = Ledger::new();
+    let cpus = Linux::new()
+        .topology(Devices::Skip)
+        .unwrap()
+        .inherited_cpus()
+        .len()
+        .min(2);
+    let mut run = ledger.command(&format!("run -n {cpus} --cpus 1 -- sh -c"));
+    let mut job = Running::start(run.arg("echo $$ $PINFOLD_TASK_CPUS; exec sleep 600"));
+    for task in job.lines(cpus) {
+        let (pid, given) = task.split_once(' ').unwrap();
+        let pinned = ledger
+            .command(&format!("pin {pid} --format json"))
+            .succeeds();
+        assert_eq!(
+            pinned.parse::<Value>().unwrap()["processes"][0]["cpus"],
+            given
+        );
+    }
+    let refusal = ledger
+        .command(&format!("pin {} --descendants", job.pid()))
+        .fails(1);
+    assert!(refusal.contains("belongs to the job"), "{refusal}");
+}
+
+#[test]
+fn a_quota_is_refused_or_said_to_be_dropped() {
+    let (ledger, process) = (Ledger::new(), sleeper());
+    let words = format!("pin {} --max-millicpus 200", process.pid());
+    assert!(ledger.command(&words).fails(1).contains("--max-millicpus"));
+    let outcome = ledger.command(&format!("{words} --best-effort")).outcome();
+    assert!(
+        outcome.status == Some(0) && outcome.stderr.contains("--max-millicpus"),
+        "{outcome:?}"
+    );
+}

@@ -191,7 +191,10 @@ mod v2 {
     #[test]
     fn a_user_can_work_in_a_delegated_group_and_hears_of_its_quota() {
         with_group(|group| {
-            let job = as_nobody(&run("--label -n 2", "taskset -c 0-15 nproc"));
+            let job = as_nobody(&run(
+                "--label -n 2",
+                "taskset -c 0-15 env -u OMP_NUM_THREADS nproc",
+            ));
             let mut user = Command::new("setpriv");
             user.args(["--reuid=65534", "--regid=65534", "--clear-groups"])
                 .arg(job.get_program())

@@ -22,7 +22,6 @@ impl Tree {
         let (before, after) = (Limits::of(topology, old), Limits::of(topology, new));
         // An owner that died before it had stored the new grant applies it a second time.
         let has_moved = before.cpus != after.cpus && self.configured(&job.path)?.cpus == after.cpus;
-        let old = if has_moved { new } else { old };
         let limits = |now: &Limits| {
             let own_limit = now.memory_bytes.filter(|_| before.memory_bytes.is_none());
             Limits {
@@ -32,7 +31,8 @@ impl Tree {
         };
         let regrant = Regrant {
             tree: self,
-            old: Side::new(topology, old),
+            stored: Side::new(topology, old),
+            old: Side::new(topology, if has_moved { new } else { old }),
             new: Side::new(topology, new),
         };
         self.reconfigure(job, limits, &regrant)
@@ -96,7 +96,9 @@ impl<'g> Side<'g> {
         let mut nodes = NodeSet::new();
         for task in self.tasks(indexes) {
             nodes.extend(task.charges.iter().map(|charge| charge.node));
-            if task.charges.is_empty() || task.memory.policy.takes_nodes() {
+            // The pool changes too often for a fractional job's pages to follow it.
+            let follows_cpus = task.charges.is_empty() && self.grant.plan.job.millicpus.is_none();
+            if follows_cpus || task.memory.policy.takes_nodes() {
                 nodes |= &task.memory.nodes;
             }
             nodes |= &self.grant.plan.pool_nodes(task);
@@ -107,6 +109,9 @@ impl<'g> Side<'g> {
 
 struct Regrant<'g> {
     tree: &'g Tree,
+    /// The grant that pages may still lie by.
+    stored: Side<'g>,
+    /// The grant that groups and threads have.
     old: Side<'g>,
     new: Side<'g>,
 }
@@ -212,7 +217,7 @@ impl Guide for Regrant<'_> {
             tasks = self.old.indexes(|_| true);
             successors = self.successors(&tasks);
         }
-        let (old, new) = (self.old.nodes(&tasks), self.new.nodes(&successors));
+        let (old, new) = (self.stored.nodes(&tasks), self.new.nodes(&successors));
         let allowed = &new & &change.new.nodes;
         if old != new && !allowed.is_empty() {
             share.nodes = Some(allowed);

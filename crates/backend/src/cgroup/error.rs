@@ -54,7 +54,10 @@ pub enum CgroupError {
         "{0:?} cannot name a cgroup: use 1 to 200 bytes, without slashes or control characters"
     )]
     BadName(String),
-    /// A live step or task has this name, or the persistent job has an owner.
+    /// The persistent job has an owner that lives.
+    #[error("{} has another owner; wait for that to end", .0.display())]
+    Owned(PathBuf),
+    /// A live step or task has this name.
     #[error("{} is in use", .0.display())]
     InUse(PathBuf),
     /// The job to join is not running, or the job to adopt is not persistent.
@@ -94,7 +97,7 @@ pub enum CgroupError {
         granted: Limits,
     },
     /// A resize would leave a step or a task without a CPU or a node.
-    #[error("the new limits leave {} with no CPU or no node; resize or end it first", .0.display())]
+    #[error("the new limits leave {} with no CPU or no node; resize it or end its processes first", .0.display())]
     Stranded(PathBuf),
     /// Lowering the memory limit would kill a process.
     #[error("{} uses {used} bytes, more than the new limit of {limit}", .cgroup.display())]
@@ -184,7 +187,9 @@ impl CgroupError {
             Self::InUse(_) | Self::OtherLimits { .. } | Self::Foreign(_) | Self::Persistent(_) => {
                 ErrorKind::AlreadyExists
             }
-            Self::Frozen(_) | Self::Occupied(_) | Self::BelowUsage { .. } => ErrorKind::InUse,
+            Self::Owned(_) | Self::Frozen(_) | Self::Occupied(_) | Self::BelowUsage { .. } => {
+                ErrorKind::InUse
+            }
             Self::Forbidden(_) | Self::NotDelegated(_) | Self::WouldEscape(_) => {
                 ErrorKind::PermissionDenied
             }

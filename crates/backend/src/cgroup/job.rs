@@ -43,14 +43,6 @@ impl Job {
         name::of(parent(self.path()))
     }
 
-    /// The `oom_kills` of its [`usage`](Cgroup::usage), or 0 where the kernel does not count them.
-    ///
-    /// # Errors
-    /// If its files cannot be read.
-    pub fn oom_kills(&self) -> Result<u64> {
-        Ok(self.usage()?.oom_kills.unwrap_or(0))
-    }
-
     /// Starts a step within the job's limits. An abandoned step of that name is collected first.
     ///
     /// # Errors

@@ -3,6 +3,8 @@
 use std::path::Path;
 use std::time::Duration;
 
+use pinfold_topo_model::wire::{Deserialize, Serialize};
+
 use super::group::Group;
 use super::pins::if_alive;
 use super::tree::{Result, Tree, explain, if_present, read_counter};
@@ -11,7 +13,8 @@ use crate::kernel::Errno;
 use crate::{Pid, Signal};
 
 /// What happens to processes that are still in a step when it ends.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Leftovers {
     /// They are killed, including those that have detached from their parents.

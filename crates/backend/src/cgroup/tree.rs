@@ -131,7 +131,7 @@ impl Tree {
             .backend
             .lock_cgroup(&file, Access::Exclusive, Duration::ZERO);
         lock.map_err(|error| match error.errno {
-            Errno::EAGAIN => CgroupError::InUse(job.to_owned()).into(),
+            Errno::EAGAIN => CgroupError::Owned(job.to_owned()).into(),
             _ => error.into(),
         })
     }

@@ -67,6 +67,16 @@ impl Rank {
         masks.into_iter().nth(self.local_rank as usize)
     }
 
+    /// Whether another rank of this host is bound to some of this one's CPUs, if the launcher says.
+    pub fn overlaps_another(&self, topology: &Topology) -> Option<bool> {
+        let Binding::Slurm(text) = &self.binding else {
+            return None;
+        };
+        let masks = self.slurm_masks(text, topology)?;
+        let own = masks.get(self.local_rank as usize)?;
+        Some(masks.iter().filter(|mask| !mask.is_disjoint(own)).count() > 1)
+    }
+
     /// Each local rank's CPUs, or no entry if `text` does not list them. `None` if it binds nothing.
     fn slurm_masks(&self, text: &str, topology: &Topology) -> Option<Vec<CpuSet>> {
         let (tasks, allowed) = (self.local_tasks.get().into(), topology.allowed_cpus());

@@ -76,6 +76,8 @@ pub struct Rank {
     pub gpus: GpuBinding,
     /// Whether the variables say that the job's ranks run several programs.
     pub has_several_programs: bool,
+    /// Whether `run --torch` started it, and so has given it a share of its own.
+    pub is_placed: bool,
     binding: Binding,
 }
 
@@ -111,12 +113,18 @@ impl Rank {
         let (mut ranks, mut failure) = (Vec::<Self>::new(), None);
         for launcher in order.into_iter().rev() {
             let local_rank = number(variable, launcher.variables()[0]);
+            // Where each rank sees one GPU, scripts set LOCAL_RANK=0 for all of them.
+            let is_constant = launcher == Launcher::Torchrun && local_rank == Ok(Some(0));
             let copied = ranks.first().filter(|outer| {
-                may_be_copied(launcher, variable) && local_rank == Ok(Some(outer.local_rank))
+                may_be_copied(launcher, variable)
+                    && (is_constant || local_rank == Ok(Some(outer.local_rank)))
             });
             match (Self::under(launcher, flux, variable), copied) {
                 (Ok(None), _) | (Err(RankError::Missing { .. }), Some(_)) => {}
-                (Ok(Some(rank)), Some(outer)) if rank.local_tasks == outer.local_tasks => {}
+                (Ok(Some(rank)), Some(outer))
+                    if (rank.local_rank, rank.local_tasks)
+                        == (outer.local_rank, outer.local_tasks)
+                        || rank.local_tasks.get() == 1 => {}
                 (Ok(Some(rank)), _) => {
                     ranks.insert(0, rank);
                     failure = None;
@@ -185,6 +193,7 @@ impl Rank {
             tasks: number(variable, size_name)?,
             gpus: GpuBinding::of(launcher, count, variable),
             has_several_programs: launcher == Launcher::OpenMpi && programs()? > Some(1),
+            is_placed: launcher == Launcher::Torchrun && torch::is_pinfold(variable),
             binding: Binding::of(launcher, variable),
         }))
     }
@@ -193,7 +202,7 @@ impl Rank {
 /// Job scripts copy their launcher's numbers into the variables that a library reads.
 fn may_be_copied(launcher: Launcher, variable: Lookup) -> bool {
     match launcher {
-        Launcher::Torchrun => !torch::is_torchrun(variable),
+        Launcher::Torchrun => !torch::is_torchrun(variable) && !torch::is_pinfold(variable),
         Launcher::DeepSpeed | Launcher::Mvapich => true,
         _ => false,
     }

@@ -8,6 +8,11 @@ pub(super) fn is_torchrun(variable: Lookup) -> bool {
     variable("TORCHELASTIC_RUN_ID").is_some()
 }
 
+/// Whether `run --torch` set it.
+pub(super) fn is_pinfold(variable: Lookup) -> bool {
+    variable(crate::torch::PLACED).is_some() && !is_torchrun(variable)
+}
+
 pub(super) fn is_deepspeed(variable: Lookup) -> bool {
     let is_set = |name| variable(name).is_some();
     is_set("LOCAL_SIZE")

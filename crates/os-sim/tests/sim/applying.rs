@@ -321,3 +321,25 @@ fn a_task_that_the_new_grant_lacks_must_end_first() {
         assert_eq!(affinities(&sim, &processes[..1]), cpus_of(&new));
     }
 }
+
+#[test]
+fn a_second_apply_moves_the_pages_that_the_first_did_not_reach() {
+    let [old, new] = ["numa:0", "numa:1"].map(|node| {
+        let job = job(&format!("cores=1; memory='8M'; within='{node}'"));
+        Ledger::default()
+            .admit(&machine(), "a", &job)
+            .unwrap()
+            .clone()
+    });
+    let sim = sim_of(KERNELS[0].0, KERNELS[0].1);
+    let (job, _step, processes) = launch(&sim, &old, true);
+    sim.touch(processes[0], MIB).unwrap();
+    job.apply(&machine(), &old, &new).unwrap();
+    let migrated = job.apply(&machine(), &old, &new).unwrap().migrated;
+    assert_eq!(migrated.len(), 1, "{migrated:?}");
+    let resident = sim.resident_bytes(processes[0]).unwrap();
+    assert_eq!(
+        NodeSet::from_iter(resident.into_keys()),
+        new.plan.tasks[0].memory.nodes
+    );
+}

@@ -204,7 +204,7 @@ fn a_memory_limit_kills_but_lowering_it_does_not() {
         ));
         assert_eq!(sim.touch(child.pid(), 3 * MIB), Err(Errno::ENOMEM));
         assert_eq!(child.wait(), Ok(Exit::Signal(Signal::KILL)));
-        assert_eq!(job.oom_kills(), Ok(1));
+        assert_eq!(job.usage().unwrap().oom_kills, Some(1));
     }
 }
 

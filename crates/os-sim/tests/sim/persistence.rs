@@ -50,7 +50,7 @@ fn only_end_ends_a_persistent_job() {
         assert_eq!(listed(&first), [("ann/web-1".into(), true)]);
         assert!(matches!(
             refusal(first.adopt("ann", "web-1")),
-            CgroupError::InUse(_)
+            CgroupError::Owned(_)
         ));
         let running = sim.state();
         if is_killed {
@@ -76,7 +76,7 @@ fn only_end_ends_a_persistent_job() {
         let job = second.adopt("ann", "web-1").unwrap();
         assert!(matches!(
             refusal(first.adopt("ann", "web-1")),
-            CgroupError::InUse(_)
+            CgroupError::Owned(_)
         ));
         assert!(matches!(
             refusal(job.start_step("main", &whole)),

@@ -2,6 +2,7 @@
 
 use pinfold_backend::Pid;
 use pinfold_launchers::VisibilityError;
+use pinfold_placement::JobKey;
 use pinfold_topo_model::ErrorKind;
 
 /// Why processes cannot be the tasks of a job. Nothing has changed.
@@ -48,6 +49,22 @@ pub enum PinError {
         "the cpusets of the processes have no CPU in common; pin them separately, or list the CPUs of each"
     )]
     NoCommonCpu,
+    /// The process would leave the CPUs that its job holds.
+    #[error(
+        "process {process} belongs to the job {job:?}, which would keep its CPUs; pin that job's tasks by themselves"
+    )]
+    InOtherJob {
+        /// The process.
+        process: Pid,
+        /// Its job's name in the ledger.
+        job: String,
+    },
+    /// Only a cgroup enforces a quota.
+    #[error(
+        "a pin cannot enforce {}, which needs a cgroup",
+        JobKey::from("max_millicpus")
+    )]
+    Quota,
     /// The pattern for the names of threads does not parse.
     #[error("{pattern:?} is no pattern for names: {problem}")]
     Pattern {
@@ -101,6 +118,8 @@ impl PinError {
         match self {
             Self::NoSuchProcess(_) | Self::NoSuchThread { .. } => ErrorKind::NotFound,
             Self::NotYours(_) => ErrorKind::PermissionDenied,
+            Self::Quota => ErrorKind::Unsupported,
+            Self::InOtherJob { .. } => ErrorKind::InUse,
             Self::NoCommonCpu => ErrorKind::DoesNotFit,
             _ => ErrorKind::InvalidInput,
         }

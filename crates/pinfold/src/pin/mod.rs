@@ -110,7 +110,9 @@ pub fn pin(
     let targets = Targets::find(backend, processes, options)?;
     if !job.best_effort {
         targets.require_permission(backend)?;
+        job.max_millicpus.map_or(Ok(()), |_| Err(PinError::Quota))?;
     }
+    let _locks = (!backend.is_simulated()).then(|| targets.lock());
     let holds = holds_cpus(&job);
     let (topology, plan, lease) = admit(backend, &targets, job, options, holds)?;
 
@@ -187,9 +189,19 @@ fn admit(
 
     let mut lease = None;
     if !options.share && !backend.is_simulated() {
+        let holders = options.ledger.jobs().unwrap_or_default();
+        targets.require_one_job(backend, &holders)?;
+        let outer = targets.outer_job();
+        if job.within.is_none()
+            && holders
+                .iter()
+                .any(|holder| Some(&holder.name) == outer.as_ref())
+        {
+            job.within = targets.given_cpus().map(Into::into);
+        }
         let request = Request {
             program: Some(targets.tasks[0].name.clone()),
-            inside: targets.outer_job(),
+            inside: outer,
             tenure: if hold { Tenure::Lease } else { Tenure::None },
             translation: options.translation.clone(),
             shared: !holds_cpus(&job),

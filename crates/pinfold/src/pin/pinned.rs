@@ -8,6 +8,7 @@ use pinfold_placement::{DeviceId, JobKey, MemoryPolicy, Plan};
 use pinfold_topo_model::{CpuSet, NodeSet, Topology};
 use serde::Serialize;
 
+use super::PinError;
 use super::targets::Targets;
 use crate::ledger_file::Lease;
 
@@ -125,6 +126,7 @@ pub(super) fn notes(
         }
     }
     let job = &plan.job;
+    notes.extend(job.max_millicpus.map(|_| PinError::Quota.to_string()));
     let told_by_variables = [
         (JobKey::from("roles"), !job.roles.is_empty()),
         (JobKey::from("arenas"), job.arenas.is_some()),

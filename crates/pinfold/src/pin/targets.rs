@@ -1,8 +1,10 @@
 //! The processes to pin: whether they can be, and what their environment says of them.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
 
 use glob::Pattern;
+use nix::fcntl::{Flock, FlockArg};
 use pinfold_backend::kernel::{Errno, ProcessEntry};
 use pinfold_backend::{Backend, BackendError, Pid, running};
 use pinfold_launchers::SeeGpus;
@@ -10,8 +12,9 @@ use pinfold_placement::{DeviceId, JobSpec};
 use pinfold_topo_model::{CpuSet, Topology};
 
 use super::{Options, PinError};
+use crate::environment::TASK_CPUS;
 use crate::error::Result;
-use crate::ledger_file::{JOB_VARIABLE, Pinning};
+use crate::ledger_file::{Entry, JOB_VARIABLE, Pinning};
 
 /// Processes that exist, each with a thread to pin.
 pub(super) struct Targets {
@@ -94,6 +97,44 @@ impl Targets {
         let mut jobs = self.environments.iter().map(|it| it.get(JOB_VARIABLE));
         let first = jobs.next()??;
         jobs.all(|job| job == Some(first)).then(|| first.clone())
+    }
+
+    /// What `run` gave these tasks, if it started all of them. Their siblings have the rest.
+    pub(super) fn given_cpus(&self) -> Option<CpuSet> {
+        let given = |variables: &BTreeMap<_, String>| variables.get(TASK_CPUS)?.parse().ok();
+        let lists: Vec<CpuSet> = self.environments.iter().map(given).collect::<Option<_>>()?;
+        (!lists.iter().any(CpuSet::is_empty)).then(|| lists.iter().collect())
+    }
+
+    /// Refuses to move a process of any job that holds CPUs, other than the outer one.
+    pub(super) fn require_one_job(
+        &self,
+        backend: &dyn Backend,
+        holders: &[Entry],
+    ) -> Result<(), PinError> {
+        let outer = self.outer_job();
+        for &process in &self.pinning.moved {
+            let job = backend
+                .environment(process)
+                .unwrap_or_default()
+                .remove(JOB_VARIABLE);
+            let holds = |job: &String| holders.iter().any(|holder| holder.name == *job);
+            if let Some(job) = job.filter(|job| Some(job) != outer.as_ref() && holds(job)) {
+                return Err(PinError::InOtherJob { process, job });
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits for other pins of these processes, each of which would take back the other's grant.
+    /// The file is one that only a process's own user can open.
+    pub(super) fn lock(&self) -> Vec<Flock<File>> {
+        let lock = |pid| {
+            let file = File::open(format!("/proc/{pid}/environ")).ok()?;
+            Flock::lock(file, FlockArg::LockExclusive).ok()
+        };
+        let in_order = BTreeSet::from_iter(&self.pinning.tasks);
+        in_order.into_iter().filter_map(lock).collect()
     }
 
     /// The GPUs that a task's variables leave visible, or `None` for all.

@@ -68,14 +68,19 @@ impl Launched<'_> {
             return None;
         };
         let tasks = Some(outer.local_tasks.get()).filter(|&tasks| tasks > 1)?;
-        let launcher = Process::of_launcher(outer.launcher, self.variable);
-        let all = self.common_cpus(outer, launcher.as_ref(), topology);
-        all.is_none_or(|(all, _)| all.is_subset(cpus))
-            .then_some(Note::NestedOverlap {
+        // Shares may be uneven, so only twice an even share is taken for an overlap.
+        let by_size = || {
+            let launcher = Process::of_launcher(outer.launcher, self.variable);
+            let all = self.common_cpus(outer, launcher.as_ref(), topology);
+            all.is_none_or(|(all, _)| cpus.len() * usize::from(tasks) >= 2 * all.len())
+        };
+        (!inner.is_placed && outer.overlaps_another(topology).unwrap_or_else(by_size)).then_some(
+            Note::NestedOverlap {
                 outer: outer.launcher,
                 tasks,
                 inner: inner.launcher,
-            })
+            },
+        )
     }
 
     /// What the job had, if `holder` has only `cpus` because an OpenMP runtime has pinned it or an

@@ -1,11 +1,13 @@
 //! The steps from a launcher's variables to a share.
 
 use std::cell::OnceCell;
+use std::fs;
 use std::num::NonZeroU16;
+use std::path::Path;
 
 use pinfold_backend::Backend;
 use pinfold_launchers::{Launcher, OpenMp, Placeholders, Rank, SeeGpus};
-use pinfold_placement::{GpuVisibility, JobSpec};
+use pinfold_placement::{DeviceId, GpuVisibility, JobSpec};
 use pinfold_topo_model::Topology;
 
 use super::gpus::Agreed;
@@ -32,7 +34,14 @@ impl<'a> Launched<'a> {
         asked: Option<u32>,
     ) -> Result<Self, Error> {
         let mut notes = Vec::new();
-        let ranks = Rank::from_variables_and(&flux::job(variable, &mut notes)?, variable)?;
+        let mut ranks = Rank::from_variables_and(&flux::job(variable, &mut notes)?, variable)?;
+        // Launchers can be nested in any order. One that started with a rank is inside that rank.
+        for next in 1..ranks.len() {
+            let launcher = Process::of_launcher(ranks[next].launcher, variable);
+            if launcher.is_some_and(|launcher| launcher.is_rank(ranks[0].launcher, variable)) {
+                ranks[..=next].rotate_right(1);
+            }
+        }
         let launched = Self {
             backend,
             variable,
@@ -60,8 +69,9 @@ impl<'a> Launched<'a> {
         }
     }
 
+    /// How many ranks share out this process's CPUs.
     pub(super) fn local_tasks(&self) -> NonZeroU16 {
-        let rank = self.ranks.first();
+        let rank = self.ranks.first().filter(|rank| !rank.is_placed);
         rank.map_or(NonZeroU16::MIN, |rank| rank.local_tasks)
     }
 
@@ -76,11 +86,27 @@ impl<'a> Launched<'a> {
     /// Hydra has no variable for it, but on the host where `mpiexec` runs, its arguments show it.
     fn has_several_programs(&self, rank: &Rank) -> bool {
         let by_arguments = || {
-            let command = process::read(process::parent(self.launcher()?.pid)?, "cmdline");
+            let mpiexec = process::parent(self.launcher()?.pid)?;
+            let command = process::read(mpiexec, "cmdline");
             let mut words = command.split('\0');
             let program = words.next()?.rsplit('/').next()?;
             let is_mpiexec = program.starts_with("mpiexec") || program.starts_with("mpirun");
-            Some(is_mpiexec && words.any(|word| word == ":"))
+            let by_file = || {
+                let mut rest = words
+                    .clone()
+                    .skip_while(|word| !["-configfile", "--configfile"].contains(word));
+                let path = Path::new(&format!("/proc/{mpiexec}/cwd")).join(rest.nth(1)?);
+                let text = fs::read_to_string(Some(path).filter(|path| path.is_file())?).ok()?;
+                let lines = text.lines().filter_map(|line| line.split('#').next());
+                let programs = lines.flat_map(|line| line.split(" : "));
+                Some(
+                    programs
+                        .filter(|program| !program.trim().is_empty())
+                        .count()
+                        > 1,
+                )
+            };
+            Some(is_mpiexec && (by_file() == Some(true) || words.any(|word| word == ":")))
         };
         rank.has_several_programs
             || (rank.launcher == Launcher::Hydra && by_arguments() == Some(true))
@@ -101,17 +127,32 @@ impl<'a> Launched<'a> {
             return Ok(agreed);
         }
         // Under torchrun a program takes GPU number LOCAL_RANK, so it must see them all.
-        if job.gpus.is_some() && (self.variable)("LOCAL_RANK").is_some() {
+        let rank = self.ranks.first();
+        let mut index = rank.map_or(0, |rank| rank.local_rank as usize);
+        // A script that sets it to 0 for all of several ranks expects each to see only its own.
+        let is_constant = self.local_tasks().get() > 1
+            && (self.variable)("LOCAL_WORLD_SIZE").is_some_and(|count| count == "1");
+        if job.gpus.is_some() && (self.variable)("LOCAL_RANK").is_some() && !is_constant {
             job.gpu_visibility.get_or_insert(GpuVisibility::All);
         }
         job.see_gpus(topology, self.variable)?;
+        let seen = job.gpu_list.clone();
+        if rank.is_some_and(|rank| rank.is_placed) {
+            job.gpu_list = job.gpus.map(|each| {
+                let all = || DeviceId::gpus(topology).map(|(id, _)| id).collect();
+                let gpus = seen.clone().unwrap_or_else(all).into_iter();
+                gpus.skip(index * each as usize)
+                    .take(each as usize)
+                    .collect()
+            });
+            index = 0;
+        }
+        let mut plan = pinfold_placement::plan(topology, &job)?;
+        plan.job.gpu_list = seen;
         Ok(Agreed {
             topology: None,
-            plan: pinfold_placement::plan(topology, &job)?,
-            index: self
-                .ranks
-                .first()
-                .map_or(0, |rank| rank.local_rank as usize),
+            plan,
+            index,
         })
     }
 

@@ -136,7 +136,10 @@ impl Confinement {
     /// Kills what is left, and removes the cgroups.
     pub(super) fn end(self, options: &Options) -> Result<(), BackendError> {
         // A victim need not be a task, so a job that succeeded may have had one too.
-        if let (Some(limit), Ok(kills @ 1..)) = (self.memory_limit, self.job.oom_kills()) {
+        let kills = || self.job.usage().ok()?.oom_kills;
+        if let Some(limit) = self.memory_limit
+            && let Some(kills @ 1..) = kills()
+        {
             (options.tell)(Event::OutOfMemory { kills, limit });
         }
         self.step.end(Leftovers::Kill).and(self.job.end())

@@ -116,6 +116,12 @@ pub enum LedgerError {
     /// No job has the name.
     #[error("the ledger has no job named {0:?}")]
     NoSuchJob(String),
+    /// A job with a size was to join the pool.
+    #[error("the job {0:?} has a size, and so holds CPUs: admit it")]
+    HasSize(String),
+    /// A job without a size was to be resized.
+    #[error("the job {0:?} has no size, and follows the pool: release it, and admit it with one")]
+    HasNoSize(String),
     /// A grant that is being restored is not the job's alone.
     #[error("the job {0:?} holds CPUs or devices that another job holds too")]
     Overlap(String),
@@ -134,6 +140,7 @@ impl LedgerError {
             Self::Refused(refusal) => refusal.kind(),
             Self::NameTaken(_) => ErrorKind::AlreadyExists,
             Self::NoSuchJob(_) => ErrorKind::NotFound,
+            Self::HasSize(_) | Self::HasNoSize(_) => ErrorKind::InvalidInput,
             Self::Overlap(_) => ErrorKind::InUse,
             Self::NoRoom(..) | Self::PoolTooSmall(..) => ErrorKind::DoesNotFit,
         }
@@ -198,6 +205,7 @@ impl Ledger {
     }
 
     /// Enters a grant that was made earlier, for a scheduler that keeps each with its job's record.
+    /// CPUs that have gone offline since are no error: [`repairs`](Self::repairs) replaces them.
     ///
     /// # Errors
     /// If the name is taken, another job holds one of its CPUs or devices, its memory no longer

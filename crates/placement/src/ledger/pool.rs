@@ -29,7 +29,7 @@ impl Ledger {
     /// last core of one of its tasks. With bound memory, arenas, banks or roles it is not movable.
     ///
     /// # Errors
-    /// If the name is taken, or the pool or the memory is too small.
+    /// If the name is taken, the job has a size, or the pool or the memory is too small.
     pub fn join(
         &mut self,
         topology: &Topology,
@@ -37,6 +37,9 @@ impl Ledger {
         job: &JobSpec,
     ) -> Result<&SharedJob, LedgerError> {
         self.require_unused(name)?;
+        if job.size().is_some() {
+            return Err(LedgerError::HasSize(name.to_owned()));
+        }
         let grant = suggesting(job, |job, any_fit| {
             Grant::solve(topology, job, &self.held, &Before::default(), any_fit)
         })?;

@@ -124,8 +124,12 @@ impl Ledger {
         name: &str,
         plan: impl FnOnce(&Self, &Entry) -> Result<Grant, Refusal>,
     ) -> Result<&Grant, LedgerError> {
-        let old = self.has_size(name).then(|| self.take(name)).flatten();
-        let old = old.ok_or_else(|| LedgerError::NoSuchJob(name.to_owned()))?;
+        if self.grant(name).is_some() && !self.has_size(name) {
+            return Err(LedgerError::HasNoSize(name.to_owned()));
+        }
+        let old = self
+            .take(name)
+            .ok_or_else(|| LedgerError::NoSuchJob(name.to_owned()))?;
         match plan(self, &old) {
             Ok(new) => Ok(self.insert(name, old.with(topology, new))),
             Err(refusal) => {
