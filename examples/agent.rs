@@ -137,7 +137,7 @@ impl<'a> Agent<'a> {
             let child = self
                 .backend
                 .spawn(Placement::from(task).cgroup(&group), command)?;
-            tokio::spawn(reap(child.watch()?, child));
+            tokio::spawn(reap(self.backend.watch(child.pid())?, child));
         }
         // Up to here a failure or a crash takes the job with it, so no half of one is adopted.
         job.persist()?;

@@ -95,7 +95,10 @@ fn with_advice(error: pinfold::Error) -> Error {
         pinfold::Error::Pin(cause)
             if matches!(
                 cause.kind(),
-                ErrorKind::PermissionDenied | ErrorKind::DoesNotFit
+                ErrorKind::PermissionDenied
+                    | ErrorKind::DoesNotFit
+                    | ErrorKind::InUse
+                    | ErrorKind::Unsupported
             ) =>
         {
             Error::refused(error)

@@ -21,7 +21,7 @@ pub(crate) fn job(keywords: &Bound<PyDict>) -> Result<JobSpec> {
         let value = readable_form(&key, value)?;
         keys.insert(key, value);
     }
-    Ok(read(&keys.into()).map_err(Failure::input)?)
+    read(&keys.into()).map_err(Failure::input)
 }
 
 fn read(job: &Value) -> std::result::Result<JobSpec, String> {

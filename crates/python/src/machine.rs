@@ -77,7 +77,7 @@ impl Topology {
     #[getter]
     fn nodes<'py>(&self, py: Python<'py>) -> PyResult<BTreeMap<u32, Bound<'py, PyFrozenSet>>> {
         let nodes = self.0.nodes().iter();
-        (nodes.map(|node| Ok((node.id.0.into(), values::cpus(py, &node.cpus)?)))).collect()
+        (nodes.map(|node| Ok((node.id.0, values::cpus(py, &node.cpus)?)))).collect()
     }
 
     /// The addresses of the GPUs that a job can get.

@@ -293,8 +293,9 @@ impl Audit {
             let nodes = &task.memory.nodes;
             if let Some(target) = nodes.first().filter(|_| move_pages) {
                 let data = &mut process.bytes_per_node;
-                let strays = data.extract_if(.., |node, _| !nodes.contains(*node));
+                let strays = data.iter().filter(|(node, _)| !nodes.contains(**node));
                 let strays: u64 = strays.map(|(_, bytes)| bytes).sum();
+                data.retain(|node, _| nodes.contains(*node));
                 *data.entry(target).or_default() += strays;
             }
         }

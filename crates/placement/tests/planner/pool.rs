@@ -48,8 +48,10 @@ fn each_task_keeps_a_core_and_not_one_that_a_newcomer_names() {
     assert!(ledger.resize(&host, "a", &job("cores=4")).is_err());
     assert_eq!(
         ledger.resize(&host, "s", &job("cores=1")),
-        Err(LedgerError::NoSuchJob("s".into()))
+        Err(LedgerError::HasNoSize("s".into()))
     );
+    let sized = ledger.join(&host, "t", &job("cores=1")).map(drop);
+    assert_eq!(sized, Err(LedgerError::HasSize("t".into())));
 }
 
 #[test]

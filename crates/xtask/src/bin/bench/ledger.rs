@@ -201,7 +201,9 @@ fn churn(machine_cpus: u32) -> Vec<Event> {
     for (job, cpus) in SIZES.into_iter().cycle().take(3000).enumerate() {
         used += cpus;
         live.push_back((job, cpus));
-        while let Some((oldest, freed)) = live.pop_front_if(|_| used * 5 > machine_cpus * 4) {
+        while used * 5 > machine_cpus * 4
+            && let Some((oldest, freed)) = live.pop_front()
+        {
             used -= freed;
             events.push(Event::Release {
                 release: oldest.to_string(),
