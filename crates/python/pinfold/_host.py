@@ -40,7 +40,7 @@ class Confinement:
     """A pin to a grant. Until that is released, later plans and pins stay inside it."""
 
     def __init__(self, cpus: frozenset[int], variables: _environment.Variables) -> None:
-        self.cpus, self.variables = cpus, variables
+        self.cpus, self.variables, self.process = cpus, variables, os.getpid()
 
 
 # Those of the pins in force, innermost last, and the names of the grants that are held.
@@ -66,11 +66,18 @@ def confined(job: Mapping[str, object]) -> Mapping[str, object]:
     return {**job, "within": confinement.cpus}
 
 
-def host(*, as_pinned: bool = False) -> _native.Host:
-    """With `as_pinned`, it sees the variables as earlier pins have left them."""
+def admitting_variables() -> _environment.Variables:
+    """A grant's own process can take another beside it. A forked child divides it."""
+    confinement = _confinement()
+    is_inherited = confinement and confinement.process != os.getpid()
+    return starting_variables() if is_inherited else _environment.originals()
+
+
+def host(variables: _environment.Variables | None = None) -> _native.Host:
+    """It sees `variables`, by default the starting ones, in place of those in `os.environ`."""
     settings = _native.Settings()
     sim = simulator(settings)
-    originals = {} if as_pinned else starting_variables()
+    originals = starting_variables() if variables is None else variables
     return _native.Host(settings, sim._sim if sim else None, originals)
 
 

@@ -84,4 +84,5 @@ def admit(
     sim = _host.simulator(_native.Settings())
     script = os.path.basename(sys.argv[0]) if sys.argv else ""
     program = script if script.isprintable() and script not in ("", "-", "-c") else "python"
-    return Grant(_host.host().admit(job, sim._ledger() if sim else None, name, program, timeout))
+    host = _host.host(_host.admitting_variables())
+    return Grant(host.admit(job, sim._ledger() if sim else None, name, program, timeout))

@@ -35,7 +35,7 @@ def worker_initializer(
     if place is None:
         if all(job.get(key) is None for key in ("tasks", "gpus", "cpu_list")):
             raise Error("say how many workers there are, as in `tasks=4`", "invalid_input")
-        host = _host.host(as_pinned=True)
+        host = _host.host(variables={})
         place = host.plan(host.own_part(), job)
     elif job:
         raise TypeError("give either a plan or a job's keywords")

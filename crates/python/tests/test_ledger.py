@@ -159,8 +159,6 @@ def test_later_calls_stay_inside_a_grant_until_it_is_released():
         assert pinfold.plan().tasks[0].cpus == grant.cpus
         with pinfold.pin_rank(cpus=1):
             assert (os.sched_getaffinity(0), os.environ["PINFOLD_JOB"]) == (grant.cpus, grant.name)
-        with pinfold.admit(cpus=1) as inner:
-            assert inner.cpus == grant.cpus
         grant.release()
         assert pinfold.plan().tasks[0].cpus == ALL
 
@@ -184,4 +182,15 @@ def test_the_keeper_is_not_a_thread_to_warn_of(script):
         import pinfold
         with pinfold.admit(cpus=1, mem_policy="local") as grant, pinfold.pin(grant):
             pass
+    """)
+
+
+def test_a_forked_child_divides_the_grant(script):
+    script("""
+        import os, pinfold, warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        with pinfold.admit(cpus=1) as grant, pinfold.pin(grant):
+            if (child := os.fork()) == 0:
+                os._exit(pinfold.admit(cpus=1).cpus != grant.cpus)
+            assert os.waitpid(child, 0)[1] == 0
     """)

@@ -15,25 +15,31 @@ use crate::{Pid, Signal};
 const MOST_PASSES: u32 = 16;
 
 impl Tree {
-    /// A look that finds no new process ends this. If the second look finds one, the group is
-    /// frozen for the rest, since processes can fork faster than they can be listed.
+    /// A listing misses a process that is forked while its parent exits, so this ends only when two
+    /// in a row agree. If any but the first finds a new process, the group is frozen for the rest,
+    /// since processes can fork faster than they can be listed.
     pub(super) fn signal(&self, group: &Group, signal: Signal) -> Result<()> {
         let caller = self.backend.current_process();
         let mut seen = BTreeSet::from([caller]);
         let (mut outcome, mut froze) = (Ok(()), false);
         let mut passes = || -> Result<()> {
+            let mut previous = None;
             for pass in 0..MOST_PASSES {
                 let mut processes = self.processes(group)?;
                 let holds_caller = processes.contains(&caller);
                 if signal == Signal::KILL && !holds_caller && self.kill_at_once(group)? {
                     break;
                 }
-                processes.retain(|&process| seen.insert(process));
-                if processes.is_empty() {
+                let agrees = previous.replace(processes.clone()).as_ref() == Some(&processes);
+                if agrees && !(processes.is_empty() && self.is_populated(group)?) {
                     break;
                 }
+                processes.retain(|&process| seen.insert(process));
+                if processes.is_empty() {
+                    continue;
+                }
                 outcome = outcome.clone().and(self.send(group, &processes, signal));
-                if pass == 1 && !holds_caller && self.can_freeze_briefly(group)? {
+                if pass > 0 && !holds_caller && self.can_freeze_briefly(group)? {
                     froze = true;
                     self.freeze(group)?;
                 }

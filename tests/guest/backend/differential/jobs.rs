@@ -330,6 +330,9 @@ impl Side for Jobs {
 
     fn apply(&mut self, operation: &Operation) -> String {
         self.try_apply(operation).unwrap_or_else(|error| {
+            if let BackendError::Os(error) = error {
+                return show::<()>(Err(error));
+            }
             let debug = format!("{error:?}");
             let kind: Vec<_> = debug.split(['(', ')', ' ']).take(2).collect();
             format!("Err({kind:?})\n{error}")
