@@ -226,7 +226,8 @@ mod long {
         let job = hierarchy().start_job("ann", "1", &all).unwrap();
         for signal in [Signal::TERMINATE, Signal::KILL].repeat(3) {
             let step = job.start_step("0", &all).unwrap();
-            let runner = "perl -e 'for (1 .. 100000) { exit if fork }'";
+            // 57 is fork. Perl's own blocks signals meanwhile, and would fork once more after ours.
+            let runner = "perl -e 'for (1 .. 100000) { exit if syscall 57 }'";
             shell(&step, &[runner; 3].join(";")).wait().unwrap();
             assert_eq!(step.has_processes(), Ok(true));
             step.signal(signal).unwrap();
