@@ -30,5 +30,5 @@ mod words;
 
 pub use gpus::gpu_name;
 pub use svg::{machine_svg, plan_svg};
-pub use text::{Ink, explanation_text, machine_text, plan_text, reasons_text};
+pub use text::{Ink, explanation_text, machine_text, map_text, plan_text, reasons_text};
 pub use warnings::warning_text;

@@ -81,6 +81,12 @@ pub fn plan_text(overview: &Overview, ink: Ink) -> String {
     join(blocks)
 }
 
+/// Only the maps of [`plan_text`], for a caller with a table of its own.
+pub fn map_text(overview: &Overview, ink: Ink) -> String {
+    let patterns = overview.patterns.iter();
+    join(patterns.map(|pattern| map::lines(pattern, ink)).collect())
+}
+
 /// Why the planner chose as it did, and what in the plan usually costs speed.
 ///
 /// What holds for an earlier pattern of hosts too is not said again.
