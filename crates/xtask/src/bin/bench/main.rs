@@ -12,6 +12,7 @@ mod guest;
 mod hwloc;
 mod ledger;
 mod measure;
+mod nri;
 mod plan;
 mod pool;
 mod python;
@@ -33,6 +34,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("discovery", discovery::run),
     ("exec", exec::run),
     ("gain", gain::run),
+    ("nri", nri::run),
     ("plan", plan::run),
     ("pool", pool::run),
     ("python", python::run),

@@ -1,0 +1,165 @@
+//! What a container asks for, read from the numbers that kubelet gives the runtime and from its
+//! pod's annotations.
+
+use pinfold::{ByteSize, CpuSet, JobSpec};
+
+use crate::api::{self, Number};
+
+const PREFIX: &str = "pinfold/";
+const FOR_POD: &str = "pinfold/job";
+const MOST_BYTES: usize = 4096;
+/// The keys that shape a placement and cannot enlarge it.
+const SHAPING_KEYS: [&str; 5] = ["prefer_one", "require_one", "roles", "smt", "whole_cores"];
+const PER_CPU: u64 = JobSpec::MILLICPUS_PER_CPU as u64;
+/// kubelet gives 1024 shares for each CPU, and no more than this.
+const MOST_SHARES: u64 = 1 << 18;
+const DEFAULT_PERIOD: i64 = 100_000;
+
+/// Finds the CPUs that are local to a container's GPUs or NICs. Without devices there are none.
+pub type Locate<'a> = &'a dyn Fn(&api::Container) -> CpuSet;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Request {
+    pub(crate) millicpus: u64,
+    /// Whether it is for whole CPUs in a Guaranteed pod. If not, nothing below counts.
+    pub(crate) exclusive: bool,
+    /// The quota of the request, in microseconds of the container's period.
+    pub(crate) quota: i64,
+    pub(crate) memory: Option<ByteSize>,
+    /// The bytes of each size of page, the most first.
+    pub(crate) huge_pages: Vec<(ByteSize, ByteSize)>,
+    /// The annotation's keys.
+    pub(crate) shape: JobSpec,
+    /// The CPUs beside its devices.
+    pub(crate) near: CpuSet,
+}
+
+impl Request {
+    /// The request without its annotation, once `change` is made to the container's resources.
+    pub(crate) fn read(
+        pod: &api::Pod,
+        container: &api::Container,
+        change: &api::Resources,
+        locate: Locate,
+    ) -> Self {
+        let both = [change, &container.linux.resources];
+        let mut cpus = both.iter().filter_map(|resources| resources.cpu.as_ref());
+        let Some(cpu) = cpus.find(|cpu| Number::of(cpu.shares).is_some()) else {
+            return Self::default();
+        };
+        let millicpus = millicpus(cpu);
+        let is_whole = millicpus > 0 && millicpus.is_multiple_of(PER_CPU);
+        if !is_whole || !is_guaranteed(pod) || limit(cpu).is_some_and(|limit| limit != millicpus) {
+            return Self {
+                millicpus,
+                ..Self::default()
+            };
+        }
+        let at_least_a_mib = |bytes: u64| ByteSize(bytes).max(ByteSize::mib(1));
+        let memory = |resources: &&api::Resources| positive(resources.memory.as_ref()?.limit);
+        let huge_pages = container.linux.resources.huge_pages.iter();
+        let mut huge_pages: Vec<(ByteSize, ByteSize)> = huge_pages
+            .filter(|pages| pages.limit > 0)
+            .filter_map(|pages| Some((at_least_a_mib(pages.limit), pages.page_size.parse().ok()?)))
+            .collect();
+        huge_pages.sort_by(|a, b| b.cmp(a));
+        Self {
+            millicpus,
+            exclusive: true,
+            quota: period(cpu).saturating_mul((millicpus / PER_CPU) as i64),
+            memory: both.iter().find_map(memory).map(at_least_a_mib),
+            huge_pages,
+            shape: JobSpec::default(),
+            near: locate(container),
+        }
+    }
+
+    /// The whole CPUs of an exclusive request.
+    pub(crate) fn cpus(&self) -> usize {
+        (self.millicpus / PER_CPU) as usize
+    }
+
+    /// Takes in the annotation that applies to the container of this name.
+    pub(crate) fn annotate(&mut self, pod: &api::Pod, container: &str) -> Result<(), String> {
+        let is_known = |key: &str| {
+            let rest = key.strip_prefix(FOR_POD);
+            rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+        };
+        let mut keys = pod.annotations.keys();
+        if let Some(key) = keys.find(|key| key.starts_with(PREFIX) && !is_known(key)) {
+            return Err(format!(
+                "unknown annotation {key:?}: there are {FOR_POD} and {FOR_POD}.CONTAINER"
+            ));
+        }
+        let find = |key: &str| pod.annotations.get_key_value(key);
+        let Some((key, text)) = find(&format!("{FOR_POD}.{container}")).or(find(FOR_POD)) else {
+            return Ok(());
+        };
+        let shape = parse_shape(text).map_err(|problem| format!("annotation {key}: {problem}"))?;
+        // The pod's annotation passes over a helper that runs on the pool.
+        let may_be_for_another = key == FOR_POD && is_guaranteed(pod);
+        if self.exclusive {
+            self.shape = shape;
+        } else if shape != JobSpec::default() && !may_be_for_another {
+            return Err(format!(
+                "annotation {key}: it needs a container with a whole number of CPUs in a Guaranteed \
+                 pod, one whose CPU and memory requests all equal their limits"
+            ));
+        }
+        Ok(())
+    }
+}
+
+fn parse_shape(text: &str) -> Result<JobSpec, String> {
+    if text.len() > MOST_BYTES {
+        return Err(format!("it is past the limit of {MOST_BYTES} bytes"));
+    }
+    if text.trim().is_empty() {
+        return Ok(JobSpec::default());
+    }
+    let job = JobSpec::parse(text).map_err(|error| error.to_string())?;
+    // A job is stored with only the keys that it sets, so a key of a later release is refused too.
+    let stored = serde_json::to_value(&job).map_err(|error| error.to_string())?;
+    let mut keys = stored.as_object().into_iter().flat_map(|keys| keys.keys());
+    if let Some(key) = keys.find(|&key| key != "version" && !SHAPING_KEYS.contains(&key.as_str())) {
+        let allowed = SHAPING_KEYS.join(", ");
+        return Err(format!(
+            "the key {key:?} cannot be set here, only {allowed}"
+        ));
+    }
+    job.validate().map_err(|error| error.to_string())?;
+    Ok(job)
+}
+
+/// kubelet puts the pods of the other classes under a cgroup that is named for the class.
+fn is_guaranteed(pod: &api::Pod) -> bool {
+    let (_, below) = pod.linux.cgroup_parent.split_once("kubepods").unzip();
+    below.is_some_and(|path| !path.contains("burstable") && !path.contains("besteffort"))
+}
+
+/// The request from which kubelet made these numbers.
+pub(crate) fn millicpus(cpu: &api::Cpu) -> u64 {
+    match positive(cpu.shares).unwrap_or(0) {
+        // The least that there is stands for no request.
+        ..=2 => 0,
+        shares @ ..MOST_SHARES => (shares * PER_CPU).div_ceil(1024),
+        // From 256 CPUs on only the quota tells or, once that is lifted, the grant.
+        _ => limit(cpu).unwrap_or_else(|| {
+            let granted = cpu.cpus.parse().map_or(0, |cpus: CpuSet| cpus.len() as u64);
+            let granted = if cpu.mems.is_empty() { 0 } else { granted };
+            granted.max(MOST_SHARES / 1024) * PER_CPU
+        }),
+    }
+}
+
+fn limit(cpu: &api::Cpu) -> Option<u64> {
+    Some(positive(cpu.quota)?.saturating_mul(PER_CPU) / period(cpu) as u64)
+}
+
+fn period(cpu: &api::Cpu) -> i64 {
+    positive(cpu.period).map_or(DEFAULT_PERIOD, |period| period as i64)
+}
+
+fn positive(field: Option<Number>) -> Option<u64> {
+    Number::of(field)?.try_into().ok()
+}

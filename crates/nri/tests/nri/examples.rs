@@ -1,0 +1,256 @@
+//! The core's rules, one at a time.
+
+use pinfold::machine::{HugePages, MemoryKind, Node};
+use pinfold::{CpuSet, NodeId, Topology};
+use pinfold_nri::api;
+
+use crate::mock::{container, pod};
+use crate::model::Model;
+
+const TWO_NODES: &str = "pack:2 numa:1(memory=4GiB) l3:2 core:2 pu:2";
+
+fn nodes(model: &Model, name: &str) -> String {
+    model.running[name].cgroup.nodes.to_string()
+}
+
+#[test]
+fn only_whole_cpus_in_a_guaranteed_pod_are_granted() {
+    for (cgroup, millicpus, is_granted) in [
+        ("/kubepods/pod1", 2000, true),
+        ("/kubepods.slice/kubepods-pod1.slice", 1000, true),
+        ("/kubepods/pod1", 1500, false),
+        ("/kubepods/pod1", 999, false),
+        ("/kubepods/pod1", 1001, false),
+        ("/kubepods/burstable/pod1", 2000, false),
+        (
+            "/kubepods.slice/kubepods-burstable.slice/kubepods-burstable-pod1.slice",
+            2000,
+            false,
+        ),
+        ("/kubepods/besteffort/pod1", 0, false),
+        ("", 2000, false),
+    ] {
+        let (mut model, mut pod) = (Model::of(TWO_NODES), pod("a", millicpus));
+        pod.linux.cgroup_parent = cgroup.into();
+        model
+            .create(&pod, container(&pod, "main", millicpus, 64))
+            .unwrap();
+        let cgroup = &model.running["a-main"].cgroup;
+        let count = if is_granted {
+            millicpus as usize / 1000
+        } else {
+            16
+        };
+        assert_eq!((cgroup.has_grant(), cgroup.cpus.len()), (is_granted, count));
+        assert_eq!(model.node.cgroups()[0].has_grant, is_granted);
+    }
+}
+
+#[test]
+fn the_pool_keeps_a_cpu_and_a_refusal_says_what_fits() {
+    let mut model = Model::of(TWO_NODES);
+    let refusal = model.run("a", 16000, "").unwrap_err();
+    assert!(
+        refusal.contains("needs 16 CPUs") && refusal.ends_with("`cpus = 15`"),
+        "{refusal}"
+    );
+    model.run("b", 15000, "").unwrap();
+    model.run("c", 100, "").unwrap();
+    assert_eq!(model.running["c-main"].cgroup.cpus.len(), 1);
+}
+
+#[test]
+fn a_request_past_the_most_shares_is_read_from_the_quota_and_then_from_the_grant() {
+    let mut model = Model::of("pack:2 core:96 pu:2");
+    model.run("a", 300_000, "").unwrap();
+    let before = model.running["a-main"].cgroup.clone();
+    assert_eq!(before.cpus.len(), 300);
+    model.restart_plugin();
+    assert_eq!(model.running["a-main"].cgroup, before);
+}
+
+#[test]
+fn the_plugins_own_container_does_not_limit_the_node_and_isolated_cpus_stay_out() {
+    let mut facts = TWO_NODES.parse::<Topology>().unwrap().description();
+    facts.allowed_cpus = Some("0-1".parse().unwrap());
+    facts.allowed_nodes = Some("0".parse().unwrap());
+    (facts.memory_limit, facts.isolated_cpus) = (Some(1 << 20), "15".parse().unwrap());
+    let mut model = Model::new(Topology::new(facts).unwrap(), "");
+    model.run("web", 100, "").unwrap();
+    assert_eq!(model.cpus("web-main"), "0-14");
+    model.run("a", 14000, "").unwrap();
+    assert_eq!(nodes(&model, "a-main"), "0-1");
+}
+
+#[test]
+fn memory_draws_cpus_to_its_nodes_or_else_spills() {
+    for (millicpus, mib, of_cpus, of_memory) in
+        [(2000, 3000, 1, 1), (2000, 6000, 2, 2), (1000, 6000, 1, 2)]
+    {
+        let (mut model, pod) = (Model::of(TWO_NODES), pod("a", millicpus));
+        model
+            .create(&pod, container(&pod, "main", millicpus, mib))
+            .unwrap();
+        let cgroup = &model.running["a-main"].cgroup;
+        let homes = model.whole.indexes_in(pinfold::Level::Numa, &cgroup.cpus);
+        assert_eq!((homes.len(), cgroup.nodes.len()), (of_cpus, of_memory));
+    }
+}
+
+#[test]
+fn huge_pages_draw_a_container_also_once_they_are_in_use() {
+    let mut facts = TWO_NODES.parse::<Topology>().unwrap().description();
+    facts.nodes[1].huge_pages = vec![HugePages {
+        page_bytes: 2 << 20,
+        total: 512,
+        free: 0,
+    }];
+    let (mut model, pod) = (
+        Model::new(Topology::new(facts).unwrap(), ""),
+        pod("a", 1000),
+    );
+    let mut main = container(&pod, "main", 1000, 64);
+    let limit = |page_size: &str, limit| api::HugePageLimit {
+        page_size: page_size.into(),
+        limit,
+    };
+    main.linux.resources.huge_pages = vec![limit("1GB", 0), limit("2MB", 1 << 30)];
+    model.create(&pod, main).unwrap();
+    model.restart_plugin();
+    assert_eq!(nodes(&model, "a-main"), "1");
+}
+
+#[test]
+fn devices_draw_a_container_while_there_is_room_beside_them() {
+    let machine = "pack:2 numa:2(memory=4GiB) core:2 pu:2"
+        .parse::<Topology>()
+        .unwrap();
+    let mut facts = machine.description();
+    let mut of_gpu = Node::new(NodeId(4), CpuSet::new());
+    (of_gpu.bytes, of_gpu.kind) = (Some(1 << 30), Some(MemoryKind::Gpu));
+    facts.nodes.push(of_gpu);
+    facts.distances = None;
+    let mut model = Model::new(Topology::new(facts).unwrap(), "");
+    for (name, cpus, memory) in [("a", "8-11", "2,4"), ("b", "12-15", "3-4")] {
+        let pod = pod(name, 4000);
+        let mut main = container(&pod, "main", 4000, 64);
+        main.env.push("NEAR=8-11".into());
+        model.create(&pod, main).unwrap();
+        let name = format!("{name}-main");
+        assert_eq!(
+            (model.cpus(&name), nodes(&model, &name)),
+            (cpus.into(), memory.into())
+        );
+    }
+    let news = model.node.take_news();
+    assert!(news[1].starts_with("default/a/main: granted CPUs 8-11 and nodes 2,4. why: "));
+    assert!(
+        news[1].ends_with("Its devices are local to CPUs 8-11"),
+        "{news:?}"
+    );
+    assert!(
+        news[2].ends_with("beside its devices, had no room for it"),
+        "{news:?}"
+    );
+}
+
+#[test]
+fn init_containers_hand_their_cpus_on() {
+    let (mut model, pod) = (Model::of(TWO_NODES), pod("a", 12000));
+    model.run("before", 2000, "").unwrap();
+    let mut had = Vec::new();
+    for name in ["first", "second", "main"] {
+        model
+            .create(&pod, container(&pod, name, 12000, 64))
+            .unwrap();
+        had.push(model.cpus(&format!("a-{name}")));
+        model.stop(&format!("a-{name}"));
+        model.stop_pod("before");
+    }
+    assert_eq!((&had[0], &had[1]), (&had[2], &had[2]));
+}
+
+#[test]
+fn a_container_that_crashes_before_its_sibling_starts_is_no_init_container() {
+    let (mut model, pod) = (Model::of(TWO_NODES), pod("a", 4000));
+    model
+        .create(&pod, container(&pod, "one", 2000, 64))
+        .unwrap();
+    let had = model.cpus("a-one");
+    model.stop("a-one");
+    model
+        .create(&pod, container(&pod, "two", 2000, 64))
+        .unwrap();
+    model
+        .create(&pod, container(&pod, "one", 2000, 64))
+        .unwrap();
+    assert_eq!(model.cpus("a-one"), had);
+}
+
+#[test]
+fn a_pods_own_limit_is_granted_once() {
+    let (mut model, pod) = (Model::of(TWO_NODES), pod("a", 4000));
+    for name in ["one", "two"] {
+        model.create(&pod, container(&pod, name, 4000, 64)).unwrap();
+    }
+    model.restart_plugin();
+    let has_grant = |name: &str| model.running[name].cgroup.has_grant();
+    assert!(has_grant("a-one") && !has_grant("a-two"));
+}
+
+#[test]
+fn a_container_that_found_no_room_on_the_plugins_return_gets_the_next() {
+    let mut model = Model::of(TWO_NODES);
+    model.run("a", 12000, "").unwrap();
+    model.kill_plugin();
+    model.run("b", 8000, "").unwrap();
+    model.connect();
+    assert_eq!(model.running["b-main"].cgroup.cpus.len(), 4);
+    assert!(
+        model
+            .node
+            .status()
+            .contains("default/b/main waits on the pool: the job needs 8 CPUs")
+    );
+    model.stop_pod("a");
+    assert_eq!(model.running["b-main"].cgroup.cpus.len(), 8);
+}
+
+#[test]
+fn a_grant_of_which_the_runtime_was_never_told_is_undone_on_the_pool() {
+    let mut model = Model::of(TWO_NODES);
+    model.run("a", 12000, "").unwrap();
+    model.kill_plugin();
+    model.run("b", 4000, "").unwrap();
+    model.connect();
+    model.stop_pod("a");
+    assert!(model.running["b-main"].cgroup.has_grant());
+    model.kill_plugin();
+    (4..16).for_each(|cpu| model.switch_cpu(cpu));
+    model.connect();
+    let cgroup = &model.running["b-main"].cgroup;
+    assert_eq!((cgroup.quota, cgroup.nodes.len()), (400_000, 2));
+}
+
+#[test]
+fn an_update_that_the_runtime_dropped_is_sent_again() {
+    let (mut model, pod) = (Model::of(TWO_NODES), pod("web", 100));
+    model.run("web", 100, "").unwrap();
+    let as_created = model.running["web-main"].record.clone();
+    model.run("a", 8000, "").unwrap();
+    assert_eq!(model.node.take_updates(), []);
+    model.node.started(&pod, &as_created, &|_| CpuSet::new());
+    assert_eq!(model.node.take_updates()[0].container_id, as_created.id);
+}
+
+#[test]
+fn a_start_that_is_told_after_the_end_revives_nothing() {
+    let mut model = Model::of(TWO_NODES);
+    model.run("a", 2000, "").unwrap();
+    let record = model.running["a-main"].record.clone();
+    model.stop("a-main");
+    model
+        .node
+        .started(&pod("a", 2000), &record, &|_| CpuSet::new());
+    assert!(model.node.status().contains("default/a/main (stopped)"));
+}
