@@ -14,6 +14,7 @@ mod run;
 mod run_cgroup;
 #[path = "../cli/support.rs"]
 mod support;
+mod under_kubelet;
 mod under_mpich;
 mod under_mpirun;
 mod under_slurm;

@@ -115,7 +115,49 @@ pub(super) const BOOTS: &[Boot] = &[
         },
         modules: &["under_mpich", "under_torch"],
     },
+    Boot {
+        name: "containerd-1",
+        set: Set::Full,
+        machine: Machine {
+            debian: &[("trixie", &["containerd"]), RUNC],
+            ..KUBERNETES_NODE
+        },
+        modules: &["under_kubelet::containerd_1"],
+    },
+    Boot {
+        name: "containerd-2",
+        set: Set::Full,
+        machine: Machine {
+            debian: &[("sid", &["containerd"]), RUNC],
+            ..KUBERNETES_NODE
+        },
+        modules: &["under_kubelet::containerd_2"],
+    },
 ];
+
+const RUNC: (&str, &[&str]) = ("bookworm", &["runc"]);
+const KUBERNETES: &[&str] = &[
+    "kubernetes-node=1.34",
+    "kubernetes-server=1.34",
+    "kubernetes-client=1.34",
+    "etcd",
+];
+const KUBERNETES_NODE: Machine = Machine {
+    nodes_per_package: 1,
+    cores_per_node: 3,
+    mib_per_node: 1536,
+    qemu_args: &[
+        "-device",
+        "pxb-pcie,id=bridge,bus=pcie.0,bus_nr=32,numa_node=1",
+        "-device",
+        "pcie-root-port,id=port1,bus=bridge,chassis=1",
+        "-device",
+        "e1000e,bus=port1,romfile=",
+    ],
+    conda: Some(("kubernetes", KUBERNETES)),
+    time_limit: std::time::Duration::from_secs(2400),
+    ..Machine::DEFAULT
+};
 
 /// Each behind an expander bridge. The order of their buses is not that of their nodes.
 const NICS_ON_NODES_3_AND_1: &[&str] = &[

@@ -170,6 +170,9 @@ fn build(python_package: bool) -> Result<()> {
             "--workspace",
             "--test",
             "guest",
+            // With its tests, cargo builds `pinfold-nri`.
+            "--test",
+            "nri",
             "--message-format=json-render-diagnostics",
         ])
         .stderr(Stdio::inherit())
