@@ -285,7 +285,7 @@ pub fn export_in<'a>(
 /// One word of a shell's command line.
 fn quoted(word: &str) -> String {
     // `shlex` would also quote the commas and equals signs that nearly every word here has.
-    let is_plain = |letter: char| letter.is_ascii_alphanumeric() || "-_.,:=/+@".contains(letter);
+    let is_plain = |letter: char| letter.is_ascii_alphanumeric() || "-_.,:=/+@%".contains(letter);
     if !word.is_empty() && word.chars().all(is_plain) {
         word.to_owned()
     } else {
