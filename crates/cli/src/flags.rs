@@ -53,5 +53,5 @@ fn every_key_of_a_job_is_spelt_as_a_flag_of_plan() {
         keys.map(move |key| format!("{prefix}{key}"))
     });
     let without: Vec<String> = keys.filter(|key| !flags.contains(&flag(key))).collect();
-    assert_eq!(without, ["gpu_list", "host_lists", "version"]);
+    assert_eq!(without, ["gpu_list", "host_lists", "task_gpus", "version"]);
 }

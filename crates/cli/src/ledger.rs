@@ -197,7 +197,7 @@ fn show(listing: &Listing, source: &SourceArgs, format: Format, out: &mut Output
         writeln!(out, "no job holds anything")?;
     }
     let mut jobs = listing.jobs.iter().chain(&listing.shared);
-    let has_gpus = jobs.clone().any(|job| job.grant.plan.job.gpus.is_some());
+    let has_gpus = jobs.clone().any(|job| job.grant.plan.job.has_gpus());
     let topology = source.load(Devices::read_if(has_gpus))?;
     jobs.try_for_each(|job| writeln!(out, "{}", job.on(&topology)))?;
     let mut waiting = listing.waiting.iter();

@@ -13,7 +13,7 @@ use crate::variables::{Variables, ids};
 /// in the order of their `LOCAL_RANK`. A job that has chosen its visibility keeps that.
 pub fn torch_job(topology: &Topology, plan: &Plan) -> JobSpec {
     let mut job = plan.job.clone();
-    if job.gpus.is_some() && job.gpu_visibility.is_none() {
+    if job.has_gpus() && job.gpu_visibility.is_none() {
         let tasks = by_local_rank(topology, plan).into_iter();
         let (gpus, mut seen) = (
             tasks.flat_map(|task| ids(task, DeviceClass::Gpu)),

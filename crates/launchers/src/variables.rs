@@ -78,7 +78,7 @@ pub fn resource_variables<'a>(
         out.set(nics::ADDRESSES, listed(&own));
         nics::name(topology, &own, &of_job, &inherited, &mut out);
     }
-    if job.gpus.is_some() {
+    if job.has_gpus() {
         let own = ids(task, DeviceClass::Gpu);
         out.set(GPUS, listed(&own));
         let visible = visible_gpus(topology, job, task);
@@ -94,7 +94,7 @@ pub fn resource_variables<'a>(
 
 /// The GPUs that a task is to see, in the order in which it is to count them.
 pub(crate) fn visible_gpus(topology: &Topology, job: &JobSpec, task: &Task) -> Vec<DeviceId> {
-    match (job.gpus.and(job.gpu_visibility), &job.gpu_list) {
+    match (job.gpu_visibility.filter(|_| job.has_gpus()), &job.gpu_list) {
         (Some(GpuVisibility::All), Some(listed)) => listed.clone(),
         (Some(GpuVisibility::All), None) => DeviceId::gpus(topology).map(|(id, _)| id).collect(),
         _ => ids(task, DeviceClass::Gpu),

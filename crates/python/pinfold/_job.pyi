@@ -33,6 +33,7 @@ class Job(TypedDict, total=False):
     roles: Mapping[str, int] | None
     share_devices: bool | None
     smt: int | None
+    task_gpus: Iterable[Iterable[str]] | None
     tasks: int | None
     tasks_per_host: str | int | Iterable[int] | None
     version: int | None

@@ -64,14 +64,17 @@ impl<'a> Container<'a> {
         let is_tile = |(id, device): (DeviceId, &Device)| {
             own.contains(&id) && id.partition.is_some() && maker(device).is_none()
         };
-        let has_all = job.gpus.is_some()
+        let has_all = job.has_gpus()
             && (job.gpu_visibility == Some(GpuVisibility::All)
                 || DeviceId::gpus(topology).any(is_tile));
 
         let mut told = job.clone();
-        (told.nics, told.gpus) = (None, job.gpus.filter(|_| has_all));
+        told.nics = None;
+        if !has_all {
+            (told.gpus, told.task_gpus) = (None, Vec::new());
+        }
         let mut variables = resource_variables(topology, &told, task, host_tasks(), |_| None).set;
-        variables.extend(job.gpus.map(|_| (GPUS.to_owned(), listed(&own))));
+        variables.extend(job.has_gpus().then(|| (GPUS.to_owned(), listed(&own))));
         if job.max_millicpus.is_some() {
             let threads = thread_count(topology, job, task, host_tasks());
             variables.insert("OMP_NUM_THREADS".to_owned(), threads.to_string());

@@ -64,7 +64,7 @@ impl SeeGpus for JobSpec {
         topology: &Topology,
         variable: impl Fn(&str) -> Option<String>,
     ) -> Result<(), VisibilityError> {
-        if self.gpus.is_none() {
+        if !self.has_gpus() {
             return Ok(());
         }
         let mut visible = Vec::new();
@@ -82,6 +82,9 @@ impl SeeGpus for JobSpec {
         if !all.eq(visible.iter().copied()) {
             if let Some(listed) = &self.gpu_list {
                 visible.retain(|id| listed.contains(id));
+            } else if !self.task_gpus.is_empty() {
+                // Such a job holds all of its `gpu_list`.
+                visible.retain(|id| self.task_gpus.iter().any(|own| own.contains(id)));
             }
             self.gpu_list = Some(visible);
         }

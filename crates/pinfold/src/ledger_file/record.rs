@@ -171,8 +171,8 @@ impl Stake {
             let sum = sum.or_insert(Charge { bytes: 0, ..charge });
             sum.bytes = sum.bytes.saturating_add(charge.bytes);
         }
-        let devices = grant.plan.tasks.iter().flat_map(|task| &task.devices);
-        let devices: BTreeMap<_, _> = devices.map(|device| (device.id(), *device)).collect();
+        let devices = grant.assigned_devices();
+        let devices: BTreeMap<_, _> = devices.map(|device| (device.id(), device)).collect();
         Self {
             cpus: grant.cpus.clone(),
             tasks: grant.plan.tasks.len() as u32,

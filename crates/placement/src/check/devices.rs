@@ -12,8 +12,10 @@ pub(super) fn check(host: Host, faults: &mut Vec<Fault>) {
     let mut owners = BTreeMap::new();
     for task in host.tasks {
         let rank = task.rank;
+        let listed = job.listed_gpus(task.local_rank as usize);
+        let gpus = listed.map_or(job.gpus.unwrap_or(0), |gpus| gpus.len() as u32);
         for (class, asked) in [
-            (DeviceClass::Gpu, job.gpus.unwrap_or(0)),
+            (DeviceClass::Gpu, gpus),
             (DeviceClass::Nic, job.nics.unwrap_or(0)),
         ] {
             let planned = task
@@ -32,12 +34,14 @@ pub(super) fn check(host: Host, faults: &mut Vec<Fault>) {
         }
         for assigned in &task.devices {
             let device = assigned.id();
-            if !is_usable(host, assigned) {
+            let listed = listed.filter(|_| assigned.class() == DeviceClass::Gpu);
+            if !is_usable(host, assigned) || listed.is_some_and(|gpus| !gpus.contains(&device)) {
                 faults.push(Fault::UnusableDevice { rank, device });
             }
+            let may_share = job.share_devices || assigned.fabric || listed.is_some();
             if let Some(other) = owners
                 .insert(device, rank)
-                .filter(|&other| other == rank || !(job.share_devices || assigned.fabric))
+                .filter(|&other| other == rank || !may_share)
             {
                 faults.push(Fault::SharedDevice {
                     rank,

@@ -159,7 +159,8 @@ pub enum Fault {
         asked: u32,
         planned: u32,
     },
-    /// A task has a device that is absent, cannot compute or is not in `gpu_list`.
+    /// A task has a device that is absent, cannot compute, or is not in `gpu_list` or its entry of
+    /// `task_gpus`.
     #[error("rank {rank} has the device {device}, which is not there for the job to use")]
     UnusableDevice { rank: u32, device: DeviceId },
     /// Two tasks share a device unasked, or one has it twice.

@@ -209,6 +209,9 @@ pub struct HostLists {
     /// As [`JobSpec::gpu_list`].
     #[serde(default, alias = "gpu-list", skip_serializing_if = "is_default")]
     pub gpu_list: Vec<DeviceId>,
+    /// As [`JobSpec::task_gpus`].
+    #[serde(default, alias = "task-gpus", skip_serializing_if = "is_default")]
+    pub task_gpus: Vec<Vec<DeviceId>>,
 }
 
 impl JobSpec {
@@ -238,6 +241,9 @@ impl JobSpec {
             }
             if !lists.gpu_list.is_empty() {
                 job.gpu_list = Some(lists.gpu_list.clone());
+            }
+            if !lists.task_gpus.is_empty() {
+                job.task_gpus.clone_from(&lists.task_gpus);
             }
             job
         };

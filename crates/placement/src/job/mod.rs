@@ -101,7 +101,7 @@ pub struct JobSpec {
     /// The policy's nodes by local rank, starting over when the list runs out.
     #[serde(alias = "node-list", skip_serializing_if = "is_default")]
     pub node_list: Vec<NodeSet>,
-    /// Other values of `cpu_list`, `node_list` and `gpu_list` for some hosts.
+    /// Other values of `cpu_list`, `node_list`, `gpu_list` and `task_gpus` for some hosts.
     #[serde(alias = "host-lists", skip_serializing_if = "is_default")]
     pub host_lists: Vec<HostLists>,
     /// GPUs per task, which gets the CPUs and memory nearest to them.
@@ -114,6 +114,10 @@ pub struct JobSpec {
     /// follow this order if it is not the runtime's own.
     #[serde(alias = "gpu-list", skip_serializing_if = "is_default")]
     pub gpu_list: Option<Vec<DeviceId>>,
+    /// Each task's GPUs by local rank, starting over when the list runs out. Tasks may have GPUs
+    /// in common. The job holds these and all others of its `gpu_list`.
+    #[serde(alias = "task-gpus", skip_serializing_if = "is_default")]
+    pub task_gpus: Vec<Vec<DeviceId>>,
     /// Which GPUs a task sees; only its own without it.
     #[serde(alias = "gpu-visibility", skip_serializing_if = "is_default")]
     pub gpu_visibility: Option<GpuVisibility>,
@@ -261,6 +265,16 @@ impl JobSpec {
             .or(self.cpus.map(|count| (count, Unit::Cpu)))
     }
 
+    /// Whether its tasks get GPUs, by `gpus` or by `task_gpus`.
+    pub fn has_gpus(&self) -> bool {
+        self.gpus.is_some() || !self.task_gpus.is_empty()
+    }
+
+    /// The GPUs that `task_gpus` lists for a local rank.
+    pub(crate) fn listed_gpus(&self, local_rank: usize) -> Option<&[DeviceId]> {
+        Some(&self.task_gpus[local_rank.checked_rem(self.task_gpus.len())?])
+    }
+
     /// Whether planning it takes a topology whose devices were read.
     pub fn needs_devices(&self) -> bool {
         self.devices() != Devices::Skip
@@ -269,10 +283,11 @@ impl JobSpec {
     /// The least that must be read of a machine's devices to plan it. Even a single GPU is chosen
     /// by the links that it leaves to later jobs.
     pub fn devices(&self) -> Devices {
-        let own = match (self.gpus, self.nics) {
-            (Some(_), _) => Devices::Read,
-            (None, Some(_)) => Devices::WithoutLinks,
-            (None, None) => Devices::Skip,
+        let lists_gpus = (self.host_lists.iter()).any(|lists| !lists.task_gpus.is_empty());
+        let own = match (self.has_gpus() || lists_gpus, self.nics) {
+            (true, _) => Devices::Read,
+            (false, Some(_)) => Devices::WithoutLinks,
+            (false, None) => Devices::Skip,
         };
         self.within
             .iter()

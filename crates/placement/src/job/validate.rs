@@ -2,7 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use crate::{ArenaSpec, BankSpec, ByteSize, Distribution, JobKey, JobSpec, NodeChoice, Term};
+use crate::{
+    ArenaSpec, BankSpec, ByteSize, DeviceId, Distribution, JobKey, JobSpec, NodeChoice, Term,
+};
 use pinfold_topo_model::ErrorKind;
 use pinfold_topo_model::wire::{Deserialize, Serialize};
 
@@ -133,6 +135,7 @@ impl JobSpec {
         }
 
         let listed = !self.cpu_list.is_empty();
+        let lists_gpus = !self.task_gpus.is_empty();
         let fractional = self.millicpus.is_some();
         let names_nodes = self
             .mem_policy
@@ -148,6 +151,7 @@ impl JobSpec {
                 listed && self.distribute != Distribution::Pack,
             ),
             ("cpu_list", "whole_cores", listed && self.whole_cores),
+            ("task_gpus", "gpus", lists_gpus && self.gpus.is_some()),
             ("millicpus", "cores", fractional && self.cores.is_some()),
             ("millicpus", "cpus", fractional && self.cpus.is_some()),
             ("millicpus", "cpu_list", fractional && listed),
@@ -172,13 +176,17 @@ impl JobSpec {
 
         let nodeless = !self.policy().takes_nodes();
         let has_nodes = !self.node_list.is_empty();
-        let mut gpus = self.gpu_list.iter();
+        let repeats = |list: &Vec<DeviceId>| BTreeSet::from_iter(list).len() < list.len();
         Err(if names_nodes && has_nodes {
             JobError::NodesTwice
         } else if self.max_millicpus.is_some() && self.max_millicpus < self.millicpus {
             JobError::Below("max_millicpus".into(), "millicpus".into())
-        } else if gpus.any(|list| BTreeSet::from_iter(list).len() < list.len()) {
+        } else if self.gpu_list.iter().any(repeats) {
             JobError::needs("gpu_list", "each GPU once")
+        } else if (self.task_gpus.iter()).any(|list| list.is_empty() || repeats(list)) {
+            JobError::needs("task_gpus", "a GPU in each entry, and none twice")
+        } else if lists_gpus && !listed {
+            JobError::NeedsKey("task_gpus".into(), "cpu_list".into())
         } else if self.require_linked && self.gpus.is_none() {
             JobError::NeedsKey("require_linked".into(), "gpus".into())
         } else if nodeless && names_nodes {

@@ -165,6 +165,6 @@ fn subtract<K: Ord>(sums: &mut BTreeMap<K, u64>, key: K, bytes: u64) {
 
 /// Each device of each task, and whether the task shares it.
 fn uses(grant: &Grant) -> impl Iterator<Item = (DeviceId, bool)> {
-    let devices = grant.plan.tasks.iter().flat_map(|task| &task.devices);
+    let devices = grant.assigned_devices();
     devices.map(|device| (device.id(), device.fabric || grant.plan.job.share_devices))
 }

@@ -10,7 +10,7 @@ mod resize;
 use std::collections::BTreeMap;
 
 use pinfold_topo_model::wire::{Deserialize, Serialize};
-use pinfold_topo_model::{CpuSet, ErrorKind, Level, NodeSet, Topology};
+use pinfold_topo_model::{CpuSet, DeviceKind, ErrorKind, Level, NodeSet, Topology};
 
 pub(crate) use self::holdings::{Bytes, Hold, Holdings};
 pub use self::pool::SharedJob;
@@ -21,7 +21,8 @@ use crate::plan::Record;
 use crate::solve::{Context, SolvedHost};
 use crate::stored::{self, FileError, Version};
 use crate::{
-    Charge, DeviceClass, DeviceId, Distribution, JobSpec, Layout, Plan, Reason, Refusal, Span, Task,
+    AssignedDevice, Charge, DeviceClass, DeviceId, Distribution, JobSpec, Layout, Plan, Reason,
+    Refusal, Span, Task,
 };
 
 /// The jobs that share one machine, each with CPUs, memory and devices that no other has.
@@ -409,13 +410,27 @@ impl Grant {
         Self { cpus, plan }
     }
 
-    /// The devices of its tasks.
+    /// The devices of its tasks, and with `task_gpus` the rest of its `gpu_list`.
     pub fn devices(&self) -> impl Iterator<Item = DeviceId> {
-        self.plan
-            .tasks
-            .iter()
-            .flat_map(|task| &task.devices)
-            .map(|device| device.id())
+        self.assigned_devices().map(|device| device.id())
+    }
+
+    /// The same with their kinds. A device comes once for each task that has it.
+    #[doc(hidden)]
+    pub fn assigned_devices(&self) -> impl Iterator<Item = AssignedDevice> {
+        let Plan { job, tasks, .. } = &self.plan;
+        let used = tasks.iter().flat_map(|task| &task.devices).copied();
+        let listed = job.gpu_list.iter().filter(|_| !job.task_gpus.is_empty());
+        let of_tasks = used.clone();
+        let idle = (listed.flatten())
+            .filter(move |&&gpu| of_tasks.clone().all(|device| device.id() != gpu))
+            .map(|gpu| AssignedDevice {
+                pci: gpu.pci,
+                kind: DeviceKind::Gpu,
+                partition: gpu.partition,
+                fabric: false,
+            });
+        used.chain(idle)
     }
 
     /// The memory that is counted for it: its tasks' own, and its arenas and banks.

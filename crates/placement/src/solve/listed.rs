@@ -1,10 +1,13 @@
-//! Gives tasks the CPUs that the job lists for them.
+//! Gives tasks the CPUs and GPUs that the job lists for them.
+
+use std::collections::{BTreeMap, BTreeSet};
 
 use pinfold_topo_model::CpuSet;
 
 use super::scope::{Scope, resolve, without_isolated};
 use super::{Context, Log};
-use crate::{Note, Reason};
+use crate::ledger::Hold;
+use crate::{AssignedDevice, DeviceClass, DeviceId, Note, Reason};
 
 /// `None` for a job without a list.
 pub(super) fn give(
@@ -46,4 +49,59 @@ pub(super) fn give(
         shares.extend_from_within(..shares.len().min(count - shares.len()));
     }
     Ok(Some(shares))
+}
+
+/// Each task's GPUs; no entry for a job without `task_gpus`.
+pub(super) fn gpus(context: Context, count: usize) -> Result<Vec<Vec<AssignedDevice>>, Reason> {
+    let Context {
+        topology,
+        job,
+        held,
+        ..
+    } = context;
+    if job.task_gpus.is_empty() {
+        return Ok(Vec::new());
+    }
+    topology.devices().ok_or(Reason::DevicesUnknown)?;
+    let present: BTreeMap<_, _> = DeviceId::gpus(topology).collect();
+    let lists = (0..count).filter_map(|local_rank| job.listed_gpus(local_rank));
+    let wanted = lists.clone().flatten().chain(job.gpu_list.iter().flatten());
+    let wanted: BTreeSet<DeviceId> = wanted.copied().collect();
+    if let Some(&device) = wanted.iter().find(|gpu| !present.contains_key(gpu)) {
+        let key = "task_gpus".into();
+        return Err(Reason::NoSuchDevice { key, device });
+    }
+
+    let is_held = |gpu: &&DeviceId| match held.hold_on(**gpu) {
+        Some(Hold::Shared(_)) => !job.share_devices,
+        hold => hold.is_some(),
+    };
+    let is_visible = |gpu: &&DeviceId| job.gpu_list.as_ref().is_none_or(|all| all.contains(gpu));
+    let usable = wanted.iter().filter(is_visible).filter(|gpu| !is_held(gpu));
+    let available = usable.count();
+    if available < wanted.len() {
+        // The GPUs need not divide evenly among the tasks.
+        let tasks = if wanted.len().is_multiple_of(count) {
+            count
+        } else {
+            1
+        };
+        return Err(Reason::TooFewDevices {
+            class: DeviceClass::Gpu,
+            tasks: tasks as u32,
+            each: (wanted.len() / tasks) as u32,
+            available: available as u32,
+            held: present.keys().filter(is_held).count() as u32,
+            present: present.len() as u32,
+        });
+    }
+    let assigned = |gpu: &DeviceId| AssignedDevice {
+        pci: gpu.pci,
+        kind: present[gpu].kind,
+        partition: gpu.partition,
+        fabric: false,
+    };
+    Ok(lists
+        .map(|own| own.iter().map(assigned).collect())
+        .collect())
 }

@@ -43,6 +43,7 @@ pub(super) fn select(
         .try_for_each(|shelf| shelf.must_serve(context, count))?;
     memory::within_cgroup_limit(context, count)?;
     note_idle_options(context, log)?;
+    let listed_gpus = listed::gpus(context, count)?;
     let request = Request {
         context,
         scope,
@@ -70,7 +71,10 @@ pub(super) fn select(
     }
     log.choices.append(&mut selection.solution.choices);
     log.notes.append(&mut selection.notes);
-    let tasks = pairing::equip(context, &selection.devices, selection.solution, log);
+    let mut tasks = pairing::equip(context, &selection.devices, selection.solution, log);
+    for (task, gpus) in tasks.iter_mut().zip(listed_gpus) {
+        task.devices.splice(..0, gpus);
+    }
     Ok((tasks, selection.usable))
 }
 
@@ -102,7 +106,7 @@ fn note_idle_options(context: Context, log: &mut Log) -> Result<(), Reason> {
         }
         log.note(Note::DroppedLevel { level });
     }
-    let (gpus, devices) = (job.gpus.is_some(), job.gpus.or(job.nics).is_some());
+    let (gpus, devices) = (job.has_gpus(), job.has_gpus() || job.nics.is_some());
     let idle = [
         ("gpu-list", job.gpu_list.is_some() && !gpus),
         ("gpu-visibility", job.gpu_visibility.is_some() && !gpus),

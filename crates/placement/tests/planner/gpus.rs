@@ -1,6 +1,6 @@
 //! Choosing devices, and carving roles.
 
-use pinfold_placement::{Ledger, Reason};
+use pinfold_placement::{Ledger, Reason, check};
 
 use crate::support::{buses, changed, job, machine, planned, refused, shares};
 
@@ -27,6 +27,31 @@ fn devices_are_shared_only_when_asked() {
     let plan = planned(&host, "tasks=8; gpus=1; share_devices=true");
     assert_eq!(buses(&plan), "13 13 53 53 93 93 d3 d3");
     assert!(plan.notes.is_empty());
+}
+
+#[test]
+fn listed_gpus_are_given_as_listed_and_kept_from_other_jobs() {
+    let host = machine("gpu4-switched.json");
+    let listed = |cpus: &str, gpus: &str| format!("tasks=3; cpu_list=['{cpus}']; task_gpus={gpus}");
+    let keys = listed("0", "[['0000:d3:00.0'], ['0000:13:00.0', '0000:d3:00.0']]");
+    let mut plan = planned(&host, &keys);
+    assert_eq!(buses(&plan), "d3 13+d3 d3");
+    assert_eq!(
+        buses(&planned(&host, &format!("{keys}; nics=1")))
+            .matches('+')
+            .count(),
+        4
+    );
+    plan.tasks[0].devices = plan.tasks[1].devices[..1].to_vec();
+    assert!(check(&host, &job(&keys), &plan).is_err());
+
+    let mut ledger = Ledger::default();
+    ledger.admit(&host, "a", &job(&keys)).unwrap();
+    assert!(!ledger.fits(&host, &job(&listed("1", "[['0000:13:00.0']]"))));
+    let rest = ledger.admit(&host, "b", &job("tasks=1; cores=1; gpus=2"));
+    assert_eq!(buses(&rest.unwrap().plan), "53+93");
+    let absent = refused(&host, &listed("0", "[['0000:14:00.0']]"));
+    assert!(matches!(*absent.reason, Reason::NoSuchDevice { .. }));
 }
 
 #[test]
