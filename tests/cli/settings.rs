@@ -52,6 +52,8 @@ fn each_layer_overrides_those_before_it() {
     topology          -            default
     ledger            -            default
     cgroup_root       -            ./pinfold/config.toml:6
+    slurm_conf        -            default
+    gres_conf         -            default
     reserve           0            system.toml:1
     bind              core         ./pinfold/config.toml:3
     mem_policy        first-touch  default

@@ -7,8 +7,8 @@ use std::process::{Child, ChildStdout, Command, ExitStatus, Stdio};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
-/// The binary, to be run from the repository root, with none of the caller's settings or GPU
-/// variables, and with a ledger of its own.
+/// The binary, to be run from the repository root, with none of the caller's settings or its
+/// GPU and Slurm variables, and with a ledger of its own.
 pub(crate) fn pinfold(args: impl IntoIterator<Item: AsRef<OsStr>>) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_pinfold"));
     command
@@ -16,7 +16,7 @@ pub(crate) fn pinfold(args: impl IntoIterator<Item: AsRef<OsStr>>) -> Command {
         .current_dir(env!("CARGO_MANIFEST_DIR"))
         .stdin(Stdio::null());
     for (name, _) in std::env::vars_os() {
-        let prefixes = ["PINFOLD_", "CUDA_", "ROCR_", "HIP_", "ZE_"];
+        let prefixes = ["PINFOLD_", "CUDA_", "ROCR_", "HIP_", "ZE_", "SLURM"];
         if prefixes
             .iter()
             .any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes()))

@@ -82,3 +82,59 @@ fn the_launchers_reasons_come_first() {
             .contains("maps by package:PE=2, binds to core and ranks by fill")
     );
 }
+
+const FRONTIER: &str = "fixtures/launchers/topologies/slurm-frontier.xml";
+
+#[test]
+fn a_sites_files_come_from_flags_or_settings_and_sruns_variables_from_the_environment() {
+    let step = "-N1 -n8 -c7 --gpus-per-task=1 --gpu-bind=closest";
+    let plan = || pinfold(["plan", "-t", FRONTIER, "--format", "json", "--srun", step]);
+    let (slurm_conf, gres_conf) = ("fixtures/slurm/slurm.conf", "fixtures/slurm/gres.conf");
+    let (mut by_flags, mut by_settings) = (plan(), plan());
+    by_flags.args(["--slurm-conf", slurm_conf, "--gres-conf", gres_conf]);
+    by_flags.env("PINFOLD_SLURM_CONF", "no-such-file");
+    by_settings.envs([
+        ("PINFOLD_SLURM_CONF", slurm_conf),
+        ("PINFOLD_GRES_CONF", gres_conf),
+    ]);
+    for mut command in [by_flags, by_settings] {
+        let plan = command.env("SLURM_THREADS_PER_CORE", "1").succeeds();
+        let first = &serde_json::from_str::<Value>(&plan).unwrap()["tasks"][0];
+        assert_eq!(first["cpus"], "1-7");
+        assert_eq!(first["devices"].as_array().unwrap().len(), 1);
+        assert_eq!(first["devices"][0]["pci"], "0000:30:00.0");
+    }
+    let elsewhere = [
+        "plan",
+        "-t",
+        MACHINE,
+        "--srun",
+        "-n1",
+        "--slurm-conf",
+        slurm_conf,
+    ];
+    assert!(pinfold(elsewhere).fails(2).contains("no node of the site"));
+}
+
+#[test]
+fn a_step_holds_its_gpus_and_the_next_gets_others() {
+    let site = TempDir::new().unwrap();
+    let step = |name, flags| {
+        let words = ["admit", "-t", FRONTIER, "--format", "json", "--name", name];
+        ledger(&site, &[&words[..], &["--srun", flags]].concat())
+    };
+    let visible = |mut command: Command| {
+        let admitted: Value = command.succeeds().parse().unwrap();
+        admitted["environments"][0]["CUDA_VISIBLE_DEVICES"].clone()
+    };
+    assert_eq!(
+        visible(step("a", "-n2 -c2 --gpus=5 --gpu-bind=map_gpu:0")),
+        "0"
+    );
+    assert_eq!(visible(step("b", "-n1 -c2 --gres=gpu:2")), "5,6");
+    assert!(step("c", "-n1 -c2 --gpus=2").fails(1).contains("2 GPUs"));
+    ledger(&site, &["release", "a"]).succeeds();
+    let mut narrowed = step("c", "-n1 -c2 --gpus=2");
+    narrowed.env("CUDA_VISIBLE_DEVICES", "4,5,6,7");
+    assert_eq!(visible(narrowed), "4,7");
+}

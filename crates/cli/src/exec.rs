@@ -36,7 +36,8 @@ pub(crate) struct Args {
 
 impl Args {
     pub(crate) fn run(self, out: &mut Output) -> Result<ExitCode> {
-        let request = self.job.request()?;
+        // A rank's SLURM_ variables describe the launcher that started it, and not --srun.
+        let request = self.job.request_in(|_| None)?;
         let (backend, sim) = self.backend.choose()?;
         let share = match request {
             Request::Own(job) => rank::share(&*backend, &job)?,

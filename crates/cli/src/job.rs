@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use pinfold::job::{Binding, Distribution, GpuVisibility, HostOrder, MemoryRequest, Runs};
+use pinfold::launchers::SlurmSite;
 use pinfold::machine::PciAddress;
 use pinfold::plan::Reason;
 use pinfold::settings::Verbosity;
@@ -51,6 +52,12 @@ pub(crate) struct JobArgs {
     /// Place the job as Slurm's srun would with these flags
     #[arg(long, value_name = "FLAGS", allow_hyphen_values = true, conflicts_with = "mpirun", conflicts_with_all = MOVING)]
     srun: Option<String>,
+    /// The site's slurm.conf, or the output of scontrol show config [default: Slurm's defaults]
+    #[arg(long, value_name = "FILE", requires = "srun")]
+    slurm_conf: Option<PathBuf>,
+    /// The site's gres.conf, which says which cores are near each GPU [default: as the machine says]
+    #[arg(long, value_name = "FILE", requires = "srun")]
+    gres_conf: Option<PathBuf>,
     /// Place the job as Open MPI's mpirun would with these flags
     #[arg(long, value_name = "FLAGS", allow_hyphen_values = true, conflicts_with_all = MOVING)]
     mpirun: Option<String>,
@@ -153,8 +160,13 @@ pub(crate) struct JobArgs {
 impl JobArgs {
     /// A launcher's flags or a job file, if there is either, under our own flags.
     pub(crate) fn request(self) -> Result<Request> {
+        self.request_in(|name| std::env::var(name).ok())
+    }
+
+    /// The same where `variable` looks up srun's variables.
+    pub(crate) fn request_in(self, variable: impl Fn(&str) -> Option<String>) -> Result<Request> {
         let launch = match (&self.srun, &self.mpirun, &self.job) {
-            (Some(flags), ..) => Launch::srun(flags, read_named),
+            (Some(flags), ..) => Launch::srun_at(&self.site()?, flags, variable, read_named),
             (_, Some(flags), _) => Launch::mpirun(flags, read_named),
             (.., Some(path)) => {
                 let job = JobSpec::parse(&read_text(path, MAX_JOB_FILE)?)
@@ -167,6 +179,16 @@ impl JobArgs {
             launch.map_err(Error::input)?.into(),
             self.into(),
         ))
+    }
+
+    fn site(&self) -> Result<SlurmSite> {
+        let settings = crate::settings::get();
+        let slurm_conf = self.slurm_conf.as_ref().or(settings.slurm_conf.as_ref());
+        let gres_conf = self.gres_conf.as_ref().or(settings.gres_conf.as_ref());
+        let [slurm_conf, gres_conf] =
+            [slurm_conf, gres_conf].map(|path| Some(path?.to_string_lossy()));
+        SlurmSite::read(slurm_conf.as_deref(), gres_conf.as_deref(), read_named)
+            .map_err(Error::input)
     }
 
     /// Settings give defaults to our own jobs only: a launcher has its own.

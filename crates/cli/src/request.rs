@@ -5,7 +5,7 @@ use std::io;
 use pinfold::launchers::LaunchRefusal;
 use pinfold::ledger_file::Translation;
 use pinfold::plan::Hosts;
-use pinfold::{Devices, JobSpec, Launch};
+use pinfold::{Devices, JobSpec, Launch, SeeGpus};
 
 use crate::error::{Error, Result};
 use crate::job::{JobArgs, MAX_JOB_FILE, see_gpus};
@@ -35,7 +35,18 @@ impl Request {
     pub(crate) fn job<'a>(&self, hosts: impl Into<Hosts<'a>>) -> Result<JobSpec> {
         match self {
             Self::Own(job) => Ok(JobSpec::clone(job)),
-            Self::Launch(launch, flags) => flags.clone().over(launch.job(hosts)?),
+            Self::Launch(launch, flags) => {
+                let hosts = hosts.into();
+                flags.clone().over(seen(launch, hosts)?.job(hosts)?)
+            }
+        }
+    }
+
+    /// Why a launcher would place the job so.
+    pub(crate) fn reasons(&self, hosts: Hosts) -> Result<Vec<String>> {
+        match self {
+            Self::Own(_) => Ok(Vec::new()),
+            Self::Launch(launch, _) => Ok(seen(launch, hosts)?.reasons(hosts)?),
         }
     }
 
@@ -44,7 +55,8 @@ impl Request {
         let Self::Launch(launch, flags) = self else {
             return Translation::default();
         };
-        Translation::new(move |topology, alone, held| {
+        Translation::new(move |topology, alone, held, free_gpus| {
+            let launch = seen(&launch, topology.into()).ok()?.among_gpus(free_gpus);
             let mut job = flags
                 .clone()
                 .over(launch.job_beside(topology, held).ok()?)
@@ -57,6 +69,16 @@ impl Request {
     }
 }
 
+/// The launch among the GPUs that this process's variables leave visible. Those can describe only
+/// one kind of machine.
+fn seen(launch: &Launch, hosts: Hosts) -> Result<Launch> {
+    let mut launch = launch.clone();
+    if let [machine] = hosts.machines() {
+        (launch.see_gpus(machine, |name| std::env::var(name).ok())).map_err(Error::input)?;
+    }
+    Ok(launch)
+}
+
 /// Reads a file that a launcher's flag names.
 pub(crate) fn read_named(path: &str) -> io::Result<String> {
     pinfold::read_text(path, MAX_JOB_FILE)
@@ -65,7 +87,7 @@ pub(crate) fn read_named(path: &str) -> io::Result<String> {
 impl From<LaunchRefusal> for Error {
     fn from(refusal: LaunchRefusal) -> Self {
         match refusal {
-            LaunchRefusal::Unsupported(_) => Self::input(refusal),
+            LaunchRefusal::Site(_) => Self::input(refusal),
             _ => Self::refused(refusal),
         }
     }

@@ -112,9 +112,13 @@ pub enum LaunchRefusal {
     /// The flags ask for more GPUs than there are.
     #[error("the flags ask for {asked} GPUs where there are {available}")]
     TooFewGpus { asked: u64, available: u64 },
-    /// The launcher would start the job, in a way that pinfold does not model.
-    #[error("{0} is not supported")]
-    Unsupported(&'static str),
+    /// The flags ask for a type of GPU that no host has.
+    #[error("the hosts have no GPU of the type {0:?}")]
+    NoSuchGpuType(String),
+    /// A Slurm site's files do not settle what a host is, or give it a setting that pinfold does
+    /// not model.
+    #[error("{0}")]
+    Site(String),
     /// A rankfile has no line for a rank.
     #[error("the rankfile has no line for rank {0}")]
     MissingRank(u32),
@@ -127,9 +131,9 @@ impl LaunchRefusal {
     /// What a caller can do about it.
     pub fn kind(&self) -> ErrorKind {
         match self {
-            Self::Unsupported(_) => ErrorKind::Unsupported,
             Self::NoSuchHost(_)
             | Self::TooManyTasks(_)
+            | Self::Site(_)
             | Self::MissingRank(_)
             | Self::Conflict(_) => ErrorKind::InvalidInput,
             _ => ErrorKind::DoesNotFit,

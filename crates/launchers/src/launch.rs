@@ -4,13 +4,13 @@ use std::io;
 use std::num::NonZeroU16;
 
 use pinfold_placement::{Host, Hosts, JobSpec};
-use pinfold_topo_model::{CpuSet, Topology};
+use pinfold_topo_model::{CpuSet, DeviceId, Topology};
 
 use crate::mapping::Mapping;
 use crate::mpirun::Mpirun;
 use crate::shape::Shape;
 use crate::srun::Srun;
-use crate::{FlagError, LaunchRefusal};
+use crate::{FlagError, LaunchRefusal, SeeGpus, SlurmSite, VisibilityError};
 
 /// The flags of one `srun` or `mpirun` command.
 ///
@@ -21,18 +21,33 @@ pub struct Launch(Flags);
 
 #[derive(Clone, Debug)]
 enum Flags {
-    Srun(Srun),
+    Srun(Box<Srun>),
     Mpirun(Mpirun),
 }
 
 impl Launch {
-    /// Reads the flags of a Slurm step in an exclusive allocation. `read` gives the text of a file
-    /// that they name.
+    /// Reads the flags of a Slurm step in an exclusive allocation, at a site with Slurm's default
+    /// settings. `read` gives the text of a file that they name.
     ///
     /// # Errors
     /// On a flag that is unknown, malformed, or affects placement and is not supported.
     pub fn srun(flags: &str, read: impl Fn(&str) -> io::Result<String>) -> Result<Self, FlagError> {
-        Ok(Self(Flags::Srun(Srun::parse(flags, &read)?)))
+        Self::srun_at(&SlurmSite::default(), flags, |_| None, read)
+    }
+
+    /// As [`srun`](Self::srun), at a site with its own settings, and in an environment in which
+    /// `variable` looks one up, such as `SLURM_CPU_BIND`.
+    ///
+    /// # Errors
+    /// As for [`srun`](Self::srun), also for the variables.
+    pub fn srun_at(
+        site: &SlurmSite,
+        flags: &str,
+        variable: impl Fn(&str) -> Option<String>,
+        read: impl Fn(&str) -> io::Result<String>,
+    ) -> Result<Self, FlagError> {
+        let srun = Srun::parse(flags, site, &variable, &read)?;
+        Ok(Self(Flags::Srun(srun.into())))
     }
 
     /// Reads the flags of Open MPI's `mpirun`. `read` gives the text of a rankfile or hostfile.
@@ -60,6 +75,16 @@ impl Launch {
         match &mut self.0 {
             Flags::Srun(srun) => srun.on_one_host(tasks.get().into()),
             Flags::Mpirun(mpirun) => mpirun.on_one_host(tasks.get().into()),
+        }
+        self
+    }
+
+    /// The same flags in an allocation that has no other GPUs than these, such as those that a
+    /// ledger has [free](pinfold_placement::Ledger::free).
+    #[must_use]
+    pub fn among_gpus(mut self, gpus: &[DeviceId]) -> Self {
+        if let Flags::Srun(srun) = &mut self.0 {
+            srun.keep_to_gpus(gpus);
         }
         self
     }
@@ -120,6 +145,26 @@ impl Launch {
             Flags::Srun(srun) => srun.map(hosts, shapes),
             Flags::Mpirun(mpirun) => mpirun.map(hosts, shapes),
         }
+    }
+}
+
+/// The allocation then has only the visible GPUs.
+impl SeeGpus for Launch {
+    fn see_gpus(
+        &mut self,
+        topology: &Topology,
+        variable: impl Fn(&str) -> Option<String>,
+    ) -> Result<(), VisibilityError> {
+        if let Flags::Srun(srun) = &mut self.0
+            && srun.needs_devices()
+        {
+            let mut any = JobSpec::default().gpus(1);
+            any.see_gpus(topology, variable)?;
+            if let Some(visible) = &any.gpu_list {
+                srun.keep_to_gpus(visible);
+            }
+        }
+        Ok(())
     }
 }
 

@@ -58,6 +58,8 @@ pub use launch::Launch;
 #[cfg(feature = "flags")]
 pub use rank::{CommonCpus, FluxJob, GpuBinding, Launcher, Rank, RankError, TaskMap};
 pub use runtime::{SeeGpus, VisibilityError, gpu_indexes};
+#[cfg(feature = "flags")]
+pub use srun::SlurmSite;
 pub use template::{Placeholders, Template, TemplateError};
 pub use threads::{OpenMp, openmp_pins, thread_count, thread_variables};
 pub use torch::{torch_job, torch_variables};

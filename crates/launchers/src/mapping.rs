@@ -1,5 +1,7 @@
 //! What a launcher would do, and the job that lists it.
 
+use std::collections::BTreeMap;
+
 use pinfold_placement::{Binding, DeviceId, HostLists, HostOrder, Hosts, JobSpec, MemoryPolicy};
 use pinfold_topo_model::{CpuSet, Location, NodeSet};
 
@@ -7,12 +9,17 @@ use crate::LaunchRefusal;
 use crate::shape::Shape;
 
 /// The tasks of one or more equal hosts.
+#[derive(Default)]
 pub(crate) struct Pattern {
     pub(crate) machine: usize,
     /// By local rank; `None` for an unbound task. Either all are bound or none is.
     pub(crate) cpus: Vec<Option<CpuSet>>,
     /// The memory policy's nodes by local rank; empty for each task's own.
     pub(crate) nodes: Vec<NodeSet>,
+    /// By local rank; empty without GPUs.
+    pub(crate) task_gpus: Vec<Vec<DeviceId>>,
+    /// Those that the job holds, whether or not a task has them.
+    pub(crate) gpus: Vec<DeviceId>,
 }
 
 #[derive(Default)]
@@ -22,26 +29,19 @@ pub(crate) struct Mapping {
     pub(crate) pattern_of: Vec<Option<usize>>,
     pub(crate) order: HostOrder,
     pub(crate) policy: Option<MemoryPolicy>,
-    pub(crate) gpus: Option<Gpus>,
     /// Tasks use only so many threads of each core, and the others are to stay idle.
     pub(crate) smt: Option<u32>,
     /// Why the launcher does so, in sentences without a full stop.
     pub(crate) reasons: Vec<String>,
 }
 
-/// Each task gets the GPUs nearest to its CPUs.
-pub(crate) struct Gpus {
-    pub(crate) each: u32,
-    /// Where tasks share GPUs, those that each pattern uses.
-    pub(crate) shared: Option<Vec<Vec<DeviceId>>>,
-}
-
 impl Mapping {
-    /// Makes one pattern for each distinct machine and count.
-    pub(crate) fn by_count(
-        hosts: Hosts,
+    /// Makes one pattern for each distinct `kind` of host and count. Both closures are given a
+    /// host's index.
+    pub(crate) fn by_count<Kind: Ord>(
         counts: &[u32],
         order: HostOrder,
+        kind: impl Fn(usize) -> Kind,
         mut pattern: impl FnMut(usize, usize) -> Result<Pattern, LaunchRefusal>,
     ) -> Result<Self, LaunchRefusal> {
         within_limits(counts)?;
@@ -49,16 +49,14 @@ impl Mapping {
             order,
             ..Self::default()
         };
-        for (host, &count) in hosts.list().iter().zip(counts) {
-            let patterns = &mut mapping.patterns;
-            let mut known = patterns.iter().position(|known| {
-                (known.machine, known.cpus.len()) == (host.machine, count as usize)
-            });
-            if known.is_none() && count > 0 {
-                known = Some(patterns.len());
-                patterns.push(pattern(host.machine, count as usize)?);
+        let mut known = BTreeMap::new();
+        for (host, &count) in counts.iter().enumerate() {
+            let next = mapping.patterns.len();
+            let index = (count > 0).then(|| *known.entry((kind(host), count)).or_insert(next));
+            if index == Some(next) {
+                mapping.patterns.push(pattern(host, count as usize)?);
             }
-            mapping.pattern_of.push(known);
+            mapping.pattern_of.push(index);
         }
         Ok(mapping)
     }
@@ -75,9 +73,6 @@ impl Mapping {
             job.bind = Some(Binding::None);
             job.oversubscribe =
                 patterns.any(|pattern| pattern.cpus.len() > shapes[pattern.machine].threads.len());
-        }
-        if let Some(gpus) = &self.gpus {
-            (job.gpus, job.share_devices) = (Some(gpus.each), gpus.shared.is_some());
         }
         self.add_lists(&mut job);
         job.smt = self.smt;
@@ -109,6 +104,12 @@ impl Mapping {
         };
         job.cpu_list = cpu_list(longest);
         job.node_list = shortest_cycle(&longest.nodes).to_vec();
+        // A host's lists can replace the job's, but not take them away.
+        let all_have_gpus = self.patterns.iter().all(|pattern| !pattern.gpus.is_empty());
+        if all_have_gpus {
+            job.gpu_list = Some(longest.gpus.clone());
+            job.task_gpus = shortest_cycle(&longest.task_gpus).to_vec();
+        }
 
         let mut users = vec![Vec::new(); self.patterns.len()];
         for (host, pattern) in (0..).zip(&self.pattern_of) {
@@ -116,13 +117,13 @@ impl Mapping {
                 .iter()
                 .for_each(|&pattern| users[pattern].push(host));
         }
-        let shared_gpus = self.gpus.as_ref().and_then(|gpus| gpus.shared.as_ref());
-        for (index, (pattern, users)) in self.patterns.iter().zip(users).enumerate() {
+        for (pattern, users) in self.patterns.iter().zip(users) {
             let mut lists = HostLists::default();
-            match shared_gpus.map(Vec::as_slice) {
-                Some([only]) => job.gpu_list = Some(only.clone()),
-                Some(several) => lists.gpu_list.clone_from(&several[index]),
-                None => {}
+            if !all_have_gpus
+                || (&pattern.gpus, &pattern.task_gpus) != (&longest.gpus, &longest.task_gpus)
+            {
+                lists.gpu_list.clone_from(&pattern.gpus);
+                lists.task_gpus = shortest_cycle(&pattern.task_gpus).to_vec();
             }
             if !longest.cpus.starts_with(&pattern.cpus) {
                 lists.cpu_list = cpu_list(pattern);

@@ -7,6 +7,7 @@ use pinfold_topo_model::{CpuId, CpuSet, Level, Topology};
 /// A run of a [`Shape`]'s threads.
 pub(crate) type Span = Range<usize>;
 
+#[derive(Clone)]
 pub(crate) struct Shape<'a> {
     pub(crate) topology: &'a Topology,
     pub(crate) threads: Vec<CpuId>,

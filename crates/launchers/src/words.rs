@@ -24,7 +24,8 @@ const SETTINGS: [&str; 6] = [
 ];
 
 /// Splits a command line as a shell would, and drops all up to one of the launcher's `names`.
-pub(crate) fn split(line: &str, names: &[&str]) -> Result<Vec<String>, FlagError> {
+/// Of what it drops, it first gives the assignments to launchers' variables.
+pub(crate) fn split(line: &str, names: &[&str]) -> Result<(Vec<String>, Vec<String>), FlagError> {
     if line.contains("#SBATCH") {
         return Err(FlagError::Conflict(
             "#SBATCH lines describe the allocation: give the step's flags, and the allocation with --hosts",
@@ -46,6 +47,7 @@ pub(crate) fn split(line: &str, names: &[&str]) -> Result<Vec<String>, FlagError
             .unwrap_or_default()
             .to_owned()
     };
+    let mut assignments = Vec::new();
     let mut before_flags = words.iter().take_while(|word| !word.starts_with('-'));
     if let Some(launcher) =
         before_flags.position(|word| LAUNCHERS.contains(&program(word).as_str()))
@@ -53,12 +55,9 @@ pub(crate) fn split(line: &str, names: &[&str]) -> Result<Vec<String>, FlagError
         if !names.contains(&program(&words[launcher]).as_str()) {
             return Err(FlagError::Conflict("these are another launcher's flags"));
         }
-        let mut prefix = words.drain(..=launcher);
-        if let Some(setting) =
-            prefix.find(|word| SETTINGS.iter().any(|start| word.starts_with(start)))
-        {
-            return Err(FlagError::Unsupported(setting));
-        }
+        let prefix = words.drain(..=launcher);
+        assignments
+            .extend(prefix.filter(|word| SETTINGS.iter().any(|start| word.starts_with(start))));
     } else if let [first, _, ..] = &words[..]
         && !first.starts_with('-')
     {
@@ -79,7 +78,7 @@ pub(crate) fn split(line: &str, names: &[&str]) -> Result<Vec<String>, FlagError
             value: word.clone(),
             expected: "written with plain hyphens",
         }),
-        None => Ok(words),
+        None => Ok((assignments, words)),
     }
 }
 

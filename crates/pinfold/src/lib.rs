@@ -150,7 +150,7 @@ pub mod launchers {
     #[cfg(feature = "launchers")]
     pub use pinfold_launchers::{
         ExportError, ExportFormat, Exported, FlagError, Group, LaunchRefusal, Launcher, RankError,
-        Tier, TreeNode, export, export_in, locality,
+        SlurmSite, Tier, TreeNode, export, export_in, locality,
     };
     pub use pinfold_launchers::{OpenMp, Template, TemplateError, thread_count};
     pub use pinfold_launchers::{Variables, VisibilityError};

@@ -21,6 +21,7 @@ Examples:
   pinfold plan -n 4
   pinfold plan -t 'pack:2 numa:2 core:8 pu:2' -n 4 -c 2 --distribute spread --mem-policy bind
   pinfold plan --hosts 2 --srun '-n 8 -c 2 -m block:fcyclic'
+  pinfold plan --srun '-n 8 -c 7 --gpus-per-task=1' --slurm-conf slurm.conf --gres-conf gres.conf
   pinfold plan --job train.toml --format json > plan.json";
 
 #[derive(clap::Args)]
@@ -103,8 +104,7 @@ impl Args {
             Format::Systemd => export(out, &outline, ExportFormat::Systemd)?,
         }
         if self.explain {
-            let of_launcher = request.launch().map(|launch| launch.reasons(hosts));
-            let of_launcher = of_launcher.transpose()?.unwrap_or_default();
+            let of_launcher = request.reasons(hosts)?;
             show::reasons(
                 out,
                 &outline,

@@ -54,7 +54,11 @@ fn lists(table: &str, name: &str) -> bool {
 
 impl Mpirun {
     pub(crate) fn parse(line: &str, read: Read) -> Result<Self, FlagError> {
-        let words = words::split(line, &["mpirun", "mpiexec", "prterun", "orterun", "oshrun"])?;
+        let names = ["mpirun", "mpiexec", "prterun", "orterun", "oshrun"];
+        let (mut assignments, words) = words::split(line, &names)?;
+        if let Some(assignment) = assignments.pop() {
+            return Err(FlagError::Unsupported(assignment));
+        }
         let mut words = words.iter().map(String::as_str);
         let mut mpirun = Self::default();
         while let Some(word) = words::next_flag(&mut words)? {

@@ -151,12 +151,14 @@ impl Mpirun {
             let order = order_of(&by_rank, &counts);
             (counts, order)
         };
-        let mut mapping = Mapping::by_count(hosts, &counts, order, |machine, count| {
+        let machine = |host: usize| hosts.list()[host].machine;
+        let mut mapping = Mapping::by_count(&counts, order, machine, |host, count| {
+            let machine = machine(host);
             let picks = in_rank_order(policy.rank_by, traces[machine].first(count)?);
             Ok(Pattern {
                 machine,
                 cpus: picks.map(|pick| pick.cpus.clone()).collect(),
-                nodes: Vec::new(),
+                ..Pattern::default()
             })
         })?;
         mapping.reasons.push(policy.reason());

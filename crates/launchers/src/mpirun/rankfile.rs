@@ -113,7 +113,7 @@ impl Rankfile {
                 mapping.patterns.push(Pattern {
                     machine: host.machine,
                     cpus,
-                    nodes: Vec::new(),
+                    ..Pattern::default()
                 });
             }
             mapping

@@ -8,24 +8,51 @@ use super::{CpuBind, MemBind};
 use crate::LaunchRefusal;
 use crate::shape::Span;
 
-/// The binding that the flags name, or else the automatic one.
-pub(super) fn binding(step: &Step) -> CpuBind {
-    let named = step.node.srun.cpu_bind.clone();
-    named.unwrap_or_else(|| automatic(step))
+pub(super) struct Binding {
+    pub(super) bind: CpuBind,
+    pub(super) cause: Cause,
+}
+
+/// What can decide the binding, in the order in which srun asks.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Cause {
+    Flags,
+    Node,
+    Partition,
+    Site,
+    /// Automatic binding, by the step's counts of sockets, cores and threads.
+    Counts,
+    Autobind,
+}
+
+/// `of_nodes` is the `CpuBind` that all nodes have in common.
+pub(super) fn binding(step: &Step, of_nodes: Option<&CpuBind>) -> Binding {
+    let (srun, site) = (step.node.srun, step.node.srun.site());
+    let candidates = [
+        (srun.cpu_bind.clone(), Cause::Flags),
+        (of_nodes.cloned(), Cause::Node),
+        (step.node.settings.partition_bind.clone(), Cause::Partition),
+        (site.cpu_bind.clone(), Cause::Site),
+        (automatic(step).map(CpuBind::To), Cause::Counts),
+        (site.autobind.map(CpuBind::To), Cause::Autobind),
+    ];
+    let found = candidates
+        .into_iter()
+        .find_map(|(bind, cause)| Some((bind?, cause)));
+    let (bind, cause) = found.unwrap_or((CpuBind::None, Cause::Counts));
+    Binding { bind, cause }
 }
 
 /// Each task's CPUs.
 pub(super) fn cpus(step: &Step, bind: &CpuBind) -> Result<Vec<CpuSet>, LaunchRefusal> {
     let held = step.cpus();
-    if matches!(bind, CpuBind::Rank | CpuBind::RankLdom | CpuBind::Ldoms(_))
-        && step.held.contains(&false)
-    {
+    if matches!(bind, CpuBind::RankLdom | CpuBind::Ldoms(_)) && step.held.contains(&false) {
         return Err(LaunchRefusal::PartialHost(held));
     }
     let list = match *bind {
         CpuBind::To(level) => lay_out(step, level).map(|tasks| widen(step, level, &tasks)),
         _ => {
-            let shape = step.node.shape;
+            let shape = &step.node.shape;
             bind.list(shape.topology, &shape.cpus(shape.whole()), step.tasks)
         }
     };
@@ -78,8 +105,8 @@ impl CpuBind {
 }
 
 /// Binds to whatever the step has as many of as the tasks have CPUs.
-fn automatic(step: &Step) -> CpuBind {
-    let (srun, shape) = (step.node.srun, step.node.shape);
+fn automatic(step: &Step) -> Option<Level> {
+    let (srun, shape) = (step.node.srun, &step.node.shape);
     let touched = |spans: &[Span]| {
         spans
             .iter()
@@ -91,22 +118,26 @@ fn automatic(step: &Step) -> CpuBind {
             .windows(2)
             .all(|pair| pair[0] == pair[1])
     });
-    let sockets = (whole_sockets || srun.thread_spec > 0).then(|| touched(&shape.packages));
+    let lacks_threads = srun.specialises().is_some_and(|(_, threads)| threads > 0);
+    let sockets = (whole_sockets || lacks_threads).then(|| touched(&shape.packages));
     [
         (Level::Package, sockets),
         (Level::Core, Some(touched(&shape.cores))),
         (Level::Thread, Some(step.threads().count())),
     ]
     .into_iter()
-    .find(|&(_, count)| count == Some(step.tasks * srun.cpus_per_task()))
-    .map_or(CpuBind::None, |(level, _)| CpuBind::To(level))
+    .find(|&(_, count)| count == Some(step.tasks * step.cpus_per_task))
+    .map(|(level, _)| level)
 }
 
 fn widen(step: &Step, level: Level, tasks: &[Vec<usize>]) -> Vec<CpuSet> {
-    let shape = step.node.shape;
-    let units = shape.spans(level);
-    // A NUMA node is given whole, even beyond the step.
-    let fence = if level == Level::Numa {
+    let shape = &step.node.shape;
+    let units = match level {
+        Level::Package => shape.packages.clone(),
+        _ => shape.spans(level),
+    };
+    // A NUMA node is given whole, even beyond the step, unless a cgroup prevents that.
+    let fence = if level == Level::Numa && !step.node.srun.site().confines {
         &step.node.usable
     } else {
         &step.held

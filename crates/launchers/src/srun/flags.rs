@@ -3,23 +3,37 @@
 use std::iter;
 
 use pinfold_placement::{ClusterError, Host, JobSpec};
-use pinfold_topo_model::{Id, IdSet, Level};
+use pinfold_topo_model::Level;
 
-use super::{AcrossNodes, AcrossSockets, CpuBind, MemBind, Srun, getopt};
+use super::lists::{entries, id, mask, options};
+use super::variables::{self, ALLOCATION};
+use super::{AcrossNodes, AcrossSockets, CpuBind, MemBind, SlurmSite, Srun, getopt};
 use crate::FlagError;
+use crate::variables::Lookup;
 use crate::words::{self, Read, Value};
 
 impl Srun {
-    pub(crate) fn parse(line: &str, read: Read) -> Result<Self, FlagError> {
-        let words = words::split(line, &["srun"])?;
-        let mut srun = Self::default();
+    pub(crate) fn parse(
+        line: &str,
+        site: &SlurmSite,
+        variable: Lookup,
+        read: Read,
+    ) -> Result<Self, FlagError> {
+        let (assignments, words) = words::split(line, &["srun"])?;
+        let variable = |name: &str| {
+            let mut assigned = assignments.iter().rev();
+            let assigned = assigned.find_map(|word| word.strip_prefix(name)?.strip_prefix('='));
+            assigned.map(str::to_owned).or_else(|| variable(name))
+        };
+        let mut flags = variables::merge(&getopt::placing_flags(&words)?, &variable)?;
+        let mut srun = Self {
+            site: site.clone(),
+            this_node: variable("SLURMD_NODENAME"),
+            ..Self::default()
+        };
         let mut hint = None;
-        let mut cancels_hint = false;
-        for (name, text) in getopt::placing_flags(&words)? {
-            let value = Value {
-                flag: &format!("--{name}"),
-                text,
-            };
+        for flag in &flags {
+            let (name, value, text) = (flag.name, flag.value(), flag.text.as_str());
             match name {
                 "ntasks" => srun.tasks = Some(value.positive()?),
                 "nodes" => srun.nodes = Some(node_range(value)?),
@@ -28,32 +42,38 @@ impl Srun {
                 "nodefile" => srun.nodelist = host_names(value, read, true)?,
                 "exclude" => srun.exclude = host_names(value, read, text.contains('/'))?,
                 "relative" => srun.relative = value.number()?,
-                "ntasks-per-node" | "tasks-per-node" => {
-                    srun.tasks_per_node = Some(value.positive()?)
-                }
+                ALLOCATION => srun.allocation = Some(value.positive()?),
+                "partition" => srun.partition = Some(text.to_owned()),
+                "ntasks-per-node" => srun.tasks_per_node = Some(value.positive()?),
                 "ntasks-per-socket" => srun.tasks_per_socket = Some(value.positive()?),
                 "ntasks-per-core" => srun.tasks_per_core = Some(value.positive()?),
                 "threads-per-core" => srun.threads_per_core = Some(value.positive()?),
                 "hint" => hint = Some(read_hint(value)?),
                 "distribution" => srun.read_distribution(value)?,
-                "cpu-bind" | "cpu_bind" => srun.cpu_bind = CpuBind::parse(value)?,
-                "mem-bind" | "mem_bind" => srun.read_mem_bind(value)?,
-                "core-spec" => srun.core_spec = value.number()?,
-                "thread-spec" => srun.thread_spec = value.number()?,
+                "cpu-bind" => {
+                    srun.cpu_bind = CpuBind::parse(value)?.filter(|bind| *bind != CpuBind::Rank);
+                }
+                "mem-bind" => srun.read_mem_bind(value)?,
+                "core-spec" => srun.core_spec = Some(value.number()?),
+                "thread-spec" => srun.thread_spec = Some(value.number()?),
                 "exact" => srun.exact = true,
                 // With a value it concerns the allocation.
                 "exclusive" => srun.exact |= text.is_empty(),
                 "overcommit" => srun.overcommit = true,
                 _ => srun.gpus.read(name, value)?,
             }
-            cancels_hint |= matches!(name, "ntasks-per-core" | "threads-per-core");
         }
+        flags.retain(|flag| {
+            flag.is_variable() && (flag.name != "partition" || site.0.has_slurm_conf)
+        });
+        srun.variables = flags;
 
-        if let Some((threads, level)) = hint.filter(|_| !cancels_hint && srun.cpu_bind.is_none()) {
+        if let Some((threads, level)) = hint {
             (srun.threads_per_core, srun.cpu_bind) = (threads, Some(CpuBind::To(level)));
         }
         let implied = [
             (srun.threads_per_core, Level::Thread),
+            (srun.tasks_per_core.filter(|&most| most > 1), Level::Thread),
             (srun.tasks_per_core, Level::Core),
             (srun.tasks_per_socket, Level::Package),
         ];
@@ -63,11 +83,20 @@ impl Srun {
                 .find_map(|(flag, level)| flag.map(|_| CpuBind::To(level)));
         }
         srun.exact |= srun.cpus_per_task.is_some() && !srun.overcommit;
+        srun.exact |= srun.gpus.cpus_per_gpu.is_some();
 
         let conflicts = [
             (
-                srun.core_spec > 0 && srun.thread_spec > 0,
+                srun.core_spec > Some(0) && srun.thread_spec > Some(0),
                 "--core-spec and --thread-spec cannot be combined",
+            ),
+            (
+                srun.threads_per_core.is_some() && srun.tasks_per_core > srun.threads_per_core,
+                "--ntasks-per-core cannot be above --threads-per-core",
+            ),
+            (
+                srun.is_plane() && srun.pack.is_some(),
+                "--distribution=plane takes neither Pack nor NoPack",
             ),
             (
                 srun.prefer && srun.mem_bind.is_none(),
@@ -78,8 +107,11 @@ impl Srun {
                 "--distribution=arbitrary needs each rank's host in --nodelist",
             ),
         ];
-        match conflicts.into_iter().find(|&(found, _)| found) {
-            Some((_, conflict)) => Err(FlagError::Conflict(conflict)),
+        let (per_node, cpus) = (srun.tasks_per_node.is_some(), srun.cpus_per_task.is_some());
+        let mut conflicts = conflicts.into_iter();
+        let conflict = conflicts.find_map(|(found, conflict)| found.then_some(conflict));
+        match conflict.or(srun.gpus.conflict(srun.tasks, per_node, cpus)) {
+            Some(conflict) => Err(FlagError::Conflict(conflict)),
             None => Ok(srun),
         }
     }
@@ -91,7 +123,7 @@ impl Srun {
         (self.across_nodes, self.across_sockets, self.pack) = Default::default();
         for part in value.keyword().split(',') {
             if let "pack" | "nopack" = part {
-                self.pack = part == "pack";
+                self.pack = Some(part == "pack");
                 continue;
             }
             if let Some(size) = part.strip_prefix("plane=") {
@@ -114,7 +146,7 @@ impl Srun {
             // The third level, across cores, changes nothing.
             match levels.map(order).collect::<Result<Vec<_>, _>>()?[..] {
                 [] => {}
-                [sockets] | [sockets, _] => self.across_sockets = sockets,
+                [sockets] | [sockets, _] => self.across_sockets = Some(sockets),
                 _ => return Err(bad()),
             }
         }
@@ -126,7 +158,7 @@ impl Srun {
         for (word, list) in options(&value.keyword()) {
             let list = value.part(list);
             match word {
-                "q" | "quiet" | "v" | "verbose" | "sort" | "nosort" => {}
+                "q" | "quiet" | "v" | "verbose" => {}
                 "p" | "prefer" => self.prefer = true,
                 "no" | "none" => self.mem_bind = None,
                 "local" => self.mem_bind = Some(MemBind::Local),
@@ -150,79 +182,27 @@ impl CpuBind {
         let mut bind = None;
         for (word, list) in options(&value.keyword()) {
             let list = value.part(list);
-            bind = Some(match word {
-                "q" | "quiet" | "v" | "verbose" => continue,
-                "no" | "none" => Self::None,
-                "thread" | "threads" => Self::To(Level::Thread),
-                "core" | "cores" => Self::To(Level::Core),
-                "socket" | "sockets" => Self::To(Level::Package),
-                "ldom" | "ldoms" => Self::To(Level::Numa),
-                "board" | "boards" => Self::To(Level::Board),
-                "rank" => Self::Rank,
-                "rank_ldom" => Self::RankLdom,
-                "map_cpu" => Self::Cpus(entries(list, id)?),
-                "mask_cpu" => Self::Cpus(entries(list, mask)?),
-                "map_ldom" => Self::Ldoms(entries(list, id)?),
-                "mask_ldom" => Self::Ldoms(entries(list, mask)?),
-                _ => return Err(value.part(word).is_not("none, threads, cores, sockets, ldoms, boards, rank, rank_ldom, or a map_ or mask_ list")),
-            });
+            bind =
+                Some(match word {
+                    "q" | "quiet" | "v" | "verbose" => continue,
+                    "no" | "none" => Self::None,
+                    "thread" | "threads" => Self::To(Level::Thread),
+                    "core" | "cores" => Self::To(Level::Core),
+                    "socket" | "sockets" => Self::To(Level::Package),
+                    "ldom" | "ldoms" => Self::To(Level::Numa),
+                    "rank" => Self::Rank,
+                    "rank_ldom" => Self::RankLdom,
+                    "map_cpu" => Self::Cpus(entries(list, id)?),
+                    "mask_cpu" => Self::Cpus(entries(list, mask)?),
+                    "map_ldom" => Self::Ldoms(entries(list, id)?),
+                    "mask_ldom" => Self::Ldoms(entries(list, mask)?),
+                    _ => return Err(value.part(word).is_not(
+                        "none, threads, cores, sockets, ldoms, rank_ldom, or a map_ or mask_ list",
+                    )),
+                });
         }
         Ok(bind)
     }
-}
-
-/// Splits `verbose,map_cpu:0,1,quiet` into words, each with its list.
-fn options(mut text: &str) -> impl Iterator<Item = (&str, &str)> {
-    let is_entry = |piece: &str| {
-        piece
-            .chars()
-            .all(|letter| letter.is_ascii_hexdigit() || "x* ".contains(letter))
-    };
-    iter::from_fn(move || {
-        let mut pieces = text.split(',');
-        let first = pieces.next().filter(|_| !text.is_empty())?;
-        let entries = pieces.take_while(|piece| first.contains([':', '=']) && is_entry(piece));
-        let (option, rest) =
-            text.split_at(first.len() + entries.map(|piece| piece.len() + 1).sum::<usize>());
-        text = rest.strip_prefix(',').unwrap_or(rest);
-        Some(option.split_once([':', '=']).unwrap_or((option, "")))
-    })
-}
-
-/// A list in which `x*3` stands for `x,x,x`.
-fn entries<T: Clone>(
-    list: Value,
-    entry: fn(Value) -> Result<T, FlagError>,
-) -> Result<Vec<T>, FlagError> {
-    let mut entries = Vec::new();
-    for piece in list.text.trim_end_matches(',').split(',') {
-        let (item, times) = piece.split_once('*').unwrap_or((piece, "1"));
-        let times = list.part(times).positive()? as usize;
-        if entries.len() + times > JobSpec::MAX_PER_HOST as usize {
-            return Err(list.part(piece).is_not("within the limit of 65536 entries"));
-        }
-        entries.extend(iter::repeat_n(entry(list.part(item.trim()))?, times));
-    }
-    Ok(entries)
-}
-
-fn id<I: Id>(value: Value) -> Result<IdSet<I>, FlagError> {
-    let number = match value.text.strip_prefix("0x") {
-        Some(digits) => u32::from_str_radix(digits, 16),
-        None => value.text.parse(),
-    };
-    let id = number
-        .ok()
-        .filter(|&number| number < I::LIMIT)
-        .ok_or_else(|| value.is_not("the number of a CPU or node"))?;
-    Ok(I::new(id).into())
-}
-
-fn mask<I: Id>(value: Value) -> Result<IdSet<I>, FlagError> {
-    let set = IdSet::from_mask(value.text)
-        .ok()
-        .filter(|set| !set.is_empty());
-    set.ok_or_else(|| value.is_not("a hexadecimal mask with a bit set"))
 }
 
 /// The threads per core and the binding that a hint stands for.

@@ -8,10 +8,11 @@ use crate::words::next_flag;
 const PLACING: &str = "n/ntasks= N/nodes= c/cpus-per-task= w/nodelist= F/nodefile= x/exclude= r/relative= \
     ntasks-per-node= tasks-per-node= ntasks-per-socket= ntasks-per-core= threads-per-core= hint= m/distribution= \
     cpu-bind= cpu_bind= mem-bind= mem_bind= S/core-spec= thread-spec= exact exclusive? O/overcommit \
-    G/gpus= gpus-per-node= gres= gpus-per-task= gpu-bind=";
+    G/gpus= gpus-per-node= gres= gpus-per-task= gpu-bind= cpus-per-gpu= ntasks-per-gpu= tres-bind= tres-per-task= \
+    p/partition=";
 const UNSUPPORTED: &str = "accel-bind= B/extra-node-info= sockets-per-node= cores-per-socket= mincpus= \
-    cpus-per-gpu= gpus-per-socket= ntasks-per-gpu= gres-flags= tres-bind= tres-per-task= het-group= multi-prog \
-    spread-job use-min-nodes segment= Z/no-allocate";
+    gpus-per-socket= het-group= multi-prog \
+    spread-job use-min-nodes segment= consolidate-segments spread-segments Z/no-allocate";
 const PASSED_OVER: &str = "A/account= acctg-freq= bb= bbf= bcast? bcast-exclude= b/begin= D/chdir= \
     cluster-constraint= M/clusters= comment= compress? C/constraint= container= container-id= container-image= \
     container-mounts= container-workdir= container-name= container-env= container-mount-home \
@@ -19,10 +20,10 @@ const PASSED_OVER: &str = "A/account= acctg-freq= bb= bbf= bcast? bcast-exclude=
     d/dependency= X/disable-status environment= epilog= e/error= export= gid= gpu-freq= H/hold I/immediate? i/input= J/job-name= \
     jobid= K/kill-on-bad-exit? l/label L/licenses= mail-type= mail-user= mcs-label= mem= mem-per-cpu= mem-per-gpu= \
     mpi= msg-timeout= network= nice? k/no-kill? oom-kill-step? open-mode= o/output= overlap s/oversubscribe \
-    p/partition= power= prefer= E/preserve-env priority= profile= prolog= propagate? pty? q/qos= Q/quiet \
+    power= prefer= E/preserve-env priority= profile= prolog= propagate? pty? q/qos= Q/quiet \
     quit-on-interrupt reboot reservation= resv-ports? send-libs? signal= slurmd-debug= switches= task-epilog= \
     task-prolog= test-only T/threads= t/time= time-min= tmp= uenv= uid= u/unbuffered v/verbose view= W/wait= wait-for-children \
-    wckey= whole x11?";
+    wckey= whole x11? gres-flags= async container-type= extra= ignore-signals= mem-update= parsable stepmgr treewidth=";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Effect {

@@ -1,151 +1,248 @@
-//! Gives a step's tasks GPUs. The step has all those of its hosts, and they do not move its CPUs.
+//! The GPUs that a step gets on each host, and those that each of its tasks is bound to.
 
-use pinfold_placement::{DeviceId, Hosts};
-use pinfold_topo_model::{CpuSet, Topology};
+use pinfold_topo_model::{CpuId, CpuSet, DeviceId};
 
-use crate::mapping::{Gpus, Mapping};
+use super::lists::{entries, id, mask};
+use super::site::Gpu;
 use crate::words::Value;
 use crate::{FlagError, LaunchRefusal};
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct GpuFlags {
     pub(super) in_all: Option<u32>,
     per_node: Option<u32>,
+    gres: Option<u32>,
     per_task: Option<u32>,
+    pub(super) tasks_per_gpu: Option<u32>,
+    pub(super) cpus_per_gpu: Option<u32>,
+    /// The type, as in `a100:2`.
+    pub(super) kind: Option<String>,
     bind: Option<GpuBind>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum GpuBind {
+#[derive(Clone, Debug)]
+pub(super) enum GpuBind {
     None,
     Closest,
     PerTask(u32),
+    Single(u32),
+    /// Each entry holds places among the step's GPUs.
+    List(Vec<CpuSet>),
 }
 
 impl GpuFlags {
     pub(super) fn read(&mut self, name: &str, value: Value) -> Result<(), FlagError> {
         let keyword = value.keyword();
-        // A type, as in `a100:2`, chooses the allocation's hosts.
-        let count = || match keyword.rsplit(':').next() {
-            Some(count) if !keyword.contains(',') => value
-                .part(count)
-                .number()
-                .map(|count| Some(count).filter(|&count| count > 0)),
-            _ => Err(value.unsupported()),
-        };
-        match (name, keyword.as_str()) {
-            ("gpus", _) => self.in_all = count()?,
-            ("gpus-per-node", _) => self.per_node = count()?,
-            ("gpus-per-task", _) => self.per_task = count()?,
-            ("gres", "none") => self.per_node = None,
-            ("gres", "gpu") => self.per_node = Some(1),
-            ("gres", gres) if gres.starts_with("gpu:") => self.per_node = count()?,
-            ("gpu-bind", bind) => {
-                self.bind = Some(match bind.trim_start_matches("verbose,") {
-                    "verbose" => return Ok(()),
-                    "none" => GpuBind::None,
-                    "closest" => GpuBind::Closest,
-                    "single:1" => GpuBind::PerTask(1),
-                    bind => GpuBind::PerTask(
-                        value
-                            .part(
-                                bind.strip_prefix("per_task:")
-                                    .ok_or_else(|| value.unsupported())?,
-                            )
-                            .positive()?,
-                    ),
-                });
-            }
+        match name {
+            "gpus" => self.in_all = self.count(value, &keyword)?,
+            "gpus-per-node" => self.per_node = self.count(value, &keyword)?,
+            "gpus-per-task" => self.per_task = self.count(value, &keyword)?,
+            "ntasks-per-gpu" => self.tasks_per_gpu = Some(value.positive()?),
+            "cpus-per-gpu" => self.cpus_per_gpu = Some(value.positive()?),
+            "gres" => self.read_gres(value, &keyword)?,
+            "gpu-bind" => self.bind = GpuBind::parse(value, &keyword)?,
             _ => return Err(value.unsupported()),
         }
         Ok(())
     }
 
-    /// How many tasks a host has GPUs for.
-    pub(super) fn capacity(&self, topology: &Topology) -> u32 {
-        self.per_task
-            .map_or(u32::MAX, |each| gpus(topology).count() as u32 / each)
+    /// Reads `2` or `a100:2`.
+    fn count(&mut self, value: Value, text: &str) -> Result<Option<u32>, FlagError> {
+        let (kind, count) = text.rsplit_once(':').unwrap_or(("", text));
+        let is_second_kind = self.kind.as_ref().is_some_and(|first| first != kind);
+        if text.contains(',') || (is_second_kind && !kind.is_empty()) {
+            return Err(value.unsupported());
+        } else if !kind.is_empty() {
+            self.kind = Some(kind.to_owned());
+        }
+        Ok(Some(value.part(count).number()?).filter(|&count| count > 0))
     }
 
-    pub(super) fn bind(
+    fn read_gres(&mut self, value: Value, list: &str) -> Result<(), FlagError> {
+        self.gres = None;
+        for entry in list.split(',') {
+            let entry = entry
+                .trim_start_matches("gres/")
+                .trim_start_matches("gres:");
+            match entry.split_once([':', '=']).unwrap_or((entry, "1")) {
+                ("gpu", _) if self.gres.is_some() => return Err(value.unsupported()),
+                ("gpu", kind) if !kind.contains(':') && kind.starts_with(char::is_alphabetic) => {
+                    self.gres = self.count(value, &format!("{kind}:1"))?;
+                }
+                ("gpu", count) => self.gres = self.count(value, count)?,
+                // Slurm binds these too. Others, such as a scratch disk, it only counts.
+                ("mps" | "shard" | "nic", _) => return Err(value.unsupported()),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// The first pair of flags that srun does not take together.
+    pub(super) fn conflict(
         &self,
-        hosts: Hosts,
-        mapping: &Mapping,
-    ) -> Result<Option<Gpus>, LaunchRefusal> {
-        let present = mapping
-            .patterns
-            .iter()
-            .map(|pattern| gpus(&hosts.machines()[pattern.machine]).count() as u64);
-        let present: Vec<u64> = present.collect();
-        let in_all = mapping
-            .pattern_of
-            .iter()
-            .flatten()
-            .map(|&pattern| present[pattern])
-            .sum();
-        let requests = present
-            .iter()
-            .map(|&available| (self.per_node, available))
-            .chain([(self.in_all, in_all)]);
-        let mut has_all = true;
-        for (asked, available) in requests {
-            let asked = asked.map_or(available, u64::from);
+        tasks: Option<u32>,
+        per_node: bool,
+        cpus: bool,
+    ) -> Option<&'static str> {
+        let per_gpu = self.tasks_per_gpu.is_some();
+        let is_uneven =
+            (tasks.zip(self.tasks_per_gpu)).is_some_and(|(tasks, each)| tasks % each > 0);
+        [
+            (
+                cpus && self.cpus_per_gpu.is_some(),
+                "--cpus-per-task and --cpus-per-gpu cannot be combined",
+            ),
+            (
+                self.gres.is_some() && self.per_node.is_some(),
+                "--gres=gpu and --gpus-per-node cannot be combined",
+            ),
+            (
+                per_gpu && self.per_task.is_some(),
+                "--ntasks-per-gpu and --gpus-per-task cannot be combined",
+            ),
+            (
+                per_gpu && per_node,
+                "--ntasks-per-gpu and --ntasks-per-node cannot be combined",
+            ),
+            (is_uneven, "--ntasks must be a multiple of --ntasks-per-gpu"),
+            (
+                per_gpu && tasks.or(self.in_all).or(self.on_each_host()).is_none(),
+                "--ntasks-per-gpu needs --ntasks or a count of GPUs",
+            ),
+        ]
+        .into_iter()
+        .find_map(|(found, conflict)| found.then_some(conflict))
+    }
+
+    fn on_each_host(&self) -> Option<u32> {
+        self.per_node.or(self.gres)
+    }
+
+    pub(super) fn are_asked_for(&self) -> bool {
+        let counts = self.on_each_host().or(self.in_all).or(self.per_task);
+        counts
+            .or(self.tasks_per_gpu)
+            .or(self.cpus_per_gpu)
+            .is_some()
+    }
+
+    /// The tasks that `--ntasks-per-gpu` makes of a count of GPUs.
+    pub(super) fn implied_tasks(&self, hosts: usize) -> u64 {
+        let by_host = self
+            .on_each_host()
+            .map(|each| u64::from(each) * hosts as u64);
+        let gpus = by_host.or(self.in_all.map(u64::from)).unwrap_or(0);
+        gpus.saturating_mul(self.tasks_per_gpu.unwrap_or(0).into())
+    }
+
+    /// How many GPUs the step gets on each host, given their `tasks` and the GPUs that they `have`.
+    pub(super) fn counts(
+        &self,
+        tasks: &[u32],
+        have: impl Fn(usize) -> usize,
+    ) -> Result<Vec<usize>, LaunchRefusal> {
+        let in_all = self
+            .in_all
+            .filter(|_| self.on_each_host().or(self.per_task).is_none());
+        let mut left = u64::from(in_all.unwrap_or(0));
+        let mut later = tasks.iter().filter(|&&tasks| tasks > 0).count() as u64;
+        let mut counts = vec![0; tasks.len()];
+        for (host, &tasks) in tasks.iter().enumerate().filter(|&(_, &tasks)| tasks > 0) {
+            let available = have(host) as u64;
+            later -= 1;
+            let asked = if let Some(count) = self.on_each_host() {
+                count.into()
+            } else if let Some(each) = self.per_task {
+                u64::from(tasks) * u64::from(each)
+            } else if in_all.is_some() {
+                // A host takes all that it can, and leaves one for each later host.
+                let share = left.saturating_sub(later).max(1).min(left).min(available);
+                left -= share;
+                share
+            } else if let Some(each) = self.tasks_per_gpu {
+                (tasks / each).into()
+            } else {
+                // `--cpus-per-gpu` alone takes all.
+                self.cpus_per_gpu.map_or(0, |_| available.max(1))
+            };
             if asked > available {
                 return Err(LaunchRefusal::TooFewGpus { asked, available });
             }
-            has_all &= asked == available;
+            counts[host] = asked as usize;
         }
+        match in_all.map(u64::from) {
+            Some(asked) if left > 0 => Err(LaunchRefusal::TooFewGpus {
+                asked,
+                available: asked - left,
+            }),
+            _ => Ok(counts),
+        }
+    }
 
-        match (self.bind, self.per_task) {
-            (None, None) | (Some(GpuBind::None), _) => Ok(None),
-            (Some(GpuBind::PerTask(each)), _) | (_, Some(each)) => {
-                Ok(Some(Gpus { each, shared: None }))
+    /// The binding that the flags name or imply.
+    pub(super) fn binding(&self) -> GpuBind {
+        let implied =
+            (self.per_task.map(GpuBind::PerTask)).or(self.tasks_per_gpu.map(GpuBind::Single));
+        self.bind.clone().or(implied).unwrap_or(GpuBind::None)
+    }
+}
+
+impl GpuBind {
+    /// `None` where the value names no binding, as `verbose` alone does.
+    fn parse(value: Value, text: &str) -> Result<Option<Self>, FlagError> {
+        let text = text.trim_start_matches("verbose").trim_start_matches(',');
+        let (word, argument) = text.split_once(':').unwrap_or((text, ""));
+        let argument = value.part(argument);
+        Ok(Some(match word {
+            "" => return Ok(None),
+            "none" => Self::None,
+            "closest" => Self::Closest,
+            "per_task" => Self::PerTask(argument.positive()?),
+            "single" => Self::Single(argument.positive()?),
+            "map" | "map_gpu" => Self::List(entries(argument, id)?),
+            "mask" | "mask_gpu" => Self::List(entries(argument, mask)?),
+            _ => {
+                return Err(value
+                    .is_not("none, closest, per_task:N, single:N, map_gpu:LIST or mask_gpu:LIST"));
             }
-            (Some(GpuBind::Closest), None) if has_all => closest(hosts, mapping).map(Some),
-            (Some(GpuBind::Closest), None) => Err(LaunchRefusal::Unsupported(
-                "--gpu-bind=closest on a part of the GPUs, without --gpus-per-task,",
-            )),
-        }
+        }))
     }
-}
 
-/// Each task gets every GPU that is local to one of its CPUs.
-fn closest(hosts: Hosts, mapping: &Mapping) -> Result<Gpus, LaunchRefusal> {
-    let is_local = |near: &CpuSet, cpus: &CpuSet| !near.is_disjoint(cpus);
-    let (mut counts, mut shared) = (Vec::new(), Vec::new());
-    for pattern in &mapping.patterns {
-        let topology = &hosts.machines()[pattern.machine];
-        let tasks = pattern.cpus.iter().flatten();
-        counts.extend(tasks.clone().map(|cpus| {
-            gpus(topology)
-                .filter(|(_, near)| is_local(near, cpus))
-                .count()
-        }));
-        let used: CpuSet = tasks.collect();
-        shared.push(
-            gpus(topology)
-                .filter(|(_, near)| is_local(near, &used))
-                .map(|(id, _)| id)
-                .collect(),
-        );
+    /// Each task's GPUs out of the step's, given its CPUs. No entry if the step has none.
+    pub(super) fn apply(&self, gpus: &[Gpu], tasks: &[CpuSet]) -> Vec<Vec<DeviceId>> {
+        let Some(first) = gpus.first() else {
+            return Vec::new();
+        };
+        let mut users = vec![0; gpus.len()];
+        let bind = |(local_rank, cpus): (usize, &CpuSet)| {
+            let all = 0..gpus.len();
+            let is_near = |&gpu: &usize| !gpus[gpu].near.is_disjoint(cpus);
+            let (near, far): (Vec<usize>, Vec<usize>) = all.clone().partition(is_near);
+            let mut nearest_first = near.iter().chain(&far).copied();
+            let mut own: Vec<usize> = match *self {
+                Self::None => all.collect(),
+                Self::Closest => near,
+                Self::PerTask(each) => {
+                    let unused = nearest_first.filter(|&gpu| users[gpu] == 0);
+                    unused.take(each as usize).collect()
+                }
+                Self::Single(most) => {
+                    let open = nearest_first.find(|&gpu| users[gpu] < most);
+                    vec![open.unwrap_or(local_rank % gpus.len())]
+                }
+                Self::List(ref list) => {
+                    let entry = &list[local_rank % list.len()];
+                    all.filter(|&gpu| entry.contains(CpuId(gpu as u32)))
+                        .collect()
+                }
+            };
+            own.iter().for_each(|&gpu| users[gpu] += 1);
+            own.sort_unstable();
+            let own = own.iter().map(|&gpu| gpus[gpu].id);
+            let fallback = (own.len() == 0).then_some(first.id);
+            own.chain(fallback).collect()
+        };
+        tasks.iter().enumerate().map(bind).collect()
     }
-    counts.dedup();
-    match counts[..] {
-        [each] if each > 0 => Ok(Gpus {
-            each: each as u32,
-            shared: Some(shared),
-        }),
-        [0] => Err(LaunchRefusal::TooFewGpus {
-            asked: 1,
-            available: 0,
-        }),
-        _ => Err(LaunchRefusal::Unsupported(
-            "--gpu-bind=closest that gives tasks different numbers of GPUs, without --gpus-per-task,",
-        )),
-    }
-}
-
-/// A machine's GPUs with their local CPUs.
-fn gpus(topology: &Topology) -> impl Iterator<Item = (DeviceId, &CpuSet)> {
-    DeviceId::gpus(topology).map(|(id, device)| (id, &device.cpus))
 }

@@ -8,25 +8,23 @@ use crate::shape::Span;
 
 /// Each task's threads, or `None` where they are so crowded that all get the whole step.
 pub(super) fn lay_out(step: &Step, level: Level) -> Option<Vec<Vec<usize>>> {
-    let (srun, shape) = (step.node.srun, step.node.shape);
+    let (srun, shape) = (step.node.srun, &step.node.shape);
     let (threads, per_core) = (step.threads().count(), shape.threads_per_core());
-    let asked = srun.cpus_per_task();
+    let asked = step.cpus_per_task;
     if step.tasks > threads || asked * (per_core / step.node.threads_per_core()) > threads {
         return None;
     }
     let size = asked.min(threads / step.tasks);
-    let gap = match level == Level::Core || srun.tasks_per_core == Some(1) {
+    let one_per_core = srun
+        .tasks_per_core
+        .map_or(srun.site().one_task_per_core, |most| most == 1);
+    let gap = match level == Level::Core || one_per_core {
         false => 0,
         true if size < per_core => per_core - size,
         true => size % per_core,
     };
 
-    let order = if srun.is_plane() {
-        AcrossSockets::Block
-    } else {
-        srun.across_sockets
-    };
-    let mut walk = Walk::new(step, order);
+    let mut walk = Walk::new(step, srun.layout_order());
     (0..step.tasks).map(|_| walk.task(size, gap)).collect()
 }
 
@@ -43,7 +41,7 @@ struct Walk<'a> {
 
 impl<'a> Walk<'a> {
     fn new(step: &'a Step<'a>, order: AcrossSockets) -> Self {
-        let shape = step.node.shape;
+        let shape = &step.node.shape;
         Self {
             step,
             order,

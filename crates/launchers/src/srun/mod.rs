@@ -1,22 +1,31 @@
 //! What `srun` does with a step in an exclusive allocation.
 //!
-//! It counts each host's tasks ([`nodes`]), picks the step's cores ([`step`]), lays the tasks out
+//! The flags, srun's [`variables`] and the [`site`]'s settings describe an [`allocation`]. It counts
+//! each host's tasks ([`nodes`]) and [`gpus`], picks the step's cores ([`step`]), lays the tasks out
 //! on them ([`layout`]) and binds them ([`bind`]).
 
+mod allocation;
 mod bind;
 mod flags;
 mod getopt;
 mod gpus;
 mod layout;
+mod lists;
 mod nodes;
 mod reasons;
+mod site;
 mod step;
+mod variables;
 
 use pinfold_placement::{Host, Hosts, MemoryPolicy};
-use pinfold_topo_model::{CpuSet, Level, NodeSet};
+use pinfold_topo_model::{CpuSet, DeviceId, Level, NodeSet};
 
+use self::allocation::Allocation;
 use self::gpus::GpuFlags;
-use self::step::Node;
+use self::site::Site;
+pub use self::site::SlurmSite;
+use self::step::Step;
+use self::variables::Given;
 use crate::LaunchRefusal;
 use crate::mapping::{Mapping, Pattern};
 use crate::shape::Shape;
@@ -27,6 +36,11 @@ pub(crate) struct Srun {
     pub(crate) tasks: Option<u32>,
     /// The fewest and the most.
     nodes: Option<(u32, u32)>,
+    /// How many hosts the allocation has, if a variable says.
+    allocation: Option<u32>,
+    partition: Option<String>,
+    /// The site's name for this machine, if a variable says.
+    this_node: Option<String>,
     nodelist: Vec<String>,
     exclude: Vec<String>,
     /// The hosts that are passed over at the start of the allocation.
@@ -37,17 +51,22 @@ pub(crate) struct Srun {
     tasks_per_core: Option<u32>,
     threads_per_core: Option<u32>,
     across_nodes: AcrossNodes,
-    across_sockets: AcrossSockets,
-    pack: bool,
-    /// Without it, binding is automatic.
+    /// The site decides these three where the flags do not.
+    across_sockets: Option<AcrossSockets>,
+    pack: Option<bool>,
     cpu_bind: Option<CpuBind>,
     mem_bind: Option<MemBind>,
     prefer: bool,
-    core_spec: u32,
-    thread_spec: u32,
+    core_spec: Option<u32>,
+    thread_spec: Option<u32>,
     exact: bool,
     overcommit: bool,
     gpus: GpuFlags,
+    /// The GPUs of the allocation, if it does not have all.
+    among_gpus: Option<Vec<DeviceId>>,
+    site: SlurmSite,
+    /// The variables that took effect.
+    variables: Vec<Given>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -59,10 +78,9 @@ enum AcrossNodes {
     Arbitrary,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum AcrossSockets {
     Block,
-    #[default]
     Cyclic,
     Fcyclic,
 }
@@ -71,6 +89,7 @@ enum AcrossSockets {
 pub(crate) enum CpuBind {
     None,
     To(Level),
+    /// srun ignores it, but `exec` can meet it under an older Slurm.
     Rank,
     RankLdom,
     Cpus(Vec<CpuSet>),
@@ -86,8 +105,12 @@ enum MemBind {
 
 impl Srun {
     pub(crate) fn named_hosts(&self) -> Vec<Host> {
-        if let ([], [], Some((fewest @ 2.., _))) = (&*self.nodelist, &*self.exclude, self.nodes) {
-            return Host::numbered(fewest + self.relative).unwrap_or_default();
+        let counted = self
+            .nodes
+            .map(|(fewest, _)| fewest.saturating_add(self.relative));
+        let counted = counted.or(self.allocation);
+        if let ([], [], Some(count @ 2..)) = (&*self.nodelist, &*self.exclude, counted) {
+            return Host::numbered(count).unwrap_or_default();
         }
         let named = Host::merge(self.nodelist.iter().map(Host::new).collect());
         let mut hosts: Vec<Host> = named.into_iter().map(|host| Host::new(host.name)).collect();
@@ -102,41 +125,54 @@ impl Srun {
     }
 
     pub(crate) fn needs_devices(&self) -> bool {
-        self.gpus != GpuFlags::default()
+        self.gpus.are_asked_for()
+    }
+
+    pub(crate) fn keep_to_gpus(&mut self, gpus: &[DeviceId]) {
+        let among = self.among_gpus.get_or_insert_with(|| gpus.to_vec());
+        among.retain(|gpu| gpus.contains(gpu));
     }
 
     pub(crate) fn on_one_host(&mut self, tasks: u32) {
+        if let (Some(gpus), Some(all)) = (&mut self.gpus.in_all, self.tasks) {
+            let share = (u64::from(*gpus) * u64::from(tasks)).div_ceil(all.max(tasks).into());
+            *gpus = share as u32;
+        }
         (self.tasks, self.nodes, self.relative) = (Some(tasks), None, 0);
         (self.nodelist, self.exclude) = Default::default();
         if self.across_nodes == AcrossNodes::Arbitrary {
             self.across_nodes = AcrossNodes::Block;
         }
-        self.gpus.in_all = None;
     }
 
     pub(crate) fn map(&self, hosts: Hosts, shapes: &[Shape]) -> Result<Mapping, LaunchRefusal> {
-        let nodes: Vec<Node> = shapes.iter().map(|shape| Node::new(self, shape)).collect();
-        let (counts, order) = nodes::distribute(self, hosts, &nodes)?;
-        let (mut reasons, mut smt) = (Vec::new(), self.threads_per_core);
-        let mut mapping = Mapping::by_count(hosts, &counts, order, |machine, tasks| {
-            let step = nodes[machine].step(tasks)?;
-            let binding = bind::binding(&step);
-            let cpus = bind::cpus(&step, &binding)?;
-            for reason in reasons::of(&step, &binding) {
+        let allocation = Allocation::new(self, hosts, shapes)?;
+        let (counts, order) = nodes::distribute(self, hosts, &allocation)?;
+        let gpus = self.count_gpus(&counts, &allocation)?;
+        let mut reasons = reasons::premises(self, &allocation);
+        let mut smt = self.threads_per_core;
+        let kind = |host: usize| (allocation.node_of[host], gpus[host]);
+        let mut mapping = Mapping::by_count(&counts, order, kind, |host, tasks| {
+            let node = allocation.node(host);
+            let step = Step::new(node, tasks, gpus[host])?;
+            let binding = bind::binding(&step, allocation.common_bind());
+            let cpus = bind::cpus(&step, &binding.bind)?;
+            for reason in reasons::of(&step, &binding, counts.len()) {
                 if !reasons.contains(&reason) {
                     reasons.push(reason);
                 }
             }
             // A binding to cores gives a task even the threads that the step does not count.
             smt = smt.filter(|&threads| {
-                let counted = shapes[machine].first_threads(threads as usize);
+                let counted = node.shape.first_threads(threads as usize);
                 cpus.iter().all(|cpus| cpus.is_subset(&counted))
             });
-            let nodes = bind::memory(&step, &cpus);
             Ok(Pattern {
-                machine,
+                machine: node.machine,
+                nodes: bind::memory(&step, &cpus),
+                task_gpus: self.gpus.binding().apply(step.gpus, &cpus),
+                gpus: step.gpus.iter().map(|gpu| gpu.id).collect(),
                 cpus: cpus.into_iter().map(Some).collect(),
-                nodes,
             })
         })?;
         (mapping.reasons, mapping.smt) = (reasons, smt);
@@ -147,12 +183,47 @@ impl Srun {
                 MemoryPolicy::Bind
             }
         });
-        mapping.gpus = self.gpus.bind(hosts, &mapping)?;
         Ok(mapping)
     }
 
-    fn cpus_per_task(&self) -> usize {
-        self.cpus_per_task.unwrap_or(1) as usize
+    /// How many GPUs the step gets on each host.
+    fn count_gpus(
+        &self,
+        tasks: &[u32],
+        allocation: &Allocation,
+    ) -> Result<Vec<usize>, LaunchRefusal> {
+        let present = allocation.nodes.iter().flat_map(|node| &node.settings.gpus);
+        let mut kinds = present.map(|gpu| &gpu.kind).peekable();
+        if let Some(asked) = &self.gpus.kind
+            && kinds.peek().is_some()
+            && kinds.all(|kind| kind.as_ref().is_some_and(|kind| kind != asked))
+        {
+            return Err(LaunchRefusal::NoSuchGpuType(asked.clone()));
+        }
+        self.gpus
+            .counts(tasks, |host| allocation.node(host).gpus.len())
+    }
+
+    fn site(&self) -> &Site {
+        &self.site.0
+    }
+
+    /// The cores and the threads that the flags specialise, in place of the site's.
+    fn specialises(&self) -> Option<(u32, u32)> {
+        self.core_spec
+            .or(self.thread_spec)
+            .filter(|_| !self.site().keeps_spec_cores)?;
+        Some((self.core_spec.unwrap_or(0), self.thread_spec.unwrap_or(0)))
+    }
+
+    /// The order in which tasks take the step's threads.
+    fn layout_order(&self) -> AcrossSockets {
+        match self.across_sockets {
+            _ if self.is_plane() => AcrossSockets::Block,
+            Some(order) => order,
+            None if self.site().block_by_default => AcrossSockets::Block,
+            None => AcrossSockets::Cyclic,
+        }
     }
 
     fn is_plane(&self) -> bool {

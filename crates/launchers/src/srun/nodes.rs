@@ -2,17 +2,17 @@
 
 use pinfold_placement::{HostOrder, Hosts};
 
-use super::step::Node;
+use super::allocation::{Allocation, Node};
 use super::{AcrossNodes, Srun};
 use crate::LaunchRefusal;
 use crate::mapping::{counts_of, order_of, top_up, total};
 use crate::words::host_finder;
 
-/// Each host's count of tasks, and the order of their ranks. `nodes` are the distinct machines.
+/// Each host's count of tasks, and the order of their ranks.
 pub(super) fn distribute(
     srun: &Srun,
     hosts: Hosts,
-    nodes: &[Node],
+    allocation: &Allocation,
 ) -> Result<(Vec<u32>, HostOrder), LaunchRefusal> {
     let find = host_finder(hosts);
     let indexes = |names: &[String]| {
@@ -67,7 +67,7 @@ pub(super) fn distribute(
         None if named > 0 => (named, named),
         // The allocation's size stands in for --nodes, whatever is excluded.
         None if !excluded.is_empty() => (size, size),
-        None => (1, size),
+        None => (1, srun.allocation.map_or(size, |hosts| hosts as usize)),
     };
     let fewest = srun
         .tasks
@@ -81,15 +81,18 @@ pub(super) fn distribute(
     chosen.truncate(most.min(srun.tasks.map_or(most, |tasks| tasks as usize)));
     chosen.sort_unstable();
 
-    let implied = chosen.len() as u64 * u64::from(srun.tasks_per_node.unwrap_or(1));
-    let tasks = srun
-        .tasks
-        .or(implied.try_into().ok())
-        .ok_or(LaunchRefusal::TooManyTasks(implied))?;
-    let capacities: Vec<u32> = chosen
-        .iter()
-        .map(|&host| nodes[hosts.list()[host].machine].capacity())
-        .collect();
+    let by_node: Vec<u32> = allocation.nodes.iter().map(Node::capacity).collect();
+    let capacities = chosen.iter().map(|&host| by_node[allocation.node_of[host]]);
+    let capacities: Vec<u32> = capacities.collect();
+    let tasks = match (srun.tasks, srun.tasks_per_node, srun.cpus_per_task) {
+        (Some(tasks), ..) => tasks.into(),
+        (_, Some(each), _) => chosen.len() as u64 * u64::from(each),
+        // -c alone fills the hosts.
+        (.., Some(_)) => total(&capacities).max(chosen.len() as u64),
+        _ => chosen.len() as u64,
+    };
+    let tasks = tasks.max(srun.gpus.implied_tasks(chosen.len()));
+    let tasks = u32::try_from(tasks).map_err(|_| LaunchRefusal::TooManyTasks(tasks))?;
     let mut counts = vec![0; size];
     for (host, count) in chosen
         .into_iter()
@@ -106,35 +109,27 @@ fn count_tasks(
     mut capacities: Vec<u32>,
     fewest: usize,
 ) -> Result<Vec<u32>, LaunchRefusal> {
-    let no_room = |room, limit| LaunchRefusal::NoRoom {
-        tasks: tasks.into(),
-        room,
-        limit,
-    };
-    let most = srun.tasks_per_node.unwrap_or(tasks);
-    let room = capacities.len() as u64 * u64::from(most);
-    if room < tasks.into() {
-        return Err(no_room(room, "--ntasks-per-node and the hosts"));
-    }
+    // srun drops a limit that leaves too little room.
+    let has_room = |&most: &u32| capacities.len() as u64 * u64::from(most) >= tasks.into();
+    let most = srun.tasks_per_node.filter(has_room).unwrap_or(tasks);
     capacities
         .iter_mut()
         .for_each(|capacity| *capacity = most.min(*capacity));
     if !srun.overcommit && total(&capacities) < tasks.into() {
-        return Err(no_room(
-            total(&capacities),
-            if srun.needs_devices() {
-                "the hosts' CPUs and GPUs"
-            } else {
-                "the hosts' CPUs, without --overcommit,"
-            },
-        ));
+        return Err(LaunchRefusal::NoRoom {
+            tasks: tasks.into(),
+            room: total(&capacities),
+            limit: "the hosts' CPUs, without --overcommit,",
+        });
     }
     if tasks > pinfold_placement::JobSpec::MAX_TASKS {
         return Err(LaunchRefusal::TooManyTasks(tasks.into()));
     }
 
-    let packs = srun.pack && srun.across_nodes == AcrossNodes::Block;
-    if packs {
+    // Pack takes the fewest hosts, and under block fills each before the next.
+    let is_block = srun.across_nodes == AcrossNodes::Block;
+    let packs = is_block && srun.pack.unwrap_or(srun.site().pack_nodes);
+    if packs || srun.pack == Some(true) {
         let mut room = 0;
         let enough = capacities.iter().position(|&capacity| {
             room += u64::from(capacity);

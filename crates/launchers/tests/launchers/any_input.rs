@@ -32,8 +32,9 @@ static MACHINES: LazyLock<Vec<Topology>> = LazyLock::new(|| {
 
 const SRUN: &str = "srun( -n[1-9][0-9]?)?( -N[12])?( -c[1-5])?( --ntasks-per-(node|socket|core)=[1-4])?( --threads-per-core=[12])?\
     ( -m (plane=2|(block|cyclic):(block|cyclic|fcyclic))(,Pack)?)?\
-    ( --cpu-bind=(none|threads|cores|sockets|ldoms|boards|rank|rank_ldom|m(ap|ask)_(cpu|ldom):[1-9],[1-9]))?\
-    ( --mem-bind=(prefer,)?(local|rank|map_mem:0))?( --(core|thread)-spec=[1-3])?( --exact| -O)?( --gpus-per-task=1| --gpu-bind=closest)?";
+    ( --cpu-bind=(none|threads|cores|sockets|ldoms|rank|rank_ldom|m(ap|ask)_(cpu|ldom):[1-9],[1-9]))?\
+    ( --mem-bind=(prefer,)?(local|rank|map_mem:0))?( --(core|thread)-spec=[1-3])?( --exact| -O)?\
+    ( --(gpus|gpus-per-task|gpus-per-node|ntasks-per-gpu)=[1-3])?( --cpus-per-gpu=[1-5])?( --gpu-bind=(closest|none|(single|per_task|map_gpu|mask_gpu):[1-3]))?";
 const MPIRUN: &str = "mpirun( -n [1-9][0-9]?)?\
     ( --map-by (slot|node|pe-list=[0-9],[0-9]|(ppr:[1-3]:)?(hwthread|core|l2cache|l3cache|numa|package))(:PE=[1-3])?(:SPAN|:ORDERED)?(:OVERSUBSCRIBE)?(:HWTCPUS)?)?\
     ( --bind-to (none|hwthread|core|l3cache|numa|package)(:overload-allowed)?)?( --rank-by (slot|node|fill|span))?";

@@ -1,8 +1,6 @@
 //! Flags as people type them, and the forms that have no recorded case.
 
-use pinfold_placement::Task;
-
-use crate::support::{cluster, gpu_machine, machine, places, planned};
+use crate::support::{cluster, machine, places, planned};
 
 fn answer(line: &str, file: &str) -> String {
     planned(&cluster(machine(), 2), line, file).map_or_else(|error| error, |plan| places(&plan))
@@ -23,6 +21,7 @@ fn sruns_spellings_mean_the_same() {
             "srun -n4 --cpu-bind=cores",
             "srun -n 4 --cpu_bind VERBOSE,Cores ./solver -n 9",
             "time /usr/bin/srun --ntasks=4 \\\r\n  --time 1:00 -p debug -lu --cpu-b=v,core -- ./solver",
+            "SLURM_CPU_BIND=cores SLURM_NPROCS=4 srun",
             "srun --ntasks-per-node 2 --export=ALL --mpi=pmix --cpu-bind=mask_cpu:0x3,300",
         ],
     );
@@ -87,11 +86,18 @@ fn hosts_can_be_chosen() {
 fn what_affects_placement_is_never_ignored() {
     for (line, cause) in [
         ("srun -n2 -B 2:2:1", "not supported"),
-        ("srun --gpu-bind=map_gpu:0,1", "not supported"),
+        ("srun --multi-prog tasks.conf", "not supported"),
+        ("srun -n1 a : -n2 b", "not supported"),
+        ("srun --het-group=0,1", "not supported"),
+        ("srun --tres-bind=gres/nic:closest", "not supported"),
+        ("srun --gpus-per-node=a100:1,v100:1", "not supported"),
         ("srun --gres=mps:50", "not supported"),
         ("srun --frobnicate", "not a flag"),
         ("srun --ntasks-per=2", "could be"),
-        ("SLURM_CPU_BIND=cores srun -n2", "not supported"),
+        (
+            "OMPI_MCA_rmaps_base_mapping_policy=node mpirun -n 2",
+            "not supported",
+        ),
         ("srun \u{2013}n 2", "plain hyphens"),
         ("srun -n $N", "not a number"),
         (
@@ -109,56 +115,40 @@ fn what_affects_placement_is_never_ignored() {
     }
 }
 
-/// Each rank's CPUs and the buses of its GPUs.
-fn gpus(hosts: u32, flags: &str) -> String {
-    let place = |task: &Task| {
-        let buses: Vec<String> = task
-            .devices
-            .iter()
-            .map(|device| device.pci.to_string()[5..7].to_owned())
-            .collect();
-        format!("{}={}", task.cpus.as_ref().unwrap(), buses.join("+"))
-    };
-    planned(&cluster(gpu_machine(), hosts), &format!("srun {flags}"), "").map_or_else(
-        |error| error,
-        |plan| plan.tasks.iter().map(place).collect::<Vec<_>>().join(" "),
-    )
-}
-
 #[test]
-fn gpus_follow_the_cpus_and_never_move_them() {
-    assert_eq!(
-        gpus(1, "-n3 --cpu-bind=map_cpu:0,8,24 --gpus-per-task=a100:1"),
-        "0=81 8=51 24=21"
-    );
-    assert_eq!(
-        gpus(1, "-n2 -c2 --gpus-per-task=1 --gpu-bind=verbose,closest"),
-        "0,32=81 1,33=82"
-    );
-    assert_eq!(gpus(1, "-n2 --cpu-bind=map_cpu:0,8 --gres=gpu:8"), "0= 8=");
-    assert_eq!(
-        gpus(
-            1,
-            "-n2 --cpu-bind=map_cpu:0,8 --gpus-per-task=1 --gpu-bind=none"
+fn a_variable_acts_as_its_flag_unless_the_flags_override_it() {
+    for (with_variables, flags) in [
+        ("SLURM_NTASKS=3 SLURM_NPROCS=5 srun", "-n3"),
+        ("SLURM_NTASKS=3 srun -n5", "-n5"),
+        ("SLURM_NNODES=1 srun -n4", "-N1 -n4"),
+        ("SLURM_EXACT= srun -n2", "-n2 --exact"),
+        ("SLURM_EXACT=0 SLURM_HINT= srun -n2", "-n2"),
+        ("SLURM_OVERCOMMIT=1 srun -n40", "-n40 -O"),
+        ("SLURM_TRES_PER_TASK=cpu=4 srun -n2", "-n2 -c4"),
+        ("SLURM_TRES_PER_TASK=cpu=4 srun -n2 -c2", "-n2 -c2"),
+        (
+            "SLURM_DISTRIBUTION=plane SLURM_DIST_PLANESIZE=3 srun -n5",
+            "-n5 -m plane=3",
         ),
-        "0= 8="
-    );
-    assert!(gpus(1, "-n9 --gpus-per-task=1").contains("room for 8"));
-    assert!(gpus(1, "--gpus-per-node=9").contains("9 GPUs"));
-}
-
-#[test]
-fn closest_shares_the_gpus_of_a_node() {
-    assert_eq!(
-        gpus(
-            2,
-            "-n5 --cpu-bind=map_cpu:0,1,8 --gpus-per-node=8 --gpu-bind=closest"
+        ("SLURM_CPU_BIND=cores srun -n6 --cpu-bind=verbose", "-n6"),
+        (
+            "SLURM_CPU_BIND=verbose SLURM_HINT=nomultithread srun -n6",
+            "-n6 --hint=nomultithread",
         ),
-        "0=81+82 1=81+82 8=51+52 0=81+82 1=81+82"
-    );
-    assert!(
-        gpus(1, "-n2 --cpu-bind=mask_cpu:0x1,0x180 --gpu-bind=closest").contains("not supported")
-    );
+        (
+            "SLURM_CPU_BIND=sockets srun -n6 --hint=nomultithread",
+            "-n6 --hint=nomultithread",
+        ),
+        (
+            "SLURM_THREADS_PER_CORE=1 srun -n4 -c2 --hint=multithread --cpu-bind=threads",
+            "-n4 -c2 --threads-per-core=1",
+        ),
+    ] {
+        let expected = answer(&format!("srun {flags}"), "");
+        assert!(expected.starts_with("0:"), "{flags}: {expected}");
+        assert_eq!(answer(with_variables, ""), expected, "{with_variables}");
+    }
+    assert!(answer("SLURM_CPU_BIND=corse srun", "").starts_with("SLURM_CPU_BIND: \"corse\""));
 }
 
 #[test]

@@ -7,5 +7,7 @@ mod flags;
 mod ranks;
 mod recorded;
 mod runtimes;
+mod site;
+mod srun_gpus;
 mod support;
 mod threads;

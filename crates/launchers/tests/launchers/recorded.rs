@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use pinfold_launchers::Launch;
+use pinfold_launchers::{Launch, SlurmSite};
 use pinfold_placement::{Cluster, Host, MemoryPolicy, Task, check, plan};
-use pinfold_topo_model::{CpuSet, NodeSet, Topology};
+use pinfold_topo_model::{CpuSet, DeviceId, NodeSet, Topology};
 use serde::Deserialize;
 
 #[derive(Deserialize)]
@@ -16,6 +16,10 @@ struct Case {
     nodes: u32,
     args: Vec<String>,
     rankfile: Option<String>,
+    slurm_conf: Option<String>,
+    gres_conf: Option<String>,
+    #[serde(default)]
+    env: BTreeMap<String, String>,
     /// Absent where the launcher refused.
     tasks: Option<Vec<Place>>,
     quirk: Option<String>,
@@ -26,6 +30,9 @@ struct Place {
     node: u32,
     cpus: Option<CpuSet>,
     mem: Option<Memory>,
+    /// By their order on the bus.
+    #[serde(default)]
+    gpus: Vec<usize>,
 }
 
 #[derive(Debug, PartialEq, Deserialize)]
@@ -34,8 +41,8 @@ struct Memory {
     nodes: NodeSet,
 }
 
-impl From<&Task> for Place {
-    fn from(task: &Task) -> Self {
+impl Place {
+    fn of(task: &Task, gpus: &[DeviceId]) -> Self {
         let policy = match task.memory.policy {
             MemoryPolicy::FirstTouch => None,
             MemoryPolicy::Prefer => Some("preferred".to_owned()),
@@ -49,6 +56,9 @@ impl From<&Task> for Place {
             node: task.host,
             cpus: task.cpus.clone(),
             mem,
+            gpus: (task.devices.iter())
+                .map(|gpu| gpus.binary_search(&gpu.id()).unwrap())
+                .collect(),
         }
     }
 }
@@ -69,14 +79,23 @@ fn answer(
     let flags = shlex::try_join(case.args.iter().map(String::as_str))?;
     let read = |_: &str| Ok(case.rankfile.clone().unwrap_or_default());
     let launch = if is_srun {
-        Launch::srun(&flags, read)
+        // Each file's name is its text.
+        let (slurm_conf, gres_conf) = (case.slurm_conf.as_deref(), case.gres_conf.as_deref());
+        let site = SlurmSite::read(slurm_conf, gres_conf, |text| Ok(text.to_owned())).unwrap();
+        Launch::srun_at(&site, &flags, |name| case.env.get(name).cloned(), read)
     } else {
         Launch::mpirun(&flags, read)
     };
     let job = launch?.job(&cluster)?;
     let plan = plan(&cluster, &job)?;
     assert_eq!(check(&cluster, &job, &plan), Ok(()), "{}", case.id);
-    Ok(plan.tasks.iter().map(Place::from).collect())
+    let mut gpus = Vec::from_iter(DeviceId::gpus(machine).map(|(id, _)| id));
+    gpus.sort_unstable();
+    Ok(plan
+        .tasks
+        .iter()
+        .map(|task| Place::of(task, &gpus))
+        .collect())
 }
 
 /// Runs a file of cases. Only those that `departures` names, by quirk or by id, may differ.
@@ -129,21 +148,14 @@ fn show(places: &[Place]) -> String {
             .as_ref()
             .map(|memory| format!("/{}", memory.nodes))
             .unwrap_or_default();
-        format!("{}:{cpus}{memory}", place.node)
+        let gpus: String = place.gpus.iter().map(|gpu| format!("+{gpu}")).collect();
+        format!("{}:{cpus}{memory}{gpus}", place.node)
     };
     places.iter().map(show).collect::<Vec<_>>().join(" ")
 }
 
-const SRUN_DEPARTURES: [&str; 10] = [
-    "fill one socket first",
-    // It fills one socket first as well, without being marked for it.
-    "slurm-0346",
-    "tasks are crowded",
-    "rounds each task up",
-    "waits for ever",
+const SRUN_DEPARTURES: [&str; 3] = [
     "more tasks than --ntasks-per-node",
-    "Pack shrinks",
-    "Pack drops",
     "specialised CPUs",
     "starts with a letter",
 ];
@@ -153,7 +165,7 @@ const MPIRUN_MISSES: [&str; 2] = ["fresh-1-172", "fresh-1-708"];
 
 #[test]
 fn srun_is_matched() {
-    replay("srun.jsonl", 1050, &SRUN_DEPARTURES);
+    replay("srun.jsonl", 1567, &SRUN_DEPARTURES);
 }
 
 #[test]

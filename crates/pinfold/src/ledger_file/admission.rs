@@ -254,11 +254,11 @@ impl<'a> Admission<'a> {
             partition,
             ..
         } = *self.request;
-        let beside = |held: &CpuSet| self.request.translation.beside(topology, self.job, held);
+        let beside =
+            |held: &CpuSet| (self.request.translation).beside(topology, self.job, held, &ledger);
         let (grant, pool) = if shared || self.job.millicpus.is_some() {
-            let job = ledger
-                .join(topology, "", &beside(ledger.held_cpus()))?
-                .clone();
+            let job = beside(ledger.held_cpus());
+            let job = ledger.join(topology, "", &job)?.clone();
             // Its processes are found through /proc.
             let movable = job.movable && !pinned && pid_namespace().is_some();
             (
@@ -270,7 +270,8 @@ impl<'a> Admission<'a> {
             )
         } else {
             let taken = ledger.held_cpus() | &ledger.kept(topology, &CpuSet::new());
-            (ledger.admit(topology, "", &beside(&taken))?.clone(), None)
+            let job = beside(&taken);
+            (ledger.admit(topology, "", &job)?.clone(), None)
         };
         let stake = Stake {
             pool,

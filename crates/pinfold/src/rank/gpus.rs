@@ -3,7 +3,7 @@
 //! Such ranks cannot share out what they see. So each plans a task for every GPU of the job on its
 //! host, and takes the one that has its own.
 
-use pinfold_launchers::{GpuBinding, Rank, SeeGpus};
+use pinfold_launchers::{GpuBinding, Launch, Rank, SeeGpus};
 use pinfold_placement::{DeviceClass, DeviceId, GpuVisibility, JobSpec, Plan, Task, plan};
 use pinfold_topo_model::{Device, DeviceKind, GpuPartition, Topology, Vendor};
 
@@ -23,6 +23,16 @@ pub(super) struct Agreed {
 }
 
 impl Launched<'_> {
+    /// Limits another launcher's flags to the GPUs that this rank sees, which all ranks must see.
+    pub(super) fn show_gpus(&self, launch: &mut Launch, seen: &Topology) -> Result<(), Error> {
+        match self.ranks.first().filter(|_| launch.needs_devices()) {
+            Some(rank) if matches!(rank.gpus, GpuBinding::OwnOf(_) | GpuBinding::Overlapping) => {
+                Err(Error::UnknownGpus(rank.launcher))
+            }
+            _ => Ok(launch.see_gpus(seen, self.variable)?),
+        }
+    }
+
     /// `None` if the ranks see the same GPUs.
     pub(super) fn around_own_gpus(
         &self,

@@ -191,9 +191,10 @@ pub fn share_as<E: From<Error>>(
     variable: impl Fn(&str) -> Option<String>,
 ) -> Result<Share, E> {
     let mut launched = Launched::new(backend, &variable, launch.tasks())?;
-    let launch = launch.clone().on_one_host(launched.local_tasks());
+    let mut launch = launch.clone().on_one_host(launched.local_tasks());
     let machine = backend.topology(Devices::read_if(launch.needs_devices()));
     let machine = launched.widen(machine.map_err(Error::from)?)?;
+    launched.show_gpus(&mut launch, &machine)?;
     let job = amend(launch.job(&machine).map_err(Error::from)?)?;
     Ok(launched.share(machine, job)?)
 }

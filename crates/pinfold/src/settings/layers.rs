@@ -88,7 +88,7 @@ impl Settings {
             .collect();
         lines.sort_by_key(|&(offset, ..)| offset);
         for (offset, key, value) in lines {
-            let before = [self.ledger.clone(), self.cgroup_root.clone()];
+            let before = self.paths().map(Clone::clone);
             match value.get_ref() {
                 toml::Value::String(text) => self.set(key, text, at(offset))?,
                 // `reserve = 0x3` is a mask, and not CPU 3.
@@ -112,7 +112,7 @@ impl Settings {
                 }
             }
             // A path that moved with the working directory would give each directory its own ledger.
-            let mut paths = [&self.ledger, &self.cgroup_root].into_iter().zip(before);
+            let mut paths = self.paths().into_iter().zip(before);
             if paths.any(|(now, before)| {
                 *now != before && now.as_ref().is_some_and(|path| path.is_relative())
             }) {

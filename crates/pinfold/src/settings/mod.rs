@@ -181,6 +181,16 @@ impl Settings {
         }
     }
 
+    /// The settings that name a file or a directory.
+    fn paths(&self) -> [&Option<PathBuf>; 4] {
+        [
+            &self.ledger,
+            &self.cgroup_root,
+            &self.slurm_conf,
+            &self.gres_conf,
+        ]
+    }
+
     /// Where a setting's value came from.
     pub fn origin_of(&self, name: &str) -> Origin {
         let last = self.origins.iter().rfind(|(set, _)| *set == name);

@@ -62,6 +62,10 @@ settings! {
     ledger: Option<PathBuf> = None, "a path";
     /// The delegated cgroup that run --cgroup works under; its own by default
     cgroup_root: Option<PathBuf> = None, "a path";
+    /// The slurm.conf that --srun follows; Slurm's defaults without it
+    slurm_conf: Option<PathBuf> = None, "a path";
+    /// The gres.conf that --srun follows
+    gres_conf: Option<PathBuf> = None, "a path";
     /// CPUs that a job never uses unless it has its own --reserve
     reserve: Option<Location> = None, "a cpulist or a location such as core:0";
     /// The level that tasks are widened to unless the job names one

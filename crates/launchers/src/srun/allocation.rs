@@ -1,0 +1,191 @@
+//! The hosts of the allocation, as the site's settings and the flags make them.
+
+use std::collections::BTreeMap;
+
+use pinfold_placement::Hosts;
+use pinfold_topo_model::{CpuSet, Level};
+
+use super::site::{Gpu, HostSettings};
+use super::{CpuBind, Srun};
+use crate::LaunchRefusal;
+use crate::shape::Shape;
+
+pub(super) struct Allocation<'a> {
+    /// The hosts that differ.
+    pub(super) nodes: Vec<Node<'a>>,
+    /// For each host, its index in `nodes`.
+    pub(super) node_of: Vec<usize>,
+    /// For hosts whose names the site does not know, the nodes that they are taken to be like.
+    pub(super) models: Vec<&'a str>,
+}
+
+/// A host of the allocation.
+pub(super) struct Node<'a> {
+    pub(super) srun: &'a Srun,
+    pub(super) machine: usize,
+    /// Its packages are what the site counts as sockets.
+    pub(super) shape: Shape<'a>,
+    pub(super) settings: HostSettings,
+    /// By thread: whether it is the job's, and not specialised.
+    pub(super) usable: Vec<bool>,
+    /// Those that the step can have, in Slurm's order.
+    pub(super) gpus: Vec<Gpu>,
+}
+
+impl<'a> Allocation<'a> {
+    pub(super) fn new(
+        srun: &'a Srun,
+        hosts: Hosts,
+        shapes: &[Shape<'a>],
+    ) -> Result<Self, LaunchRefusal> {
+        let site = srun.site();
+        let mut allocation = Self {
+            nodes: Vec::new(),
+            node_of: Vec::with_capacity(hosts.list().len()),
+            models: Vec::new(),
+        };
+        let mut known = BTreeMap::new();
+        for host in hosts.list() {
+            let name = match &srun.this_node {
+                Some(name) if host.name == Hosts::LONE => name,
+                _ => &host.name,
+            };
+            let (mentions, shape) = (site.mentions_of(name), &shapes[host.machine]);
+            if let Some(&node) = known.get(&(host.machine, mentions)) {
+                allocation.node_of.push(node);
+                continue;
+            }
+            let settings = match mentions {
+                Some(mentions) => site.settings_of((name, mentions), srun, shape.topology),
+                None => site
+                    .settings_like(srun, shape.topology)
+                    .map(|(settings, model)| {
+                        allocation.models.extend(model);
+                        settings
+                    }),
+            };
+            let settings = settings.map_err(LaunchRefusal::Site)?;
+            let nodes = &mut allocation.nodes;
+            let is_alike =
+                |node: &Node| (node.machine, &node.settings) == (host.machine, &settings);
+            let node = nodes.iter().position(is_alike).unwrap_or(nodes.len());
+            if node == nodes.len() {
+                nodes.push(Node::new(srun, host.machine, shape, settings));
+            }
+            known.insert((host.machine, mentions), node);
+            allocation.node_of.push(node);
+        }
+        Ok(allocation)
+    }
+
+    pub(super) fn node(&self, host: usize) -> &Node<'a> {
+        &self.nodes[self.node_of[host]]
+    }
+
+    /// The `CpuBind` of the nodes, which counts only if all have the same.
+    pub(super) fn common_bind(&self) -> Option<&CpuBind> {
+        let mut binds = self
+            .nodes
+            .iter()
+            .map(|node| node.settings.node_bind.as_ref());
+        let first = binds.next()?;
+        first.filter(|_| binds.all(|bind| bind == first))
+    }
+}
+
+impl<'a> Node<'a> {
+    fn new(srun: &'a Srun, machine: usize, shape: &Shape<'a>, settings: HostSettings) -> Self {
+        let specialised = specialised(srun, shape, &settings);
+        let usable = shape.threads.iter().map(|&cpu| !specialised.contains(cpu));
+        let mut gpus = settings.gpus.clone();
+        gpus.retain(|gpu| {
+            let kinds = srun.gpus.kind.as_ref().zip(gpu.kind.as_ref());
+            kinds.is_none_or(|(asked, kind)| asked == kind)
+                && (srun.among_gpus.as_ref()).is_none_or(|free| free.contains(&gpu.id))
+        });
+        Self {
+            srun,
+            machine,
+            usable: usable.collect(),
+            shape: with_sockets(shape.clone(), settings.sockets),
+            settings,
+            gpus,
+        }
+    }
+
+    /// The threads of a core that tasks may use.
+    pub(super) fn threads_per_core(&self) -> usize {
+        self.srun
+            .threads_per_core
+            .map_or(self.shape.threads_per_core(), |threads| threads as usize)
+    }
+
+    /// How many CPUs a core counts for.
+    pub(super) fn worth(&self, core: usize) -> usize {
+        let usable = self.shape.cores[core]
+            .clone()
+            .filter(|&thread| self.usable[thread])
+            .count();
+        self.srun
+            .threads_per_core
+            .map_or(usable, |threads| usable.min(threads as usize))
+    }
+
+    pub(super) fn cpus(&self) -> usize {
+        (0..self.shape.cores.len())
+            .map(|core| self.worth(core))
+            .sum()
+    }
+
+    /// How many tasks it takes without overcommitting.
+    pub(super) fn capacity(&self) -> u32 {
+        let each = self.srun.cpus_per_task.unwrap_or(1) as usize;
+        // Here srun counts the specialised cores too.
+        let cores = self.shape.cores.len();
+        let by_cores = match self.srun.tasks_per_core {
+            None => usize::MAX,
+            Some(1) => cores / each.div_ceil(self.threads_per_core()),
+            Some(tasks) => cores.saturating_mul(tasks as usize),
+        };
+        (self.cpus() / each).min(by_cores) as u32
+    }
+}
+
+fn with_sockets(shape: Shape, level: Level) -> Shape {
+    Shape {
+        packages: shape.spans(level),
+        ..shape
+    }
+}
+
+/// The CPUs that are kept for the system. They are counted on the whole machine, so that they do
+/// not move when the allocation has only a part.
+fn specialised(srun: &Srun, shape: &Shape, settings: &HostSettings) -> CpuSet {
+    let (cores, threads) = match srun.specialises() {
+        Some(counts) => counts,
+        None if settings.core_spec_count == 0 => return settings.spec_cpus.clone(),
+        None => (settings.core_spec_count, 0),
+    };
+    let machine = Shape::over(shape.topology, shape.topology.cpus());
+    let machine = with_sockets(machine, settings.sockets);
+    // Each socket's last core, last socket first, and then the cores before those; or all of this
+    // from the other end.
+    let mut in_turn: Vec<(usize, usize)> = Vec::new();
+    if srun.site().spec_cores_first {
+        let sockets = machine.packages.iter();
+        in_turn.extend(sockets.flat_map(|socket| machine.cores_in(socket).enumerate()));
+    } else {
+        let sockets = machine.packages.iter().rev();
+        in_turn.extend(sockets.flat_map(|socket| machine.cores_in(socket).rev().enumerate()));
+    }
+    in_turn.sort_by_key(|&(depth, _)| depth);
+    let in_turn = in_turn.iter().map(|&(_, core)| machine.cores[core].clone());
+
+    let whole = in_turn.clone().take(cores as usize).flatten();
+    let single = (0..machine.threads_per_core()).flat_map(|depth| {
+        in_turn
+            .clone()
+            .filter_map(move |mut core| core.nth_back(depth))
+    });
+    machine.cpus(whole.chain(single.take(threads as usize)))
+}

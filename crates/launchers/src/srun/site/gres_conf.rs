@@ -1,0 +1,107 @@
+//! Reads the GPUs of `gres.conf`.
+
+use pinfold_placement::Host;
+
+use super::syntax::{Line, Reader, Setting};
+use super::{GpuLine, Site};
+use crate::FlagError;
+
+/// Slurm's own limit on a node's devices of one name.
+const MAX_GPUS: usize = 1024;
+const KEYS: [&str; 11] = [
+    "AutoDetect",
+    "Cores",
+    "Count",
+    "CPUs",
+    "File",
+    "Flags",
+    "Links",
+    "MultipleFiles",
+    "Name",
+    "NodeName",
+    "Type",
+];
+
+impl Site {
+    pub(super) fn read_gres_conf(
+        &mut self,
+        path: &str,
+        reader: &mut Reader,
+    ) -> Result<(), FlagError> {
+        let lines = reader.lines(path)?;
+        let is_general =
+            |line: &&Line| line.get("NodeName").is_none() && line.get("Name").is_none();
+        let detects = lines
+            .iter()
+            .filter(is_general)
+            .any(|line| autodetect(line) == Some(true));
+        for line in &lines {
+            self.read_gres(line, detects, reader)
+                .map_err(|problem| line.error(problem))?;
+        }
+        Ok(())
+    }
+
+    fn read_gres(&mut self, line: &Line, detects: bool, reader: &mut Reader) -> Result<(), String> {
+        let name = match line.get("Name") {
+            _ if !KEYS.iter().any(|key| line.starts_with(key)) => None,
+            None if line.get("AutoDetect").is_some() => return Ok(()),
+            name => name,
+        };
+        let name = name.ok_or("a line of gres.conf needs Name= or AutoDetect=")?;
+        if !name.value.eq_ignore_ascii_case("gpu") {
+            return Ok(());
+        }
+        if let Some(cpus) = line.get("CPUs") {
+            return Err(format!(
+                "{} is not supported: Slurm now takes Cores=",
+                cpus.unsupported("")
+            ));
+        }
+        let files = match (line.get("File"), line.get("MultipleFiles")) {
+            (Some(files), _) => file_numbers(files)?,
+            // They make up one GPU.
+            (None, Some(files)) => file_numbers(files)?.into_iter().take(1).collect(),
+            (None, None) if line.get("Cores").is_some() => {
+                return Err("a GPU with Cores= needs File=".to_owned());
+            }
+            (None, None) => return Ok(()),
+        };
+        let nodes = line
+            .get("NodeName")
+            .map(|list| reader.names(list))
+            .transpose()?;
+        for name in nodes.iter().flatten() {
+            let mentions = self.mentions.entry(name.clone()).or_default();
+            mentions.gpus.push(self.gpus.len());
+        }
+        if nodes.is_none() {
+            self.gpus_of_all.push(self.gpus.len());
+        }
+        self.gpus.push(GpuLine {
+            kind: line.get("Type").and_then(|kind| kind.words().next()),
+            files,
+            cores: line.get("Cores").map(Setting::indexes).transpose()?,
+            is_detected: autodetect(line).unwrap_or(detects),
+        });
+        Ok(())
+    }
+}
+
+fn autodetect(line: &Line) -> Option<bool> {
+    Some(!line.get("AutoDetect")?.value.eq_ignore_ascii_case("off"))
+}
+
+/// The numbers of `/dev/nvidia[0-1],/dev/nvidia3`.
+fn file_numbers(files: &Setting) -> Result<Vec<u32>, String> {
+    let names = Host::parse_list(&files.value.replace(['/', ':'], "_")).ok();
+    let names = names.filter(|names| (1..=MAX_GPUS).contains(&names.len()));
+    let names = names.ok_or_else(|| files.is_not("up to 1024 files such as /dev/nvidia[0-3]"))?;
+    let number = |file: &Host| {
+        let stem = file
+            .name
+            .trim_end_matches(|letter: char| letter.is_ascii_digit());
+        file.name[stem.len()..].parse().unwrap_or(0)
+    };
+    Ok(names.iter().map(number).collect())
+}
