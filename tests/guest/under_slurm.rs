@@ -1,4 +1,5 @@
-//! Real Slurm, with two nodes that are both the guest.
+//! Real Slurm, with two nodes that are both the guest. It is Debian 12's 22.05, or in `confined`
+//! Debian 13's 24.11, with cgroups and pretended GPUs.
 
 use std::process::Command;
 use std::sync::Once;
@@ -13,6 +14,7 @@ fn allocated(hosts: u32, step: &str) -> String {
     START.call_once(|| {
         assert!(
             Command::new("crates/xtask/guest/start-slurm")
+                .args(std::env::var_os("GUEST_TRIXIE"))
                 .status()
                 .unwrap()
                 .success()
@@ -109,6 +111,77 @@ mod full {
             export_is_obeyed(job);
         }
     }
+}
+
+mod confined {
+    use pinfold::CpuSet;
+
+    use super::*;
+    use crate::support::pinfold;
+
+    const SITE: &str = "--slurm-conf /etc/slurm/slurm.conf --gres-conf /etc/slurm/gres.conf";
+
+    /// `variables` are assignments, and `site` is our flags for the site's files.
+    #[track_caller]
+    fn plan_foresees(hosts: u32, site: &str, variables: &str, flags: &str) {
+        let real = observed(&allocated(hosts, &format!("env {variables} srun {flags}")));
+        let (hosts, line) = (hosts.to_string(), format!("{variables} srun {flags}"));
+        let ours = ["--hosts", &hosts, "--srun", &line];
+        assert_eq!(real, planned(site.split(' ').chain(ours)), "{line}");
+    }
+
+    #[test]
+    fn exec_shares_out_the_cpus_of_the_steps_cgroup() {
+        for (launch, ranks) in [
+            ("srun -n5", "-n 5"),
+            ("srun -n4 -c4", "-n 4 --within 0-3,8-11"),
+            (
+                "srun -n6 -c2 -m block:block --cpu-bind=none",
+                "-n 6 --within 0-5",
+            ),
+            ("srun -n4 -c2 --cpu-bind=ldoms", "-n 4 --within 0-1,8-9"),
+        ] {
+            exec_follows_the_plan(launch, ranks, "");
+        }
+    }
+
+    #[test]
+    fn exec_runs_each_rank_beside_the_gpu_that_its_cgroup_leaves_it() {
+        let ranks = |flags| observed(&allocated(1, &format!("srun {flags} {EXEC} --gpus 1 --")));
+        assert_eq!(
+            ranks("-n4 --gpus-per-task=1 --cpu-bind=none"),
+            [
+                "n0 8-11 default nvidia0",
+                "n0 12-15 default nvidia1",
+                "n0 0-3 default nvidia2",
+                "n0 4-7 default nvidia3",
+            ]
+        );
+        // With a part of the GPUs, a rank cannot tell which others the step has.
+        let of_a_part = ranks("-n2 -c4 --gpus-per-task=1");
+        assert_eq!(of_a_part.len(), 2);
+        for (place, near) in of_a_part.iter().zip(["8-11", "12-15"]) {
+            let cpus: CpuSet = place.split(' ').nth(1).unwrap().parse().unwrap();
+            assert!(cpus.is_subset(&near.parse().unwrap()), "{place}");
+        }
+    }
+
+    #[test]
+    fn exec_divides_the_gpus_that_all_ranks_see() {
+        let show = "echo $SLURM_PROCID $CUDA_VISIBLE_DEVICES $(grep Cpus_allowed_list /proc/self/status | cut -f2)";
+        let step =
+            format!("srun -n2 --gpus=2 --cpu-bind=none {EXEC} --gpus 1 -- sh -c '{show}' | sort");
+        let output = Command::new("sh")
+            .args(["-c", &allocated(1, &step)])
+            .succeeds();
+        assert_eq!(output, "0 0 8-11\n1 1 12-15\n");
+    }
+
+    #[test]
+    fn exec_refuses_ranks_that_may_have_the_same_gpus() {
+        let step = format!("srun -n4 -c4 --gpus=4 --gpu-bind=closest {EXEC} --gpus 1 --");
+        assert!(probed(&allocated(1, &step)).fails(125).contains("GPUs"));
+    }
 
     #[test]
     fn srun_does_what_plan_foresees() {
@@ -116,18 +189,55 @@ mod full {
             "-n4",
             "-n6 -c2 -m block:fcyclic",
             "-n5 -c4 -m cyclic:block --cpu-bind=cores",
+            "-n6 -c3",
             "-n7 --hint=nomultithread -m plane=3",
-            "--ntasks-per-node=3 --cpu-bind=ldoms --mem-bind=local",
+            "--ntasks-per-node=3 -c2 --cpu-bind=ldoms --mem-bind=local",
             "-n6 --cpu-bind=map_cpu:1*2,7 --mem-bind=prefer,map_mem:3,0",
             "-w n1,n0,n1 -m arbitrary -n3 --cpu-bind=sockets",
             "-N1 -r1 -n2 --cpu-bind=threads",
             "-N1 -x n0 -n3 --cpu-bind=rank_ldom",
+            "-n4 -c2 --gpus=4 --gpu-bind=closest",
         ] {
-            assert_eq!(
-                observed(&allocated(2, &format!("srun {flags}"))),
-                planned(["--hosts", "2", "--srun", flags]),
-                "{flags}"
-            );
+            plan_foresees(2, SITE, "", flags);
         }
+    }
+
+    #[test]
+    fn srun_gives_the_gpus_that_plan_foresees() {
+        for (variables, flags) in [
+            ("", "-n1 -c2 --gpus-per-task=1"),
+            ("", "-n4 -c4 --gpus-per-task=1"),
+            ("", "-n4 --ntasks-per-gpu=2 --cpus-per-gpu=4"),
+            ("", "-n3 --gres=gpu:4 --gpu-bind=mask_gpu:0xc,0x1"),
+            (
+                "SLURM_HINT=nomultithread",
+                "-n4 --gpus=3 --gpu-bind=single:2",
+            ),
+            (
+                "SLURM_CPU_BIND=sockets SLURM_GPUS_PER_NODE=4",
+                "-n2 --tres-bind=gres/gpu:closest",
+            ),
+        ] {
+            plan_foresees(1, SITE, variables, flags);
+        }
+    }
+
+    #[test]
+    fn what_scontrol_shows_serves_as_slurm_conf() {
+        let show = "for what in config node partition; do scontrol show $what; done >/run/shown";
+        Command::new("sh")
+            .args(["-c", &format!("{} && {show}", allocated(1, "true"))])
+            .succeeds();
+        let flags = "-n2 -c2 --gpus=1 --cpu-bind=ldoms";
+        plan_foresees(1, "--slurm-conf /run/shown", "", flags);
+        let words = [
+            "plan",
+            "--explain",
+            "--slurm-conf",
+            "/run/shown",
+            "--srun",
+            flags,
+        ];
+        assert!(pinfold(words).succeeds().contains("TaskPlugin=task/cgroup"));
     }
 }

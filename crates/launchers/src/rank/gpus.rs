@@ -48,7 +48,12 @@ impl GpuBinding {
             Some(bind) if bind == "single:1" || bind.starts_with("per_task:") => {
                 let numbers =
                     |list: String| list.split(',').map(|id| id.trim().parse().ok()).collect();
-                Self::OwnOf(variable("SLURM_STEP_GPUS").and_then(numbers))
+                let listed: Option<Vec<usize>> = variable("SLURM_STEP_GPUS").and_then(numbers);
+                // Slurm 24.11 lists only the rank's own there, but counts all of the step's.
+                let count = variable("SLURM_GPUS_ON_NODE").and_then(|count| count.parse().ok());
+                Self::OwnOf(
+                    listed.filter(|listed| count.is_none_or(|count: usize| listed.len() >= count)),
+                )
             }
             Some(_) => Self::Overlapping,
         }

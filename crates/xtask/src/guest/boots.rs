@@ -103,6 +103,25 @@ pub(super) const BOOTS: &[Boot] = &[
         modules: &["under_mpirun::full", "under_slurm::full"],
     },
     Boot {
+        name: "slurm",
+        set: Set::Full,
+        machine: Machine {
+            qemu_args: DISPLAYS_ON_NODES_2_3_0_AND_1,
+            debian: &[(
+                "trixie",
+                &[
+                    "slurmctld",
+                    "slurmd",
+                    "slurm-client",
+                    "munge",
+                    "libslurm-dev",
+                ],
+            )],
+            ..Machine::DEFAULT
+        },
+        modules: &["under_slurm::confined"],
+    },
+    Boot {
         name: "torch",
         set: Set::Full,
         machine: Machine {
@@ -173,6 +192,23 @@ const NICS_ON_NODES_3_AND_1: &[&str] = &[
     "pcie-root-port,id=port1,bus=bridge1,chassis=1",
     "-device",
     "e1000e,bus=port1,romfile=",
+];
+
+/// `start-slurm` makes GPUs of them.
+#[rustfmt::skip]
+const DISPLAYS_ON_NODES_2_3_0_AND_1: &[&str] = &[
+    "-device", "pxb-pcie,id=bridge2,bus=pcie.0,bus_nr=32,numa_node=2",
+    "-device", "pcie-root-port,id=port2,bus=bridge2,chassis=3",
+    "-device", "bochs-display,bus=port2,romfile=",
+    "-device", "pxb-pcie,id=bridge3,bus=pcie.0,bus_nr=64,numa_node=3",
+    "-device", "pcie-root-port,id=port3,bus=bridge3,chassis=4",
+    "-device", "bochs-display,bus=port3,romfile=",
+    "-device", "pxb-pcie,id=bridge0,bus=pcie.0,bus_nr=96,numa_node=0",
+    "-device", "pcie-root-port,id=port0,bus=bridge0,chassis=1",
+    "-device", "bochs-display,bus=port0,romfile=",
+    "-device", "pxb-pcie,id=bridge1,bus=pcie.0,bus_nr=128,numa_node=1",
+    "-device", "pcie-root-port,id=port1,bus=bridge1,chassis=2",
+    "-device", "bochs-display,bus=port1,romfile=",
 ];
 
 pub(super) struct Boot {
