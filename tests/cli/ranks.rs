@@ -135,3 +135,22 @@ fn a_running_process_learns_its_thread_count() {
         [4, 6, 4]
     );
 }
+
+#[test]
+fn a_step_with_a_part_of_the_host_uses_all_of_its_cpus() {
+    for size in ["", "cores = 4"] {
+        let rank = |(local_rank, gpu): (usize, usize)| {
+            let mut facts = confined(&[gpu]).description();
+            facts.inherited_cpus = Some("0-7".parse().unwrap());
+            let variables = format!(
+                "SLURM_LOCALID={local_rank} SLURM_STEP_TASKS_PER_NODE=2 SLURM_GPUS_PER_TASK=1 SLURM_GPUS_ON_NODE=2 SLURM_STEP_GPUS={gpu} ROCR_VISIBLE_DEVICES=0"
+            );
+            let job = format!("gpus = 1; {size}");
+            let share = share(Topology::new(facts).unwrap(), &job, &variables).unwrap();
+            let told = share.variables().set;
+            assert_eq!(told["PINFOLD_GPUS"], gpus(&machine())[gpu].0.to_string());
+            told["PINFOLD_TASK_CPUS"].clone()
+        };
+        assert_eq!([(0, 1), (1, 4)].map(rank), ["0-3", "4-7"], "{size}");
+    }
+}

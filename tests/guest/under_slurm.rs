@@ -114,7 +114,6 @@ mod full {
 }
 
 mod confined {
-    use pinfold::CpuSet;
 
     use super::*;
     use crate::support::pinfold;
@@ -157,13 +156,10 @@ mod confined {
                 "n0 4-7 default nvidia3",
             ]
         );
-        // With a part of the GPUs, a rank cannot tell which others the step has.
-        let of_a_part = ranks("-n2 -c4 --gpus-per-task=1");
-        assert_eq!(of_a_part.len(), 2);
-        for (place, near) in of_a_part.iter().zip(["8-11", "12-15"]) {
-            let cpus: CpuSet = place.split(' ').nth(1).unwrap().parse().unwrap();
-            assert!(cpus.is_subset(&near.parse().unwrap()), "{place}");
-        }
+        assert_eq!(
+            ranks("-n2 -c4 --gpus-per-task=1"),
+            ["n0 8-11 default nvidia0", "n0 12-15 default nvidia1"]
+        );
     }
 
     #[test]

@@ -4,11 +4,8 @@
 //! ```
 //! use std::sync::Arc;
 //!
-//! use pinfold_arena::Pool;
-//! use pinfold_arena::allocator_api2::vec::Vec;
-//! use pinfold_os_sim::Sim;
-//! use pinfold_placement::ByteSize;
-//! use pinfold_topo_model::NodeId;
+//! use pinfold::allocator_api2::vec::Vec;
+//! use pinfold::{ByteSize, NodeId, Pool, Sim};
 //!
 //! let backend = Arc::new(Sim::new("pack:2 numa:1 core:4 pu:1".parse()?));
 //! let pool = Pool::new(backend, ByteSize::mib(64))?;

@@ -11,9 +11,8 @@ use crate::{Pool, PoolError};
 ///
 /// ```
 /// # use std::sync::Arc;
-/// # use pinfold_arena::{Pool, Replicated, allocator_api2::vec::Vec};
-/// # use pinfold_placement::ByteSize;
-/// # let backend = Arc::new(pinfold_os_sim::Sim::new("pack:2 numa:1 core:4 pu:1".parse()?));
+/// # use pinfold::{ByteSize, Pool, Replicated, allocator_api2::vec::Vec};
+/// # let backend = Arc::new(pinfold::Sim::new("pack:2 numa:1 core:4 pu:1".parse()?));
 /// let pool = Pool::new(backend, ByteSize::mib(8))?;
 /// let squares = Replicated::new(&pool, |node| {
 ///     let mut table = Vec::new_in(node);

@@ -5,7 +5,8 @@
 //! failure. Nothing here makes a system call.
 //!
 //! ```
-//! use pinfold_backend::{Outcome, Place, Placement, Unsupported};
+//! use pinfold::place::{Outcome, Unsupported};
+//! use pinfold::{Place, Placement};
 //!
 //! let backend = Unsupported::new(4);
 //! let placement = Placement::new().cpus("0-1".parse()?);

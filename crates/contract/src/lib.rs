@@ -6,8 +6,8 @@
 //! ```
 //! use std::sync::Arc;
 //!
-//! use pinfold_backend::Unsupported;
-//! use pinfold_contract::{self as contract, Reach, Verdict};
+//! use pinfold::contract::{self as contract, Reach, Verdict};
+//! use pinfold::place::Unsupported;
 //!
 //! let verdicts = contract::run(Arc::new(Unsupported::new(8)), Reach::OwnProcesses);
 //! assert!(verdicts.iter().any(|(_, verdict)| matches!(verdict, Verdict::Failed(_))));

@@ -70,9 +70,8 @@ pub struct TreeNode {
 /// are asked for, and `Groups::from(outline.overview())` builds no task either.
 ///
 /// ```
-/// use pinfold_launchers::{Groups, Tier};
-/// use pinfold_placement::{JobSpec, plan};
-/// use pinfold_topo_model::{Level, Topology};
+/// use pinfold::launchers::Tier;
+/// use pinfold::{Groups, JobSpec, Level, Topology, plan};
 ///
 /// let machine = Topology::from_synthetic("pack:2 numa:1 core:2 pu:1")?;
 /// let plan = plan(&machine, &JobSpec::tasks(4))?;

@@ -5,9 +5,7 @@
 //! its defaults and oddities reach the planner as plain data. Nothing here does I/O.
 //!
 //! ```
-//! use pinfold_launchers::Launch;
-//! use pinfold_placement::plan;
-//! use pinfold_topo_model::Topology;
+//! use pinfold::{Launch, Topology, plan};
 //!
 //! let machine = Topology::from_synthetic("pack:2 core:4 pu:1")?;
 //! let launch = Launch::srun("srun -n2 -c2 -m block:fcyclic ./solver", |path| std::fs::read_to_string(path))?;

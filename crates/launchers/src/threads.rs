@@ -45,9 +45,8 @@ impl OpenMp {
 /// keep to its cgroup's quota, and each to the job's `max_millicpus`. It is never 0.
 ///
 /// ```
-/// use pinfold_launchers::thread_count;
-/// use pinfold_placement::{JobSpec, plan};
-/// use pinfold_topo_model::Topology;
+/// use pinfold::launchers::thread_count;
+/// use pinfold::{JobSpec, Topology, plan};
 ///
 /// let machine = Topology::from_synthetic("pack:2 core:4 pu:2")?;
 /// let plan = plan(&machine, &JobSpec::tasks(2))?;

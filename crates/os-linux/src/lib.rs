@@ -1,9 +1,8 @@
 //! The [`Backend`] for Linux: system calls, `/proc`, `/sys` and the cgroup file system.
 //!
 //! ```
-//! use pinfold_backend::{Backend, Outcome, Place, Placement};
-//! use pinfold_os_linux::Linux;
-//! use pinfold_topo_model::Devices;
+//! use pinfold::place::Outcome;
+//! use pinfold::{Backend, Devices, Linux, Place, Placement};
 //!
 //! let linux = Linux::new();
 //! let cpu = linux.topology(Devices::Skip)?.inherited_cpus().first().unwrap();

@@ -5,9 +5,7 @@
 //! memory: it only keeps books.
 //!
 //! ```
-//! use pinfold_backend::{Place, Placement};
-//! use pinfold_os_sim::{SimFault, Sim};
-//! use pinfold_topo_model::CpuId;
+//! use pinfold::{CpuId, Place, Placement, Sim, SimFault};
 //!
 //! let sim = Sim::new("pack:2 numa:1 core:4 pu:1".parse()?);
 //! sim.inject(SimFault::CpuOffline(CpuId(3)));

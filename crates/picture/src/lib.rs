@@ -1,9 +1,8 @@
 //! Pictures of machines and plans, as SVG and as text for a terminal. Nothing here does I/O.
 //!
 //! ```
-//! use pinfold_picture::{Ink, plan_svg, plan_text};
-//! use pinfold_placement::{JobSpec, plan};
-//! use pinfold_topo_model::Topology;
+//! use pinfold::picture::{Ink, plan_svg, plan_text};
+//! use pinfold::{JobSpec, Topology, plan};
 //!
 //! let machine = Topology::from_synthetic("pack:2 numa:1 core:4 pu:2")?;
 //! let plan = plan(&machine, &JobSpec::tasks(3).cores(2))?;

@@ -4,8 +4,7 @@
 //! the same [`Plan`]. [`check()`] judges a plan and shares no logic with the planner.
 //!
 //! ```
-//! use pinfold_placement::{JobSpec, check, plan};
-//! use pinfold_topo_model::Topology;
+//! use pinfold::{JobSpec, Topology, check, plan};
 //!
 //! let machine = Topology::from_synthetic("pack:2 numa:1 core:8 pu:1")?;
 //! let job = JobSpec::tasks(3);

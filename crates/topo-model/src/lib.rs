@@ -4,7 +4,8 @@
 //! freezes it. Nothing here does I/O.
 //!
 //! ```
-//! use pinfold_topo_model::{CpuId, Description, Domain, Level, Topology};
+//! use pinfold::machine::{Description, Domain};
+//! use pinfold::{CpuId, Level, Topology};
 //!
 //! let mut machine = Description::new("0-3".parse()?);
 //! machine.add(Level::Core, Domain::new("0,2".parse()?));

@@ -46,7 +46,7 @@ impl From<Level> for Shared {
 /// What two parties share, what they do not, and what nobody knows.
 ///
 /// ```
-/// use pinfold_topo_model::{CpuId, Shared, Topology};
+/// use pinfold::{CpuId, Shared, Topology};
 ///
 /// let machine = Topology::from_synthetic("pack:2 core:2 pu:2")?;
 /// let locality = machine.locality(CpuId(0), CpuId(2));

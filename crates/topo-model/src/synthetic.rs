@@ -17,7 +17,7 @@ impl Topology {
     /// comment.
     ///
     /// ```
-    /// use pinfold_topo_model::{Level, Topology};
+    /// use pinfold::{Level, Topology};
     ///
     /// let xeon = Topology::from_synthetic("pack:2 [numa(memory=64GiB)] core:4 pu:2(indexes=core:pack)")?;
     /// assert_eq!(xeon.domains(Level::Core)[1].cpus.to_string(), "1,9");

@@ -12,10 +12,10 @@
 //! ```no_run
 //! use std::process::Command;
 //!
-//! use pinfold_backend::cgroup::{Hierarchy, Leftovers, Limits};
-//! use pinfold_backend::{Place, Placement};
+//! use pinfold::cgroup::{Hierarchy, Leftovers, Limits};
+//! use pinfold::{Place, Placement};
 //!
-//! # fn confine(backend: std::sync::Arc<dyn pinfold_backend::Backend>) -> Result<(), Box<dyn std::error::Error>> {
+//! # fn confine(backend: std::sync::Arc<dyn pinfold::Backend>) -> Result<(), Box<dyn std::error::Error>> {
 //! let limits = Limits::new("2-5".parse()?, "0".parse()?);
 //! let job = Hierarchy::find(backend.clone())?.start_job("alice", "42", &limits)?;
 //! let step = job.start_step("0", &limits)?;

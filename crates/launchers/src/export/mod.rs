@@ -189,9 +189,8 @@ fn by_seat<'a, T>(
 /// Writes a plan so that another tool can carry it out.
 ///
 /// ```
-/// use pinfold_launchers::{ExportFormat, export};
-/// use pinfold_placement::{JobSpec, plan};
-/// use pinfold_topo_model::Topology;
+/// use pinfold::launchers::{ExportFormat, export};
+/// use pinfold::{JobSpec, Topology, plan};
 ///
 /// let machine = Topology::from_synthetic("pack:2 core:4 pu:1")?;
 /// let plan = plan(&machine, &JobSpec::tasks(2))?;

@@ -82,7 +82,18 @@ impl Launched<'_> {
                 let gpus = gpus.ok_or(Error::UnknownGpus(rank.launcher))?;
                 let is_doubtful = DeviceId::gpus(seen)
                     .any(|(id, device)| own.contains(&id) && may_hide_partitions(device));
-                let agreed = agree(rank, machine, job, gpus, &own, is_doubtful)?;
+                let has_a_part =
+                    step.is_none() && gpus.len() > own.len() * usize::from(rank.local_tasks.get());
+                // With less than three quarters of the CPUs, Slurm has sized the step for its ranks.
+                if has_a_part && 4 * seen.inherited_cpus().len() < 3 * seen.cpus().len() {
+                    return by_local_rank(rank, seen, job, own).map(Some);
+                }
+                let agreed = match agree(rank, machine, job, gpus, &own, is_doubtful) {
+                    Err(Error::Refused(_)) if has_a_part => {
+                        return by_local_rank(rank, seen, job, own).map(Some);
+                    }
+                    agreed => agreed?,
+                };
                 Ok(Some(Agreed {
                     topology: whole,
                     ..agreed
@@ -134,6 +145,39 @@ fn agree(
     Ok(Agreed {
         topology: None,
         plan,
+        index,
+    })
+}
+
+/// Divides the CPUs as if there were no GPUs, for a step whose other GPUs cannot be known.
+fn by_local_rank(
+    rank: &Rank,
+    seen: &Topology,
+    job: &JobSpec,
+    own: Vec<DeviceId>,
+) -> Result<Agreed, Error> {
+    let mut without = job.clone();
+    (without.gpus, without.gpu_list, without.gpu_visibility) = (None, None, None);
+    without.require_linked = false;
+    let (mut whole, index) = (plan(seen, &without)?, rank.local_rank as usize);
+    let task = whole
+        .tasks
+        .get_mut(index)
+        .ok_or(Error::NoTask(rank.local_rank))?;
+
+    // The solver names this rank's GPUs, and notes if they are far from its CPUs.
+    let mut alone = JobSpec::tasks(1);
+    (alone.gpus, alone.gpu_list) = (job.gpus, Some(own));
+    (alone.within, alone.device_near) =
+        (task.cpus.clone().map(Into::into), job.device_near.clone());
+    let alone = plan(seen, &alone)?;
+    task.devices
+        .extend(alone.tasks.into_iter().flat_map(|task| task.devices));
+    whole.notes.extend(alone.notes);
+    (whole.job.gpus, whole.job.gpu_list) = (alone.job.gpus, alone.job.gpu_list);
+    Ok(Agreed {
+        topology: None,
+        plan: whole,
         index,
     })
 }

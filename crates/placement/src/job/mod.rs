@@ -27,14 +27,15 @@ use crate::{ByteSize, DeviceId, MemoryPolicy, Unit};
 /// sets them:
 ///
 /// ```
-/// use pinfold_placement::{Distribution, JobSpec, MemoryPolicy};
+/// use pinfold::job::Distribution;
+/// use pinfold::{JobSpec, MemoryPolicy};
 ///
 /// let mut job = JobSpec::tasks(4).cores(2).mem_policy(MemoryPolicy::Bind);
 /// job.distribute = Distribution::Spread;
 ///
 /// let file = "tasks = 4\ncores = 2\nmem_policy = 'bind'\ndistribute = 'spread'";
 /// assert_eq!(job, JobSpec::parse(file)?);
-/// # Ok::<(), pinfold_placement::FileError>(())
+/// # Ok::<(), pinfold::job::FileError>(())
 /// ```
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]

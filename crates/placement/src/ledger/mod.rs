@@ -32,8 +32,7 @@ use crate::{
 /// A ledger holds no topology: give each call the machine as it is now. Store it with serde.
 ///
 /// ```
-/// use pinfold_placement::{JobSpec, Ledger};
-/// use pinfold_topo_model::Topology;
+/// use pinfold::{JobSpec, Ledger, Topology};
 ///
 /// let machine = Topology::from_synthetic("pack:2 numa:1 core:8 pu:1")?;
 /// let mut ledger = Ledger::default();

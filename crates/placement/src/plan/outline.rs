@@ -17,8 +17,7 @@ use crate::{Cluster, HostOrder, Hosts, JobSpec, Layout, Note, Plan, Reason, Refu
 /// hosts and not the ranks. It serialises as the plan would.
 ///
 /// ```
-/// use pinfold_placement::{Cluster, Host, JobSpec, Outline};
-/// use pinfold_topo_model::Topology;
+/// use pinfold::{Cluster, Host, JobSpec, Outline, Topology};
 ///
 /// let machine = Topology::from_synthetic("pack:2 core:64 pu:1")?;
 /// let cluster = Cluster::new(vec![machine], Host::numbered(10_000)?)?;

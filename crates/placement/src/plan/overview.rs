@@ -14,8 +14,7 @@ use crate::{Hosts, JobSpec, Layout, Note, Outline, Plan, Task, solve};
 /// [`Pattern`]. Pictures, exports and [explanations](Self::explain) are made from it.
 ///
 /// ```
-/// use pinfold_placement::{Cluster, Host, JobSpec, Outline};
-/// use pinfold_topo_model::Topology;
+/// use pinfold::{Cluster, Host, JobSpec, Outline, Topology};
 ///
 /// let machine = Topology::from_synthetic("pack:2 core:4 pu:1")?;
 /// let cluster = Cluster::new(vec![machine], Host::numbered(100)?)?;

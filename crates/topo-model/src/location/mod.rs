@@ -29,7 +29,7 @@ use crate::{CpuSet, Devices, ErrorKind, Level, ParseError, PciAddress, Topology}
 /// its id, and any other is a logical index. A cpulist or a mask means its online CPUs.
 ///
 /// ```
-/// use pinfold_topo_model::{Location, Topology};
+/// use pinfold::{Location, Topology};
 ///
 /// let machine = Topology::from_synthetic("pack:2 core:4 pu:2")?;
 /// let location: Location = "package:1 ~core:all.pu:1".parse()?;

@@ -92,8 +92,7 @@ impl ClusterError {
 /// Named hosts, each of which is one of a few machines.
 ///
 /// ```
-/// use pinfold_placement::{Cluster, Host, JobSpec, plan};
-/// use pinfold_topo_model::Topology;
+/// use pinfold::{Cluster, Host, JobSpec, Topology, plan};
 ///
 /// let machine = Topology::from_synthetic("pack:2 core:4 pu:1")?;
 /// let cluster = Cluster::new(vec![machine], Host::parse_list("node[01-03]")?)?;

@@ -27,9 +27,8 @@ impl Overview<'_> {
     /// Explains one of the [`patterns`](Self::patterns).
     ///
     /// ```
-    /// use pinfold_placement::explain::Warning;
-    /// use pinfold_placement::{JobSpec, plan};
-    /// use pinfold_topo_model::Topology;
+    /// use pinfold::explain::Warning;
+    /// use pinfold::{JobSpec, Topology, plan};
     ///
     /// let machine = Topology::from_synthetic("pack:2 numa:1 core:8 pu:1")?;
     /// let plan = plan(&machine, &JobSpec::tasks(3))?;
