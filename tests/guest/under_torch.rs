@@ -91,14 +91,14 @@ fn the_manuals_loader_keeps_its_workers_on_their_role() {
     let block = blocks.find(|block| block.contains("from torch")).unwrap();
     assert!(!blocks.any(|block| block.contains(" torch")), "run it too");
 
+    // It goes on inside the block's `if`.
     let places = "
-import os, torch
-class Places(torch.utils.data.Dataset):
-    def __len__(self): return 2
-    def __getitem__(self, _): return str(sorted(os.sched_getaffinity(0)))
-print('workers', *set(DataLoader(Places(), batch_size=None, num_workers=2, worker_init_fn=on_role)))
-print('threads', torch.get_num_threads())
-print('role', os.environ['PINFOLD_ROLE_LOADER'])";
+    import os, torch
+    place = lambda _: str(sorted(os.sched_getaffinity(0)))
+    loader = DataLoader(range(2), num_workers=2, collate_fn=place, worker_init_fn=on_role, multiprocessing_context='fork')
+    print('workers', *set(loader))
+    print('threads', torch.get_num_threads())
+    print('role', os.environ['PINFOLD_ROLE_LOADER'])";
     std::fs::write("/tmp/loader.py", format!("{block}{places}")).unwrap();
     assert_eq!(
         sorted_lines(&format!("{WITH_PACKAGE}; python /tmp/loader.py")),

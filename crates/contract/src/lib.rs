@@ -6,7 +6,7 @@
 //! ```
 //! use std::sync::Arc;
 //!
-//! use pinfold::contract::{self as contract, Reach, Verdict};
+//! use pinfold::contract::{self, Reach, Verdict};
 //! use pinfold::place::Unsupported;
 //!
 //! let verdicts = contract::run(Arc::new(Unsupported::new(8)), Reach::OwnProcesses);
