@@ -1,123 +1,145 @@
-//! A broadcast among pinned threads, down the tree of leaders and through payload banks.
+//! A broadcast among the processes of a job, through the payload banks that each group shares.
 //!
-//! A message longer than a buffer goes in fragments, each of which is passed on as soon as it
-//! comes. A group's leader copies it into the banks on the group's node, where the others read it.
+//! The message goes in fragments, each of which is passed on as soon as it comes. Rank 0 sends one
+//! copy to the leader of each other group. A leader puts it in a buffer on its group's node, which
+//! then goes from member to member: only its handle is sent. The ranks find each other through
+//! sockets in an empty directory.
 //!
 //! ```sh
-//! cargo run --example broadcast
-//! PINFOLD_BACKEND=sim PINFOLD_TOPOLOGY='pack:2 numa:2 core:2 pu:1' cargo run --example broadcast
+//! cargo build --example broadcast
+//! pinfold run -n 8 --oversubscribe --banks -- target/debug/examples/broadcast "$(mktemp -d)"
 //! ```
 
-use std::sync::Arc;
-use std::sync::mpsc::{Receiver, Sender, channel};
-use std::thread;
+use std::io::{ErrorKind, Read, Write};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::Path;
+use std::time::Duration;
+use std::{env, thread};
 
-use pinfold::{Backend, Bank, BankBuffer, BankSpec, Devices, Groups, JobSpec, Place, PoolError};
+use pinfold::pool::BufferHandle;
+use pinfold::{PoolError, SharedBank, SharedBuffer};
 
-type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
-/// A buffer, and how much of it is filled. It goes back to its bank after its last reader.
-type Fragment = Arc<(BankBuffer, usize)>;
-
-pub(crate) fn main() -> Result<()> {
+#[cfg_attr(test, allow(dead_code))]
+fn main() -> Result<()> {
+    let directory = env::args_os().nth(1).ok_or("name an empty directory")?;
     let message = "all hands ".repeat(50_000);
-    let copies = broadcast(pinfold::backend()?, 8, message.as_bytes())?;
-    let intact = copies
-        .iter()
-        .filter(|copy| *copy == message.as_bytes())
-        .count();
-    println!("{intact} ranks have all {} bytes", message.len());
+    if broadcast(Path::new(&directory), message.as_bytes())? != message.as_bytes() {
+        return Err("the message is damaged".into());
+    }
+    println!(
+        "rank {} has all {} bytes",
+        variable("PINFOLD_RANK")?,
+        message.len()
+    );
     Ok(())
 }
 
-/// Sends `message` from rank 0, and gives what each rank received.
-pub(crate) fn broadcast(
-    backend: Arc<dyn Backend>,
-    ranks: u32,
-    message: &[u8],
-) -> Result<Vec<Vec<u8>>> {
-    let machine = backend.topology(Devices::Skip)?;
-    let mut job = JobSpec::tasks(ranks);
-    (job.banks, job.oversubscribe, job.best_effort) = (Some(BankSpec::default()), true, true);
-    let plan = pinfold::plan(&machine, &job)?;
-    let layout = plan.layout(0).ok_or("no layout")?;
-    let banks = Bank::of_layout(backend.clone(), layout)?;
-    let tree = Groups::new(&machine, &plan).tree(2.try_into()?);
+/// Gives what this rank received. Only rank 0 reads its `message`.
+pub(crate) fn broadcast(directory: &Path, message: &[u8]) -> Result<Vec<u8>> {
+    let (bank, rank) = (pinfold::task_bank()?, variable("PINFOLD_LOCAL_RANK")?);
+    let group = bank.tasks();
+    let listener = UnixListener::bind(directory.join(rank.to_string()))?;
+    let next = group.iter().skip_while(|&&task| task != rank).nth(1);
+    let mut chain = Chain {
+        bank: &bank,
+        next: next
+            .map(|&next| connect(directory, next).map(|socket| (next, socket)))
+            .transpose()?,
+        received: Vec::new(),
+    };
 
-    let (senders, inboxes): (Vec<_>, Vec<_>) = tree.iter().map(|_| channel()).unzip();
-    thread::scope(|scope| {
-        let mut threads = Vec::new();
-        for ((task, node), inbox) in plan.tasks.iter().zip(&tree).zip(inboxes) {
-            let led = layout
-                .banks
-                .iter()
-                .position(|set| set.tasks[0] == task.rank);
-            let rank = Rank {
-                bank: led.map(|set| &banks[set]),
-                children: node
-                    .children
-                    .iter()
-                    .map(|&child| senders[child as usize].clone())
-                    .collect(),
-            };
-            let backend = &backend;
-            threads.push(scope.spawn(move || {
-                backend.place_thread(task)?;
-                match node.parent {
-                    None => rank.stage(message).map(|()| message.to_vec()),
-                    Some(_) => rank.relay(inbox),
-                }
-            }));
+    if rank == 0 {
+        let (mut leaders, mut ranks) = (Vec::new(), group.len() as u64);
+        while ranks < variable("PINFOLD_TASKS")?.into() {
+            let (mut leader, _) = listener.accept()?;
+            ranks += read_number(&mut leader)?;
+            leaders.push(leader);
         }
-        // A rank's message ends when its parent hangs up.
-        drop(senders);
-        threads
-            .into_iter()
-            .map(|thread| thread.join().unwrap())
-            .collect()
-    })
-}
-
-struct Rank<'a> {
-    /// The banks of the group that it leads.
-    bank: Option<&'a Bank>,
-    children: Vec<Sender<Fragment>>,
-}
-
-impl Rank<'_> {
-    fn relay(&self, inbox: Receiver<Fragment>) -> Result<Vec<u8>> {
-        let mut message = Vec::new();
-        for fragment in inbox {
-            let bytes = &fragment.0[..fragment.1];
-            match self.bank {
-                Some(_) => self.stage(bytes)?,
-                None => self.pass_on(&fragment)?,
+        // An empty fragment ends the message.
+        for fragment in message.chunks(bank.buffer_len()).chain([&[][..]]) {
+            for leader in &mut leaders {
+                write_number(leader, fragment.len() as u64)?;
+                leader.write_all(fragment)?;
             }
-            message.extend_from_slice(bytes);
+            chain.stage(fragment.len(), fragment)?;
         }
-        Ok(message)
+    } else if rank == group[0] {
+        let mut root = connect(directory, 0)?;
+        write_number(&mut root, group.len() as u64)?;
+        while chain.stage(read_number(&mut root)? as usize, &root)? {}
+    } else {
+        let (mut previous, _) = listener.accept()?;
+        loop {
+            let buffer = bank.open(BufferHandle(read_number(&mut previous)?))?;
+            if !chain.pass_on(buffer, read_number(&mut previous)? as usize)? {
+                break;
+            }
+        }
+    }
+    Ok(chain.received)
+}
+
+/// This rank's link in the chain of its group. Each method says whether more fragments follow.
+struct Chain<'a> {
+    bank: &'a SharedBank,
+    next: Option<(u32, UnixStream)>,
+    received: Vec<u8>,
+}
+
+impl Chain<'_> {
+    /// Reads a fragment into a buffer, waiting while all are on their way down the chain.
+    fn stage(&mut self, len: usize, mut source: impl Read) -> Result<bool> {
+        let mut buffer = loop {
+            match self.bank.take() {
+                Err(PoolError::BankEmpty { .. }) => thread::yield_now(),
+                taken => break taken?,
+            }
+        };
+        source.read_exact(buffer.get_mut(..len).ok_or("a fragment is too long")?)?;
+        self.pass_on(buffer, len)
     }
 
-    /// Copies bytes into its group's buffers, waiting whenever all are on their way down.
-    fn stage(&self, bytes: &[u8]) -> Result<()> {
-        let bank = self.bank.ok_or("only a leader has banks")?;
-        for part in bytes.chunks(bank.buffer_len()) {
-            let mut buffer = loop {
-                match bank.take() {
-                    Err(PoolError::BankEmpty { .. }) => thread::yield_now(),
-                    taken => break taken?,
-                }
-            };
-            buffer[..part.len()].copy_from_slice(part);
-            self.pass_on(&Arc::new((buffer, part.len())))?;
+    /// The last member drops the buffer, which returns it to the bank.
+    fn pass_on(&mut self, buffer: SharedBuffer, len: usize) -> Result<bool> {
+        self.received
+            .extend_from_slice(buffer.get(..len).ok_or("a fragment is too long")?);
+        if let Some((rank, socket)) = &mut self.next {
+            write_number(socket, buffer.send_to(*rank)?.0)?;
+            write_number(socket, len as u64)?;
         }
-        Ok(())
+        Ok(len > 0)
     }
+}
 
-    fn pass_on(&self, fragment: &Fragment) -> Result<()> {
-        Ok(self
-            .children
-            .iter()
-            .try_for_each(|child| child.send(fragment.clone()))?)
+/// Waits until a rank listens. If it fails first, the launcher ends the job.
+fn connect(directory: &Path, rank: u32) -> Result<UnixStream> {
+    loop {
+        match UnixStream::connect(directory.join(rank.to_string())) {
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    ErrorKind::NotFound | ErrorKind::ConnectionRefused
+                ) =>
+            {
+                thread::sleep(Duration::from_millis(5));
+            }
+            socket => return Ok(socket?),
+        }
     }
+}
+
+fn read_number(socket: &mut UnixStream) -> Result<u64> {
+    let mut bytes = [0; 8];
+    socket.read_exact(&mut bytes)?;
+    Ok(u64::from_ne_bytes(bytes))
+}
+
+fn write_number(socket: &mut UnixStream, number: u64) -> Result<()> {
+    Ok(socket.write_all(&number.to_ne_bytes())?)
+}
+
+fn variable(name: &str) -> Result<u32> {
+    Ok(env::var(name)?.parse()?)
 }

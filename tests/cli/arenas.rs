@@ -5,9 +5,10 @@ mod broadcast;
 #[path = "../../examples/cache.rs"]
 mod cache;
 
-use std::fs;
+use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
+use std::{env, fs};
 
 use pinfold::plan::Layout;
 use pinfold::{Backend, ByteSize, Sim};
@@ -155,24 +156,121 @@ fn the_cache_is_local_while_it_fits_and_evicts_when_it_does_not() {
     assert!(tight.iter().any(|tally| tally.evictions > 0));
 }
 
+/// Alone, it checks that there is no bank. The test below starts it as a rank.
 #[test]
-fn the_broadcast_reaches_every_rank_at_any_length() {
+fn a_rank_of_the_broadcast() {
+    let Some(directory) = env::var_os("MEETING_PLACE") else {
+        return assert!(
+            pinfold::task_bank()
+                .unwrap_err()
+                .to_string()
+                .contains("run --banks")
+        );
+    };
     for len in [0, 1, 4096, 4097, 300_000] {
+        let directory = Path::new(&directory).join(len.to_string());
+        fs::create_dir_all(&directory).unwrap();
         let message: Vec<u8> = (0..len).map(|index| (index % 251) as u8).collect();
-        for ranks in [1, 3, 16] {
-            let copies = broadcast::broadcast(simulator(), ranks, &message).unwrap();
-            assert!(
-                copies == vec![message.clone(); ranks as usize],
-                "{len} bytes to {ranks}"
-            );
-        }
+        let is_root = env::var("PINFOLD_RANK").unwrap() == "0";
+        let copy = broadcast::broadcast(&directory, if is_root { &message } else { &[] });
+        assert!(copy.unwrap() == message, "{len} bytes");
     }
 }
 
+/// Runs a test of this module as each task of a job, and counts those that passed.
+fn passes(flags: &str, test: &str) -> usize {
+    let directory = tempfile::tempdir().unwrap();
+    let mut command = pinfold(["run", "--oversubscribe", "--best-effort"]);
+    command
+        .args(flags.split(' '))
+        .arg("--")
+        .arg(env::current_exe().unwrap());
+    command.args(["--exact", &format!("arenas::{test}")]);
+    command
+        .env("MEETING_PLACE", directory.path())
+        .succeeds()
+        .matches("1 passed")
+        .count()
+}
+
 #[test]
-fn the_examples_run_on_this_machine() {
+fn the_broadcast_reaches_every_rank_at_any_length() {
+    for (flags, ranks) in [
+        ("-n 1 --banks", 1),
+        ("-n 3 --bank-count 1 --bank-buffers 4 --share", 3),
+        ("-n 6 --bank-per core --label", 6),
+    ] {
+        assert_eq!(passes(flags, "a_rank_of_the_broadcast"), ranks, "{flags}");
+    }
+}
+
+/// Alone, it checks that there is no replica. The test below starts it as a task.
+#[test]
+fn a_task_with_weights() {
+    let directory = env::var_os("MEETING_PLACE");
+    let weights = pinfold::task_replica(7, |bytes| {
+        // A second filler on one node would fail here.
+        let node = env::var("PINFOLD_TASK_NODES")?;
+        fs::create_dir(Path::new(directory.as_ref().unwrap()).join(node))?;
+        bytes.copy_from_slice(b"weights");
+        Ok::<_, Box<dyn std::error::Error>>(())
+    });
+    if directory.is_none() {
+        return assert!(
+            weights
+                .unwrap_err()
+                .to_string()
+                .contains("--arena-per replica")
+        );
+    }
+    assert_eq!(*weights.unwrap(), *b"weights");
+    assert!(
+        pinfold::task_pool()
+            .unwrap_err()
+            .to_string()
+            .contains("either its pool or")
+    );
+}
+
+#[test]
+fn the_tasks_of_a_node_share_one_replica() {
+    assert_eq!(
+        passes(
+            "-n 3 --arenas 8M --arena-per replica",
+            "a_task_with_weights"
+        ),
+        3
+    );
+}
+
+#[test]
+fn a_job_within_a_task_is_not_told_of_its_banks() {
+    let mut command = pinfold(["run", "-n", "1", "--banks", "--best-effort", "--"]);
+    command.arg(env!("CARGO_BIN_EXE_pinfold"));
+    command.args([
+        "run",
+        "-n",
+        "1",
+        "--",
+        "sh",
+        "-c",
+        "echo ${PINFOLD_SHARED-none}",
+    ]);
+    assert_eq!(command.succeeds(), "none\n");
+}
+
+#[test]
+fn exec_refuses_banks() {
+    let message = pinfold(["exec", "--bank-count", "4", "--", "true"]).fails(125);
+    assert!(
+        message.contains("shared --banks: start them with `pinfold run`"),
+        "{message}"
+    );
+}
+
+#[test]
+fn the_cache_runs_on_this_machine() {
     cache::main().unwrap();
-    broadcast::main().unwrap();
 }
 
 #[test]

@@ -1,21 +1,24 @@
 //! The pool on a real kernel with four nodes, which says through `move_pages` where each page is.
 
+use std::alloc::GlobalAlloc;
 use std::fs;
 use std::hint::black_box;
-use std::process::Command;
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
 use std::sync::Arc;
+use std::time::Duration;
 use std::{env, iter, thread};
 
 use pinfold::job::{ArenaScope, HugePageChoice};
 use pinfold::kernel::{Paging, Region};
 use pinfold::plan::Layout;
 use pinfold::{
-    ArenaSpec, Backend, Bank, BankSpec, Buffer, ByteSize, Devices, JobSpec, Linux, NodeId, NodeSet,
-    Place, Placement, Pool, PoolError,
+    ArenaSpec, Backend, Bank, BankSpec, Buffer, ByteSize, CpuId, Devices, GlobalPool, JobSpec,
+    Linux, NodeId, NodeSet, Place, Placement, Pool, PoolError,
 };
 
 use crate::backend::{rerun, role};
-use crate::support::{Finish, pinfold, within};
+use crate::support::{Finish, eventually, pinfold, within};
 
 const MIB: usize = 1 << 20;
 
@@ -222,9 +225,13 @@ fn a_task() {
 }
 
 fn run_tasks(flags: &str) -> Command {
+    run_test(flags, "pool::a_task")
+}
+
+fn run_test(flags: &str, test: &str) -> Command {
     let mut command = pinfold(["run"].into_iter().chain(flags.split(' ')));
     command.arg("--").arg(env::current_exe().unwrap());
-    command.args(["--exact", "pool::a_task", "--nocapture"]);
+    command.args(["--exact", test, "--nocapture"]);
     command
 }
 
@@ -234,6 +241,136 @@ fn tasks_of_run_get_their_own_parts() {
     assert!(
         output.contains("nodes 22.") && output.contains("nodes 33."),
         "{output}"
+    );
+}
+
+/// Alone, it checks that nothing is shared. The tests below start it as a task, which moves to node
+/// 0 before it touches a page and then says where its shared pages are.
+#[test]
+fn a_task_that_shares() {
+    let Ok(rank) = env::var("PINFOLD_RANK") else {
+        return assert!(pinfold::task_bank().is_err());
+    };
+    let (bank, weights) = on_cpus_of(0, || {
+        let weights = pinfold::task_replica(3 * MIB, |bytes| {
+            bytes.fill(rank.parse().unwrap());
+            Ok::<_, PoolError>(())
+        });
+        (pinfold::task_bank().unwrap(), weights.unwrap())
+    });
+    let buffer = bank.take().unwrap();
+    let is_of_group = weights
+        .iter()
+        .step_by(4096)
+        .all(|&filler| bank.tasks().contains(&filler.into()));
+    assert!(is_of_group);
+    let maps = fs::read_to_string("/proc/self/maps").unwrap();
+    let inode = |name| {
+        maps.lines()
+            .find(|line| line.contains(name))?
+            .split_whitespace()
+            .nth(4)
+    };
+    let files = ["pinfold-bank", "pinfold-replica"].map(|name| inode(name).unwrap());
+    println!(
+        "\nshares {} {} {files:?}",
+        nodes_of(&buffer),
+        nodes_of(&weights)
+    );
+    if env::var_os("LINGER").is_some() {
+        thread::sleep(Duration::from_secs(600));
+    }
+}
+
+const SHARING: &str = "-n 4 --within 8-15 --banks --arenas 8M --arena-per replica";
+
+#[test]
+fn shared_pages_are_on_their_groups_node_whoever_touches_them() {
+    (2..=3).for_each(|node| reserve(node, 2));
+    let outcomes = ["", " --arena-strict", " --arena-huge-pages 2M"]
+        .map(|more| run_test(&format!("{SHARING}{more}"), "pool::a_task_that_shares").outcome());
+    (2..=3).for_each(|node| reserve(node, 0));
+    for outcome in outcomes {
+        let mut lines: Vec<_> = outcome
+            .stdout
+            .lines()
+            .filter(|line| line.starts_with("shares"))
+            .collect();
+        lines.sort_unstable();
+        assert!(outcome.status == Some(0) && lines.len() == 4, "{outcome:?}");
+        assert!(
+            lines[0] == lines[1] && lines[0].starts_with("shares 2 2 "),
+            "{lines:?}"
+        );
+        assert!(
+            lines[2] == lines[3] && lines[2].starts_with("shares 3 3 "),
+            "{lines:?}"
+        );
+    }
+}
+
+#[test]
+fn nothing_shared_outlasts_a_killed_job() {
+    let shared_mib = || {
+        // The kernel sums up each CPU's counts only now and then.
+        fs::write("/proc/sys/vm/stat_refresh", "").unwrap();
+        let meminfo = fs::read_to_string("/sys/devices/system/node/node2/meminfo").unwrap();
+        let kib = meminfo
+            .split_whitespace()
+            .skip_while(|&word| word != "Shmem:")
+            .nth(1);
+        kib.unwrap().parse::<u64>().unwrap() / 1024
+    };
+    let before = shared_mib();
+    let mut command = run_test(
+        &format!("{SHARING} --bank-buffer-size 1M"),
+        "pool::a_task_that_shares",
+    );
+    let mut job = command
+        .env("LINGER", "")
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let lines = BufReader::new(job.stdout.take().unwrap()).lines();
+    let started = lines
+        .filter(|line| line.as_ref().unwrap().starts_with("shares"))
+        .take(4)
+        .count();
+    let during = shared_mib();
+    job.kill().and_then(|()| job.wait()).unwrap();
+    // One bank of 32 MiB and one replica of 3 MiB, for two tasks.
+    assert!(
+        started == 4 && (before + 33..before + 40).contains(&during),
+        "{before}, then {during}"
+    );
+    eventually("the shared pages are free", || shared_mib() <= before + 2);
+}
+
+#[test]
+fn a_global_pool_serves_each_thread_on_its_node() {
+    static GLOBAL: GlobalPool = GlobalPool::new();
+    // Its mappings last as long as the process, and another test counts those.
+    if role().is_none() {
+        let output = rerun(&[], "allocator").succeeds();
+        return assert!(output.contains("1 passed"), "{output}");
+    }
+    GLOBAL.set(pinfold::pool(spec(16)).unwrap()).unwrap();
+    let layout = std::alloc::Layout::new::<[u8; 100]>();
+    // One thread visits each node, and frees there what the next allocation must not get.
+    let visit = |node: u32| {
+        pinfold::place_thread(Placement::new().cpus(CpuId(4 * node).into())).unwrap();
+        #[allow(unsafe_code)]
+        // SAFETY: the block is not empty, and is read only while it lives.
+        unsafe {
+            let block = GLOBAL.alloc_zeroed(layout);
+            let nodes = nodes_of(std::slice::from_raw_parts(block, layout.size()));
+            GLOBAL.dealloc(block, layout);
+            nodes
+        }
+    };
+    assert_eq!(
+        on_cpus_of(0, || [0, 3, 1, 3, 2].map(visit).concat()),
+        "03132"
     );
 }
 

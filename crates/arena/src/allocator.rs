@@ -3,49 +3,66 @@
 #![allow(unsafe_code)]
 
 use std::alloc::Layout;
-use std::cell::Cell;
 use std::ptr::NonNull;
 
 use allocator_api2::alloc::{AllocError, Allocator};
 
 use crate::Pool;
-use crate::cache::Cache;
 use crate::class::{Class, Shape};
-
-thread_local! {
-    /// The CPU that the thread was last seen on. It is a mere hint, good for any pool, and has no
-    /// destructor, so it can be read while the thread is torn down.
-    static LAST_CPU: Cell<u32> = const { Cell::new(u32::MAX) };
-}
+use crate::pool::Finder;
+use crate::route::Station;
 
 impl Pool {
-    /// The cache of the CPU that the caller is on. It is looked up for every allocation, so the
-    /// first after a move is already on the new node.
+    /// The station of the CPU that the caller is on.
     #[inline]
-    pub(crate) fn local_cache(&self) -> &Cache {
-        let cpu = self
-            .estate
-            .mapping
-            .backend
-            .current_cpu()
-            .map_or(0, |cpu| cpu.0);
-        LAST_CPU.set(cpu);
-        let caches = &self.estate.caches;
-        caches.get(cpu as usize).unwrap_or_else(|| &caches[0])
+    pub(crate) fn station(&self) -> &Station {
+        let cpu = match self.finder {
+            #[cfg(target_os = "linux")]
+            // SAFETY: the call takes nothing. Its -1 for a failure is no station's index.
+            Finder::Kernel => unsafe { nix::libc::sched_getcpu() as usize },
+            Finder::Backend => self.cpu_by_backend(),
+            Finder::Nobody => 0,
+        };
+        let stations = &self.estate.stations;
+        stations.get(cpu).unwrap_or_else(|| &stations[0])
     }
 
     #[inline(never)]
-    fn allocate_slowly(&self, cache: &Cache, layout: Layout) -> Result<NonNull<u8>, AllocError> {
+    fn cpu_by_backend(&self) -> usize {
+        let cpu = self.estate.mapping.backend.current_cpu();
+        cpu.map_or(0, |cpu| cpu.0 as usize)
+    }
+
+    /// Where the first arena depends on the CPU, it is looked up for every allocation, so the first
+    /// after a move is already on the new node.
+    #[inline(never)]
+    fn allocate_at_home(&self, layout: Layout) -> Result<NonNull<u8>, AllocError> {
+        self.allocate_from(self.station().home, layout)
+    }
+
+    #[inline(always)]
+    fn allocate_from(&self, first: usize, layout: Layout) -> Result<NonNull<u8>, AllocError> {
+        match Class::common(layout).and_then(|class| self.estate.arenas.get(first)?.pop(class)) {
+            Some(address) => Ok(self.estate.mapping.pointer(address)),
+            None => self.allocate_slowly(layout),
+        }
+    }
+
+    #[inline(never)]
+    fn allocate_slowly(&self, layout: Layout) -> Result<NonNull<u8>, AllocError> {
         if layout.size() == 0 {
             let dangling = std::ptr::without_provenance_mut(layout.align());
             return NonNull::new(dangling).ok_or(AllocError);
         }
-        let (class, shape) = (Class::of(layout), Shape::of(layout));
-        let route = self.only.as_ref().map_or(&cache.route, |(_, route)| route);
+        let (class, shape, station) = (Class::of(layout), Shape::of(layout), self.station());
+        let route = self
+            .only
+            .as_ref()
+            .map_or(&station.route, |(_, route)| route);
         for &(index, spills) in route.iter() {
-            if let Some(block) = self.estate.arenas[index].allocate(cache, class, shape) {
+            if let Some(block) = self.estate.arenas[index].allocate(class, shape, station.shard) {
                 if spills {
-                    self.estate.arenas[cache.home].count_spill();
+                    self.estate.arenas[station.home].count_spill();
                 }
                 return Ok(self.estate.mapping.pointer(block));
             }
@@ -57,16 +74,9 @@ impl Pool {
     /// As [`Allocator::deallocate`].
     #[inline(never)]
     unsafe fn free_slowly(&self, block: usize, layout: Layout) {
-        if let Some(index) = self.estate.arena_at(block).filter(|_| layout.size() > 0) {
+        if let Some(arena) = self.estate.arena_near(block).filter(|_| layout.size() > 0) {
             // SAFETY: the block lies in this arena, and `layout` is the one that it was made for.
-            unsafe {
-                self.estate.arenas[index].free(
-                    self.local_cache(),
-                    Class::of(layout),
-                    Shape::of(layout),
-                    block,
-                )
-            };
+            unsafe { arena.free(Class::of(layout), Shape::of(layout), block) };
         }
     }
 
@@ -74,22 +84,28 @@ impl Pool {
     ///
     /// # Safety
     /// As [`Allocator::grow`] or [`Allocator::shrink`].
-    unsafe fn reallocate(
+    pub(crate) unsafe fn reallocate(
         &self,
         block: NonNull<u8>,
         old: Layout,
         new: Layout,
     ) -> Result<NonNull<[u8]>, AllocError> {
-        let (address, from, to) = (block.addr().get(), Shape::of(old), Shape::of(new));
-        let arena = self
-            .estate
-            .arena_at(address)
-            .filter(|_| old.size() > 0 && new.size() > 0);
-        let heap = arena.map(|index| &self.estate.arenas[index].heap);
-        // SAFETY: the block lies in this heap, and its owner gives up what `new` leaves out.
-        let reshape = || unsafe { heap.is_some_and(|heap| heap.reshape(address, from, to)) };
         let stays = Ok(NonNull::slice_from_raw_parts(block, new.size()));
-        if from == to || (!to.is_small() && reshape()) {
+        if Class::of(old).is_some_and(|class| Class::of(new) == Some(class)) {
+            return stays;
+        }
+        let reshape = || {
+            let address = block.addr().get();
+            let arena = self
+                .estate
+                .arena_near(address)
+                .filter(|_| old.size() > 0 && new.size() > 0);
+            // SAFETY: the block lies in this heap, and its owner gives up what `new` leaves out.
+            arena.is_some_and(|arena| unsafe {
+                arena.heap.reshape(address, Shape::of(old), Shape::of(new))
+            })
+        };
+        if !Shape::exactly(new).is_small() && reshape() {
             return stays;
         }
         let Ok(moved) = self.allocate(new) else {
@@ -108,30 +124,22 @@ impl Pool {
 // until it is freed. All handles of a pool free alike. A block is returned with exactly the size
 // that was asked for, so the only layout that fits it is the one that gave it its shape.
 unsafe impl Allocator for Pool {
-    #[inline]
+    #[inline(always)]
     fn allocate(&self, layout: Layout) -> Result<NonNull<[u8]>, AllocError> {
-        let cache = self.local_cache();
-        let may_use_cache = self
-            .only
-            .as_ref()
-            .is_none_or(|&(node, _)| cache.node == Some(node));
-        let block = match Class::of(layout)
-            .filter(|_| may_use_cache)
-            .and_then(|class| cache.pop(class))
-        {
-            Some(address) => self.estate.mapping.pointer(address),
-            None => self.allocate_slowly(cache, layout)?,
-        };
+        let block = match self.first {
+            Some(first) => self.allocate_from(first, layout),
+            None => self.allocate_at_home(layout),
+        }?;
         Ok(NonNull::slice_from_raw_parts(block, layout.size()))
     }
 
-    #[inline]
+    #[inline(always)]
     unsafe fn deallocate(&self, block: NonNull<u8>, layout: Layout) {
         let address = block.addr().get();
-        if let Some(class) = Class::of(layout)
-            && let Some(cache) = self.estate.caches.get(LAST_CPU.get() as usize)
-            && cache.addresses.contains(&address)
-            && cache.push(class, address)
+        if let Some(class) = Class::common(layout)
+            && let Some(arena) = self.estate.arena_near(address)
+            // SAFETY: the block lies in this arena, and `layout` is the one that it was made for.
+            && unsafe { arena.push(class, address) }.is_some()
         {
             return;
         }

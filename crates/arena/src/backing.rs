@@ -105,7 +105,7 @@ pub(crate) struct Site<'a> {
 /// Binds the arenas, prefaults them if the layout calls for it, and says how binding went.
 ///
 /// # Safety
-/// The sites must lie in `mapping`, and no block may have been cut from them.
+/// The sites must lie in `mapping`, and nothing in this process may refer to them yet.
 pub(crate) unsafe fn realise(
     mapping: &Mapping,
     topology: &Topology,

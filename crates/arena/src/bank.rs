@@ -80,23 +80,15 @@ impl Bank {
     }
 
     /// A bank for each of a layout's sets, in their order, with all of the set's buffers in place
-    /// on its node.
+    /// on its node. They are this process's own, for tasks that are its threads.
     ///
     /// # Errors
     /// As [`Pool::with_layout`].
     pub fn of_layout(backend: Arc<dyn Backend>, layout: &Layout) -> Result<Vec<Self>, PoolError> {
-        let mut arenas: BTreeMap<NodeId, Arena> = BTreeMap::new();
-        for set in &layout.banks {
-            let arena = arenas.entry(set.node).or_default();
-            (arena.nodes, arena.bytes) = (set.node.into(), arena.bytes.saturating_add(set.bytes()));
-        }
-        if arenas.is_empty() {
+        if layout.banks.is_empty() {
             return Ok(Vec::new());
         }
-        let mut memory = Layout::default();
-        (memory.arenas, memory.prefault, memory.best_effort) =
-            (arenas.into_values().collect(), true, layout.best_effort);
-        let pool = Pool::with_layout(backend, &memory)?;
+        let pool = Pool::with_layout(backend, &memory_of(layout))?;
         let bank = |set: &pinfold_placement::BankSet| {
             let all = (set.banks as usize).saturating_mul(set.buffers as usize);
             Self::new(
@@ -143,6 +135,19 @@ impl Bank {
     pub fn count(&self) -> usize {
         lock(&self.0.stock).count
     }
+}
+
+/// The banks of a layout, as a prefaulted arena on each of their nodes.
+pub(crate) fn memory_of(layout: &Layout) -> Layout {
+    let mut arenas: BTreeMap<NodeId, Arena> = BTreeMap::new();
+    for set in &layout.banks {
+        let arena = arenas.entry(set.node).or_default();
+        (arena.nodes, arena.bytes) = (set.node.into(), arena.bytes.saturating_add(set.bytes()));
+    }
+    let mut memory = Layout::default();
+    (memory.arenas, memory.prefault, memory.best_effort) =
+        (arenas.into_values().collect(), true, layout.best_effort);
+    memory
 }
 
 impl Vault {

@@ -1,135 +1,164 @@
-//! Freed blocks that are kept for the next request of their class.
+//! Freed blocks that a thread keeps for its next request of their class.
 
-use std::ops::Range;
-use std::thread;
+#![allow(unsafe_code)]
 
-use pinfold_topo_model::NodeId;
-use try_lock::{Locked, TryLock};
+use std::alloc::System;
+use std::cell::UnsafeCell;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Mutex, MutexGuard, OnceLock};
+
+use allocator_api2::boxed::Box;
 
 use crate::class::Class;
-use crate::route::Route;
+use crate::gate::Gate;
+use crate::sync::ASYMMETRIC;
+use crate::thread_index::{self, MOST_THREADS};
+use crate::{Books, lock};
 
-/// The most blocks of one class that a CPU keeps.
-const DEEPEST: usize = 64;
+/// For this many calls after an arena has run full, nothing is cached. Cached blocks cannot merge,
+/// which would cost an arena that stays full a twentieth of its room.
+const UNCACHED_CALLS: usize = 4096;
 
 /// The addresses of free blocks of one class. Its capacity is its limit.
-pub(crate) type Stack = Vec<usize>;
+pub(crate) type Stack = Books<usize>;
 
-/// How many blocks of a class fit into `bytes`, as the limit of a stack.
-pub(crate) fn depth(class: Class, bytes: usize) -> usize {
-    (bytes / class.shape().size).min(DEEPEST)
+#[repr(C, align(128))]
+struct Cache {
+    gate: Gate,
+    stacks: UnsafeCell<[Stack; Class::COUNT]>,
 }
 
-/// The cache of one CPU, which holds only blocks of that CPU's home arena.
-///
-/// A thread may be preempted or moved at any time, so the stacks have a lock. It is hardly ever
-/// contended, and whoever finds it taken goes past the cache. Since anyone can take it, the blocks
-/// are never out of another thread's reach.
-#[repr(align(128))]
-pub(crate) struct Cache {
-    stacks: TryLock<Stacks>,
-    /// The home arena's addresses, node and index.
-    pub(crate) addresses: Range<usize>,
-    pub(crate) node: Option<NodeId>,
-    pub(crate) home: usize,
-    /// The shard that the CPU carves from, modulo an arena's number of them.
-    pub(crate) shard: usize,
-    pub(crate) route: Route,
+// SAFETY: the gate lets only one thread at the stacks.
+unsafe impl Sync for Cache {}
+
+/// The caches of one arena, by thread index. They belong to the arena, so a thread that ends leaves
+/// its blocks to the next, and any thread can take back those of one that sleeps.
+pub(crate) struct Caches {
+    by_thread: [OnceLock<Box<Cache, System>>; MOST_THREADS],
+    /// The lock of the gates. It counts up to the last cache that has been opened since they were
+    /// emptied, so an arena that stays full costs those that spill from it no walk through them.
+    stocked: Mutex<usize>,
+    /// What is left of [`UNCACHED_CALLS`].
+    uncached: AtomicUsize,
+    asymmetric: bool,
 }
 
-/// A stack for each class, or none at all while the cache is closed. The fast paths fail on a
-/// closed cache, so that the arena hears of it before it holds anything.
-#[derive(Default)]
-pub(crate) struct Stacks {
-    open: Vec<Stack>,
-    closed: Vec<Stack>,
+/// A thread's use of its own cache. It must not ask for another, or [`close`](Caches::close) any.
+pub(crate) struct Entered<'a>(&'a Cache);
+
+/// Keeps all threads from opening their caches.
+pub(crate) struct Closed<'a> {
+    caches: &'a Caches,
+    stocked: MutexGuard<'a, usize>,
 }
 
-impl Cache {
-    pub(crate) fn new(
-        addresses: Range<usize>,
-        node: Option<NodeId>,
-        home: usize,
-        shard: usize,
-        route: Route,
-    ) -> Self {
+impl Caches {
+    pub(crate) fn new() -> Self {
         Self {
-            stacks: TryLock::default(),
-            addresses,
-            node,
-            home,
-            shard,
-            route,
+            by_thread: [const { OnceLock::new() }; MOST_THREADS],
+            stocked: Mutex::new(0),
+            uncached: AtomicUsize::new(0),
+            asymmetric: *ASYMMETRIC,
         }
     }
 
+    /// The caller's cache, if it is open and needs no fence.
     #[inline]
-    pub(crate) fn pop(&self, class: Class) -> Option<usize> {
-        self.stacks.try_lock()?.open.get_mut(class.0)?.pop()
+    pub(crate) fn enter_quickly(&self) -> Option<Entered<'_>> {
+        self.enter(Gate::enter_quickly)
     }
 
-    /// Keeps a block of the home arena, if there is room.
+    /// The caller's cache, if it may hold blocks now.
     #[inline]
-    pub(crate) fn push(&self, class: Class, address: usize) -> bool {
-        let Some(mut stacks) = self.stacks.try_lock() else {
-            return false;
+    pub(crate) fn open(&self) -> Option<Entered<'_>> {
+        self.enter(Gate::enter).or_else(|| self.reopen())
+    }
+
+    #[inline]
+    fn enter(&self, pass: impl FnOnce(&Gate) -> bool) -> Option<Entered<'_>> {
+        let cache = self.by_thread.get(thread_index::current())?.get()?;
+        pass(&cache.gate).then(|| Entered(cache))
+    }
+
+    #[cold]
+    fn reopen(&self) -> Option<Entered<'_>> {
+        let count_down = |left: usize| left.checked_sub(1);
+        if self
+            .uncached
+            .fetch_update(Relaxed, Relaxed, count_down)
+            .is_ok()
+        {
+            return None;
+        }
+        let index = thread_index::claim();
+        let cache = self.by_thread.get(index)?;
+        let mut stocked = self.stocked.try_lock().ok()?;
+        let new = || Cache {
+            gate: Gate::default(),
+            stacks: UnsafeCell::new([const { Stack::new_in(System) }; Class::COUNT]),
         };
-        let stack = stacks
-            .open
-            .get_mut(class.0)
-            .filter(|stack| stack.len() < stack.capacity());
-        stack.map(|stack| stack.push(address)).is_some()
+        cache
+            .get_or_init(|| Box::new_in(new(), System))
+            .gate
+            .open(self.asymmetric);
+        *stocked = (*stocked).max(index + 1);
+        self.enter(Gate::enter)
     }
 
-    pub(crate) fn try_lock(&self) -> Option<Locked<'_, Stacks>> {
-        self.stacks.try_lock()
+    /// Keeps closed caches closed for a while.
+    pub(crate) fn pause(&self) {
+        self.uncached.store(UNCACHED_CALLS, Relaxed);
     }
 
-    pub(crate) fn lock(&self) -> Locked<'_, Stacks> {
-        loop {
-            match self.stacks.try_lock() {
-                Some(stacks) => return stacks,
-                None => thread::yield_now(),
-            }
+    pub(crate) fn close(&self) -> Closed<'_> {
+        Closed {
+            caches: self,
+            stocked: lock(&self.stocked),
         }
     }
 }
 
-impl Stacks {
-    pub(crate) fn is_open(&self) -> bool {
-        !self.open.is_empty()
+impl Entered<'_> {
+    #[inline]
+    pub(crate) fn stack(&mut self, class: Class) -> Option<&mut Stack> {
+        // SAFETY: this thread alone has its index, and is inside the gate.
+        unsafe { &mut *self.0.stacks.get() }.get_mut(class.0)
     }
+}
 
-    /// Opens the cache, and doubles the room in the stack of a class, up to `depth` blocks. A class
-    /// that is seldom used so keeps few.
-    pub(crate) fn open(&mut self, class: Class, depth: usize) -> &mut Stack {
-        if !self.is_open() {
-            self.open = std::mem::take(&mut self.closed);
-            self.open.resize_with(Class::COUNT, Stack::new);
+impl Drop for Entered<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.0.gate.leave();
+    }
+}
+
+impl Closed<'_> {
+    /// Shows `visit` each stack that holds blocks, and says whether there could be any.
+    pub(crate) fn visit(&mut self, mut visit: impl FnMut(Class, &mut Stack)) -> bool {
+        let caches = self.caches.by_thread[..*self.stocked]
+            .iter()
+            .filter_map(OnceLock::get);
+        if *self.stocked == 0 || !Gate::close_all(caches.clone().map(|cache| &cache.gate)) {
+            return false;
         }
-        let stack = &mut self.open[class.0];
-        let limit = (2 * stack.capacity()).max(1).min(depth);
-        stack.reserve_exact(limit.saturating_sub(stack.len()));
-        stack
-    }
-
-    /// Closes the cache. `empty` must empty each stack that it is given.
-    pub(crate) fn close(&mut self, mut empty: impl FnMut(Class, &mut Stack)) {
-        if self.is_open() {
-            self.closed = std::mem::take(&mut self.open);
-            let stacks = self
-                .closed
-                .iter_mut()
-                .enumerate()
-                .filter(|(_, stack)| !stack.is_empty());
-            stacks.for_each(|(class, stack)| empty(Class(class), stack));
+        for cache in caches {
+            // SAFETY: the owner is out, and cannot open the gate while `stocked` is held.
+            let stacks = unsafe { &mut *cache.stacks.get() }.iter_mut().enumerate();
+            stacks
+                .filter(|(_, stack)| !stack.is_empty())
+                .for_each(|(class, stack)| visit(Class(class), stack));
         }
+        true
     }
 
-    pub(crate) fn footprint(&self) -> usize {
-        let stacks = self.open.iter().enumerate();
-        stacks
-            .map(|(class, stack)| stack.len() * Class(class).shape().footprint())
-            .sum()
+    /// As [`visit`](Self::visit), where `empty` empties each stack.
+    pub(crate) fn empty(&mut self, empty: impl FnMut(Class, &mut Stack)) -> bool {
+        let emptied = self.visit(empty);
+        if emptied {
+            *self.stocked = 0;
+        }
+        emptied
     }
 }

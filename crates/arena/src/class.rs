@@ -4,13 +4,20 @@ use std::alloc::Layout;
 
 use crate::pages::PAGE;
 
-/// The largest block that a shard carves.
-pub(crate) const LARGEST_CARVED: usize = 64 << 10;
+/// The largest block that is carved out of a chunk.
+const LARGEST_CARVED: usize = 64 << 10;
+/// Blocks up to this size are slots of a slab, in any alignment.
+const LARGEST_SLOT: usize = 1 << 10;
+/// So is this size, if it must be aligned.
+const HALF_PAGE: usize = PAGE / 2;
 /// The most pages of a block that has a class.
 const LONGEST_RUN: usize = 64;
-/// Each size up to [`LARGEST_CARVED`] has a class in both of these alignments.
+/// Each size of carved block has a class in both of these alignments.
 const ALIGNMENTS: [usize; 2] = [16, 64];
-const SIZES: usize = step_of((LARGEST_CARVED - 1) >> 4) + 1;
+const SIZES: usize = Class::of_size(LARGEST_CARVED).0 + 1;
+/// How far the class of a carved size in the second alignment is from that in the first.
+const ALIGNED: usize = SIZES - Class::of_size(LARGEST_SLOT).0 - 1;
+const RUNS: usize = SIZES + ALIGNED;
 
 /// Counts 0 to 31 one by one, and from there in 16 steps to each doubling.
 #[inline]
@@ -28,36 +35,67 @@ pub(crate) const fn start_of(step: usize) -> usize {
     }
 }
 
+/// The offset of a request's last byte, once its size is rounded up to its alignment. The size of
+/// its class is then a multiple of that too, so a slot of that class is aligned.
+#[inline]
+fn last_byte(layout: Layout) -> usize {
+    layout.size().wrapping_sub(1) | (layout.align() - 1)
+}
+
 /// Blocks that can stand in for each other. Rounding up to a class wastes a sixteenth at most.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Class(pub(crate) usize);
 
 impl Class {
-    pub(crate) const COUNT: usize = 2 * SIZES + LONGEST_RUN;
+    pub(crate) const COUNT: usize = RUNS + LONGEST_RUN;
+    /// The size of every slot has a class below this.
+    pub(crate) const SLOT_SIZES: usize = Self::of_size(HALF_PAGE).0 + 1;
+
+    /// The class of 1 to [`LARGEST_CARVED`] bytes without any alignment.
+    #[inline]
+    pub(crate) const fn of_size(size: usize) -> Self {
+        Self(step_of((size - 1) >> 3))
+    }
 
     /// The class of a request, unless it is empty, very large or oddly aligned.
     #[inline]
     pub(crate) fn of(layout: Layout) -> Option<Self> {
-        let (last, align) = (layout.size().wrapping_sub(1), layout.align());
-        if last < LARGEST_CARVED && align <= ALIGNMENTS[1] {
-            let tier = if align <= ALIGNMENTS[0] { 0 } else { SIZES };
-            return Some(Self(tier + step_of(last >> 4)));
-        }
-        let in_pages = align == PAGE || (align < PAGE && last >= LARGEST_CARVED);
-        (in_pages && last < LONGEST_RUN * PAGE).then(|| Self(2 * SIZES + last / PAGE))
+        Self::common(layout).or_else(|| {
+            let (last, align) = (last_byte(layout), layout.align());
+            if last < LARGEST_CARVED {
+                let plain = Self::of_size(last + 1);
+                if last < LARGEST_SLOT {
+                    return Some(plain);
+                } else if align <= ALIGNMENTS[1] || last == HALF_PAGE - 1 {
+                    return Some(Self(plain.0 + ALIGNED));
+                }
+            }
+            let in_pages = align <= PAGE && (last >= LARGEST_CARVED || last % PAGE == PAGE - 1);
+            (in_pages && last < LONGEST_RUN * PAGE).then(|| Self(RUNS + last / PAGE))
+        })
+    }
+
+    /// As [`of`](Self::of), for the requests that the fast paths serve.
+    #[inline]
+    pub(crate) fn common(layout: Layout) -> Option<Self> {
+        let last = last_byte(layout);
+        (last < LARGEST_CARVED && layout.align() <= ALIGNMENTS[0]).then(|| Self::of_size(last + 1))
     }
 
     pub(crate) fn shape(self) -> Shape {
-        match self.0.checked_sub(2 * SIZES) {
-            Some(run) => Shape {
-                size: (run + 1) * PAGE,
-                align: PAGE,
+        let size = |step| start_of(step + 1) << 3;
+        let (size, align) = match self.0 {
+            RUNS.. => ((self.0 - RUNS + 1) * PAGE, PAGE),
+            SIZES.. => match size(self.0 - ALIGNED) {
+                HALF_PAGE => (HALF_PAGE, HALF_PAGE),
+                size => (size, ALIGNMENTS[1]),
             },
-            None => Shape {
-                size: start_of(self.0 % SIZES + 1) << 4,
-                align: ALIGNMENTS[self.0 / SIZES],
+            _ => match size(self.0) {
+                size @ ..=LARGEST_SLOT => (size, 1 << size.trailing_zeros()),
+                size => (size, ALIGNMENTS[0]),
             },
-        }
+        };
+        Shape { size, align }
     }
 }
 
@@ -70,14 +108,23 @@ pub(crate) struct Shape {
 
 impl Shape {
     pub(crate) fn of(layout: Layout) -> Self {
-        let exact = Self {
-            size: layout.size(),
-            align: layout.align(),
-        };
-        Class::of(layout).map_or(exact, Class::shape)
+        Class::of(layout).map_or(Self::exactly(layout), Class::shape)
     }
 
-    /// Whether a shard wastes less on it than whole pages would.
+    pub(crate) fn exactly(layout: Layout) -> Self {
+        Self {
+            size: layout.size(),
+            align: layout.align(),
+        }
+    }
+
+    /// Whether it is a slot of a slab, where there is room for one.
+    pub(crate) fn is_slot(self) -> bool {
+        self.is_small()
+            && (self.size <= LARGEST_SLOT || (self.size, self.align) == (HALF_PAGE, HALF_PAGE))
+    }
+
+    /// Whether a slab or a chunk wastes less on it than whole pages would.
     pub(crate) fn is_small(self) -> bool {
         self.size <= LARGEST_CARVED && self.align < PAGE
     }
@@ -86,9 +133,11 @@ impl Shape {
         self.size.div_ceil(PAGE)
     }
 
-    /// What it takes of an arena, with a shard's header and padding.
+    /// What it takes of an arena, with a chunk's header and padding.
     pub(crate) fn footprint(self) -> usize {
-        if self.is_small() {
+        if self.is_slot() {
+            self.size
+        } else if self.is_small() {
             (self.size + self.align.max(16)).next_multiple_of(32)
         } else {
             self.pages() * PAGE
@@ -107,10 +156,7 @@ mod tests {
                 let layout = Layout::from_size_align(size, align).unwrap();
                 let shape = Shape::of(layout);
                 assert!(shape.size >= size && shape.align >= align, "{layout:?}");
-                assert!(
-                    shape.size - size < (size / 16).max(shape.align),
-                    "{layout:?}"
-                );
+                assert!(shape.size - size < size / 16 + align.max(8), "{layout:?}");
                 assert!(Class::of(layout).is_none_or(|class| class.0 < Class::COUNT));
             }
         }

@@ -22,6 +22,22 @@ pub enum PoolError {
         /// The maximum.
         buffers: usize,
     },
+    /// A number is not the handle of a buffer that is on its way through this bank.
+    #[error(
+        "the handle opens no buffer of this bank: it has been used, or the task that it was sent to has ended"
+    )]
+    StaleHandle,
+    /// A replica is larger than the arena that was planned for it.
+    #[error("the replica needs {needed:#}, and the job's arena on each node has {available:#}")]
+    PastArena {
+        /// The replica's length.
+        needed: ByteSize,
+        /// The arena's size.
+        available: ByteSize,
+    },
+    /// The file behind a shared bank or replica cannot be made, opened or locked.
+    #[error("cannot set up the memory that the job's tasks share")]
+    Shared(#[source] io::Error),
     /// The pool has no arena that lies on just this node.
     #[error("the pool has no arena on node {0} alone")]
     NoArena(NodeId),
@@ -64,7 +80,7 @@ pub enum PoolError {
         /// The system's answer.
         source: io::Error,
     },
-    /// A layout, an alignment or a bank's counts make no sense.
+    /// A layout, an alignment, a bank's counts or another argument makes no sense.
     #[error("{0}")]
     Invalid(&'static str),
     /// The budget cannot be laid out on this machine.
@@ -76,17 +92,25 @@ pub enum PoolError {
 }
 
 impl PoolError {
+    pub(crate) fn unmappable(bytes: u64) -> impl Fn(io::Error) -> Self + Copy {
+        move |source| Self::Map {
+            bytes: ByteSize(bytes),
+            source,
+        }
+    }
+
     /// What a caller can do about it.
     pub fn kind(&self) -> ErrorKind {
         match self {
             Self::Refused(refusal) => refusal.kind(),
             Self::Backend(error) => error.kind(),
-            Self::Map { source, .. } => source.kind().into(),
-            Self::Exhausted { .. } | Self::NodeShort { .. } | Self::PastLimit { .. } => {
-                ErrorKind::DoesNotFit
-            }
+            Self::Map { source, .. } | Self::Shared(source) => source.kind().into(),
+            Self::Exhausted { .. }
+            | Self::NodeShort { .. }
+            | Self::PastLimit { .. }
+            | Self::PastArena { .. } => ErrorKind::DoesNotFit,
             Self::BankEmpty { .. } => ErrorKind::InUse,
-            Self::NoArena(_) => ErrorKind::NotFound,
+            Self::NoArena(_) | Self::StaleHandle => ErrorKind::NotFound,
             Self::PagesRefused { .. } => ErrorKind::NotGranted,
             Self::Invalid(_) => ErrorKind::InvalidInput,
         }

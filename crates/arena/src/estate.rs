@@ -7,17 +7,16 @@ use std::sync::Arc;
 
 use pinfold_backend::kernel::PageSize;
 use pinfold_backend::{Backend, Outcome};
-use pinfold_placement::{ByteSize, HugePageChoice, Layout};
+use pinfold_placement::{HugePageChoice, Layout};
 use pinfold_topo_model::{CpuId, Id, Topology};
 
 use crate::PoolError;
 use crate::arena::MappedArena;
 use crate::backing::{self, Site};
-use crate::cache::Cache;
 use crate::heap::Heap;
 use crate::mapping::Mapping;
 use crate::pages::{MOST_PAGES, PAGE};
-use crate::route::{Route, routes};
+use crate::route::{Station, stations};
 
 /// The least stride, so that arenas start on a transparent huge page.
 const LEAST_STRIDE: u64 = 2 << 20;
@@ -30,8 +29,7 @@ const MOST_STRIDES: u64 = 4096;
 #[repr(align(128))]
 pub(crate) struct Estate {
     pub(crate) mapping: Arc<Mapping>,
-    /// By CPU id, and never empty. Ids that are no CPU share another's.
-    pub(crate) caches: Box<[Arc<Cache>]>,
+    pub(crate) stations: Box<[Station]>,
     pub(crate) arenas: Box<[MappedArena]>,
     /// The index of the arena in each stride.
     by_stride: Box<[u16]>,
@@ -50,10 +48,7 @@ impl Estate {
         backing::require_room(&*backend, topology, layout)?;
 
         let bytes: u64 = layout.arenas.iter().map(|arena| arena.bytes).sum();
-        let unmappable = |source| PoolError::Map {
-            bytes: ByteSize(bytes),
-            source,
-        };
+        let unmappable = PoolError::unmappable(bytes);
         let no_memory = || unmappable(io::ErrorKind::OutOfMemory.into());
         let stride = (bytes / MOST_STRIDES)
             .max(LEAST_STRIDE)
@@ -72,7 +67,7 @@ impl Estate {
         let mapping =
             Arc::new(Mapping::new(backend, len, stride, page_size(layout)).map_err(unmappable)?);
         if backing::keeps_pages(layout) {
-            mapping.keep_from_children().map_err(unmappable)?;
+            mapping.let_children_inherit(false)?;
         }
 
         let (mut sites, mut by_stride) = (Vec::new(), Vec::new());
@@ -91,13 +86,7 @@ impl Estate {
         // SAFETY: the sites add up to `len`, and there is no heap yet.
         let binding = unsafe { backing::realise(&mapping, topology, layout, &sites) }?;
 
-        let mut homed = vec![Vec::new(); sites.len()];
-        let mut caches: Vec<Arc<Cache>> = Vec::new();
-        for (cpu, route) in routes(topology, layout) {
-            let cache = new_cache(&sites, &mut homed, route);
-            caches.resize(cpu.0 as usize + 1, cache);
-        }
-        let arena = |(site, caches): (Site, _)| {
+        let arena = |site: Site| {
             let shards = site.arena.shards.clamp(1, Layout::MAX_SHARDS) as u8;
             // SAFETY: sites are whole pages of the mapping and do not overlap.
             let heap = unsafe { Heap::new(Arc::clone(&mapping), site.addresses, shards) }?;
@@ -105,18 +94,16 @@ impl Estate {
                 heap,
                 site.arena.nodes.clone(),
                 site.arena.cpus.len(),
-                caches,
             ))
         };
         let arenas = sites
             .into_iter()
-            .zip(homed)
             .map(arena)
             .collect::<Option<_>>()
             .ok_or_else(no_memory)?;
         Ok(Self {
             mapping,
-            caches: caches.into(),
+            stations: stations(topology, layout),
             arenas,
             by_stride: by_stride.into(),
             stride_bits: stride.ilog2(),
@@ -125,11 +112,22 @@ impl Estate {
         })
     }
 
+    /// The arena of a block, unless the block lies outside the mapping.
+    #[inline]
+    pub(crate) fn arena_near(&self, block: usize) -> Option<&MappedArena> {
+        self.arenas.get(self.index_near(block)?)
+    }
+
+    #[inline]
+    fn index_near(&self, address: usize) -> Option<usize> {
+        let stride = address.wrapping_sub(self.mapping.start()) >> self.stride_bits;
+        self.by_stride.get(stride).copied().map(usize::from)
+    }
+
     /// The index of the arena that holds an address.
     #[inline]
     pub(crate) fn arena_at(&self, address: usize) -> Option<usize> {
-        let stride = address.wrapping_sub(self.mapping.start()) >> self.stride_bits;
-        let index = usize::from(*self.by_stride.get(stride)?);
+        let index = self.index_near(address)?;
         self.arenas[index]
             .heap
             .addresses()
@@ -138,24 +136,7 @@ impl Estate {
     }
 }
 
-fn new_cache(sites: &[Site], homed: &mut [Vec<Arc<Cache>>], route: Route) -> Arc<Cache> {
-    let (home, _) = route[0];
-    let Site {
-        arena, addresses, ..
-    } = &sites[home];
-    let node = arena.nodes.first().filter(|_| arena.nodes.len() == 1);
-    let cache = Arc::new(Cache::new(
-        addresses.clone(),
-        node,
-        home,
-        homed[home].len(),
-        route,
-    ));
-    homed[home].push(Arc::clone(&cache));
-    cache
-}
-
-fn page_size(layout: &Layout) -> PageSize {
+pub(crate) fn page_size(layout: &Layout) -> PageSize {
     let bytes = layout.page_bytes() as usize;
     match layout.huge_pages {
         None => PageSize::Base,
@@ -165,7 +146,7 @@ fn page_size(layout: &Layout) -> PageSize {
 }
 
 /// A layout may come from a file, or have been changed since it was planned.
-fn validate(layout: &Layout) -> Result<(), PoolError> {
+pub(crate) fn validate(layout: &Layout) -> Result<(), PoolError> {
     let (arenas, page) = (&layout.arenas, layout.page_bytes());
     let faults = [
         (arenas.is_empty(), "the layout has no arena"),

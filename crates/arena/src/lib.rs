@@ -23,17 +23,17 @@
 //!
 //! A request goes down until a layer has room:
 //!
-//! 1. the **cache** of the caller's CPU, a stack of freed blocks for each size class;
-//! 2. the arena's **depot**, through which CPUs that free hand batches to CPUs that allocate;
-//! 3. a **shard**, which carves blocks of up to 64 KiB out of chunks;
-//! 4. the arena's **pages**, from which chunks and larger blocks are cut;
+//! 1. the caller's **cache**, a stack of freed blocks for each size class;
+//! 2. the arena's **depot**, through which threads that free hand batches to threads that allocate;
+//! 3. the **shard** of the caller's CPU, which has slabs for blocks of up to 1 KiB, chunks for those
+//!    of up to 64 KiB, and borrowed pages for larger ones;
+//! 4. the arena's **pages**;
 //! 5. the same again, once the layers above have given back all that they hold;
 //! 6. the next arena by distance.
 //!
-//! All of it belongs to the pool and none to a thread, so threads may come, move and go. The layers
-//! pass addresses as plain numbers and keep their books outside the arenas; only a shard writes
-//! there. A backend is told addresses and asked for hints, and none of its answers is trusted
-//! with memory.
+//! All of it belongs to the pool, caches too, so threads may come, move and go. The layers pass
+//! addresses as plain numbers and keep their books outside the arenas; only chunks have headers.
+//! A backend is told addresses and asked for hints, and none of its answers is trusted with memory.
 
 mod allocator;
 mod arena;
@@ -41,16 +41,24 @@ mod backing;
 mod bank;
 mod buffer;
 mod cache;
+mod chunks;
 mod class;
 mod error;
 mod estate;
+mod gate;
+mod global;
 mod heap;
 mod mapping;
+mod max_tree;
 mod pages;
 mod pool;
 mod replicated;
 mod route;
-mod shard;
+#[cfg(target_os = "linux")]
+mod shared;
+mod slabs;
+mod sync;
+mod thread_index;
 mod usage;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -59,9 +67,16 @@ pub use allocator_api2;
 pub use bank::{Bank, BankBuffer, BankCounts};
 pub use buffer::Buffer;
 pub use error::PoolError;
+pub use global::GlobalPool;
 pub use pool::Pool;
 pub use replicated::Replicated;
+#[cfg(target_os = "linux")]
+pub use shared::{BufferHandle, SharedBank, SharedBuffer, SharedMemory, SharedReplica};
 pub use usage::Usage;
+
+/// A list that may grow while a lock is held. It keeps clear of the global allocator, which may be
+/// this pool.
+type Books<T> = allocator_api2::vec::Vec<T, std::alloc::System>;
 
 /// A backend that panics poisons a lock, but is never called while the books are half written.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

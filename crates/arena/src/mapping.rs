@@ -7,13 +7,17 @@ use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU8;
+use std::sync::atomic::Ordering::Relaxed;
 
 use memmap2::{MmapOptions, MmapRaw};
 use pinfold_backend::Backend;
 use pinfold_backend::kernel::{PageSize, Region};
 
-/// One private anonymous mapping that holds all of a pool's arenas. No page of it is touched or
-/// reserved until it is used.
+use crate::PoolError;
+
+/// One private anonymous mapping that holds all of a pool's arenas, or a file that processes share.
+/// No page of it is touched or reserved until it is used.
 pub(crate) struct Mapping {
     map: MmapRaw,
     /// The first address with the alignment that was asked for.
@@ -50,11 +54,52 @@ impl Mapping {
         })
     }
 
-    /// Leaves the mapping out of forked children. While a child shares a page, a write needs a
-    /// copy of it, and the writer dies if there is no huge page or no room on a bound node.
-    pub(crate) fn keep_from_children(&self) -> io::Result<()> {
+    /// The first `len` bytes of a file with the pages of `layout`, shared with all who map it.
+    #[cfg(target_os = "linux")]
+    pub(crate) fn of_file(
+        backend: Arc<dyn Backend>,
+        file: &std::fs::File,
+        len: u64,
+        layout: &pinfold_placement::Layout,
+    ) -> io::Result<Self> {
+        let len = usize::try_from(len).map_err(|_| io::ErrorKind::OutOfMemory)?;
+        let map = MmapOptions::new()
+            .len(len)
+            .no_reserve_swap()
+            .map_raw(file)?;
+        let pages = match crate::estate::page_size(layout) {
+            // The mapping need not start on one, so the backend is told of ordinary pages.
+            PageSize::Transparent(_) => {
+                map.advise(memmap2::Advice::HugePage).ok();
+                PageSize::Base
+            }
+            PageSize::Huge(_) if backend.is_simulated() => PageSize::Base,
+            pages => pages,
+        };
+        Ok(Self {
+            start: map.as_ptr().addr(),
+            map,
+            backend,
+            pages,
+        })
+    }
+
+    /// Whether forked children get the mapping. While a child shares a page, a write needs a copy
+    /// of it, and the writer dies if there is no huge page or no room on a bound node.
+    #[cfg_attr(not(target_os = "linux"), allow(unused_variables))]
+    pub(crate) fn let_children_inherit(&self, inherit: bool) -> Result<(), PoolError> {
         #[cfg(target_os = "linux")]
-        self.map.advise(memmap2::Advice::DontFork)?;
+        {
+            let advice = if inherit {
+                memmap2::Advice::DoFork
+            } else {
+                memmap2::Advice::DontFork
+            };
+            let bytes = self.map.len() as u64;
+            self.map
+                .advise(advice)
+                .map_err(PoolError::unmappable(bytes))?;
+        }
         Ok(())
     }
 
@@ -79,13 +124,13 @@ impl Mapping {
         }
     }
 
-    /// Gives the system the pages that lie wholly within `addresses`, and says how many bytes that
-    /// was. They keep their memory policy.
+    /// Gives the system the pages that lie wholly within `addresses`, and says which those were.
+    /// They keep their memory policy.
     ///
     /// # Safety
     /// The addresses must be in the mapping, and nothing may need their contents or use them
     /// meanwhile.
-    pub(crate) unsafe fn discard(&self, addresses: Range<usize>) -> usize {
+    pub(crate) unsafe fn discard(&self, addresses: Range<usize>) -> Option<Region> {
         // The system rounds outwards, so the size of its pages is not taken from the backend.
         let page = Region {
             pages: self.pages,
@@ -105,21 +150,21 @@ impl Mapping {
                 )
             };
             if advised.is_ok() {
-                self.backend.note_discarded(self.region(whole.clone()));
-                return whole.len();
+                return Some(self.region(whole));
             }
         }
-        0
+        None
     }
 
-    /// Has the system back the pages of `addresses`, which hold nothing yet.
+    /// Has the system back the pages of `addresses`, whose bytes stay as they are.
     ///
     /// # Safety
-    /// The addresses must be in the mapping, and no block may have been cut from them.
+    /// The addresses must be in the mapping, and nothing in this process may refer to them yet.
     pub(crate) unsafe fn touch(&self, addresses: Range<usize>) {
         for address in addresses.step_by(system_page_bytes()) {
-            // SAFETY: the byte is mapped, and nobody else has it.
-            unsafe { self.pointer(address).write_volatile(0) };
+            // SAFETY: the byte is mapped, and only another process can reach it meanwhile.
+            let byte = unsafe { AtomicU8::from_ptr(self.pointer(address).as_ptr()) };
+            byte.compare_exchange(0, 0, Relaxed, Relaxed).ok();
         }
     }
 }

@@ -1,58 +1,168 @@
 //! The free runs of an arena's pages.
 //!
-//! They are sorted into bins by length and merged with their neighbours, both in constant time.
-//! The books lie outside the arena, so a free page is never touched and can be given back.
+//! They are sorted into bins by length and merged with their neighbours. The books lie outside the
+//! arena, so a free page is never touched and can be given back.
+//!
+//! Each free run has a *holder*, which is the arena or a part of one of its shards. All holders write in the
+//! same books, each under its own lock and only about its own runs.
 
 use std::iter;
 use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 
 use crate::class::{start_of, step_of};
+use crate::max_tree::MaxTree;
 
 /// The unit of a run, whatever the size of the system's pages.
 pub(crate) const PAGE: usize = 4096;
 /// The most pages of an arena: 8 TiB.
 pub(crate) const MOST_PAGES: usize = 1 << 31;
+/// The holder that is no shard.
+pub(crate) const ARENA: u16 = 0xff;
 
 const BINS: usize = step_of(MOST_PAGES) + 1;
-const NONE: u32 = u32::MAX;
+const NONE: usize = u32::MAX as usize;
 
-/// A page's entry in the books. `LENGTH` is zero but on the first and the last page of a free run;
-/// the first also links the runs of a bin.
-type Tag = [u32; 3];
-const LENGTH: usize = 0;
-const PREVIOUS: usize = 1;
-const NEXT: usize = 2;
+/// The fields of a page's tag. `HOLDER` is zero but on the first and the last page of a free run,
+/// which both have its `LENGTH`. The first also links the runs of a bin.
+const HOLDER: usize = 0;
+const LENGTH: usize = 1;
+const PREVIOUS: usize = 2;
+const NEXT: usize = 3;
 
-/// Pages go by their index in the arena.
+/// A tag for each page. Only a holder writes or erases its own name, so it can trust that name.
+#[derive(Clone)]
+pub(crate) struct Tags(Arc<Box<[[AtomicU32; 4]]>>);
+
+impl Tags {
+    /// Who holds the free run that starts or ends at a page.
+    pub(crate) fn holder(&self, page: usize) -> Option<u16> {
+        Some(self.0.get(page)?[HOLDER].load(Relaxed) as u16).filter(|&holder| holder != 0)
+    }
+
+    fn get(&self, page: usize, field: usize) -> usize {
+        self.0[page][field].load(Relaxed) as usize
+    }
+
+    /// It does nothing for [`NONE`].
+    fn set(&self, page: usize, field: usize, value: usize) {
+        if let Some(tag) = self.0.get(page) {
+            tag[field].store(value as u32, Relaxed);
+        }
+    }
+}
+
+/// The free runs of one holder. Pages go by their index in the arena.
 pub(crate) struct Pages {
-    tags: Box<[Tag]>,
+    tags: Tags,
+    holder: u16,
     heads: [u32; BINS],
     /// A bit for each bin that has a run.
     filled: [u64; BINS.div_ceil(64)],
+    /// For the arena: at the last page of each run, its length as far as a `u16` goes.
+    ends: Option<MaxTree>,
+    free: usize,
     /// The arena's address in pages, which alignment counts from.
     origin: usize,
 }
 
 impl Pages {
-    /// From 1 to [`MOST_PAGES`] free pages; `None` if there is no memory for the books.
+    /// An arena's 1 to [`MOST_PAGES`] free pages; `None` if there is no memory for the books.
     pub(crate) fn new(origin: usize, count: usize) -> Option<Self> {
-        let mut pages = Self {
-            tags: bytemuck::try_zeroed_slice_box(count).ok()?,
-            heads: [NONE; BINS],
-            filled: [0; BINS.div_ceil(64)],
-            origin,
-        };
+        let tags = Tags(Arc::new(bytemuck::try_zeroed_slice_box(count).ok()?));
+        let mut pages = Self::empty(tags, ARENA, origin);
+        pages.ends = Some(MaxTree::new(count)?);
         pages.link(0..count);
         Some(pages)
     }
 
-    /// Takes `count` pages at a multiple of `align` pages. It fails only if no run holds them.
-    pub(crate) fn take(&mut self, count: usize, align: usize) -> Option<usize> {
-        if count > self.tags.len() {
-            return None;
+    /// Another holder in the same arena, whose name is not zero. It has no pages yet.
+    pub(crate) fn for_holder(&self, holder: u16) -> Self {
+        Self::empty(self.tags.clone(), holder, self.origin)
+    }
+
+    fn empty(tags: Tags, holder: u16, origin: usize) -> Self {
+        Self {
+            tags,
+            holder,
+            heads: [NONE as u32; BINS],
+            filled: [0; BINS.div_ceil(64)],
+            ends: None,
+            free: 0,
+            origin,
         }
-        let start_in =
-            |run: &Range<usize>| (self.origin + run.start).next_multiple_of(align) - self.origin;
+    }
+
+    pub(crate) fn tags(&self) -> &Tags {
+        &self.tags
+    }
+
+    /// How many pages it holds.
+    pub(crate) fn free(&self) -> usize {
+        self.free
+    }
+
+    /// Takes `count` pages at a multiple of `align` pages, from the low end of the run that fits best.
+    /// It fails only if no run holds them.
+    pub(crate) fn take(&mut self, count: usize, align: usize) -> Option<usize> {
+        (count <= self.free).then_some(())?;
+        let (run, start) = self.best_fit(count, align)?;
+        Some(self.split(run, start..start + count))
+    }
+
+    /// Takes the highest `count` pages in a row, if this is the arena and they are under 256 MiB.
+    pub(crate) fn take_highest(&mut self, count: usize) -> Option<usize> {
+        let end = self.ends.as_ref()?.last_at_least(count.try_into().ok()?)? + 1;
+        Some(self.split(end - self.length_at(end - 1)..end, end - count..end))
+    }
+
+    /// Takes exactly these pages, if they begin a free run. The page before them must not be in it.
+    pub(crate) fn take_at(&mut self, pages: Range<usize>) -> bool {
+        let run = pages.start..pages.start + self.length_at(pages.start);
+        if run.end < pages.end {
+            return false;
+        }
+        self.split(run, pages);
+        true
+    }
+
+    /// Takes one whole run.
+    pub(crate) fn take_any(&mut self) -> Option<Range<usize>> {
+        let run = self.runs_in(self.first_filled(0)?).next()?;
+        self.unlink(run.clone());
+        Some(run)
+    }
+
+    /// Frees pages that were taken from any holder, and gives the run that they are now part of.
+    pub(crate) fn give(&mut self, pages: Range<usize>) -> Range<usize> {
+        let start = pages.start - self.length_at(pages.start.wrapping_sub(1));
+        let end = pages.end + self.length_at(pages.end);
+        self.unlink(start..pages.start);
+        self.unlink(pages.end..end);
+        self.link(start..end);
+        start..end
+    }
+
+    pub(crate) fn free_runs(&self) -> impl Iterator<Item = Range<usize>> {
+        (0..BINS).flat_map(|bin| self.runs_in(bin))
+    }
+
+    /// Takes pages out of a run, and gives the first.
+    #[inline]
+    fn split(&mut self, run: Range<usize>, taken: Range<usize>) -> usize {
+        self.unlink(run.clone());
+        self.link(run.start..taken.start);
+        self.link(taken.end..run.end);
+        taken.start
+    }
+
+    /// A run, and where the pages start in it.
+    fn best_fit(&self, count: usize, align: usize) -> Option<(Range<usize>, usize)> {
+        let start_in = |run: &Range<usize>| {
+            run.start + ((self.origin + run.start).wrapping_neg() & (align - 1))
+        };
         let fits = |run: &Range<usize>| start_in(run) + count <= run.end;
         // Any run from bin `sure` on will do. Those below are searched only as a last resort, but
         // for the first, which is the closest fit.
@@ -65,48 +175,25 @@ impl Pages {
                     .flat_map(|bin| self.runs_in(bin))
                     .find(fits)
             })?;
-
         let start = start_in(&run);
-        self.unlink(run.clone());
-        self.link(run.start..start);
-        self.link(start + count..run.end);
-        Some(start)
+        Some((run, start))
     }
 
-    /// Takes exactly these pages, if they begin a free run. The page before them must be taken.
-    pub(crate) fn take_at(&mut self, pages: Range<usize>) -> bool {
-        let run = pages.start..pages.start + self.length_at(pages.start);
-        if run.end < pages.end {
-            return false;
-        }
-        self.unlink(run.clone());
-        self.link(pages.end..run.end);
-        true
-    }
-
-    /// Frees pages that were taken.
-    pub(crate) fn give(&mut self, pages: Range<usize>) {
-        let start = pages.start - self.length_at(pages.start.wrapping_sub(1));
-        let end = pages.end + self.length_at(pages.end);
-        self.unlink(start..pages.start);
-        self.unlink(pages.end..end);
-        self.link(start..end);
-    }
-
-    pub(crate) fn free_runs(&self) -> impl Iterator<Item = Range<usize>> {
-        (0..BINS).flat_map(|bin| self.runs_in(bin))
-    }
-
+    /// The length of its own run that starts or ends at a page; else zero.
     fn length_at(&self, page: usize) -> usize {
-        self.tags.get(page).map_or(0, |tag| tag[LENGTH] as usize)
+        if self.tags.holder(page) == Some(self.holder) {
+            self.tags.get(page, LENGTH)
+        } else {
+            0
+        }
     }
 
     fn runs_in(&self, bin: usize) -> impl Iterator<Item = Range<usize>> {
         let mut next = self.heads[bin] as usize;
         iter::from_fn(move || {
-            let (start, tag) = (next, self.tags.get(next)?);
-            next = tag[NEXT] as usize;
-            Some(start..start + tag[LENGTH] as usize)
+            let start = Some(next).filter(|&start| start != NONE)?;
+            next = self.tags.get(start, NEXT);
+            Some(start..start + self.tags.get(start, LENGTH))
         })
     }
 
@@ -118,36 +205,47 @@ impl Pages {
         })
     }
 
+    #[inline]
     fn link(&mut self, run: Range<usize>) {
         if run.is_empty() {
             return;
         }
-        let (bin, length) = (step_of(run.len()), run.len() as u32);
-        let next = std::mem::replace(&mut self.heads[bin], run.start as u32);
-        if let Some(tag) = self.tags.get_mut(next as usize) {
-            tag[PREVIOUS] = run.start as u32;
+        let (bin, tags) = (step_of(run.len()), &self.tags);
+        let next = std::mem::replace(&mut self.heads[bin], run.start as u32) as usize;
+        tags.set(next, PREVIOUS, run.start);
+        tags.set(run.start, PREVIOUS, NONE);
+        tags.set(run.start, NEXT, next);
+        for page in [run.start, run.end - 1] {
+            tags.set(page, HOLDER, self.holder.into());
+            tags.set(page, LENGTH, run.len());
         }
-        self.tags[run.end - 1][LENGTH] = length;
-        self.tags[run.start] = [length, NONE, next];
         self.filled[bin / 64] |= 1 << (bin % 64);
+        self.free += run.len();
+        if let Some(ends) = &mut self.ends {
+            ends.set(run.end - 1, run.len().try_into().unwrap_or(u16::MAX));
+        }
     }
 
+    #[inline]
     fn unlink(&mut self, run: Range<usize>) {
         if run.is_empty() {
             return;
         }
-        let (bin, [_, previous, next]) = (step_of(run.len()), self.tags[run.start]);
-        self.tags[run.start][LENGTH] = 0;
-        self.tags[run.end - 1][LENGTH] = 0;
-        if let Some(tag) = self.tags.get_mut(next as usize) {
-            tag[PREVIOUS] = previous;
+        let (bin, tags) = (step_of(run.len()), &self.tags);
+        let (previous, next) = (tags.get(run.start, PREVIOUS), tags.get(run.start, NEXT));
+        tags.set(run.start, HOLDER, 0);
+        tags.set(run.end - 1, HOLDER, 0);
+        tags.set(next, PREVIOUS, previous);
+        tags.set(previous, NEXT, next);
+        if previous == NONE {
+            self.heads[bin] = next as u32;
+            if next == NONE {
+                self.filled[bin / 64] &= !(1 << (bin % 64));
+            }
         }
-        match self.tags.get_mut(previous as usize) {
-            Some(tag) => tag[NEXT] = next,
-            None => self.heads[bin] = next,
-        }
-        if self.heads[bin] == NONE {
-            self.filled[bin / 64] &= !(1 << (bin % 64));
+        self.free -= run.len();
+        if let Some(ends) = &mut self.ends {
+            ends.set(run.end - 1, 0);
         }
     }
 }
@@ -159,7 +257,7 @@ mod tests {
     use super::*;
 
     const ORIGIN: usize = 5;
-    const COUNT: usize = 700;
+    const COUNT: usize = 1100;
 
     proptest! {
         #[test]
@@ -180,8 +278,10 @@ mod tests {
                     (ORIGIN + start).is_multiple_of(align)
                         && taken.get(start..start + count).is_some_and(|run| !run.contains(&true))
                 };
-                match pages.take(count, align) {
+                let highest = align == 1;
+                match if highest { pages.take_highest(count) } else { pages.take(count, align) } {
                     Some(start) => {
+                        prop_assert!(!highest || !(start + 1..COUNT).any(would_do));
                         prop_assert!(would_do(start));
                         taken[start..start + count].fill(true);
                         live.push(start..start + count);
@@ -189,7 +289,7 @@ mod tests {
                     None => prop_assert!(!(0..COUNT).any(would_do)),
                 }
             }
-            live.into_iter().for_each(|run| pages.give(run));
+            live.into_iter().for_each(|run| drop(pages.give(run)));
             prop_assert_eq!(pages.take(COUNT, 1), Some(0));
         }
     }

@@ -24,6 +24,18 @@ pub struct Pool {
     pub(crate) estate: Arc<Estate>,
     /// The one node that this handle allocates on, and its arenas.
     pub(crate) only: Option<(NodeId, Route)>,
+    /// The arena that it tries first, if that is the same on every CPU.
+    pub(crate) first: Option<usize>,
+    pub(crate) finder: Finder,
+}
+
+/// Who is asked which CPU a thread is on.
+#[derive(Clone, Copy)]
+pub(crate) enum Finder {
+    Backend,
+    #[cfg(target_os = "linux")]
+    Kernel,
+    Nobody,
 }
 
 impl Pool {
@@ -50,10 +62,23 @@ impl Pool {
     }
 
     pub(crate) fn of(estate: Estate) -> Self {
+        let home = estate.stations[0].home;
+        let is_everywhere = estate.stations.iter().all(|station| station.home == home);
         Self {
             estate: Arc::new(estate),
             only: None,
+            first: is_everywhere.then_some(home),
+            finder: Finder::Backend,
         }
+    }
+
+    /// Makes this handle serve without calling the backend, which may allocate.
+    pub(crate) fn bypass_backend(&mut self) {
+        self.finder = match self.estate.mapping.backend.is_simulated() {
+            #[cfg(target_os = "linux")]
+            false => Finder::Kernel,
+            _ => Finder::Nobody,
+        };
     }
 
     /// A handle to the same pool that allocates on this node and no other, whoever calls.
@@ -68,12 +93,12 @@ impl Pool {
             .enumerate()
             .filter(|(_, arena)| arena.node() == Some(node));
         let route: Route = arenas.map(|(index, _)| (index, false)).collect();
-        if route.is_empty() {
-            return Err(PoolError::NoArena(node));
-        }
+        let &(first, _) = route.first().ok_or(PoolError::NoArena(node))?;
         Ok(Self {
             estate: Arc::clone(&self.estate),
             only: Some((node, route)),
+            first: Some(first),
+            finder: self.finder,
         })
     }
 

@@ -9,8 +9,31 @@ use pinfold_topo_model::{CpuId, Level, NodeId, Topology};
 /// Arenas by their index, each with whether a block from it counts as a spill. The first is home.
 pub(crate) type Route = Arc<[(usize, bool)]>;
 
+/// Where the threads on one CPU allocate.
+#[derive(Clone)]
+pub(crate) struct Station {
+    pub(crate) route: Route,
+    /// The first arena of the route.
+    pub(crate) home: usize,
+    /// Its shard, modulo an arena's number of them.
+    pub(crate) shard: usize,
+}
+
+/// By CPU id, and never empty. Ids that are no CPU have another's.
+pub(crate) fn stations(topology: &Topology, layout: &Layout) -> Box<[Station]> {
+    let mut homed = vec![0; layout.arenas.len()];
+    let mut stations = Vec::new();
+    for (cpu, route) in routes(topology, layout) {
+        let (home, _) = route[0];
+        let shard = homed[home];
+        homed[home] += 1;
+        stations.resize(cpu.0 as usize + 1, Station { route, home, shard });
+    }
+    stations.into()
+}
+
 /// The route of each online CPU, and of each that the layout names.
-pub(crate) fn routes(topology: &Topology, layout: &Layout) -> BTreeMap<CpuId, Route> {
+fn routes(topology: &Topology, layout: &Layout) -> BTreeMap<CpuId, Route> {
     let mut own: BTreeMap<CpuId, Vec<usize>> = BTreeMap::new();
     for (index, arena) in layout.arenas.iter().enumerate() {
         arena

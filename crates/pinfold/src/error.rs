@@ -27,6 +27,10 @@ pub enum Error {
     /// The kernel does not grant a place, or a program cannot be run.
     #[error(transparent)]
     Backend(#[from] BackendError),
+    /// The banks or replicas that the tasks share cannot be made.
+    #[cfg(feature = "pool")]
+    #[error(transparent)]
+    Pool(#[from] pinfold_arena::PoolError),
     /// The processes or threads to pin are not there, or do not match the job.
     #[error(transparent)]
     Pin(#[from] PinError),
@@ -51,6 +55,8 @@ impl Error {
             Self::Refused(error) => error.kind(),
             Self::Ledger(error) => error.kind(),
             Self::Backend(error) => error.kind(),
+            #[cfg(feature = "pool")]
+            Self::Pool(error) => error.kind(),
             Self::Pin(error) => error.kind(),
             Self::Io(error) => error.kind().into(),
             Self::Job(_) | Self::Unconfined(_) | Self::NoSuchTask(_) | Self::NoProgram => {

@@ -65,8 +65,10 @@ pub use error::Error;
 pub use own_process::OwnProcess;
 #[cfg(feature = "pool")]
 pub use pinfold_arena::{
-    Bank, BankBuffer, BankCounts, Buffer, Pool, PoolError, Replicated, allocator_api2,
+    Bank, BankBuffer, BankCounts, Buffer, GlobalPool, Pool, PoolError, Replicated, allocator_api2,
 };
+#[cfg(all(feature = "pool", target_os = "linux"))]
+pub use pinfold_arena::{SharedBank, SharedBuffer, SharedMemory, SharedReplica};
 pub use pinfold_backend::{
     Backend, BackendError, Child, Exit, Pid, Place, Placement, Report, Signal, audit, cgroup,
     kernel,
@@ -92,6 +94,8 @@ pub use pinfold_topo_model::{
 };
 #[cfg(feature = "pool")]
 pub use pools::{buffer_on, pool, task_pool};
+#[cfg(all(feature = "pool", target_os = "linux"))]
+pub use pools::{task_bank, task_replica};
 #[cfg(feature = "archives")]
 pub use source::capture;
 pub use source::{load, read_text};
@@ -156,9 +160,11 @@ pub mod launchers {
     pub use pinfold_launchers::{Variables, VisibilityError};
 }
 
-/// What a [`Pool`] reports, and the layout that this process was given.
+/// What a [`Pool`] reports, a shared buffer's handle, and the layout that this process was given.
 #[cfg(feature = "pool")]
 pub mod pool {
+    #[cfg(target_os = "linux")]
+    pub use pinfold_arena::BufferHandle;
     pub use pinfold_arena::Usage;
 
     pub use crate::pools::task_layout;

@@ -1,8 +1,11 @@
 //! One-line pools and buffers on the chosen backend.
 
 use std::env;
+use std::sync::OnceLock;
 
 use pinfold_arena::{Buffer, Pool, PoolError};
+#[cfg(target_os = "linux")]
+use pinfold_arena::{SharedBank, SharedReplica};
 use pinfold_backend::BackendError;
 use pinfold_placement::{ArenaSpec, Layout};
 use pinfold_topo_model::NodeId;
@@ -54,7 +57,52 @@ pub fn task_layout() -> Result<Layout, BackendError> {
 /// The pool of [`task_layout`]. Each call makes a pool of its own, so call it once and clone that.
 ///
 /// # Errors
-/// As [`task_layout`] and [`Pool::with_layout`].
+/// As [`task_layout`] and [`Pool::with_layout`], and if the arenas hold a shared replica.
 pub fn task_pool() -> Result<Pool, PoolError> {
-    Pool::with_layout(backend()?, &task_layout()?)
+    let pool = Pool::with_layout(backend()?, &task_layout()?)?;
+    spend_arenas_on(Purpose::Pool).map(|()| pool)
+}
+
+/// The banks that this task shares with its locality group under `pinfold run --banks`: see
+/// [`SharedBank::inherited`].
+///
+/// # Errors
+/// If its job asked for none, or something else started it.
+#[cfg(target_os = "linux")]
+pub fn task_bank() -> Result<SharedBank, PoolError> {
+    SharedBank::inherited(backend()?)
+}
+
+/// The read-only bytes that the tasks on this node share under `pinfold run --arena-per replica`.
+/// One of them is asked to `fill` them: see [`SharedReplica::inherited`].
+///
+/// # Errors
+/// As that, and if the arenas are this process's [`task_pool`].
+#[cfg(target_os = "linux")]
+pub fn task_replica<E: From<PoolError>>(
+    len: usize,
+    fill: impl FnOnce(&mut [u8]) -> Result<(), E>,
+) -> Result<SharedReplica, E> {
+    PURPOSE
+        .get()
+        .map_or(Ok(()), |_| spend_arenas_on(Purpose::Replica))?;
+    let replica = SharedReplica::inherited(backend().map_err(PoolError::from)?, len, fill)?;
+    Ok(spend_arenas_on(Purpose::Replica).map(|()| replica)?)
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Purpose {
+    Pool,
+    #[cfg(target_os = "linux")]
+    Replica,
+}
+
+static PURPOSE: OnceLock<Purpose> = OnceLock::new();
+
+/// Both together would take twice the budget.
+fn spend_arenas_on(purpose: Purpose) -> Result<(), PoolError> {
+    let fault = "a task's arenas hold either its pool or a shared replica: give the pool a budget of its own with `pinfold::pool`";
+    (*PURPOSE.get_or_init(|| purpose) == purpose)
+        .then_some(())
+        .ok_or(PoolError::Invalid(fault))
 }

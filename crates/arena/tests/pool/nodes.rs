@@ -97,7 +97,7 @@ fn a_named_node_serves_any_caller_and_does_not_spill() {
 }
 
 #[test]
-fn blocks_cached_by_an_idle_or_finished_thread_are_not_lost() {
+fn blocks_cached_by_a_finished_thread_are_not_lost() {
     let (sim, pool) = simulated(ArenaSpec::new(ByteSize::mib(16)).strict());
     thread::scope(|scope| {
         scope.spawn(|| {
@@ -106,6 +106,23 @@ fn blocks_cached_by_an_idle_or_finished_thread_are_not_lost() {
         });
     });
     assert_whole(&pool);
+}
+
+#[test]
+fn blocks_cached_by_a_sleeping_thread_are_not_lost() {
+    let (_, pool) = simulated(ByteSize::mib(16));
+    let turn = std::sync::Barrier::new(2);
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            drop([48, KIB, 5 * KIB].map(|size| pool.buffer(size).unwrap()));
+            turn.wait();
+            turn.wait();
+        });
+        turn.wait();
+        let whole = pool.on(NodeId(0)).unwrap().buffer(4 * MIB);
+        turn.wait();
+        assert!(whole.is_ok());
+    });
 }
 
 #[test]

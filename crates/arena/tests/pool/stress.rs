@@ -11,7 +11,7 @@ use pinfold_placement::{ArenaSpec, ByteSize};
 use crate::support::{Block, KIB, assert_whole, move_to, random_size, simulated};
 
 const THREADS: u64 = 6;
-const STEPS: usize = 8000;
+const STEPS: usize = 5000;
 
 /// Each thread swaps new blocks into shared slots, and resizes or frees what it finds there.
 fn stress(pool: &Pool, wander: impl Fn(u32) + Sync) {

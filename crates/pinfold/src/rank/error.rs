@@ -28,6 +28,12 @@ pub enum Error {
     /// The job differs from host to host.
     #[error("a rank cannot tell which host it is on, so its job cannot have `host_lists`")]
     HostLists,
+    /// The job has payload banks.
+    #[error(
+        "ranks under another launcher have no common parent that could give them shared {}: start them with `pinfold run`, or leave that out",
+        JobKey::from("banks")
+    )]
+    Banks,
     /// The launcher has bound this rank, and does not say where the others are.
     #[error(
         "this rank is bound to CPUs {own}, and those of its host's other ranks cannot be known: give {launcher} {}, or name the CPUs with {}",
@@ -101,6 +107,7 @@ impl Error {
             Self::UnknownCpus { .. }
             | Self::PinnedByOpenMp { .. }
             | Self::SeveralPrograms(_)
+            | Self::Banks
             | Self::UnknownGpus(_) => ErrorKind::Unsupported,
             Self::TaskMap(_) => ErrorKind::System,
         }

@@ -157,6 +157,9 @@ impl<'a> Launched<'a> {
     }
 
     pub(super) fn share(self, seen: Topology, job: JobSpec) -> Result<Share, Error> {
+        if job.banks.is_some() {
+            return Err(Error::Banks);
+        }
         let Agreed {
             topology,
             plan,

@@ -31,6 +31,8 @@ use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::{fmt, io, thread};
 
+#[cfg(feature = "pool")]
+use pinfold_arena::SharedMemory;
 use pinfold_backend::cgroup::{Ceilings, Hierarchy};
 use pinfold_backend::{Backend, BackendError, Child, Pid, Place, Placement};
 use pinfold_launchers::{OpenMp, Placeholders, Variables, torch_job, torch_variables};
@@ -61,6 +63,9 @@ pub struct Run {
     /// Where rank 0 listens, under torch.distributed.
     master: Option<SocketAddr>,
     options: Options,
+    /// A simulated job runs no program, and so has none.
+    #[cfg(feature = "pool")]
+    shared: Option<SharedMemory>,
     confinement: Mutex<Option<Confinement>>,
     /// Last, so that the grant outlasts the cgroups.
     lease: Option<Mutex<Lease>>,
@@ -74,7 +79,7 @@ impl Run {
     /// simulated job is in no ledger.
     ///
     /// # Errors
-    /// If the job does not fit, the ledger cannot be used, or `command` is empty.
+    /// If the job does not fit, the ledger cannot be used, its banks cannot be made, or `command` is empty.
     pub fn admit(
         backend: Arc<dyn Backend>,
         mut topology: Topology,
@@ -91,6 +96,10 @@ impl Run {
         let master = (options.torch && !backend.is_simulated()).then(port::free_address);
         Ok(Self {
             master: master.transpose()?,
+            #[cfg(feature = "pool")]
+            shared: (!backend.is_simulated())
+                .then(|| SharedMemory::new(Arc::clone(&backend), &admitted.plan, 0))
+                .transpose()?,
             backend,
             topology,
             plan: admitted.plan,
@@ -172,12 +181,20 @@ impl Run {
         variables
     }
 
-    /// Starts a task in its place. It is killed if the calling process dies.
+    /// Starts a task in its place, with the banks and replicas that it shares. It is killed if the calling process dies.
     ///
     /// # Errors
     /// If the program cannot be run, the kernel does not grant the place, or the job has a limit that
     /// only a cgroup enforces and is not [confined](Self::confine).
     pub fn spawn(&self, task: &Task, command: Command) -> Result<Child> {
+        #[cfg(feature = "pool")]
+        let command = {
+            let mut command = command;
+            if let Some(shared) = &self.shared {
+                shared.pass_to(&mut command, task)?;
+            }
+            command
+        };
         let job = &self.plan.job;
         let mut placement = Placement::from(task)
             .best_effort(job.best_effort)

@@ -57,7 +57,7 @@ fn cargo(scratch: &Path, directory: &Path) -> Command {
 
 /// Leaves the packaged crates in `scratch`, where they stand in for the registry's.
 fn unpack(packages: &[Package], scratch: &Path, verify: bool) -> Result<()> {
-    let package = "package --workspace --exclude xtask --locked --allow-dirty";
+    let package = "package --workspace --exclude xtask --exclude pool-bench --locked --allow-dirty";
     output(
         cargo(scratch, root())
             .args(package.split(' '))

@@ -35,7 +35,7 @@ pub(super) struct Package {
 pub(super) fn packages() -> Result<Vec<Package>> {
     let metadata = output(crate::cargo().args(["metadata", "--no-deps", "--format-version=1"]))?;
     let Workspace { mut packages } = serde_json::from_str(&metadata)?;
-    packages.retain(|package| package.name != env!("CARGO_PKG_NAME"));
+    packages.retain(|package| ![env!("CARGO_PKG_NAME"), "pool-bench"].contains(&&*package.name));
 
     let mut faults: Vec<_> = packages.iter().flat_map(Package::faults).collect();
     for (package, unwanted) in KEPT_APART {

@@ -1,7 +1,6 @@
 //! Benchmarks of pinfold beside its peers, one module each. `cargo xtask bench` runs them from the
 //! root of the repository.
 
-mod allocators;
 mod cgroup;
 mod cluster;
 mod controller;
@@ -14,7 +13,6 @@ mod ledger;
 mod measure;
 mod nri;
 mod plan;
-mod pool;
 mod python;
 mod solver;
 
@@ -36,7 +34,6 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("gain", gain::run),
     ("nri", nri::run),
     ("plan", plan::run),
-    ("pool", pool::run),
     ("python", python::run),
     ("solver", solver::run),
     ("ledger", ledger::run),

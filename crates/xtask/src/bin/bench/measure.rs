@@ -11,7 +11,7 @@ use serde::Serialize;
 pub(crate) const OURS: &str = "pinfold";
 
 /// A turn repeats its operation until it is long enough to hide the cost of reading the clock.
-const TURN: Duration = Duration::from_millis(5);
+pub(crate) const TURN: Duration = Duration::from_millis(5);
 /// Rounds go on for this long, but no case has fewer than [`FEWEST_ROUNDS`].
 const CASE: Duration = Duration::from_secs(1);
 const FEWEST_ROUNDS: usize = 7;
@@ -41,9 +41,10 @@ impl<'a> Subject<'a> {
     }
 
     /// Also warms the subject up.
-    fn operations_per_turn(&mut self) -> u64 {
+    fn operations_per_turn(&mut self, turn: Duration) -> u64 {
         let mut count = 1;
-        while (self.time)(count) < TURN {
+        // One long try may only have waited for a CPU.
+        while (0..2).any(|_| (self.time)(count) < turn) {
             count *= 2;
         }
         count
@@ -113,9 +114,17 @@ impl Report {
 
 /// The median nanoseconds that one operation of each subject takes.
 pub(crate) fn medians<'a>(subjects: impl IntoIterator<Item = Subject<'a>>) -> Vec<(&'a str, f64)> {
+    medians_in_turns_of(TURN, subjects)
+}
+
+/// As [`medians`], with turns of at least this length.
+pub(crate) fn medians_in_turns_of<'a>(
+    turn: Duration,
+    subjects: impl IntoIterator<Item = Subject<'a>>,
+) -> Vec<(&'a str, f64)> {
     let mut subjects: Vec<_> = subjects
         .into_iter()
-        .map(|mut s| (s.operations_per_turn(), s, Vec::new()))
+        .map(|mut s| (s.operations_per_turn(turn), s, Vec::new()))
         .collect();
     let start = Instant::now();
     for round in (0..).take_while(|&round| round < FEWEST_ROUNDS || start.elapsed() < CASE) {

@@ -1,4 +1,4 @@
-//! Carves small blocks out of chunks, with `rlsf`.
+//! Carves blocks that are too large for slabs out of chunks, with `rlsf`.
 
 #![allow(unsafe_code)]
 
@@ -20,22 +20,19 @@ const DOUBLINGS: usize = (LARGEST_CHUNK / GRANULARITY).ilog2() as usize;
 const HEADER: usize = GRANULARITY / 2;
 
 /// A heap of chunks that all have one size. It must not be used once their mapping is gone.
-pub(crate) struct Shard {
+pub(crate) struct Chunks {
     heap: Tlsf<'static, u32, u64, DOUBLINGS, LISTS>,
     /// The one free block of an unused chunk. It is the least size of a list, so that a request
     /// for it finds an unused chunk whenever there is one, and nothing else is as large.
     whole: usize,
-    /// The footprints of the blocks that are out.
-    pub(crate) lent: usize,
 }
 
-impl Shard {
+impl Chunks {
     /// `chunk` is a power of two from a page to [`LARGEST_CHUNK`].
     pub(crate) fn new(chunk: usize) -> Self {
         Self {
             heap: Tlsf::new(),
             whole: chunk - chunk / (2 * LISTS),
-            lent: 0,
         }
     }
 
@@ -43,8 +40,8 @@ impl Shard {
     ///
     /// # Safety
     /// The chunk must be page-aligned, in `mapping`, and unused by anything else until
-    /// [`remove_unused_chunk`](Self::remove_unused_chunk) returns it.
-    pub(crate) unsafe fn add_chunk(&mut self, mapping: &Mapping, address: usize) {
+    /// [`remove_unused`](Self::remove_unused) returns it.
+    pub(crate) unsafe fn add(&mut self, mapping: &Mapping, address: usize) {
         let chunk =
             NonNull::slice_from_raw_parts(mapping.pointer(address), self.whole + GRANULARITY);
         // SAFETY: the block and the sentinel after it lie within the chunk, which is ours.
@@ -52,7 +49,7 @@ impl Shard {
     }
 
     /// Gives up a chunk that holds no block, by allocating all of it and never freeing that.
-    pub(crate) fn remove_unused_chunk(&mut self) -> Option<usize> {
+    pub(crate) fn remove_unused(&mut self) -> Option<usize> {
         let all = Layout::from_size_align(self.whole - HEADER, 1).ok()?;
         Some(self.heap.allocate(all)?.addr().get() - HEADER)
     }
@@ -61,14 +58,12 @@ impl Shard {
         let block = self
             .heap
             .allocate(Layout::from_size_align(shape.size, shape.align).ok()?)?;
-        self.lent += shape.footprint();
         Some(block.addr().get())
     }
 
     /// # Safety
-    /// This shard must have carved the block in this shape, and nothing may use it any more.
+    /// The block must have been carved here in this shape, and nothing may use it any more.
     pub(crate) unsafe fn free(&mut self, mapping: &Mapping, address: usize, shape: Shape) {
-        self.lent -= shape.footprint();
         // SAFETY: the block is this heap's, and has this alignment.
         unsafe { self.heap.deallocate(mapping.pointer(address), shape.align) };
     }

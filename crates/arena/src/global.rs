@@ -1,0 +1,136 @@
+//! A pool as the program's allocator.
+
+#![allow(unsafe_code)]
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::ptr::{self, NonNull};
+use std::sync::OnceLock;
+
+use allocator_api2::alloc::Allocator;
+use pinfold_backend::kernel::PageSize;
+
+use crate::{Pool, PoolError};
+
+/// A global allocator that serves from the system until it is given a [`Pool`], and from that pool
+/// afterwards. It frees either kind of block.
+///
+/// ```standalone_crate
+/// # use std::sync::Arc;
+/// # use pinfold_arena::{GlobalPool, Pool};
+/// # use pinfold_placement::ByteSize;
+/// #[global_allocator]
+/// static ALLOCATOR: GlobalPool = GlobalPool::new();
+///
+/// # let backend = Arc::new(pinfold_os_sim::Sim::new("core:4 pu:1".parse()?));
+/// let pool = Pool::new(backend, ByteSize::mib(64))?;
+/// ALLOCATOR.set(pool.clone())?;
+/// let greeting = String::from("hello");
+/// assert_eq!(pool.arena_of(greeting.as_ptr()), Some(0));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+///
+/// The pool's budget is then the cap of the whole heap. A request past it fails as one that the
+/// system refuses does: `try_reserve` gives an error, and `push` aborts.
+#[derive(Debug, Default)]
+pub struct GlobalPool(OnceLock<Pool>);
+
+impl GlobalPool {
+    /// An allocator that has no pool yet.
+    pub const fn new() -> Self {
+        Self(OnceLock::new())
+    }
+
+    /// Serves every later request from `pool`. Keep a clone for its [`usage`](Pool::usage) and to
+    /// [`trim`](Pool::trim) it.
+    ///
+    /// A simulator allocates, and so cannot be asked where a thread is. On one, all threads are
+    /// served as its first CPU.
+    ///
+    /// # Errors
+    /// If it has a pool already, or this one is made of reserved huge pages.
+    pub fn set(&'static self, mut pool: Pool) -> Result<(), PoolError> {
+        let mapping = &pool.estate.mapping;
+        // A child that is forked to run a command reads the heap. While it shares a huge page, a
+        // write to that page needs another, and the writer dies if there is none.
+        if let PageSize::Huge(_) = mapping.pages {
+            return Err(PoolError::Invalid(
+                "a global allocator cannot use reserved huge pages, which a fork may run out of: use transparent ones",
+            ));
+        }
+        let taken = || PoolError::Invalid("the global allocator has a pool already");
+        if self.0.get().is_some() {
+            return Err(taken());
+        }
+        mapping.let_children_inherit(true)?;
+        pool.bypass_backend();
+        self.0.set(pool).map_err(|_| taken())
+    }
+
+    /// The pool, if this block is one of its own.
+    #[inline]
+    fn pool_of(&self, block: *mut u8) -> Option<(&Pool, NonNull<u8>)> {
+        let pool = self.0.get()?;
+        pool.estate.arena_near(block.addr())?;
+        // SAFETY: it lies in the pool's mapping.
+        Some((pool, unsafe { NonNull::new_unchecked(block) }))
+    }
+}
+
+#[inline]
+fn raw<E>(block: Result<NonNull<[u8]>, E>) -> *mut u8 {
+    block.map_or(ptr::null_mut(), |block| block.as_ptr().cast())
+}
+
+// SAFETY: a block goes back to whoever's addresses it lies in, and the pool is never replaced. The
+// pool does not allocate through the global allocator while it serves or holds a lock.
+unsafe impl GlobalAlloc for GlobalPool {
+    #[inline]
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        match self.0.get() {
+            Some(pool) => raw(pool.allocate(layout)),
+            // SAFETY: as the caller promises.
+            None => unsafe { System.alloc(layout) },
+        }
+    }
+
+    #[inline]
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        match self.0.get() {
+            Some(pool) => raw(pool.allocate_zeroed(layout)),
+            // SAFETY: as the caller promises.
+            None => unsafe { System.alloc_zeroed(layout) },
+        }
+    }
+
+    #[inline]
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        // SAFETY: as the caller promises.
+        unsafe {
+            match self.pool_of(block) {
+                Some((pool, block)) => pool.deallocate(block, layout),
+                None => System.dealloc(block, layout),
+            }
+        }
+    }
+
+    #[inline]
+    unsafe fn realloc(&self, block: *mut u8, old: Layout, size: usize) -> *mut u8 {
+        // SAFETY: the caller promises that the block is live in the layout `old`, and that `size`
+        // makes a layout.
+        unsafe {
+            let new = Layout::from_size_align_unchecked(size, old.align());
+            if let Some((pool, block)) = self.pool_of(block) {
+                return raw(pool.reallocate(block, old, new));
+            }
+            let Some(pool) = self.0.get() else {
+                return System.realloc(block, old, size);
+            };
+            let moved = raw(pool.allocate(new));
+            if !moved.is_null() {
+                block.copy_to_nonoverlapping(moved, old.size().min(size));
+                System.dealloc(block, old);
+            }
+            moved
+        }
+    }
+}

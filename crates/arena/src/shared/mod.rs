@@ -1,0 +1,147 @@
+//! Memory that the processes of a job share: payload banks, and a read-only copy for each node.
+//!
+//! Each is a `memfd`, which has no name that another process could open and ends with its last
+//! descriptor or mapping. The launcher makes them and touches none of their pages, so that those
+//! count against the job's own cgroup. Tasks inherit descriptors, and a variable that lists them.
+
+mod bank;
+mod file;
+mod replica;
+mod slots;
+
+use std::env;
+use std::fs::File;
+use std::process::Command;
+use std::sync::Arc;
+
+use pinfold_backend::{Backend, BackendError};
+use pinfold_placement::{ArenaScope, BankSet, Layout, Plan, Task};
+use pinfold_topo_model::Devices;
+use serde::{Deserialize, Serialize};
+
+pub use self::bank::{BufferHandle, SharedBank, SharedBuffer};
+pub use self::replica::SharedReplica;
+use crate::{PoolError, backing, sync};
+
+const VARIABLE: &str = "PINFOLD_SHARED";
+
+/// What a task is told of the descriptors that it inherits.
+#[derive(Default, Serialize, Deserialize)]
+struct Inheritance {
+    bank: Option<Membership>,
+    /// Each with a layout of the one arena that holds it.
+    replicas: Vec<(i32, Layout)>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Membership {
+    descriptor: i32,
+    set: BankSet,
+    /// The task's place among the set's.
+    seat: u16,
+    best_effort: bool,
+}
+
+impl Inheritance {
+    fn of_this_process() -> Result<Self, PoolError> {
+        match env::var(VARIABLE) {
+            Ok(text) if !text.is_empty() => serde_json::from_str(&text).map_err(not_inherited),
+            _ => Ok(Self::default()),
+        }
+    }
+}
+
+fn not_inherited(problem: impl ToString) -> PoolError {
+    PoolError::Backend(BackendError::Environment {
+        variable: VARIABLE,
+        problem: problem.to_string(),
+    })
+}
+
+/// The launcher's side of what a job's tasks on one host share: a [`SharedBank`] for each set of
+/// banks and, if the job's arenas are replicas, a [`SharedReplica`] for each of them.
+///
+/// It may be dropped once every task has started.
+#[derive(Debug)]
+pub struct SharedMemory {
+    layout: Layout,
+    /// One for each of the layout's sets.
+    banks: Vec<File>,
+    /// One for each of the layout's arenas, or none.
+    replicas: Vec<File>,
+}
+
+impl SharedMemory {
+    /// Makes it for the host of `plan` with this index. For most jobs that is nothing at all.
+    ///
+    /// # Errors
+    /// If a node is too small for its banks, or the kernel will not bind them and the job is not
+    /// best-effort.
+    pub fn new(backend: Arc<dyn Backend>, plan: &Plan, host: u32) -> Result<Self, PoolError> {
+        let layout = plan.layout(host).cloned().unwrap_or_default();
+        let mut banks = Vec::new();
+        if !layout.banks.is_empty() {
+            let topology = backend.topology(Devices::Skip)?;
+            backing::require_room(&*backend, &topology, &crate::bank::memory_of(&layout))?;
+            let make = |set| bank::create(&backend, &topology, set, layout.best_effort);
+            banks = layout.banks.iter().map(make).collect::<Result<_, _>>()?;
+        }
+        let replicates =
+            (plan.job.arenas.as_ref()).is_some_and(|spec| spec.per == ArenaScope::Replica);
+        let replicas = layout.arenas.iter().filter(|_| replicates);
+        let replicas = replicas
+            .map(|_| replica::create(&*backend, &layout))
+            .collect::<Result<_, _>>()?;
+        Ok(Self {
+            layout,
+            banks,
+            replicas,
+        })
+    }
+
+    /// Lets the command of one of the host's tasks inherit that task's part, and no other's.
+    ///
+    /// The task is a member of its group's bank until the command has been dropped, and it and all
+    /// of its descendants have ended. It may then be started again.
+    ///
+    /// # Errors
+    /// If there are no descriptors left, or `/proc` is not mounted.
+    pub fn pass_to(&self, command: &mut Command, task: &Task) -> Result<(), PoolError> {
+        let (layout, mut inheritance) = (&self.layout, Inheritance::default());
+        for (set, file) in layout.banks.iter().zip(&self.banks) {
+            if let Some((_, seat)) = set
+                .tasks
+                .iter()
+                .zip(0..=u16::MAX)
+                .find(|&(&rank, _)| rank == task.local_rank)
+            {
+                inheritance.bank = Some(Membership {
+                    descriptor: file::bequeath(command, bank::admit(file, set, seat)?),
+                    set: set.clone(),
+                    seat,
+                    best_effort: layout.best_effort,
+                });
+            }
+        }
+        for (arena, file) in layout.arenas.iter().zip(&self.replicas) {
+            if arena.tasks.contains(&task.local_rank) {
+                let (mut memory, mut arena) = (Layout::default(), arena.clone());
+                arena.cpus &= task.cpus.as_ref().unwrap_or(&arena.cpus.clone());
+                (memory.huge_pages, memory.strict) = (layout.huge_pages, layout.strict);
+                (memory.arenas, memory.prefault, memory.best_effort) =
+                    (vec![arena], true, layout.best_effort);
+                let file = file.try_clone().map_err(PoolError::Shared)?;
+                inheritance
+                    .replicas
+                    .push((file::bequeath(command, file), memory));
+            }
+        }
+        if inheritance.bank.is_some() || !inheritance.replicas.is_empty() {
+            let text = serde_json::to_string(&inheritance).map_err(not_inherited)?;
+            command.env(VARIABLE, text);
+        } else if env::var_os(VARIABLE).is_some() {
+            command.env_remove(VARIABLE);
+        }
+        Ok(())
+    }
+}

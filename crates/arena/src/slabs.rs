@@ -1,0 +1,158 @@
+//! Slabs: short runs of pages, each cut into slots of one size.
+//!
+//! A slot has no header, so it is aligned to the largest power of two that divides its size. The
+//! books lie outside the arena.
+
+use std::alloc::System;
+use std::ops::Range;
+
+use crate::Books;
+use crate::class::{Class, Shape};
+use crate::pages::PAGE;
+
+/// The most pages of a slab.
+const LONGEST: usize = 16;
+/// So many leave little over in any size of slot.
+const ENOUGH: usize = 4;
+/// A bit for each slot of a page of the smallest.
+const WORDS: usize = PAGE / 8 / 64;
+
+struct Slab {
+    /// A bit for each free slot.
+    free: [u64; WORDS],
+    start: usize,
+    /// `2^32 / size`, rounded up. It divides any offset in a slab exactly.
+    inverse: u32,
+    /// Its place among the partial slabs of its size, while it is one.
+    place: u32,
+    size: u16,
+    pages: u16,
+    slots: u16,
+    taken: u16,
+}
+
+/// The slabs of one shard, each of which has a number.
+pub(crate) struct Slabs {
+    slabs: Books<Slab>,
+    /// Numbers that no slab has now.
+    vacant: Books<u32>,
+    /// By class, the slabs that have a free slot.
+    partial: [Books<u32>; Class::SLOT_SIZES],
+}
+
+impl Slabs {
+    pub(crate) fn new() -> Self {
+        Self {
+            slabs: Books::new_in(System),
+            vacant: Books::new_in(System),
+            partial: [const { Books::new_in(System) }; Class::SLOT_SIZES],
+        }
+    }
+
+    /// The fewest pages of which slots of this size leave at most a thirty-second over or, if they
+    /// are more, as many of `wanted` as a slab has bits for.
+    pub(crate) fn pages_for(size: usize, wanted: usize) -> usize {
+        let suits = |&pages: &usize| pages * PAGE % size <= pages * PAGE / 32;
+        let least = (1..ENOUGH).find(suits).unwrap_or(ENOUGH);
+        least.max(wanted.min(LONGEST).min(WORDS * 64 * size / PAGE))
+    }
+
+    /// The number that the next slab gets.
+    pub(crate) fn next_number(&self) -> usize {
+        self.vacant
+            .last()
+            .map_or(self.slabs.len(), |&number| number as usize)
+    }
+
+    /// Makes a slab of no more than [`pages_for`](Self::pages_for) its size.
+    pub(crate) fn add(&mut self, size: usize, start: usize, pages: usize) {
+        let (number, slots) = (self.next_number(), pages * PAGE / size);
+        let partial = &mut self.partial[Class::of_size(size).0];
+        let bits = |word: usize| ((1_u128 << slots.saturating_sub(word * 64).min(64)) - 1) as u64;
+        let slab = Slab {
+            free: std::array::from_fn(bits),
+            start,
+            inverse: u32::MAX / size as u32 + 1,
+            place: partial.len() as u32,
+            size: size as u16,
+            pages: pages as u16,
+            slots: slots as u16,
+            taken: 0,
+        };
+        partial.push(number as u32);
+        match self.vacant.pop() {
+            Some(_) => self.slabs[number] = slab,
+            None => self.slabs.push(slab),
+        }
+    }
+
+    /// Gives `keep` up to `most` slots of one slab, and says how many.
+    #[inline]
+    pub(crate) fn take(&mut self, size: usize, most: usize, mut keep: impl FnMut(usize)) -> usize {
+        let partial = &mut self.partial[Class::of_size(size).0];
+        let Some(&number) = partial.last() else {
+            return 0;
+        };
+        let slab = &mut self.slabs[number as usize];
+        let count = most.min(usize::from(slab.slots - slab.taken));
+        let mut left = count;
+        for (index, word) in slab.free.iter_mut().enumerate() {
+            let (first, mut bits) = (slab.start + index * 64 * size, *word);
+            while bits != 0 && left > 0 {
+                keep(first + bits.trailing_zeros() as usize * size);
+                (bits, left) = (bits & (bits - 1), left - 1);
+            }
+            *word = bits;
+        }
+        slab.taken += count as u16;
+        if slab.taken == slab.slots {
+            partial.pop();
+        }
+        count
+    }
+
+    /// The smallest free slot that a shape fits into.
+    pub(crate) fn take_any(&mut self, shape: Shape) -> Option<usize> {
+        let classes = Class::of_size(shape.size).0..Class::SLOT_SIZES;
+        let size = classes
+            .filter_map(|class| self.partial[class].last())
+            .map(|&number| usize::from(self.slabs[number as usize].size))
+            .find(|size| size.is_multiple_of(shape.align))?;
+        let mut slot = None;
+        self.take(size, 1, |taken| slot = Some(taken));
+        slot
+    }
+
+    /// Frees a slot of the slab with this number. If it was the last, the slab is no more, and
+    /// these are its addresses.
+    #[inline]
+    pub(crate) fn give(&mut self, number: usize, block: usize) -> Option<Range<usize>> {
+        let slab = &mut self.slabs[number];
+        let slot = (((block - slab.start) as u64 * u64::from(slab.inverse)) >> 32) as usize;
+        slab.free[slot / 64] |= 1 << (slot % 64);
+        slab.taken -= 1;
+        if slab.taken + 1 == slab.slots {
+            let partial = &mut self.partial[Class::of_size(slab.size.into()).0];
+            slab.place = partial.len() as u32;
+            partial.push(number as u32);
+        }
+        (slab.taken == 0).then(|| self.remove(number))
+    }
+
+    fn remove(&mut self, number: usize) -> Range<usize> {
+        let Slab {
+            start,
+            place,
+            size,
+            pages,
+            ..
+        } = self.slabs[number];
+        let partial = &mut self.partial[Class::of_size(size.into()).0];
+        partial.swap_remove(place as usize);
+        if let Some(&moved) = partial.get(place as usize) {
+            self.slabs[moved as usize].place = place;
+        }
+        self.vacant.push(number as u32);
+        start..start + usize::from(pages) * PAGE
+    }
+}

@@ -1,0 +1,220 @@
+//! The pool beside other allocators: `cargo xtask bench pool`. It is a package of its own, so that
+//! it builds quickly and in the profile that users have.
+//!
+//! Each argument but `--json` keeps only the cases whose names contain it.
+
+mod allocators;
+#[allow(dead_code, reason = "the other benchmarks use the rest")]
+#[path = "../../xtask/src/bin/bench/measure.rs"]
+mod measure;
+mod work;
+
+use std::process::Command;
+use std::sync::Arc;
+use std::sync::mpsc::channel;
+use std::thread::{self, Scope};
+use std::time::{Duration, Instant};
+use std::{env, fmt, hint};
+
+use anyhow::{Context, Result};
+use pinfold_arena::Pool;
+use pinfold_backend::{Backend, Child, Place, Placement, Signal};
+use pinfold_os_linux::Linux;
+use pinfold_placement::{ArenaScope, ArenaSpec, ByteSize};
+use pinfold_topo_model::{CpuId, Devices, Level};
+
+use crate::allocators::Malloc;
+use crate::measure::{OURS, Report, Subject, medians_in_turns_of};
+use crate::work::{LARGE, Load, SMALL, Work};
+
+/// Makes this program a busy process.
+const SPIN: &str = "--spin";
+/// Where threads wait for a CPU, a turn must span many time slices or it times the scheduler.
+const CROWDED_TURN: Duration = Duration::from_millis(40);
+
+#[derive(Clone, Copy)]
+struct Case {
+    load: Load,
+    /// The threads that allocate.
+    threads: usize,
+    /// Whether the pool has an arena for each core, and so asks for the CPU as it does on a machine
+    /// with several nodes.
+    split: bool,
+    busy: bool,
+}
+
+fn cases() -> Vec<Case> {
+    let loads = [
+        Load::Churn(SMALL),
+        Load::Relay(SMALL),
+        Load::Churn(LARGE),
+        Load::Relay(LARGE),
+        Load::Json,
+    ];
+    let shapes = [(1, false), (2, false), (8, false), (2, true)];
+    let mut cases = Vec::new();
+    for busy in [false, true] {
+        for load in loads {
+            cases.extend(shapes.map(|(threads, split)| Case {
+                load,
+                threads,
+                split,
+                busy,
+            }));
+        }
+    }
+    cases
+}
+
+fn main() -> Result<()> {
+    let (flags, words): (Vec<_>, Vec<_>) =
+        env::args().skip(1).partition(|arg| arg.starts_with("--"));
+    if flags == [SPIN] {
+        loop {
+            hint::spin_loop();
+        }
+    }
+    let mut report = Report::new(flags == ["--json"]);
+    let machine = Linux::new().topology(Devices::Skip)?;
+    let cpus: Vec<CpuId> = machine.inherited_cpus().iter().collect();
+    let pool = |per| {
+        Pool::new(
+            Arc::new(Linux::new()),
+            ArenaSpec::new(ByteSize::gib(1)).per(per),
+        )
+    };
+    let (whole, split) = (
+        pool(ArenaScope::Node)?,
+        pool(ArenaScope::Group(Level::Core))?,
+    );
+    let node = whole.nodes().first().context("the pool has no node")?;
+    let ours = [Malloc::pool::<0>(whole)?, Malloc::pool::<1>(split)?];
+    let peers = [
+        ("mimalloc", Malloc::mimalloc()?),
+        ("jemalloc", Malloc::jemalloc()?),
+        ("glibc", Malloc::glibc()),
+        ("memkind", Malloc::memkind()?),
+        ("numa_alloc_onnode", Malloc::on_node(node.0.try_into()?)?),
+    ];
+
+    let mut quiet = Vec::new();
+    for case in cases() {
+        let name = case.to_string();
+        if !words.iter().all(|word| name.contains(word)) {
+            continue;
+        }
+        // A mapping for each string of a document would take minutes.
+        let peers = &peers[..peers.len() - usize::from(matches!(case.load, Load::Json))];
+        let subjects = [&[(OURS, ours[usize::from(case.split)])], peers].concat();
+        let times = case.time(&subjects, &cpus)?;
+        report.record(&name, &times);
+        quiet.extend((!case.busy).then_some(times));
+    }
+    if let Some(shared) = quiet.iter().map(Vec::len).min() {
+        let mean = |subject: usize| {
+            let logs: f64 = quiet.iter().map(|times| times[subject].1.ln()).sum();
+            (quiet[0][subject].0, (logs / quiet.len() as f64).exp())
+        };
+        report.record(
+            "pool, geometric mean",
+            &Vec::from_iter((0..shared).map(mean)),
+        );
+    }
+    report.finish()
+}
+
+fn spin_on(cpu: CpuId) -> Result<Child> {
+    let mut command = Command::new(env::current_exe()?);
+    command.arg(SPIN);
+    let placement = Placement::new().cpus(cpu.into()).die_with_parent(true);
+    Ok(Linux::new().spawn(placement, command)?)
+}
+
+impl Case {
+    fn time(
+        self,
+        subjects: &[(&'static str, Malloc)],
+        cpus: &[CpuId],
+    ) -> Result<Vec<(&'static str, f64)>> {
+        let taken = cpus.iter().cycle().take(if self.busy { 2 } else { 0 });
+        let spinners: Vec<_> = taken.map(|&cpu| spin_on(cpu)).collect::<Result<_>>()?;
+        let crowded = self.threads > cpus.len();
+        let turn = if self.busy || crowded {
+            CROWDED_TURN
+        } else {
+            measure::TURN
+        };
+        let times = thread::scope(|scope| {
+            let subjects = subjects.iter().map(|(name, malloc)| {
+                subject(
+                    scope,
+                    name,
+                    self.load.work(malloc, self.threads, crowded),
+                    cpus,
+                )
+            });
+            medians_in_turns_of(turn, subjects)
+        });
+        for spinner in spinners {
+            spinner.signal(Signal::KILL)?;
+            spinner.wait()?;
+        }
+        Ok(times)
+    }
+}
+
+impl fmt::Display for Case {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (what, frees) = match self.load {
+            Load::Churn(blocks) => (blocks.name, ", same-thread frees"),
+            Load::Relay(blocks) => (blocks.name, ", cross-thread frees"),
+            Load::Json => ("JSON into maps", ""),
+        };
+        let only_if = |holds, text| if holds { text } else { "" };
+        write!(
+            f,
+            "pool {what}, {} thread{}{frees}{}, {}",
+            self.threads,
+            only_if(self.threads > 1, "s"),
+            only_if(self.split, ", an arena each"),
+            if self.busy { "busy" } else { "quiet" },
+        )
+    }
+}
+
+/// The threads last for the whole case, so that no allocator pays for setting one up.
+fn subject<'s>(
+    scope: &'s Scope<'s, '_>,
+    name: &'static str,
+    work: Vec<Work<'s>>,
+    cpus: &[CpuId],
+) -> Subject<'static> {
+    let (finish, finished) = channel();
+    let start = |(mut work, &cpu): (Work<'s>, &CpuId)| {
+        let (order, orders) = channel();
+        let finish = finish.clone();
+        scope.spawn(move || {
+            let placement = Placement::new().cpus(cpu.into());
+            Linux::new()
+                .place_thread(placement)
+                .expect("cannot pin a thread");
+            for count in orders {
+                work(count);
+                finish.send(()).ok();
+            }
+        });
+        order
+    };
+    let crew: Vec<_> = work
+        .into_iter()
+        .zip(cpus.iter().cycle())
+        .map(start)
+        .collect();
+    Subject::timed(name, move |count| {
+        let start = Instant::now();
+        crew.iter()
+            .for_each(|order| order.send(count).expect("a thread has failed"));
+        finished.iter().take(crew.len()).for_each(drop);
+        start.elapsed()
+    })
+}
