@@ -4,7 +4,7 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::AsRawFd;
+use std::os::fd::{FromRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -22,6 +22,9 @@ use crate::PoolError;
 use crate::backing::{self, Site};
 use crate::mapping::Mapping;
 
+/// Lower numbers are the standard streams, and those that a shell script may redirect.
+const LEAST_DESCRIPTOR: i32 = 10;
+
 pub(super) fn failed(error: impl Into<io::Error>) -> PoolError {
     PoolError::Shared(error.into())
 }
@@ -37,12 +40,14 @@ pub(super) fn create(name: &str, huge_page: Option<ByteSize>) -> Result<File, Po
 }
 
 /// Keeps a file open across the `exec` of this command alone, and gives its number there.
-pub(super) fn bequeath(command: &mut Command, file: File) -> i32 {
-    let descriptor = file.as_raw_fd();
-    let keep_open = move || Ok(fcntl(&file, FcntlArg::F_SETFD(FdFlag::empty())).map(drop)?);
+pub(super) fn bequeath(command: &mut Command, file: &File) -> Result<i32, PoolError> {
+    let descriptor = fcntl(file, FcntlArg::F_DUPFD_CLOEXEC(LEAST_DESCRIPTOR)).map_err(failed)?;
+    // SAFETY: it was opened just now, and nothing else has its number.
+    let copy = unsafe { OwnedFd::from_raw_fd(descriptor) };
+    let keep_open = move || Ok(fcntl(&copy, FcntlArg::F_SETFD(FdFlag::empty())).map(drop)?);
     // SAFETY: it makes one system call, and neither allocates nor takes a lock.
     unsafe { command.pre_exec(keep_open) };
-    descriptor
+    Ok(descriptor)
 }
 
 pub(super) fn path_of(descriptor: i32) -> PathBuf {

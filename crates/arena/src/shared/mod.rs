@@ -116,7 +116,7 @@ impl SharedMemory {
                 .find(|&(&rank, _)| rank == task.local_rank)
             {
                 inheritance.bank = Some(Membership {
-                    descriptor: file::bequeath(command, bank::admit(file, set, seat)?),
+                    descriptor: file::bequeath(command, &bank::admit(file, set, seat)?)?,
                     set: set.clone(),
                     seat,
                     best_effort: layout.best_effort,
@@ -130,10 +130,9 @@ impl SharedMemory {
                 (memory.huge_pages, memory.strict) = (layout.huge_pages, layout.strict);
                 (memory.arenas, memory.prefault, memory.best_effort) =
                     (vec![arena], true, layout.best_effort);
-                let file = file.try_clone().map_err(PoolError::Shared)?;
                 inheritance
                     .replicas
-                    .push((file::bequeath(command, file), memory));
+                    .push((file::bequeath(command, file)?, memory));
             }
         }
         if inheritance.bank.is_some() || !inheritance.replicas.is_empty() {

@@ -281,6 +281,17 @@ fn a_task_whose_descriptors_were_closed_is_told_so() {
 }
 
 #[test]
+fn a_wrapper_script_may_redirect_every_descriptor_that_a_shell_can_name() {
+    let (_alone, job) = (alone(), Job::new());
+    let mut command = Command::new("sh");
+    command.args(["-c", r#"exec "$0" "$@" 3>&1 4>&1 5>&1 6>&1 7>&1 8>&1 9>&1"#]);
+    command.arg(env::current_exe().unwrap());
+    job.1.pass_to(&mut command, &job.0.tasks[0]).unwrap();
+    let mut task = Task::start(command);
+    assert_eq!([task.ask("take"), task.ask("map 3 1")], ["4", "3 x 1"]);
+}
+
+#[test]
 fn banks_that_cannot_be_bound_are_refused_before_any_task_starts() {
     let sim = four_nodes(|_| ());
     sim.inject(SimFault::FailEvery(Call::BindRange, Errno::EPERM));
