@@ -106,7 +106,13 @@ pub(super) fn create(
     let seals = SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SEAL;
     fcntl(&file, FcntlArg::F_ADD_SEALS(seals)).map_err(failed)?;
     lock_seats(&file, F_RDLCK, 0, set.tasks.len())?;
-    file::map_on_node(backend, topology, &file, &geometry.memory(set, best_effort))?;
+    file::map_on_node(
+        backend,
+        topology,
+        &file,
+        &geometry.memory(set, best_effort),
+        false,
+    )?;
     Ok(file)
 }
 
@@ -173,8 +179,13 @@ impl SharedBank {
         lock_seats(&file, F_RDLCK, seat, 1)?;
         let mut memory = geometry.memory(&set, best_effort);
         memory.prefault = true;
-        let mapping =
-            file::map_on_node(&backend, &backend.topology(Devices::Skip)?, &file, &memory)?;
+        let mapping = file::map_on_node(
+            &backend,
+            &backend.topology(Devices::Skip)?,
+            &file,
+            &memory,
+            true,
+        )?;
         Ok(Self(Arc::new(Member {
             mapping,
             file,

@@ -81,15 +81,19 @@ pub(super) fn range(kind: libc::c_int, start: usize, len: usize) -> libc::flock 
 
 /// Maps a file as the one arena of `memory`, and puts it on that arena's node. The policy belongs
 /// to the file, so it holds for every process and outlasts the mapping.
+///
+/// Whether `children_inherit` it is settled first, since taking the pages may last many seconds.
 pub(super) fn map_on_node(
     backend: &Arc<dyn Backend>,
     topology: &Topology,
     file: &File,
     memory: &Layout,
+    children_inherit: bool,
 ) -> Result<Mapping, PoolError> {
     let arena = &memory.arenas[0];
     let mapping = Mapping::of_file(Arc::clone(backend), file, arena.bytes, memory)
         .map_err(PoolError::unmappable(arena.bytes))?;
+    mapping.let_children_inherit(children_inherit)?;
     let end = mapping.start() + arena.bytes as usize;
     let site = Site {
         arena,

@@ -83,9 +83,8 @@ impl SharedReplica {
             let topology = backend.topology(Devices::Skip).map_err(PoolError::from)?;
             backing::require_room(&*backend, &topology, &memory)?;
             file.set_len(in_pages).map_err(failed)?;
-            let mapping = file::map_on_node(&backend, &topology, &file, &memory)?;
             // A file cannot be sealed while any process has a mapping that could write it.
-            mapping.let_children_inherit(false)?;
+            let mapping = file::map_on_node(&backend, &topology, &file, &memory, false)?;
             // SAFETY: the bytes are mapped, and others touch the file only under its lock.
             fill(unsafe {
                 std::slice::from_raw_parts_mut(mapping.pointer(mapping.start()).as_ptr(), len)

@@ -88,6 +88,10 @@ fn obey(order: &str, held: &mut Vec<SharedBuffer>) -> Result<String, PoolError> 
                 bytes.fill(stamp as u8);
                 match verb {
                     "hang" => eprintln!("filling"),
+                    "fork" => {
+                        fork_a_sleeper();
+                        return Ok(());
+                    }
                     "fail" => return Err(PoolError::Invalid("no weights")),
                     _ => return Ok(()),
                 }
@@ -99,6 +103,25 @@ fn obey(order: &str, held: &mut Vec<SharedBuffer>) -> Result<String, PoolError> 
         }
         _ => panic!("{order}"),
     })
+}
+
+/// Leaves a child that never execs, and that ends when the test stops giving orders.
+#[allow(unsafe_code)]
+fn fork_a_sleeper() {
+    use nix::libc::{_exit, fork, poll, pollfd};
+
+    let mut orders = pollfd {
+        fd: 0,
+        events: 0,
+        revents: 0,
+    };
+    // SAFETY: the child makes two system calls, and the first is given one live entry.
+    unsafe {
+        match fork() {
+            0 => _exit(poll(&raw mut orders, 1, -1)),
+            child => assert!(child > 0),
+        }
+    }
 }
 
 /// Four tasks, of which 0 and 1 share node 0, and 2 and 3 node 1. A bank has four buffers.
@@ -322,6 +345,14 @@ fn each_node_fills_its_replica_once_and_nobody_can_change_it() {
         .unwrap();
     assert!(file.write_at(&[9], 0).is_err() && file.set_len(0).is_err());
     assert!(tasks[1].ask("map 100001 1").contains("another length"));
+}
+
+#[test]
+fn a_child_of_the_filler_keeps_neither_the_seal_nor_the_lock_from_a_replica() {
+    let (_alone, job) = (alone(), Job::new());
+    let [mut filler, mut other] = [0, 1].map(|rank| job.start(rank));
+    assert_eq!(filler.ask("fork 5000 1"), "5000 x 1");
+    assert_eq!(other.ask("map 5000 2"), "5000 x 1");
 }
 
 #[test]
