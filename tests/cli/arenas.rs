@@ -224,19 +224,30 @@ fn a_task_with_weights() {
         );
     }
     assert_eq!(*weights.unwrap(), *b"weights");
+    let before = peak_kib();
     assert!(
         pinfold::task_pool()
             .unwrap_err()
             .to_string()
             .contains("either its pool or")
     );
+    assert!(peak_kib() < before + (16 << 10), "the pool took its pages");
+}
+
+/// The most memory that this process has had.
+fn peak_kib() -> u64 {
+    let status = fs::read_to_string("/proc/self/status").unwrap();
+    let mut words = status
+        .split_whitespace()
+        .skip_while(|&word| word != "VmHWM:");
+    words.nth(1).unwrap().parse().unwrap()
 }
 
 #[test]
 fn the_tasks_of_a_node_share_one_replica() {
     assert_eq!(
         passes(
-            "-n 3 --arenas 8M --arena-per replica",
+            "-n 3 --arenas 192M --arena-per replica --arena-prefault",
             "a_task_with_weights"
         ),
         3

@@ -59,8 +59,9 @@ pub fn task_layout() -> Result<Layout, BackendError> {
 /// # Errors
 /// As [`task_layout`] and [`Pool::with_layout`], and if the arenas hold a shared replica.
 pub fn task_pool() -> Result<Pool, PoolError> {
-    let pool = Pool::with_layout(backend()?, &task_layout()?)?;
-    spend_arenas_on(Purpose::Pool).map(|()| pool)
+    spend_arenas_on(Purpose::Pool, || {
+        Pool::with_layout(backend()?, &task_layout()?)
+    })
 }
 
 /// The banks that this task shares with its locality group under `pinfold run --banks`: see
@@ -83,11 +84,9 @@ pub fn task_replica<E: From<PoolError>>(
     len: usize,
     fill: impl FnOnce(&mut [u8]) -> Result<(), E>,
 ) -> Result<SharedReplica, E> {
-    PURPOSE
-        .get()
-        .map_or(Ok(()), |_| spend_arenas_on(Purpose::Replica))?;
-    let replica = SharedReplica::inherited(backend().map_err(PoolError::from)?, len, fill)?;
-    Ok(spend_arenas_on(Purpose::Replica).map(|()| replica)?)
+    spend_arenas_on(Purpose::Replica, || {
+        SharedReplica::inherited(backend().map_err(PoolError::from)?, len, fill)
+    })
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -97,12 +96,20 @@ enum Purpose {
     Replica,
 }
 
-static PURPOSE: OnceLock<Purpose> = OnceLock::new();
+/// Both together would take twice the budget, so the second is refused before it takes a page. One
+/// that fails spends nothing.
+fn spend_arenas_on<T, E: From<PoolError>>(
+    purpose: Purpose,
+    make: impl FnOnce() -> Result<T, E>,
+) -> Result<T, E> {
+    static SPENT_ON: OnceLock<Purpose> = OnceLock::new();
 
-/// Both together would take twice the budget.
-fn spend_arenas_on(purpose: Purpose) -> Result<(), PoolError> {
+    if SPENT_ON.get().is_none_or(|&spent_on| spent_on == purpose) {
+        let made = make()?;
+        if *SPENT_ON.get_or_init(|| purpose) == purpose {
+            return Ok(made);
+        }
+    }
     let fault = "a task's arenas hold either its pool or a shared replica: give the pool a budget of its own with `pinfold::pool`";
-    (*PURPOSE.get_or_init(|| purpose) == purpose)
-        .then_some(())
-        .ok_or(PoolError::Invalid(fault))
+    Err(PoolError::Invalid(fault).into())
 }
