@@ -31,6 +31,8 @@ use crate::{Pool, PoolError};
 ///
 /// The pool's budget is then the cap of the whole heap. A request past it fails as one that the
 /// system refuses does: `try_reserve` gives an error, and `push` aborts.
+///
+/// If a program forks while it has other threads, the child must not allocate or free before it execs.
 #[derive(Debug, Default)]
 pub struct GlobalPool(OnceLock<Pool>);
 

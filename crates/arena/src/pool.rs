@@ -162,8 +162,7 @@ impl Pool {
     }
 
     /// Gives the system the pages that hold no block, and says how many bytes they span, whether or
-    /// not they had been touched. They come
-    /// back on their node when they are next used.
+    /// not they had been touched. They come back on their node when they are next used.
     ///
     /// A pool that is strict or made of reserved huge pages gives up nothing, since the kernel
     /// would answer a later shortage by killing the process.

@@ -276,6 +276,8 @@ impl fmt::Debug for SharedBank {
 }
 
 /// A buffer of a [`SharedBank`], which no other member has meanwhile.
+///
+/// After a `fork`, only one of the two processes may use or drop it: the first drop returns it.
 #[derive(Debug)]
 pub struct SharedBuffer {
     claim: Claim,

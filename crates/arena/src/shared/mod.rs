@@ -1,6 +1,6 @@
 //! Memory that the processes of a job share: payload banks, and a read-only copy for each node.
 //!
-//! Each is a `memfd`, which has no name that another process could open and ends with its last
+//! Each is a `memfd`, which has no name in any file system and ends with its last
 //! descriptor or mapping. The launcher makes them and touches none of their pages, so that those
 //! count against the job's own cgroup. Tasks inherit descriptors, and a variable that lists them.
 
