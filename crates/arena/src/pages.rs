@@ -289,7 +289,9 @@ mod tests {
                     None => prop_assert!(!(0..COUNT).any(would_do)),
                 }
             }
-            live.into_iter().for_each(|run| drop(pages.give(run)));
+            for run in live {
+                pages.give(run);
+            }
             prop_assert_eq!(pages.take(COUNT, 1), Some(0));
         }
     }
