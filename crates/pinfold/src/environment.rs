@@ -30,7 +30,7 @@ pub(crate) type Lookup<'a> = &'a dyn Fn(&str) -> Option<String>;
 /// | `PINFOLD_LOCAL_RANK` | its number on its host |
 /// | `PINFOLD_TASK_CPUS` | its planned CPUs; empty for an unbound task |
 /// | `PINFOLD_TASK_NODES` | the nodes that its memory should come from |
-/// | `PINFOLD_LAYOUT` | its arenas and banks, for [`task_layout`](crate::task_layout); empty without any, so that an outer job's are not inherited |
+/// | `PINFOLD_LAYOUT` | its arenas and banks, for [`task_layout`](crate::pool::task_layout); empty without any, so that an outer job's are not inherited |
 /// | `OMP_NUM_THREADS` | its [`thread_count`](crate::launchers::thread_count), with roles, under a CPU quota, or in place of an outer job's |
 ///
 /// A job with devices or roles adds those of [`resource_variables`], for a task that inherits this
