@@ -16,12 +16,12 @@ use crate::{Pool, PoolError};
 ///
 /// ```standalone_crate
 /// # use std::sync::Arc;
-/// # use pinfold_arena::{GlobalPool, Pool};
-/// # use pinfold_placement::ByteSize;
+/// use pinfold::{ByteSize, GlobalPool, Pool};
+///
 /// #[global_allocator]
 /// static ALLOCATOR: GlobalPool = GlobalPool::new();
 ///
-/// # let backend = Arc::new(pinfold_os_sim::Sim::new("core:4 pu:1".parse()?));
+/// # let backend = Arc::new(pinfold::Sim::new("core:4 pu:1".parse()?));
 /// let pool = Pool::new(backend, ByteSize::mib(64))?;
 /// ALLOCATOR.set(pool.clone())?;
 /// let greeting = String::from("hello");
