@@ -234,3 +234,14 @@ fn the_reasons_name_what_took_effect_and_nothing_else() {
     }
     assert!(reasons(&site, "-n1 -S0").contains("effect: l3cache_as_socket\n"));
 }
+
+#[test]
+fn what_a_whole_file_leaves_out_has_slurms_default() {
+    let step = "-n1 -c2 --hint=nomultithread -S0";
+    let whole = SLURM_CONF.replace("AllowSpecResourcesUsage=YES", "");
+    assert_eq!(at(&whole, "gpu001", step), "1-2");
+    let unbound = whole.replace("TaskPlugin=", "#");
+    assert!(at(&unbound, "gpu001", step).contains("without TaskPlugin"));
+    let excerpt = unbound.replace("SlurmctldHost=", "#");
+    assert_eq!(at(&excerpt, "gpu001", step), "0-1");
+}

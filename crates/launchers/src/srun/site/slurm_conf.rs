@@ -93,6 +93,20 @@ impl Site {
             self.read_general(key, setting)
                 .map_err(FlagError::Unsupported)?;
         }
+        // Only a whole file names the controller. What it leaves out has Slurm's default, whereas
+        // an excerpt says nothing of it.
+        let names_controller = |line: &Line| {
+            line.get("SlurmctldHost")
+                .or(line.get("ControlMachine"))
+                .is_some()
+        };
+        if lines.iter().any(names_controller) {
+            self.keeps_spec_cores |= !general.contains_key("AllowSpecResourcesUsage");
+            if !general.contains_key("TaskPlugin") {
+                let unset = "a slurm.conf without TaskPlugin, under which Slurm binds no task,";
+                return Err(FlagError::Unsupported(unset.to_owned()));
+            }
+        }
         self.confines &= general.get("ConstrainCores").is_none_or(|on| on.is_yes());
         Ok(())
     }
