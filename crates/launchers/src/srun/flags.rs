@@ -44,6 +44,7 @@ impl Srun {
                 "relative" => srun.relative = value.number()?,
                 ALLOCATION => srun.allocation = Some(value.positive()?),
                 "partition" => srun.partition = Some(text.to_owned()),
+                "constraint" => srun.constraint = Some(value.keyword()),
                 "ntasks-per-node" => srun.tasks_per_node = Some(value.positive()?),
                 "ntasks-per-socket" => srun.tasks_per_socket = Some(value.positive()?),
                 "ntasks-per-core" => srun.tasks_per_core = Some(value.positive()?),
@@ -64,7 +65,8 @@ impl Srun {
             }
         }
         flags.retain(|flag| {
-            flag.is_variable() && (flag.name != "partition" || site.0.has_slurm_conf)
+            let picks_nodes = matches!(flag.name, "partition" | "constraint");
+            flag.is_variable() && (!picks_nodes || site.0.has_slurm_conf)
         });
         srun.variables = flags;
 

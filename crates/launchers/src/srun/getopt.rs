@@ -9,12 +9,12 @@ const PLACING: &str = "n/ntasks= N/nodes= c/cpus-per-task= w/nodelist= F/nodefil
     ntasks-per-node= tasks-per-node= ntasks-per-socket= ntasks-per-core= threads-per-core= hint= m/distribution= \
     cpu-bind= cpu_bind= mem-bind= mem_bind= S/core-spec= thread-spec= exact exclusive? O/overcommit \
     G/gpus= gpus-per-node= gres= gpus-per-task= gpu-bind= cpus-per-gpu= ntasks-per-gpu= tres-bind= tres-per-task= \
-    p/partition=";
+    p/partition= C/constraint=";
 const UNSUPPORTED: &str = "accel-bind= B/extra-node-info= sockets-per-node= cores-per-socket= mincpus= \
     gpus-per-socket= het-group= multi-prog \
     spread-job use-min-nodes segment= consolidate-segments spread-segments Z/no-allocate";
 const PASSED_OVER: &str = "A/account= acctg-freq= bb= bbf= bcast? bcast-exclude= b/begin= D/chdir= \
-    cluster-constraint= M/clusters= comment= compress? C/constraint= container= container-id= container-image= \
+    cluster-constraint= M/clusters= comment= compress? container= container-id= container-image= \
     container-mounts= container-workdir= container-name= container-env= container-mount-home \
     no-container-mount-home container-remap-root container-writable contiguous cpu-freq= deadline= delay-boot= \
     d/dependency= X/disable-status environment= epilog= e/error= export= gid= gpu-freq= H/hold I/immediate? i/input= J/job-name= \

@@ -39,6 +39,8 @@ pub(crate) struct Srun {
     /// How many hosts the allocation has, if a variable says.
     allocation: Option<u32>,
     partition: Option<String>,
+    /// In lower case.
+    constraint: Option<String>,
     /// The site's name for this machine, if a variable says.
     this_node: Option<String>,
     nodelist: Vec<String>,

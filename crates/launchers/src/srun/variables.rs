@@ -5,7 +5,7 @@ use crate::variables::Lookup;
 use crate::words::Value;
 
 /// Each variable without its `SLURM_`, and its flag. Of two for one flag, the first counts.
-const VARIABLES: [(&str, &str); 30] = [
+const VARIABLES: [(&str, &str); 31] = [
     ("NTASKS", "ntasks"),
     ("NPROCS", "ntasks"),
     ("NTASKS_PER_NODE", "ntasks-per-node"),
@@ -34,6 +34,7 @@ const VARIABLES: [(&str, &str); 30] = [
     ("TRES_PER_TASK", "tres-per-task"),
     ("JOB_PARTITION", "partition"),
     ("PARTITION", "partition"),
+    ("CONSTRAINT", "constraint"),
     ("JOB_NUM_NODES", ALLOCATION),
     ("NNODES", ALLOCATION),
 ];

@@ -245,3 +245,36 @@ fn what_a_whole_file_leaves_out_has_slurms_default() {
     let excerpt = unbound.replace("SlurmctldHost=", "#");
     assert_eq!(at(&excerpt, "gpu001", step), "0-1");
 }
+
+#[test]
+fn features_choose_among_the_kinds_of_node() {
+    let step = "-n1 -c2 --hint=nomultithread";
+    for line in [
+        "srun -C nogpu",
+        "srun --constraint=big|nogpu",
+        "SLURM_CONSTRAINT=nogpu srun",
+    ] {
+        assert_eq!(
+            at(SLURM_CONF, "localhost", &format!("{line} {step}")),
+            "0-1"
+        );
+    }
+    assert_eq!(
+        at(SLURM_CONF, "localhost", &format!("-C nvme {step}")),
+        "1-2"
+    );
+
+    let by_feature = SLURM_CONF
+        .replace("Default=YES", "")
+        .replace("Nodes=cpu[01-16]", "Default=YES Nodes=plain")
+        + "NodeSet=plain Feature=nogpu";
+    assert_eq!(at(&by_feature, "cpu01", "-n1"), "0,64");
+    assert_eq!(
+        at(&by_feature, "gpu001", "-n1"),
+        at(SLURM_CONF, "gpu001", "-n1")
+    );
+
+    // A misspelt partition would otherwise get the nodes of the default one.
+    let unbound = SLURM_CONF.replace("CpuBind=core", "");
+    assert!(at(&unbound, "localhost", "-p serail").contains("no partition \"serail\""));
+}

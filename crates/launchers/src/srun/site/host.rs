@@ -68,6 +68,14 @@ impl Site {
         if let Some(partition) = asked {
             kinds.retain(|mentions, _| self.has(partition, mentions));
         }
+        // The files may lack a feature that a plugin adds.
+        if let Some(constraint) = &srun.constraint
+            && kinds
+                .keys()
+                .any(|mentions| self.meets(constraint, mentions))
+        {
+            kinds.retain(|mentions, _| self.meets(constraint, mentions));
+        }
         if kinds.is_empty() {
             let unnamed = ("of this machine", &Mentions::default());
             return Ok((self.settings_of(unnamed, srun, topology)?, None));
@@ -235,18 +243,14 @@ impl Site {
         Ok(settings)
     }
 
-    /// The first of srun's partitions that the site has. Where no partition has settings that
-    /// matter, any name will do.
+    /// The first of srun's partitions that the site has. Where the files list none, any name will do.
     fn asked_partition(&self, srun: &Srun) -> Result<Option<usize>, String> {
         let Some(names) = &srun.partition else {
             return Ok(None);
         };
         let find = |name| self.partitions.iter().position(|known| known.name == name);
         let found = names.split(',').find_map(find);
-        let matters = |partition: &Partition| {
-            partition.cpu_bind.is_some() || !partition.unsupported.is_empty()
-        };
-        if found.is_none() && self.partitions.iter().any(matters) {
+        if found.is_none() && !self.partitions.is_empty() {
             return Err(format!("the site has no partition {names:?}"));
         }
         Ok(found)
@@ -259,7 +263,27 @@ impl Site {
     }
 
     fn has(&self, partition: usize, mentions: &Mentions) -> bool {
-        self.partitions[partition].has_all_nodes || mentions.partitions.contains(&partition)
+        let Partition {
+            has_all_nodes,
+            features,
+            ..
+        } = &self.partitions[partition];
+        *has_all_nodes
+            || mentions.partitions.contains(&partition)
+            || features
+                .iter()
+                .any(|feature| self.may_have(feature, mentions))
+    }
+
+    /// A node without a line could have any feature.
+    fn may_have(&self, feature: &str, mentions: &Mentions) -> bool {
+        (mentions.node).is_none_or(|node| self.nodes[node].features.contains(feature))
+    }
+
+    /// Whether a node meets a `--constraint` such as `gpu&hbm80g|cpu`.
+    fn meets(&self, constraint: &str, mentions: &Mentions) -> bool {
+        let mut choices = constraint.split('|').map(|choice| choice.split(['&', ',']));
+        choices.any(|mut features| features.all(|feature| self.may_have(feature, mentions)))
     }
 }
 

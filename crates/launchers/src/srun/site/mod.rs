@@ -5,7 +5,7 @@ mod host;
 mod slurm_conf;
 mod syntax;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::sync::Arc;
 
@@ -98,6 +98,8 @@ struct NodeLine {
     /// Each type of GPU with its count.
     gpus: Vec<(Option<String>, u32)>,
     restricted_cores: u32,
+    /// In lower case.
+    features: Arc<BTreeSet<String>>,
 }
 
 /// A `PartitionName` line, over those of `PartitionName=DEFAULT` before it.
@@ -106,6 +108,8 @@ struct Partition {
     name: String,
     is_default: bool,
     has_all_nodes: bool,
+    /// It also has the nodes with any of these features.
+    features: BTreeSet<String>,
     cpu_bind: Option<CpuBind>,
     /// By key, the settings that are an error for a step in this partition.
     unsupported: BTreeMap<&'static str, String>,

@@ -1,6 +1,7 @@
 //! Reads `slurm.conf`, or what `scontrol show` prints of it.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use pinfold_topo_model::Level;
 
@@ -43,8 +44,8 @@ struct Defaults {
     node: NodeLine,
     partition: Partition,
     partition_nodes: Option<Setting>,
-    /// The nodes of each `NodeSet`; `None` if a feature selects them, which could be any.
-    node_sets: BTreeMap<String, Option<Vec<String>>>,
+    /// The nodes that each `NodeSet` names, and the features that bring it more.
+    node_sets: BTreeMap<String, (Vec<String>, Vec<String>)>,
 }
 
 impl Site {
@@ -65,10 +66,16 @@ impl Site {
             let outcome = if line.starts_with("NodeName") {
                 self.read_node(line, &mut defaults.node, reader)
             } else if line.starts_with("NodeSet") {
-                let nodes = line.get("Nodes").filter(|_| line.get("Feature").is_none());
-                let nodes = nodes.map(|list| reader.names(list)).transpose();
+                let nodes = line
+                    .get("Nodes")
+                    .map_or(Ok(Vec::new()), |list| reader.names(list));
+                let features = line
+                    .get("Feature")
+                    .into_iter()
+                    .flat_map(Setting::words)
+                    .collect();
                 let name = line.settings[0].value.clone();
-                nodes.map(|nodes| drop(defaults.node_sets.insert(name, nodes)))
+                nodes.map(|nodes| drop(defaults.node_sets.insert(name, (nodes, features))))
             } else if line.starts_with("Name") || line.starts_with("AutoDetect") {
                 Err("this is a line of gres.conf, not of slurm.conf".to_owned())
             } else {
@@ -196,6 +203,10 @@ impl Site {
         if let Some(bind) = line.get("CpuBind") {
             node.cpu_bind = default_binding(bind)?;
         }
+        let features = ["Features", "Feature", "AvailableFeatures"];
+        if let Some(features) = features.iter().find_map(|key| line.get(key)) {
+            node.features = Arc::new(features.words().collect());
+        }
         if let Some(gres) = line.get("Gres") {
             node.gpus = gpus(gres)?;
         }
@@ -259,15 +270,19 @@ impl Site {
         let listed = nodes.filter(|list| list.words().next().is_some());
         for name in listed.map_or(Ok(Vec::new()), |list| reader.names(&list))? {
             match defaults.node_sets.get(&name) {
-                Some(Some(set)) => {
-                    reader.count_names(set.len())?;
-                    members.extend_from_slice(set);
+                Some((nodes, features)) => {
+                    reader.count_names(nodes.len() + features.len())?;
+                    members.extend_from_slice(nodes);
+                    partition.features.extend(features.iter().cloned());
                 }
-                None if !name.eq_ignore_ascii_case("all") => members.push(name),
-                _ => partition.has_all_nodes = true,
+                None => members.push(name),
             }
         }
         for name in members {
+            if name.eq_ignore_ascii_case("all") {
+                partition.has_all_nodes = true;
+                continue;
+            }
             let mentions = self.mentions.entry(name).or_default();
             mentions.partitions.push(self.partitions.len());
         }
