@@ -278,3 +278,20 @@ fn features_choose_among_the_kinds_of_node() {
     let unbound = SLURM_CONF.replace("CpuBind=core", "");
     assert!(at(&unbound, "localhost", "-p serail").contains("no partition \"serail\""));
 }
+
+#[test]
+fn a_nodes_own_autodetect_holds_for_all_of_its_lines() {
+    for (autodetect, expected) in [
+        ("NodeName=gpu001 AutoDetect=nvml", "49,113+0"),
+        ("NodeName=gpu002 AutoDetect=nvml", "1,65+0"),
+        ("NodeName=gpu001 AutoDetect=off\nAutoDetect=nvml", "1,65+0"),
+    ] {
+        let gres_conf = format!("Name=gpu File=/dev/nvidia[0-7]\n{autodetect}");
+        let files = [("slurm.conf", SLURM_CONF), ("gres.conf", &gres_conf)];
+        assert_eq!(
+            answer(&files, "gpu001", "-n1 -c1 -G1"),
+            expected,
+            "{autodetect}"
+        );
+    }
+}

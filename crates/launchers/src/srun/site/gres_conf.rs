@@ -28,21 +28,25 @@ impl Site {
         path: &str,
         reader: &mut Reader,
     ) -> Result<(), FlagError> {
-        let lines = reader.lines(path)?;
-        let is_general =
-            |line: &&Line| line.get("NodeName").is_none() && line.get("Name").is_none();
-        let detects = lines
-            .iter()
-            .filter(is_general)
-            .any(|line| autodetect(line) == Some(true));
-        for line in &lines {
-            self.read_gres(line, detects, reader)
+        for line in &reader.lines(path)? {
+            self.read_gres(line, reader)
                 .map_err(|problem| line.error(problem))?;
         }
         Ok(())
     }
 
-    fn read_gres(&mut self, line: &Line, detects: bool, reader: &mut Reader) -> Result<(), String> {
+    fn read_gres(&mut self, line: &Line, reader: &mut Reader) -> Result<(), String> {
+        if let Some(mechanism) = line.get("AutoDetect") {
+            let detects = !mechanism.value.eq_ignore_ascii_case("off");
+            match line.get("NodeName") {
+                None => self.detects_gpus = detects,
+                Some(list) => {
+                    for name in reader.names(list)? {
+                        self.mentions.entry(name).or_default().detects_gpus = Some(detects);
+                    }
+                }
+            }
+        }
         let name = match line.get("Name") {
             _ if !KEYS.iter().any(|key| line.starts_with(key)) => None,
             None if line.get("AutoDetect").is_some() => return Ok(()),
@@ -82,14 +86,9 @@ impl Site {
             kind: line.get("Type").and_then(|kind| kind.words().next()),
             files,
             cores: line.get("Cores").map(Setting::indexes).transpose()?,
-            is_detected: autodetect(line).unwrap_or(detects),
         });
         Ok(())
     }
-}
-
-fn autodetect(line: &Line) -> Option<bool> {
-    Some(!line.get("AutoDetect")?.value.eq_ignore_ascii_case("off"))
 }
 
 /// The numbers of `/dev/nvidia[0-1],/dev/nvidia3`.

@@ -173,6 +173,7 @@ impl Site {
         let lines = self.gpus_of_all.iter().chain(&mentions.gpus);
         let lines = lines.filter(|_| srun.needs_devices());
         let lines: Vec<&GpuLine> = lines.map(|&line| &self.gpus[line]).collect();
+        let is_detected = mentions.detects_gpus.unwrap_or(self.detects_gpus);
         let is_without = self.counts_gpus && node.gpus.is_empty() && lines.is_empty();
         Ok(HostSettings {
             sockets: level,
@@ -181,7 +182,7 @@ impl Site {
             node_bind: node.cpu_bind.clone(),
             partition_bind: None,
             gpus: match srun.needs_devices() && !is_without {
-                true => gpus(node, &lines, machine)?,
+                true => gpus(node, &lines, is_detected, machine)?,
                 false => Vec::new(),
             },
             lists_gpus: !lines.is_empty(),
@@ -288,7 +289,12 @@ impl Site {
 }
 
 /// The machine's GPUs that a node has. Slurm numbers them by PCI address, as their files are.
-fn gpus(node: &NodeLine, lines: &[&GpuLine], machine: &Shape) -> Result<Vec<Gpu>, String> {
+fn gpus(
+    node: &NodeLine,
+    lines: &[&GpuLine],
+    is_detected: bool,
+    machine: &Shape,
+) -> Result<Vec<Gpu>, String> {
     // A GPU that a cgroup hides keeps its number.
     let mut present: Vec<(DeviceId, &Device)> = Vec::new();
     for device in machine.topology.devices().unwrap_or_default() {
@@ -351,7 +357,7 @@ fn gpus(node: &NodeLine, lines: &[&GpuLine], machine: &Shape) -> Result<Vec<Gpu>
                 })?;
                 machine.cpus(spans.into_iter().flatten())
             }
-            None if line.is_detected => device.cpus.clone(),
+            None if is_detected => device.cpus.clone(),
             None => machine.topology.cpus().clone(),
         };
         let kind = line.kind.clone().or_else(|| kind.clone());

@@ -67,18 +67,22 @@ pub(super) struct Site {
     gpus: Vec<GpuLine>,
     /// The indexes of those that name no node.
     gpus_of_all: Vec<usize>,
+    /// Whether Slurm asks the driver for what a GPU's line leaves out.
+    detects_gpus: bool,
     /// Whether any node has GPUs in its `Gres`. If none has, the file may just leave that out.
     counts_gpus: bool,
     /// For each node that the files name, the lines that name it.
     mentions: BTreeMap<String, Mentions>,
 }
 
-/// Indexes into a [`Site`]'s lines.
+/// What the files say of one node, mostly as indexes into a [`Site`]'s lines.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Mentions {
     node: Option<usize>,
     partitions: Vec<usize>,
     gpus: Vec<usize>,
+    /// The node's own `AutoDetect`.
+    detects_gpus: Option<bool>,
 }
 
 /// A `NodeName` line, over those of `NodeName=DEFAULT` before it.
@@ -123,8 +127,6 @@ struct GpuLine {
     files: Vec<u32>,
     /// In socket, core order.
     cores: Option<CpuSet>,
-    /// Whether Slurm asks the driver for what the line leaves out.
-    is_detected: bool,
 }
 
 impl Site {
