@@ -68,6 +68,9 @@ impl Srun {
             let picks_nodes = matches!(flag.name, "partition" | "constraint");
             flag.is_variable() && (!picks_nodes || site.0.has_slurm_conf)
         });
+        if flags.iter().any(|variable| variable.name == "nodefile") {
+            srun.across_nodes = AcrossNodes::Arbitrary;
+        }
         srun.variables = flags;
 
         if let Some((threads, level)) = hint {

@@ -26,6 +26,7 @@ pub(super) fn premises(srun: &Srun, allocation: &Allocation) -> Vec<String> {
         let (source, text) = (&variable.source, variable.text.escape_debug());
         reasons.push(match variable.name {
             ALLOCATION => format!("The variable {source} limits the step to {text} hosts"),
+            "nodefile" => format!("The variable {source} lists each rank's host in {text}"),
             name @ ("exact" | "overcommit") => format!("The variable {source} acts as --{name}"),
             name => format!("The variable {source} acts as --{name}={text}"),
         });

@@ -5,7 +5,7 @@ use crate::variables::Lookup;
 use crate::words::Value;
 
 /// Each variable without its `SLURM_`, and its flag. Of two for one flag, the first counts.
-const VARIABLES: [(&str, &str); 31] = [
+const VARIABLES: [(&str, &str); 34] = [
     ("NTASKS", "ntasks"),
     ("NPROCS", "ntasks"),
     ("NTASKS_PER_NODE", "ntasks-per-node"),
@@ -35,12 +35,15 @@ const VARIABLES: [(&str, &str); 31] = [
     ("JOB_PARTITION", "partition"),
     ("PARTITION", "partition"),
     ("CONSTRAINT", "constraint"),
+    ("HOSTFILE", "nodefile"),
+    ("SPREAD_JOB", "spread-job"),
+    ("USE_MIN_NODES", "use-min-nodes"),
     ("JOB_NUM_NODES", ALLOCATION),
     ("NNODES", ALLOCATION),
 ];
 /// No flag of srun's, but the size of the allocation that it runs in.
 pub(super) const ALLOCATION: &str = "allocation";
-const SWITCHES: [&str; 2] = ["exact", "overcommit"];
+const SWITCHES: [&str; 4] = ["exact", "overcommit", "spread-job", "use-min-nodes"];
 const CANCELS_HINT: [&str; 3] = ["cpu-bind", "threads-per-core", "ntasks-per-core"];
 
 /// A flag by its long name, with its value.
@@ -134,6 +137,7 @@ pub(super) fn merge(
         for given in (Given { name, text, source }).spelt_out()? {
             let is_overridden = match given.name {
                 "cpus-per-task" | "cpus-per-gpu" => is_sized,
+                "nodefile" => has(&flags, "nodelist"),
                 "gpus-per-node" => has(&flags, "gpus"),
                 _ => hint_wins && given.cancels_hint(),
             };

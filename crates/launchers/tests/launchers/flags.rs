@@ -167,3 +167,20 @@ fn a_word_that_is_no_flag_hides_no_flags() {
     assert!(launch("aprun -n 4 -d 2").is_err() && launch("n 4").is_err());
     assert_eq!(launch("-N3 -n4").unwrap().hosts().len(), 3);
 }
+
+#[test]
+fn sruns_variables_for_hosts_are_followed_or_refused() {
+    let hosts = "n1\nn0\nn1\n";
+    for flags in ["", "-m arbitrary", "-m cyclic"] {
+        let line = format!("SLURM_HOSTFILE=hosts srun --cpu-bind=cores {flags}");
+        assert_eq!(answer(&line, hosts), "1:0-1 0:0-1 1:8-9", "{line}");
+    }
+    assert_eq!(
+        answer("SLURM_HOSTFILE=hosts srun -w n0", hosts),
+        answer("srun -w n0", "")
+    );
+    for name in ["SLURM_SPREAD_JOB", "SLURM_USE_MIN_NODES"] {
+        assert!(answer(&format!("{name}=1 srun"), "").starts_with(name));
+        assert_eq!(answer(&format!("{name}=0 srun"), ""), answer("srun", ""));
+    }
+}
