@@ -73,6 +73,9 @@ impl Srun {
         }
         srun.variables = flags;
 
+        if srun.tasks_per_node.is_none() {
+            srun.tasks = srun.tasks.or(srun.gpus.stated_tasks());
+        }
         if let Some((threads, level)) = hint {
             (srun.threads_per_core, srun.cpu_bind) = (threads, Some(CpuBind::To(level)));
         }

@@ -136,6 +136,11 @@ impl GpuFlags {
         gpus.saturating_mul(self.tasks_per_gpu.unwrap_or(0).into())
     }
 
+    /// The count of tasks that `--gpus` and `--gpus-per-task` state together.
+    pub(super) fn stated_tasks(&self) -> Option<u32> {
+        Some(self.in_all?.div_ceil(self.per_task?))
+    }
+
     /// How many GPUs the step gets on each host, given their `tasks` and the GPUs that they `have`.
     pub(super) fn counts(
         &self,
@@ -169,6 +174,11 @@ impl GpuFlags {
             if asked > available {
                 return Err(LaunchRefusal::TooFewGpus { asked, available });
             }
+            if asked == 0 && available > 0 && self.are_asked_for() {
+                return Err(LaunchRefusal::Conflict(
+                    "the flags leave a host of the step without a GPU: ask for more GPUs or fewer hosts",
+                ));
+            }
             counts[host] = asked as usize;
         }
         match in_all.map(u64::from) {
@@ -178,6 +188,11 @@ impl GpuFlags {
             }),
             _ => Ok(counts),
         }
+    }
+
+    /// Whether the flags bind tasks to GPUs without asking for any.
+    pub(super) fn binds_in_vain(&self) -> bool {
+        self.bind.is_some() && !self.are_asked_for()
     }
 
     /// The binding that the flags name or imply.

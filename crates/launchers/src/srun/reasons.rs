@@ -174,7 +174,9 @@ fn objects(level: Level) -> String {
 }
 
 fn gpus(step: &Step) -> Vec<String> {
-    if step.gpus.is_empty() {
+    if step.node.srun.gpus.binds_in_vain() {
+        return vec!["The step asks for no GPU, so it has none to bind; if it inherits its job's, add their count, such as --gpus-per-node".to_owned()];
+    } else if step.gpus.is_empty() {
         return Vec::new();
     }
     let (count, present) = (step.gpus.len(), step.node.gpus.len());

@@ -295,3 +295,17 @@ fn a_nodes_own_autodetect_holds_for_all_of_its_lines() {
         );
     }
 }
+
+#[test]
+fn no_task_goes_without_a_gpu_unannounced() {
+    let counted = STEP.replace("-n2", "--gpus=2");
+    assert_eq!(at(SLURM_CONF, "gpu001", &counted), BESIDE_GPUS);
+    for flags in ["-N2 -n2 --gpus=1", "-N2 -n2 --ntasks-per-gpu=2"] {
+        assert!(
+            at(SLURM_CONF, "gpu[001-002]", flags).contains("without a GPU"),
+            "{flags}"
+        );
+    }
+    let (_, reasons) = outcome(&[], "gpu001", "-n2 --gpu-bind=closest").unwrap();
+    assert!(reasons.contains("asks for no GPU"));
+}
