@@ -184,7 +184,8 @@ fn a_setting_that_is_not_modelled_is_named() {
     let line = |setting: &str| format!("{SLURM_CONF}{setting}");
     let node = |setting: &str| SLURM_CONF.replace("CoreSpecCount=8", setting);
     let partition = |setting: &str| SLURM_CONF.replace("MaxTime=12:00:00", setting);
-    let settings: [(&dyn Fn(&str) -> String, &str); 9] = [
+    type Place<'a> = &'a dyn Fn(&str) -> String;
+    let settings: [(Place, &str); 9] = [
         (&line, "SelectType=select/linear"),
         (&line, "SelectTypeParameters=CR_Socket_Memory"),
         (&line, "SelectTypeParameters=ENFORCE_BINDING_GRES"),
