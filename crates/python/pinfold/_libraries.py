@@ -13,7 +13,10 @@ if TYPE_CHECKING:
 
 COUNT = "OMP_NUM_THREADS"
 
-_OPENMP = ("libgomp", "libomp", "libiomp")
+# LLVM's and Intel's runtimes remember the CPUs that the process had when they started. They put
+# their new threads there, and every forked child.
+_REMEMBERING = ("libomp", "libiomp")
+_OPENMP = ("libgomp", *_REMEMBERING)
 # NumPy's and SciPy's wheels rename the functions of their OpenBLAS.
 _OPENBLAS = [f"{a}openblas_%s_num_threads{b}" for a in ("", "scipy_") for b in ("", "64_", "_64")]
 # How a library's file name starts, its own variable, and the functions that get and set.
@@ -84,16 +87,32 @@ class Libraries:
                     found = (pair for pair in functions if hasattr(library, pair[1]))
                     pools += [(library[get], library[put]) for get, put in found]
         # Resizing one pool can resize another, so all are read first.
+        own = os.sched_getaffinity(0)
         sizes = [(put, get()) for get, put in pools]
         for put, size in sizes:
             if size != threads:
                 put(threads)
+        self._start_openmp_on(own)
 
         def undo() -> None:
+            own = os.sched_getaffinity(0)
             for put, size in sizes:
                 put(size)
+            self._start_openmp_on(own)
 
         return undo
+
+    def _start_openmp_on(self, cpus: set[int]) -> None:
+        """Starts the pool's threads now, by an empty parallel region, so that they can be moved."""
+        for runtime in self._open(_REMEMBERING):
+            if hasattr(runtime, "GOMP_parallel") and not self.openmp_binds():
+                older = set(os.listdir("/proc/self/task"))
+                runtime.GOMP_parallel(runtime.omp_get_thread_num, None, 0, 0)
+                for thread in {"0", *os.listdir("/proc/self/task")} - older:
+                    try:  # noqa: SIM105, as importing contextlib is slow
+                        os.sched_setaffinity(int(thread), cpus)
+                    except ProcessLookupError:
+                        pass
 
     def openmp_binds(self) -> bool:
         """Whether an OpenMP runtime will move its threads to places that it has chosen already."""

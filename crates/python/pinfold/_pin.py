@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import sys
+from _thread import get_ident
 
 from . import _environment, _host, _native
 from ._errors import Error, warn
@@ -110,6 +112,26 @@ class Pin:
 
 # Innermost last.
 _in_force: list[Pin] = []
+# The CPUs of each thread that is forking under a pin.
+_forking: dict[int, set[int]] = {}
+
+
+def _before_fork() -> None:
+    if _in_force:
+        _forking[get_ident()] = os.sched_getaffinity(0)
+
+
+def _after_fork_in_child() -> None:
+    """LLVM's and Intel's OpenMP have just given the child the CPUs from before the pin."""
+    if cpus := _forking.pop(get_ident(), None):
+        os.sched_setaffinity(0, cpus)
+
+
+os.register_at_fork(
+    before=_before_fork,
+    after_in_parent=lambda: _forking.pop(get_ident(), None),
+    after_in_child=_after_fork_in_child,
+)
 
 
 def _forkserver_notes() -> list[str]:
