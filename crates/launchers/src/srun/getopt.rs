@@ -8,7 +8,7 @@ use crate::words::next_flag;
 const PLACING: &str = "n/ntasks= N/nodes= c/cpus-per-task= w/nodelist= F/nodefile= x/exclude= r/relative= \
     ntasks-per-node= tasks-per-node= ntasks-per-socket= ntasks-per-core= threads-per-core= hint= m/distribution= \
     cpu-bind= cpu_bind= mem-bind= mem_bind= S/core-spec= thread-spec= exact exclusive? O/overcommit \
-    G/gpus= gpus-per-node= gres= gpus-per-task= gpu-bind= cpus-per-gpu= ntasks-per-gpu= tres-bind= tres-per-task= \
+    G/gpus= gpus-per-node= gres= gres-flags= gpus-per-task= gpu-bind= cpus-per-gpu= ntasks-per-gpu= tres-bind= tres-per-task= \
     p/partition= C/constraint=";
 const UNSUPPORTED: &str = "accel-bind= B/extra-node-info= sockets-per-node= cores-per-socket= mincpus= \
     gpus-per-socket= het-group= multi-prog \
@@ -23,7 +23,7 @@ const PASSED_OVER: &str = "A/account= acctg-freq= bb= bbf= bcast? bcast-exclude=
     power= prefer= E/preserve-env priority= profile= prolog= propagate? pty? q/qos= Q/quiet \
     quit-on-interrupt reboot reservation= resv-ports? send-libs? signal= slurmd-debug= switches= task-epilog= \
     task-prolog= test-only T/threads= t/time= time-min= tmp= uenv= uid= u/unbuffered v/verbose view= W/wait= wait-for-children \
-    wckey= whole x11? gres-flags= async container-type= extra= ignore-signals= mem-update= parsable stepmgr treewidth=";
+    wckey= whole x11? async container-type= extra= ignore-signals= mem-update= parsable stepmgr treewidth=";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Effect {

@@ -40,6 +40,8 @@ impl GpuFlags {
             "ntasks-per-gpu" => self.tasks_per_gpu = Some(value.positive()?),
             "cpus-per-gpu" => self.cpus_per_gpu = Some(value.positive()?),
             "gres" => self.read_gres(value, &keyword)?,
+            // The other values choose cores, or GPUs among sockets, by rules that are not modelled.
+            "gres-flags" if keyword.split(',').all(|flag| flag.ends_with("-sharing")) => {}
             "gpu-bind" => self.bind = GpuBind::parse(value, &keyword)?,
             _ => return Err(value.unsupported()),
         }

@@ -127,6 +127,8 @@ pub(super) fn merge(
     }
     let has = |flags: &[Given], name: &str| flags.iter().any(|flag| flag.name == name);
     let is_sized = has(&flags, "cpus-per-task") || has(&flags, "cpus-per-gpu");
+    let has_no_gres =
+        (flags.iter()).any(|flag| flag.name == "gres" && flag.value().keyword() == "none");
     let hint_wins = has(&flags, "hint") && !flags.iter().any(Given::cancels_hint);
 
     for (suffix, name) in VARIABLES {
@@ -138,7 +140,7 @@ pub(super) fn merge(
             let is_overridden = match given.name {
                 "cpus-per-task" | "cpus-per-gpu" => is_sized,
                 "nodefile" => has(&flags, "nodelist"),
-                "gpus-per-node" => has(&flags, "gpus"),
+                "gpus-per-node" => has(&flags, "gpus") || has_no_gres,
                 _ => hint_wins && given.cancels_hint(),
             };
             if !is_overridden && !has(&flags, given.name) {

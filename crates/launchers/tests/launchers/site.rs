@@ -98,6 +98,7 @@ nodename=gpu001 Reason=\"Sockets=1 was wrong\" Features= CORESPECCOUNT=8 \\ # an
         &format!("SlurmdParameters=numa_node_as_socket\n{SLURM_CONF}"),
         shown,
         &shown.replace("\n   ", " "),
+        &shown.replace("   AllocTRES=", "   Reason=bad Sockets=3"),
         by_node,
     ] {
         for host in ["gpu001", "localhost"] {
@@ -309,4 +310,20 @@ fn no_task_goes_without_a_gpu_unannounced() {
     }
     let (_, reasons) = outcome(&[], "gpu001", "-n2 --gpu-bind=closest").unwrap();
     assert!(reasons.contains("asks for no GPU"));
+}
+
+#[test]
+fn gres_flags_that_move_tasks_are_refused_and_none_cancels_the_variable() {
+    let on_a_gpu_node = |flags: &str| at(SLURM_CONF, "gpu001", flags);
+    assert!(
+        on_a_gpu_node(&format!("{STEP} --gres-flags=enforce-binding")).contains("enforce-binding")
+    );
+    assert_eq!(
+        on_a_gpu_node(&format!("{STEP} --gres-flags=allow-task-sharing")),
+        BESIDE_GPUS
+    );
+    assert_eq!(
+        on_a_gpu_node("SLURM_GPUS_PER_NODE=8 srun -n2 --gres=none"),
+        on_a_gpu_node("-n2")
+    );
 }

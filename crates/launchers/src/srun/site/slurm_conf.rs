@@ -294,7 +294,14 @@ impl Site {
 /// Joins the indented lines over which scontrol spreads a node or a partition.
 fn records(lines: Vec<Line>) -> Vec<Line> {
     let mut records: Vec<Line> = Vec::new();
-    for line in lines {
+    // What an administrator has typed there may look like settings.
+    let is_free_text = |line: &Line| {
+        line.is_indented
+            && ["Reason", "Comment", "Extra"]
+                .iter()
+                .any(|key| line.starts_with(key))
+    };
+    for line in lines.into_iter().filter(|line| !is_free_text(line)) {
         let goes_on = line.is_indented && !STARTS_ANEW.iter().any(|key| line.starts_with(key));
         match records.last_mut() {
             Some(last)
