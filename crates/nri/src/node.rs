@@ -397,8 +397,10 @@ impl Pod {
         let has_grant =
             own.is_some_and(|own| own.cpuset.is_some()) || recorded(container).is_unthrottled();
         let has_it_all = |other: &Claim| {
-            let runs = other.container != container.name && !other.instances.is_empty();
-            runs && other.request.exclusive && other.request.millicpus == self.millicpus
+            // A stopped holder gives way only to a new name, as an init container does.
+            let stays = !other.instances.is_empty() || own.is_some() && other.cpuset.is_some();
+            let is_rival = stays && other.container != container.name;
+            is_rival && other.request.exclusive && other.request.millicpus == self.millicpus
         };
         if request.millicpus == self.millicpus && !has_grant && self.claims.iter().any(has_it_all) {
             request.exclusive = false;

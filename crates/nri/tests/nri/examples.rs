@@ -254,3 +254,20 @@ fn a_start_that_is_told_after_the_end_revives_nothing() {
         .started(&pod("a", 2000), &record, &|_| CpuSet::new());
     assert!(model.node.status().contains("default/a/main (stopped)"));
 }
+
+#[test]
+fn containers_that_crash_in_turn_do_not_multiply_their_pods_own_limit() {
+    let (mut model, pod) = (Model::of(TWO_NODES), pod("a", 4000));
+    let start = |model: &mut Model, name| model.create(&pod, container(&pod, name, 4000, 64));
+    model.run("web", 100, "").unwrap();
+    start(&mut model, "one").unwrap();
+    start(&mut model, "two").unwrap();
+    let had = model.cpus("a-one");
+    model.stop("a-one");
+    model.connect();
+    model.stop("a-two");
+    start(&mut model, "two").unwrap();
+    start(&mut model, "one").unwrap();
+    assert_eq!(model.running["web-main"].cgroup.cpus.len(), 12);
+    assert_eq!(model.cpus("a-one"), had);
+}
