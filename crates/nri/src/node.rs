@@ -408,20 +408,24 @@ impl Pod {
         request
     }
 
-    /// Ends the claims of init containers before a new name is claimed, and gives their CPUs.
+    /// Ends the claims of init containers before a name's first request is met, and gives their CPUs.
     ///
     /// The runtime does not say which stopped container is an init container and which will be
     /// restarted. But a pod's other containers together ask for no more than the pod does, and init
     /// containers come first.
     fn end_init_containers(&mut self, grants: &mut Grants, name: &str, millicpus: u64) -> CpuSet {
         let mut vacated = CpuSet::new();
-        if millicpus == 0 || self.position(name).is_some() {
+        // A name that has only been refused has a claim, but no request yet.
+        let is_met = |claim: &Claim| claim.container == name && claim.request.millicpus > 0;
+        if millicpus == 0 || self.claims.iter().any(is_met) {
             return vacated;
         }
         let requests = self.claims.iter().map(|claim| claim.request.millicpus);
         let mut sum = requests.fold(millicpus, u64::saturating_add);
+        let mut is_earlier = true;
         self.claims.retain_mut(|claim| {
-            let has_finished = sum > self.millicpus && claim.instances.is_empty();
+            is_earlier &= claim.container != name;
+            let has_finished = is_earlier && sum > self.millicpus && claim.instances.is_empty();
             if has_finished {
                 sum = sum.saturating_sub(claim.request.millicpus);
                 vacated |= &claim.release(grants, "it was an init container");

@@ -271,3 +271,20 @@ fn containers_that_crash_in_turn_do_not_multiply_their_pods_own_limit() {
     assert_eq!(model.running["web-main"].cgroup.cpus.len(), 12);
     assert_eq!(model.cpus("a-one"), had);
 }
+
+#[test]
+fn an_init_container_hands_its_cpus_to_one_that_was_refused_before() {
+    let (mut model, pod) = (Model::of(TWO_NODES), pod("a", 8000));
+    let start = |model: &mut Model, name, millicpus| {
+        model.create(&pod, container(&pod, name, millicpus, 64))
+    };
+    model.run("web", 100, "").unwrap();
+    model.run("other", 9000, "").unwrap();
+    start(&mut model, "init", 2000).unwrap();
+    model.stop("a-init");
+    start(&mut model, "one", 6000).unwrap_err();
+    start(&mut model, "two", 2000).unwrap();
+    model.stop_pod("other");
+    start(&mut model, "one", 6000).unwrap();
+    assert_eq!(model.running["web-main"].cgroup.cpus.len(), 8);
+}
