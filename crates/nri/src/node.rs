@@ -22,6 +22,7 @@ pub struct Node {
     pods: BTreeMap<String, Pod>,
 }
 
+#[derive(Default)]
 struct Pod {
     cgroup: String,
     sandbox_cgroup: String,
@@ -78,13 +79,14 @@ impl Node {
         }
         live.sort_by_key(|container| !recorded(container).is_unthrottled());
         for container in live {
-            // The runtime leaves out a sandbox whose state it does not know.
-            let unlisted = api::Pod {
-                id: container.pod_id.clone(),
-                ..api::Pod::default()
-            };
-            let pod = pods.get(container.pod_id.as_str()).copied();
-            self.observe(pod.unwrap_or(&unlisted), container, locate);
+            match pods.get(container.pod_id.as_str()) {
+                Some(pod) => self.observe(pod, container, locate),
+                // The runtime leaves out a sandbox whose state it does not know.
+                None => match self.instance(container) {
+                    Some(known) => known.recorded = recorded(container),
+                    None => self.observe(&unlisted_pod(container), container, locate),
+                },
+            }
         }
         self.rebuild();
         self.problem = None;
@@ -358,12 +360,24 @@ impl Node {
 
 fn enter<'a>(pods: &'a mut BTreeMap<String, Pod>, pod: &api::Pod) -> &'a mut Pod {
     let cpu = pod.linux.resources.cpu.as_ref();
-    pods.entry(pod.id.clone()).or_insert_with(|| Pod {
-        cgroup: pod.linux.cgroup_parent.clone(),
-        sandbox_cgroup: pod.linux.cgroups_path.clone(),
-        millicpus: cpu.map_or(0, request::millicpus),
-        claims: Vec::new(),
-    })
+    let entry = pods.entry(pod.id.clone()).or_default();
+    // A pod that was not listed is known in full only from a later event.
+    if entry.sandbox_cgroup.is_empty() {
+        entry.cgroup.clone_from(&pod.linux.cgroup_parent);
+        entry.sandbox_cgroup.clone_from(&pod.linux.cgroups_path);
+        entry.millicpus = cpu.map_or(0, request::millicpus);
+    }
+    entry
+}
+
+/// What a container tells of its pod: its cgroup lies in the pod's, whose name shows the class.
+fn unlisted_pod(container: &api::Container) -> api::Pod {
+    let path = &container.linux.cgroups_path;
+    let (parent, _) = path.split_once(':').or(path.rsplit_once('/')).unzip();
+    let mut pod = api::Pod::default();
+    (pod.id, pod.name) = (container.pod_id.clone(), container.pod_id.clone());
+    pod.linux.cgroup_parent = parent.unwrap_or_default().into();
+    pod
 }
 
 impl Pod {

@@ -288,3 +288,25 @@ fn an_init_container_hands_its_cpus_to_one_that_was_refused_before() {
     start(&mut model, "one", 6000).unwrap();
     assert_eq!(model.running["web-main"].cgroup.cpus.len(), 8);
 }
+
+#[test]
+fn a_grant_outlasts_a_listing_that_leaves_out_its_sandbox() {
+    for (job, has_died) in [("smt = 1", false), ("", true)] {
+        let mut model = Model::of(TWO_NODES);
+        model.run("web", 100, "").unwrap();
+        model.run("a", 4000, job).unwrap();
+        let cgroups =
+            |model: &Model| ["a-main", "web-main"].map(|it| model.running[it].cgroup.clone());
+        let before = cgroups(&model);
+        model.pods.clear();
+        if has_died {
+            model.kill_plugin();
+        }
+        model.connect();
+        assert_eq!(cgroups(&model), before);
+        model.stop("a-main");
+        model.run("a", 4000, job).unwrap();
+        assert_eq!(cgroups(&model), before);
+        assert_eq!(model.node.cgroups()[0].sandbox, "/kubepods/poda/sandbox");
+    }
+}
