@@ -269,7 +269,7 @@ impl Grants {
     }
 
     /// `cpus`, and the rest of each domain that they touch.
-    fn around(&self, cpus: &CpuSet, level: Level) -> CpuSet {
+    pub(crate) fn around(&self, cpus: &CpuSet, level: Level) -> CpuSet {
         let domains = self.machine.domains(level).iter();
         let touched = domains.filter(|domain| !domain.cpus.is_disjoint(cpus));
         touched.map(|domain| &domain.cpus).chain([cpus]).collect()

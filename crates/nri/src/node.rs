@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 
-use pinfold::{CpuSet, Topology};
+use pinfold::{CpuSet, Level, Topology};
 
 use crate::api;
 use crate::claim::{Claim, Instance, Setting};
@@ -298,6 +298,9 @@ impl Node {
         let (pod, grants) = (enter(&mut self.pods, of_pod), &mut self.grants);
         let mut request = pod.request(of_pod, container, &api::Resources::default(), locate);
         let annotated = request.annotate(of_pod, &container.name);
+        if record.is_unthrottled() && request.shape.smt.is_some() {
+            request.count_idle_threads(&grants.around(&record.cpus, Level::Core));
+        }
         pod.end_init_containers(grants, &container.name, request.millicpus);
         let claim = pod.claim(of_pod, &container.name);
         if let Err(problem) = annotated {

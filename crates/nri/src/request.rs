@@ -79,6 +79,16 @@ impl Request {
         (self.millicpus / PER_CPU) as usize
     }
 
+    /// A request past the most shares is read from its cpuset, which lacks the threads that `smt`
+    /// leaves idle. `cores` has them.
+    pub(crate) fn count_idle_threads(&mut self, cores: &CpuSet) {
+        if self.millicpus >= MOST_SHARES / 1024 * PER_CPU {
+            let cpus = self.cpus().max(cores.len());
+            self.quota = (self.quota / self.cpus() as i64).saturating_mul(cpus as i64);
+            self.millicpus = cpus as u64 * PER_CPU;
+        }
+    }
+
     /// Takes in the annotation that applies to the container of this name.
     pub(crate) fn annotate(&mut self, pod: &api::Pod, container: &str) -> Result<(), String> {
         let is_known = |key: &str| {

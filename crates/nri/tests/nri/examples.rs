@@ -61,12 +61,14 @@ fn the_pool_keeps_a_cpu_and_a_refusal_says_what_fits() {
 
 #[test]
 fn a_request_past_the_most_shares_is_read_from_the_quota_and_then_from_the_grant() {
-    let mut model = Model::of("pack:2 core:96 pu:2");
-    model.run("a", 300_000, "").unwrap();
-    let before = model.running["a-main"].cgroup.clone();
-    assert_eq!(before.cpus.len(), 300);
-    model.restart_plugin();
-    assert_eq!(model.running["a-main"].cgroup, before);
+    for (job, count) in [("", 300), ("smt = 1", 150)] {
+        let mut model = Model::of("pack:2 core:96 pu:2");
+        model.run("a", 300_000, job).unwrap();
+        let before = model.running["a-main"].cgroup.clone();
+        assert_eq!(before.cpus.len(), count);
+        model.restart_plugin();
+        assert_eq!(model.running["a-main"].cgroup, before);
+    }
 }
 
 #[test]
