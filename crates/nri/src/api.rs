@@ -19,7 +19,6 @@ pub mod event {
 }
 
 pub mod state {
-    pub const CREATED: i32 = 1;
     pub const RUNNING: i32 = 3;
     pub const STOPPED: i32 = 4;
 }

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use pinfold::explain::Warning;
 use pinfold::job::{MemoryRequest, NodeChoice};
 use pinfold::ledger::LedgerError;
 use pinfold::machine::MemoryKind;
-use pinfold::picture::{Ink, explanation_text};
+use pinfold::picture::{Ink, explanation_text, warning_text};
 use pinfold::{CpuSet, Grant, JobSpec, Ledger, Level, MemoryPolicy, NodeSet, Topology};
 
 use crate::request::Request;
@@ -182,15 +183,27 @@ impl Grants {
         let Some(Grant { plan, cpus, .. }) = self.ledger.grant(name) else {
             return String::new();
         };
-        let mut text = explanation_text(&plan.overview(&self.machine), Ink::Plain);
+        let overview = plan.overview(&self.machine);
+        let text = explanation_text(&overview, Ink::Plain);
+        let choices = text
+            .split("warning:")
+            .take(1)
+            .flat_map(|it| it.split("why:"));
+        let mut reasons = Vec::from_iter(choices.skip(1).map(|choice| format!("why: {choice}")));
+        let explained = overview.patterns.iter().map(|it| overview.explain(it));
+        // A container is not meant to fill the machine.
+        let warnings = explained.flat_map(|it| it.warnings);
+        let warnings = warnings.filter(|it| !matches!(it, Warning::IdleCores { .. }));
+        reasons.extend(warnings.map(|it| format!("warning: {}", warning_text(&it))));
         let near = &request.near;
         if !near.is_empty() {
-            text += &match cpus.is_subset(near) {
+            reasons.push(match cpus.is_subset(near) {
                 true => format!("why: Its devices are local to CPUs {near}"),
                 false => format!("warning: CPUs {near}, beside its devices, had no room for it"),
-            };
+            });
         }
-        Vec::from_iter(text.split_whitespace()).join(" ")
+        let on_one_line = |text: &String| Vec::from_iter(text.split_whitespace()).join(" ");
+        Vec::from_iter(reasons.iter().map(on_one_line)).join(". ")
     }
 
     /// The job that holds no more CPUs than the request.

@@ -312,3 +312,18 @@ fn a_grant_outlasts_a_listing_that_leaves_out_its_sandbox() {
         assert_eq!(model.node.cgroups()[0].sandbox, "/kubepods/poda/sandbox");
     }
 }
+
+#[test]
+fn the_log_warns_of_a_grant_across_nodes_and_not_of_free_cores() {
+    for (millicpus, warnings) in [(4000, 0), (10000, 1)] {
+        let mut model = Model::of(TWO_NODES);
+        model.run("a", millicpus, "").unwrap();
+        let line = model.node.take_news().pop().unwrap();
+        assert_eq!(line.matches("warning: ").count(), warnings, "{line}");
+        assert_eq!(line.contains("across nodes"), warnings == 1, "{line}");
+        assert_eq!(
+            line.matches("why: ").count(),
+            line.matches(". why: ").count()
+        );
+    }
+}
