@@ -103,6 +103,13 @@ impl Claim {
         self.request.exclusive && self.cpuset.is_none() && !self.instances.is_empty()
     }
 
+    /// The runtime's record that shows its grant. That has a quota only after a resize.
+    pub(crate) fn record(&self) -> Option<&Setting> {
+        let cpus = &self.cpuset.as_ref()?.cpus;
+        let mut records = self.instances.iter().map(|instance| &instance.recorded);
+        records.find(|record| record.cpus == *cpus)
+    }
+
     /// What its containers are to have, if the shared ones have `shared`.
     pub(crate) fn wanted(&self, shared: &Cpuset) -> Setting {
         let Cpuset { cpus, nodes } = self.cpuset.as_ref().unwrap_or(shared).clone();
@@ -159,7 +166,8 @@ impl Claim {
 
     /// Enters its cpuset in a cleared ledger. If that fails, it needs a [`repair`](Self::repair).
     pub(crate) fn adopt(&mut self, grants: &mut Grants) -> bool {
-        let adopt = |had| grants.adopt(&self.key, &self.request, had);
+        let was_resized = self.record().is_some_and(|it| !it.is_unthrottled());
+        let adopt = |had| grants.adopt(&self.key, &self.request, had, was_resized);
         let whole = self.cpuset.as_ref().and_then(adopt);
         whole.map(|cpuset| self.cpuset = Some(cpuset)).is_some()
     }

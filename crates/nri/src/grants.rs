@@ -126,8 +126,15 @@ impl Grants {
     }
 
     /// Enters a grant that a container has already, if it still meets the request. If not, what is
-    /// left of it is entered, for [`resize`](Self::resize) to build on.
-    pub(crate) fn adopt(&mut self, name: &str, request: &Request, had: &Cpuset) -> Option<Cpuset> {
+    /// left of it is entered, for [`resize`](Self::resize) to build on. One that `was_resized` while
+    /// the plugin was away gets the further nodes that its memory now needs.
+    pub(crate) fn adopt(
+        &mut self,
+        name: &str,
+        request: &Request,
+        had: &Cpuset,
+        was_resized: bool,
+    ) -> Option<Cpuset> {
         let mut job = self.job(request).ok()?;
         let mut policy = MemoryRequest::from(MemoryPolicy::Prefer);
         let nodes = &had.nodes & &self.nodes(false);
@@ -146,7 +153,10 @@ impl Grants {
                 Ok(mut cpuset) if cpuset.cpus == had.cpus => {
                     // Its pages are where they are, even if they are now counted elsewhere.
                     if !had.nodes.is_empty() && had.nodes.is_subset(&self.all_nodes()) {
-                        cpuset.nodes.clone_from(&had.nodes);
+                        cpuset.nodes = match was_resized {
+                            true => &had.nodes | &cpuset.nodes,
+                            false => had.nodes.clone(),
+                        };
                     }
                     return Some(cpuset);
                 }

@@ -332,15 +332,9 @@ impl Node {
         let mut claims = Vec::from_iter(claims.filter(|claim| claim.cpuset.is_some()));
         // Where two name a CPU, the runtime's record wins. Memory with one node is counted first.
         claims.sort_by_cached_key(|claim| {
-            let (cpus, nodes) = claim
-                .cpuset
-                .as_ref()
-                .map(|it| (&it.cpus, &it.nodes))
-                .unzip();
-            let mut records = claim.instances.iter().map(|instance| &instance.recorded);
-            let record = records.find(|record| Some(&record.cpus) == cpus);
-            let is_throttled = record.is_none_or(|record| !record.is_unthrottled());
-            (record.is_none(), is_throttled, nodes.map(|it| it.len()))
+            let is_unthrottled = claim.record().is_some_and(Setting::is_unthrottled);
+            let nodes = claim.cpuset.as_ref().map(|cpuset| cpuset.nodes.len());
+            (claim.record().is_none(), !is_unthrottled, nodes)
         });
         claims.retain_mut(|claim| !claim.adopt(grants));
         claims.sort_by_key(|claim| claim.request.cpus() > grants.held(&claim.key).len());

@@ -327,3 +327,15 @@ fn the_log_warns_of_a_grant_across_nodes_and_not_of_free_cores() {
         );
     }
 }
+
+#[test]
+fn memory_that_grew_while_the_plugin_was_down_gets_nodes_that_hold_it() {
+    let mut model = Model::of(TWO_NODES);
+    model.run("a", 4000, "").unwrap();
+    let had = model.cpus("a-main");
+    model.kill_plugin();
+    model.resize("a-main", 4000, 6000).unwrap();
+    model.connect();
+    assert_eq!(model.cpus("a-main"), had);
+    assert_eq!(nodes(&model, "a-main"), "0-1");
+}
