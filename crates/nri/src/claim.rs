@@ -103,7 +103,7 @@ impl Claim {
         self.request.exclusive && self.cpuset.is_none() && !self.instances.is_empty()
     }
 
-    /// The runtime's record that shows its grant. That has a quota only after a resize.
+    /// The runtime's record that shows its grant.
     pub(crate) fn record(&self) -> Option<&Setting> {
         let cpus = &self.cpuset.as_ref()?.cpus;
         let mut records = self.instances.iter().map(|instance| &instance.recorded);
@@ -166,7 +166,9 @@ impl Claim {
 
     /// Enters its cpuset in a cleared ledger. If that fails, it needs a [`repair`](Self::repair).
     pub(crate) fn adopt(&mut self, grants: &mut Grants) -> bool {
-        let was_resized = self.record().is_some_and(|it| !it.is_unthrottled());
+        // A grant is recorded with its nodes, and a resize puts the quota back.
+        let mut records = self.instances.iter().map(|instance| &instance.recorded);
+        let was_resized = records.any(|it| !it.nodes.is_empty() && !it.is_unthrottled());
         let adopt = |had| grants.adopt(&self.key, &self.request, had, was_resized);
         let whole = self.cpuset.as_ref().and_then(adopt);
         whole.map(|cpuset| self.cpuset = Some(cpuset)).is_some()

@@ -293,8 +293,8 @@ impl Node {
     /// must be rebuilt afterwards.
     fn observe(&mut self, of_pod: &api::Pod, container: &api::Container, locate: Locate) {
         let record = recorded(container);
-        let known = self.instance(container);
-        let is_as_told = known.is_some_and(|known| known.recorded == record);
+        // The cgroup of a known container has what its claim says, even if a reply was lost.
+        let is_known = self.instance(container).is_some();
         let (pod, grants) = (enter(&mut self.pods, of_pod), &mut self.grants);
         let mut request = pod.request(of_pod, container, &api::Resources::default(), locate);
         let annotated = request.annotate(of_pod, &container.name);
@@ -315,7 +315,7 @@ impl Node {
             && (record.is_unthrottled() || has_nodes && record.cpus.is_disjoint(&grants.reserved));
         if !request.exclusive {
             claim.release(grants, "it no longer asks for whole CPUs");
-        } else if shows_grant && !is_as_told {
+        } else if shows_grant && !is_known {
             let Setting { cpus, nodes, .. } = record;
             claim.cpuset = Some(Cpuset { cpus, nodes });
         }

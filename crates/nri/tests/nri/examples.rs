@@ -339,3 +339,16 @@ fn memory_that_grew_while_the_plugin_was_down_gets_nodes_that_hold_it() {
     assert_eq!(model.cpus("a-main"), had);
     assert_eq!(nodes(&model, "a-main"), "0-1");
 }
+
+#[test]
+fn a_repair_stands_although_the_reply_that_told_of_it_was_lost() {
+    let mut model = Model::of(TWO_NODES);
+    model.run("a", 4000, "require_one = 'l3'").unwrap();
+    let lost = model.running["a-main"].cgroup.cpus.first().unwrap();
+    model.switch_cpu(lost.0);
+    let repaired = model.cpus("a-main");
+    model.node.take_updates();
+    model.switch_cpu(lost.0);
+    model.connect();
+    assert_eq!(model.cpus("a-main"), repaired);
+}
