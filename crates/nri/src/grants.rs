@@ -275,12 +275,15 @@ impl Grants {
 
     fn within(&self, job: &JobSpec, cpus: &CpuSet) -> JobSpec {
         let (mut job, mut cpus) = (job.clone(), cpus & self.machine.inherited_cpus());
-        // With a narrower core among them, whole cores would not add up to the request.
+        // With a narrower core among them, whole cores would not add up to the request. And the
+        // ledger takes the part of a core that lies within them for all of it.
         if takes_cores(&job) {
             let threads = self.threads_per_core();
+            let covered = &cpus | &self.reserved;
             let cores = self.machine.domains(Level::Core).iter();
-            let narrow = cores.filter(|core| core.cpus.len() < threads);
-            narrow.for_each(|core| cpus -= &core.cpus);
+            let unfit =
+                cores.filter(|core| core.cpus.len() < threads || !core.cpus.is_subset(&covered));
+            unfit.for_each(|core| cpus -= &core.cpus);
         }
         job.within = Some(cpus.into());
         job

@@ -133,3 +133,28 @@ fn a_container_that_runs_already_is_placed_without_its_slip() {
     assert_eq!(model.running["a-main"].cgroup.cpus.len(), 2);
     assert!(model.node.take_news()[0].contains("ignoring annotation pinfold/job"));
 }
+
+#[test]
+fn smt_passes_over_half_a_core_that_an_init_container_leaves() {
+    let mut model = Model::new("core:4 pu:2".parse().unwrap(), "0-1");
+    let mut pod = pod("a", 2000);
+    pod.annotations
+        .insert("pinfold/job.main".into(), "smt = 1".into());
+    model.run("filler", 4000, "").unwrap();
+    model.run("other", 1000, "").unwrap();
+    let core = |model: &Model, name: &str| {
+        model
+            .whole
+            .indexes_in(Level::Core, &model.running[name].cgroup.cpus)
+    };
+    model
+        .create(&pod, container(&pod, "init", 1000, 64))
+        .unwrap();
+    assert_eq!(core(&model, "a-init"), core(&model, "other-main"));
+    model.stop("a-init");
+    model.stop_pod("filler");
+    model
+        .create(&pod, container(&pod, "main", 2000, 64))
+        .unwrap();
+    assert_ne!(core(&model, "a-main"), core(&model, "other-main"));
+}
