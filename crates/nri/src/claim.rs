@@ -103,6 +103,12 @@ impl Claim {
         self.request.exclusive && self.cpuset.is_none() && !self.instances.is_empty()
     }
 
+    /// Whether it was resized unseen. A grant is recorded with nodes, and a resize puts the quota back.
+    pub(crate) fn was_resized(&self) -> bool {
+        let mut records = self.instances.iter().map(|instance| &instance.recorded);
+        records.any(|record| !record.nodes.is_empty() && !record.is_unthrottled())
+    }
+
     /// The runtime's record that shows its grant.
     pub(crate) fn record(&self) -> Option<&Setting> {
         let cpus = &self.cpuset.as_ref()?.cpus;
@@ -166,9 +172,7 @@ impl Claim {
 
     /// Enters its cpuset in a cleared ledger. If that fails, it needs a [`repair`](Self::repair).
     pub(crate) fn adopt(&mut self, grants: &mut Grants) -> bool {
-        // A grant is recorded with its nodes, and a resize puts the quota back.
-        let mut records = self.instances.iter().map(|instance| &instance.recorded);
-        let was_resized = records.any(|it| !it.nodes.is_empty() && !it.is_unthrottled());
+        let was_resized = self.was_resized();
         let adopt = |had| grants.adopt(&self.key, &self.request, had, was_resized);
         let whole = self.cpuset.as_ref().and_then(adopt);
         whole.map(|cpuset| self.cpuset = Some(cpuset)).is_some()

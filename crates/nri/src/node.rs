@@ -330,11 +330,11 @@ impl Node {
         grants.clear();
         let claims = self.pods.values_mut().flat_map(|pod| &mut pod.claims);
         let mut claims = Vec::from_iter(claims.filter(|claim| claim.cpuset.is_some()));
-        // Where two name a CPU, the runtime's record wins. Memory with one node is counted first.
+        // A request that has changed gets what the others leave. Where two name a CPU, the runtime's
+        // record wins. Memory with one node is counted first.
         claims.sort_by_cached_key(|claim| {
-            let is_unthrottled = claim.record().is_some_and(Setting::is_unthrottled);
             let nodes = claim.cpuset.as_ref().map(|cpuset| cpuset.nodes.len());
-            (claim.record().is_none(), !is_unthrottled, nodes)
+            (claim.was_resized(), claim.record().is_none(), nodes)
         });
         claims.retain_mut(|claim| !claim.adopt(grants));
         claims.sort_by_key(|claim| claim.request.cpus() > grants.held(&claim.key).len());

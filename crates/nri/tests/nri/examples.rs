@@ -352,3 +352,20 @@ fn a_repair_stands_although_the_reply_that_told_of_it_was_lost() {
     model.connect();
     assert_eq!(model.cpus("a-main"), repaired);
 }
+
+#[test]
+fn memory_that_grew_unseen_does_not_crowd_out_that_of_a_stopped_container() {
+    let mut model = Model::of(TWO_NODES);
+    for name in ["a", "b"] {
+        let pod = pod(name, 2000);
+        model
+            .create(&pod, container(&pod, "main", 2000, 2000))
+            .unwrap();
+    }
+    assert_eq!(nodes(&model, "a-main"), nodes(&model, "b-main"));
+    model.stop("b-main");
+    model.is_connected = false;
+    model.resize("a-main", 2000, 3000).unwrap();
+    model.connect();
+    assert_eq!(nodes(&model, "a-main"), "0-1");
+}
