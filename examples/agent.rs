@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use pinfold::cgroup::{Hierarchy, Job, Leftovers, Limits, Step};
 use pinfold::{
-    Backend, ByteSize, Child, Devices, Exit, JobSpec, Ledger, Place, Placement, Signal, Topology,
+    Backend, ByteSize, Child, Devices, JobSpec, Ledger, Place, Placement, Signal, Topology,
 };
 use serde::{Deserialize, Serialize};
 use tokio::net::unix::pipe::Receiver;
@@ -41,6 +41,8 @@ struct Agent<'a> {
     file: PathBuf,
     state: State,
     jobs: BTreeMap<String, (Job, Vec<Step>)>,
+    /// The tasks of the jobs that this agent has started.
+    children: BTreeMap<String, Vec<Child>>,
     log: &'a mut dyn Write,
 }
 
@@ -57,6 +59,7 @@ impl<'a> Agent<'a> {
                 false => State::default(),
             },
             jobs: BTreeMap::new(),
+            children: BTreeMap::new(),
             log,
         };
         for found in agent.hierarchy.jobs()? {
@@ -137,7 +140,10 @@ impl<'a> Agent<'a> {
             let child = self
                 .backend
                 .spawn(Placement::from(task).cgroup(&group), command)?;
-            tokio::spawn(reap(self.backend.watch(child.pid())?, child));
+            self.children
+                .entry(name.to_owned())
+                .or_default()
+                .push(child);
         }
         // Up to here a failure or a crash takes the job with it, so no half of one is adopted.
         job.persist()?;
@@ -167,6 +173,10 @@ impl<'a> Agent<'a> {
                 serde_json::to_string(&job.usage()?)?
             )?;
             job.end()?;
+        }
+        for child in self.children.remove(name).unwrap_or_default() {
+            ended(child.watch()?).await?;
+            child.wait()?;
         }
         self.state.ledger.release(name);
         self.state.priorities.remove(name);
@@ -204,11 +214,6 @@ impl<'a> Agent<'a> {
 /// A watch becomes readable when its process ends. tokio polls it as it would a pipe.
 async fn ended(watch: OwnedFd) -> io::Result<()> {
     Receiver::from_owned_fd_unchecked(watch)?.readable().await
-}
-
-async fn reap(watch: OwnedFd, child: Child) -> io::Result<Exit> {
-    ended(watch).await?;
-    child.wait().map_err(io::Error::other)
 }
 
 /// Fills the node and goes away. Its jobs run on.

@@ -18,6 +18,7 @@ const ON_A_HOST: &[Choices] = &[
         "cores=1", "cores=1", "cores=2", "cores=2", "cores=3", "cores=5",
         "cpus=1", "cpus=1", "cpus=2", "cpus=3", "cpus=4", "cpus=7",
         "cpu_list=['core:0', 'core:1', 'thread:4']", "cpu_list=['package:0']",
+        "cpu_list=['core:0', 'core:1']; task_gpus=[['0000:fe:00.0'], ['0000:fe:00.0', '0000:ff:00.0']]",
         "millicpus=300", "millicpus=1500; max_millicpus=2000",
     ]),
     (0.15, &["whole_cores=true"]),
