@@ -152,6 +152,16 @@ impl JobSpec {
             ),
             ("cpu_list", "whole_cores", listed && self.whole_cores),
             ("task_gpus", "gpus", lists_gpus && self.gpus.is_some()),
+            (
+                "task_gpus",
+                "require_one",
+                lists_gpus && self.require_one.is_some(),
+            ),
+            (
+                "task_gpus",
+                "prefer_one",
+                lists_gpus && self.prefer_one.is_some(),
+            ),
             ("millicpus", "cores", fractional && self.cores.is_some()),
             ("millicpus", "cpus", fractional && self.cpus.is_some()),
             ("millicpus", "cpu_list", fractional && listed),

@@ -78,8 +78,13 @@ pub(super) fn gpus(context: Context, count: usize) -> Result<Vec<Vec<AssignedDev
     };
     let is_visible = |gpu: &&DeviceId| job.gpu_list.as_ref().is_none_or(|all| all.contains(gpu));
     let usable = wanted.iter().filter(is_visible).filter(|gpu| !is_held(gpu));
-    let available = usable.count();
-    if available < wanted.len() {
+    if usable.count() < wanted.len() {
+        // A launcher lists other GPUs if enough are free, so all of those count.
+        let free = present
+            .keys()
+            .filter(is_visible)
+            .filter(|gpu| !is_held(gpu));
+        let available = free.count().min(wanted.len() - 1);
         // The GPUs need not divide evenly among the tasks.
         let tasks = if wanted.len().is_multiple_of(count) {
             count
