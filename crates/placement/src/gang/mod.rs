@@ -18,6 +18,9 @@ use self::search::Search;
 use crate::stored::Version;
 use crate::{Cluster, ClusterError, Grant, Host, Hosts, JobSpec, Ledger};
 
+/// How many of the latest hosts a new one's machine is compared with.
+const COMPARED_MACHINES: usize = 64;
+
 /// The hosts of a controller, each with its machine and a [`Ledger`] of what runs there.
 ///
 /// A host's rack is its label `rack`. Hosts without one count as one more rack.
@@ -47,7 +50,17 @@ struct Member {
     /// Its `machine` is 0.
     host: Host,
     topology: Arc<Topology>,
+    /// An equal machine that many members share, and that so stays in the CPU's cache while all of
+    /// their bounds are worked out. Only its readings of free memory differ.
+    alike: Arc<Topology>,
     ledger: Ledger,
+}
+
+impl Member {
+    /// The machine to count a job's room on. Of the readings, only free huge pages limit a job.
+    fn for_bounds(&self, job: &JobSpec) -> &Topology {
+        job.huge_memory.map_or(&self.alike, |_| &self.topology)
+    }
 }
 
 impl Fleet {
@@ -59,8 +72,11 @@ impl Fleet {
             .entry(host.name.clone())
             .or_insert(self.members.len());
         host.machine = 0;
-        let topology = topology.into();
+        let topology: Arc<Topology> = topology.into();
+        let mut latest = self.members.iter().rev().take(COMPARED_MACHINES);
+        let alike = latest.find(|other| other.alike == topology);
         let member = Member {
+            alike: Arc::clone(alike.map_or(&topology, |other| &other.alike)),
             host,
             topology,
             ledger,

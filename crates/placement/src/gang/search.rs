@@ -67,11 +67,15 @@ fn reaches<'a>(members: &'a [Member], job: &JobSpec) -> impl Iterator<Item = Cpu
     (plain.within, plain.reserve) = (job.within.clone(), job.reserve.clone());
     plain.cpu_list.clone_from(&job.cpu_list);
     let mut last: Option<(&Topology, CpuSet)> = None;
-    members.iter().map(move |Member { topology, .. }| {
-        last.take_if(|(known, _)| !ptr::eq(*known, &**topology));
-        let reach = || (&**topology, Ledger::permitted(topology, &plain));
-        last.get_or_insert_with(reach).1.clone()
-    })
+    members.iter().map(
+        move |Member {
+                  alike: topology, ..
+              }| {
+            last.take_if(|(known, _)| !ptr::eq(*known, &**topology));
+            let reach = || (&**topology, Ledger::permitted(topology, &plain));
+            last.get_or_insert_with(reach).1.clone()
+        },
+    )
 }
 
 impl<'a> Search<'a> {
@@ -85,7 +89,7 @@ impl<'a> Search<'a> {
         let bounds = |kind: usize| {
             let job = &demand.kinds[kind].job;
             let bound = |(member, reach): (&'a Member, CpuSet)| {
-                let tasks = ledger_of(member).most_tasks(&member.topology, job, &reach);
+                let tasks = ledger_of(member).most_tasks(member.for_bounds(job), job, &reach);
                 demand.room_of(kind, &member.host, tasks)
             };
             Vec::from_iter(members.iter().zip(reaches(members, job)).map(bound))
@@ -100,7 +104,7 @@ impl<'a> Search<'a> {
             if most.iter().all(|most| most[host] == 0) {
                 return 0;
             }
-            let (ledger, topology) = (ledger_of(member), &member.topology);
+            let (ledger, topology) = (ledger_of(member), &member.alike);
             let free = ledger.millicpus_left(topology, &reach);
             let free = if takes_all {
                 u64::from(u32::MAX).saturating_sub(free)
@@ -168,7 +172,10 @@ impl<'a> Search<'a> {
                 most[*host] < self.demand.room_of(kind, &member.host, u32::MAX)
             })
             .min_by_key(|(host, (member, reach))| {
-                u32::MAX - self.ledger(*host).most_tasks(&member.topology, job, reach)
+                u32::MAX
+                    - self
+                        .ledger(*host)
+                        .most_tasks(member.for_bounds(job), job, reach)
             })?;
         let room = most[host] + 1;
         Some(Box::new(Reason::OnHost {

@@ -370,3 +370,26 @@ fn a_part_keeps_its_ranks_through_a_resize_and_a_repair() {
         Err(LedgerError::Refused(_))
     ));
 }
+
+#[test]
+fn equal_machines_keep_their_own_free_huge_pages() {
+    let mut fleet = Fleet::default();
+    for (name, free) in [("used", 0), ("free", 8)] {
+        let machine: pinfold::Topology = "numa:1(memory=1GiB) core:2 pu:1".parse().unwrap();
+        let mut facts = machine.description();
+        facts.nodes[0].huge_pages = vec![pinfold::machine::HugePages {
+            page_bytes: 2 << 20,
+            total: 8,
+            free,
+        }];
+        fleet.insert(
+            Host::new(name),
+            pinfold::Topology::new(facts).unwrap(),
+            Ledger::default(),
+        );
+    }
+    let gang = fleet
+        .fit(&job("tasks=1; cores=1; huge_memory='8M'"))
+        .unwrap();
+    assert_eq!(gang.plan.hosts, ["free"]);
+}
