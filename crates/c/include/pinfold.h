@@ -92,8 +92,9 @@ pinfold_ledger *pinfold_ledger_new(pinfold_error **error);
 // the machine's.
 //
 // Its grants last until they are released, the handle is freed, or the process has ended. A child
-// of `fork` that frees its copy of the handle leaves its parent's grants alone.
-pinfold_ledger *pinfold_ledger_open(const char *path, pinfold_error **error);
+// of `fork` that frees its copy of the handle, or releases through it, leaves its parent's grants alone.
+pinfold_ledger *pinfold_ledger_open(const char *path,
+                                    pinfold_error **error);
 
 // Plans a job on what no other job holds, and holds that under `name`. `job` and the environment
 // are read as by `pinfold_plan_new`. A job without a size takes all that is free.
@@ -143,9 +144,9 @@ void pinfold_topology_free(pinfold_topology *topology);
 // Gives the calling thread a task's CPUs and memory policy, and reads both back. The threads and
 // programs that it starts later inherit them, so call it between `fork` and `exec`.
 //
-// If `dropped` is NULL and the kernel grants less than the plan says, the call undoes everything
-// and fails. Otherwise it keeps what was granted and succeeds. It then stores in `dropped` an
-// error that says what is missing, for the caller to free, or NULL if nothing is.
+// If the kernel grants less than the plan says, the call undoes everything and fails. With
+// `dropped`, or the job's `best_effort`, it keeps what was granted and succeeds. It then stores in
+// `dropped` an error that says what is missing, for the caller to free, or NULL if nothing is.
 pinfold_status pinfold_place_thread(const pinfold_backend *backend,
                                     const pinfold_plan *plan,
                                     size_t rank,

@@ -30,8 +30,6 @@ pub(super) const BOOTS: &[Boot] = &[
             "run",
             "run_cgroup::everywhere",
             "run_cgroup::v2",
-            "under_mpirun::smoke",
-            "under_slurm::smoke",
         ],
     },
     Boot {
@@ -100,7 +98,7 @@ pub(super) const BOOTS: &[Boot] = &[
         name: "launchers",
         set: Set::Full,
         machine: Machine::DEFAULT,
-        modules: &["under_mpirun::full", "under_slurm::full"],
+        modules: &["under_mpirun", "under_slurm::smoke", "under_slurm::full"],
     },
     Boot {
         name: "slurm",
