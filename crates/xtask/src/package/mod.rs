@@ -57,10 +57,13 @@ fn cargo(scratch: &Path, directory: &Path) -> Command {
 
 /// Leaves the packaged crates in `scratch`, where they stand in for the registry's.
 fn unpack(packages: &[Package], scratch: &Path, verify: bool) -> Result<()> {
-    let package = "package --workspace --exclude xtask --exclude pool-bench --locked --allow-dirty";
+    let package = "package --locked --allow-dirty";
+    let each = packages
+        .iter()
+        .flat_map(|package| ["--package", &package.name]);
     output(
         cargo(scratch, root())
-            .args(package.split(' '))
+            .args(package.split(' ').chain(each))
             .args((!verify).then_some("--no-verify")),
     )?;
     let mut patches = String::from("[patch.crates-io]\n");

@@ -28,6 +28,8 @@ pub(super) struct Package {
     description: Option<String>,
     license: Option<String>,
     rust_version: Option<String>,
+    /// The registries that it is limited to; `publish = false` gives an empty list.
+    publish: Option<Vec<String>>,
     manifest_path: PathBuf,
 }
 
@@ -35,7 +37,7 @@ pub(super) struct Package {
 pub(super) fn packages() -> Result<Vec<Package>> {
     let metadata = output(crate::cargo().args(["metadata", "--no-deps", "--format-version=1"]))?;
     let Workspace { mut packages } = serde_json::from_str(&metadata)?;
-    packages.retain(|package| ![env!("CARGO_PKG_NAME"), "pool-bench"].contains(&&*package.name));
+    packages.retain(|package| package.publish.is_none());
 
     let mut faults: Vec<_> = packages.iter().flat_map(Package::faults).collect();
     for (package, unwanted) in KEPT_APART {
