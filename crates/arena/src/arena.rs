@@ -12,13 +12,17 @@ use pinfold_topo_model::{NodeId, NodeSet};
 use crate::cache::{Caches, Stack};
 use crate::class::{Class, Shape};
 use crate::heap::Heap;
+use crate::pages::PAGE;
 use crate::{Padded, lock};
 
-/// The most that a thread keeps of one class: in blocks, in bytes, and as a fraction of a CPU's
-/// share of the arena.
+/// The most blocks, and the most bytes, that a thread caches of one class.
 const CLASS_BLOCKS: usize = 256;
 const CLASS_BYTES: usize = 512 << 10;
-const CLASS_FRACTION: usize = 256;
+/// A class of up to a page is also limited to this fraction of a CPU's share of the arena.
+const SMALL_CLASS_FRACTION: usize = 256;
+/// A larger class is limited to this fraction of a thread's share. There are over 100 such classes,
+/// so with a limit for each CPU, eight threads on two CPUs would cache half of the arena.
+const LARGE_CLASS_FRACTION: usize = 512;
 /// The depot keeps this many times what one thread does.
 const DEPOT_FACTOR: usize = 4;
 
@@ -31,13 +35,12 @@ pub(crate) struct MappedArena {
     pub(crate) spills: Padded<AtomicU64>,
     caches: Caches,
     depot: Box<[Padded<Mutex<Stack>>]>,
-    class_bytes: usize,
+    cpus: usize,
 }
 
 impl MappedArena {
     /// An arena that serves `cpus` CPUs.
     pub(crate) fn new(heap: Heap, nodes: NodeSet, cpus: usize) -> Self {
-        let share = heap.addresses().len() / cpus.max(1);
         let empty = |_| Padded(Mutex::new(Stack::new_in(System)));
         Self {
             heap,
@@ -45,7 +48,7 @@ impl MappedArena {
             spills: Padded::default(),
             caches: Caches::new(),
             depot: (0..Class::COUNT).map(empty).collect(),
-            class_bytes: (share / CLASS_FRACTION).min(CLASS_BYTES),
+            cpus: cpus.max(1),
         }
     }
 
@@ -95,7 +98,7 @@ impl MappedArena {
     /// This arena must have allocated the block in this class and shape, and nothing may use it any
     /// more.
     pub(crate) unsafe fn free(&self, class: Option<Class>, shape: Shape, block: usize) {
-        if let Some(class) = class.filter(|_| shape.size <= self.class_bytes)
+        if let Some(class) = class.filter(|_| shape.size <= self.class_bytes(shape))
             && let Some(mut cache) = self.caches.open()
             && let Some(stack) = cache.stack(class)
         {
@@ -148,16 +151,26 @@ impl MappedArena {
         self.spills.0.fetch_add(1, Relaxed);
     }
 
+    /// How many bytes a thread may cache in blocks of this shape.
+    fn class_bytes(&self, shape: Shape) -> usize {
+        let parts = if shape.size <= PAGE {
+            SMALL_CLASS_FRACTION * self.cpus
+        } else {
+            LARGE_CLASS_FRACTION * self.cpus.max(self.caches.count())
+        };
+        (self.heap.addresses().len() / parts).min(CLASS_BYTES)
+    }
+
     /// Doubles the room in a stack, up to its limit. A class that is seldom used so keeps few.
     fn deepen(&self, stack: &mut Stack, shape: Shape) {
-        let deepest = (self.class_bytes / shape.size).min(CLASS_BLOCKS);
+        let deepest = (self.class_bytes(shape) / shape.size).min(CLASS_BLOCKS);
         let limit = (2 * stack.capacity()).max(1).min(deepest);
         stack.reserve_exact(limit.saturating_sub(stack.len()));
     }
 
     /// Takes a block out of the cache, which it half fills first if it is empty.
     fn refill(&self, class: Class, shape: Shape, shard: usize) -> Option<usize> {
-        (shape.size <= self.class_bytes).then_some(())?;
+        (shape.size <= self.class_bytes(shape)).then_some(())?;
         let mut cache = self.caches.open()?;
         let stack = cache.stack(class)?;
         if stack.is_empty() {

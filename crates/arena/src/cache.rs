@@ -39,6 +39,8 @@ pub(crate) struct Caches {
     /// The lock of the gates. It counts up to the last cache that has been opened since they were
     /// emptied, so an arena that stays full costs those that spill from it no walk through them.
     stocked: Mutex<usize>,
+    /// How many caches have been made: the most threads that have used the arena at once.
+    count: AtomicUsize,
     /// What is left of [`UNCACHED_CALLS`].
     uncached: AtomicUsize,
     asymmetric: bool,
@@ -58,6 +60,7 @@ impl Caches {
         Self {
             by_thread: [const { OnceLock::new() }; MOST_THREADS],
             stocked: Mutex::new(0),
+            count: AtomicUsize::new(0),
             uncached: AtomicUsize::new(0),
             asymmetric: *ASYMMETRIC,
         }
@@ -94,16 +97,21 @@ impl Caches {
         let index = thread_index::claim();
         let cache = self.by_thread.get(index)?;
         let mut stocked = self.stocked.try_lock().ok()?;
-        let new = || Cache {
-            gate: Gate::default(),
-            stacks: UnsafeCell::new([const { Stack::new_in(System) }; Class::COUNT]),
+        let new = || {
+            self.count.fetch_add(1, Relaxed);
+            let cache = Cache {
+                gate: Gate::default(),
+                stacks: UnsafeCell::new([const { Stack::new_in(System) }; Class::COUNT]),
+            };
+            Box::new_in(cache, System)
         };
-        cache
-            .get_or_init(|| Box::new_in(new(), System))
-            .gate
-            .open(self.asymmetric);
+        cache.get_or_init(new).gate.open(self.asymmetric);
         *stocked = (*stocked).max(index + 1);
         self.enter(Gate::enter)
+    }
+
+    pub(crate) fn count(&self) -> usize {
+        self.count.load(Relaxed)
     }
 
     /// Keeps closed caches closed for a while.

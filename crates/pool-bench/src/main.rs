@@ -31,6 +31,8 @@ use crate::work::{LARGE, Load, SMALL, Work};
 const SPIN: &str = "--spin";
 /// Where threads wait for a CPU, a turn must span many time slices or it times the scheduler.
 const CROWDED_TURN: Duration = Duration::from_millis(40);
+/// Single turns differ by up to a factor of two, so the median of a few rounds is mostly noise.
+const ROUNDS: usize = 21;
 
 #[derive(Clone, Copy)]
 struct Case {
@@ -153,7 +155,7 @@ impl Case {
                     cpus,
                 )
             });
-            medians_in_turns_of(turn, subjects)
+            medians_in_turns_of(turn, ROUNDS, subjects)
         });
         for spinner in spinners {
             spinner.signal(Signal::KILL)?;

@@ -114,12 +114,13 @@ impl Report {
 
 /// The median nanoseconds that one operation of each subject takes.
 pub(crate) fn medians<'a>(subjects: impl IntoIterator<Item = Subject<'a>>) -> Vec<(&'a str, f64)> {
-    medians_in_turns_of(TURN, subjects)
+    medians_in_turns_of(TURN, FEWEST_ROUNDS, subjects)
 }
 
-/// As [`medians`], with turns of at least this length.
+/// As [`medians`], with turns of at least this length and at least this many rounds.
 pub(crate) fn medians_in_turns_of<'a>(
     turn: Duration,
+    rounds: usize,
     subjects: impl IntoIterator<Item = Subject<'a>>,
 ) -> Vec<(&'a str, f64)> {
     let mut subjects: Vec<_> = subjects
@@ -127,7 +128,7 @@ pub(crate) fn medians_in_turns_of<'a>(
         .map(|mut s| (s.operations_per_turn(turn), s, Vec::new()))
         .collect();
     let start = Instant::now();
-    for round in (0..).take_while(|&round| round < FEWEST_ROUNDS || start.elapsed() < CASE) {
+    for round in (0..).take_while(|&round| round < rounds || start.elapsed() < CASE) {
         // Each round starts with another subject, so none is always first.
         for turn in round..round + subjects.len() {
             let index = turn % subjects.len();
