@@ -119,13 +119,13 @@ pub(crate) fn medians<'a>(subjects: impl IntoIterator<Item = Subject<'a>>) -> Ve
 
 /// As [`medians`], with turns of at least this length and at least this many rounds.
 pub(crate) fn medians_in_turns_of<'a>(
-    turn: Duration,
+    least: Duration,
     rounds: usize,
     subjects: impl IntoIterator<Item = Subject<'a>>,
 ) -> Vec<(&'a str, f64)> {
     let mut subjects: Vec<_> = subjects
         .into_iter()
-        .map(|mut s| (s.operations_per_turn(turn), s, Vec::new()))
+        .map(|mut s| (s.operations_per_turn(least), s, Vec::new()))
         .collect();
     let start = Instant::now();
     for round in (0..).take_while(|&round| round < rounds || start.elapsed() < CASE) {
@@ -133,7 +133,12 @@ pub(crate) fn medians_in_turns_of<'a>(
         for turn in round..round + subjects.len() {
             let index = turn % subjects.len();
             let (count, subject, samples) = &mut subjects[index];
-            samples.push((subject.time)(*count).as_nanos() as f64 / *count as f64);
+            let time = (subject.time)(*count);
+            samples.push(time.as_nanos() as f64 / *count as f64);
+            // A subject that was still warming up when it was counted would get ever shorter turns.
+            if time < least / 2 {
+                *count *= 2;
+            }
         }
     }
     let median = |mut samples: Vec<f64>| {
