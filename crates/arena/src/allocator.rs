@@ -1,4 +1,4 @@
-//! Allocating and freeing: the fast paths, and the way from arena to arena.
+//! Allocating and freeing: the fast paths, and falling back from one arena to the next.
 
 #![allow(unsafe_code)]
 
@@ -9,41 +9,41 @@ use allocator_api2::alloc::{AllocError, Allocator};
 
 use crate::Pool;
 use crate::class::{Class, Shape};
-use crate::pool::Finder;
-use crate::route::Station;
+use crate::pool::CpuSource;
+use crate::route::CpuRoute;
 
 impl Pool {
-    /// The station of the CPU that the caller is on.
+    /// The route of the CPU that the caller is on.
     #[inline]
-    pub(crate) fn station(&self) -> &Station {
-        let cpu = match self.finder {
+    pub(crate) fn cpu_route(&self) -> &CpuRoute {
+        let cpu = match self.cpu_source {
             #[cfg(target_os = "linux")]
-            // SAFETY: the call takes nothing. Its -1 for a failure is no station's index.
-            Finder::Kernel => unsafe { nix::libc::sched_getcpu() as usize },
-            Finder::Backend => self.cpu_by_backend(),
-            Finder::Nobody => 0,
+            // SAFETY: the call takes nothing. If it fails, its -1 is past the end of the table.
+            CpuSource::Kernel => unsafe { nix::libc::sched_getcpu() as usize },
+            CpuSource::Backend => self.cpu_by_backend(),
+            CpuSource::None => 0,
         };
-        let stations = &self.estate.stations;
-        stations.get(cpu).unwrap_or_else(|| &stations[0])
+        let cpu_routes = &self.inner.cpu_routes;
+        cpu_routes.get(cpu).unwrap_or_else(|| &cpu_routes[0])
     }
 
     #[inline(never)]
     fn cpu_by_backend(&self) -> usize {
-        let cpu = self.estate.mapping.backend.current_cpu();
+        let cpu = self.inner.mapping.backend.current_cpu();
         cpu.map_or(0, |cpu| cpu.0 as usize)
     }
 
-    /// Where the first arena depends on the CPU, it is looked up for every allocation, so the first
-    /// after a move is already on the new node.
+    /// Asks for the CPU at every allocation, so a thread that has just moved gets memory on its new
+    /// node at once.
     #[inline(never)]
-    fn allocate_at_home(&self, layout: Layout) -> Result<NonNull<u8>, AllocError> {
-        self.allocate_from(self.station().home, layout)
+    fn allocate_on_current_cpu(&self, layout: Layout) -> Result<NonNull<u8>, AllocError> {
+        self.allocate_from(self.cpu_route().home, layout)
     }
 
     #[inline(always)]
     fn allocate_from(&self, first: usize, layout: Layout) -> Result<NonNull<u8>, AllocError> {
-        match Class::common(layout).and_then(|class| self.estate.arenas.get(first)?.pop(class)) {
-            Some(address) => Ok(self.estate.mapping.pointer(address)),
+        match Class::common(layout).and_then(|class| self.inner.arenas.get(first)?.pop(class)) {
+            Some(address) => Ok(self.inner.mapping.pointer(address)),
             None => self.allocate_slowly(layout),
         }
     }
@@ -54,17 +54,14 @@ impl Pool {
             let dangling = std::ptr::without_provenance_mut(layout.align());
             return NonNull::new(dangling).ok_or(AllocError);
         }
-        let (class, shape, station) = (Class::of(layout), Shape::of(layout), self.station());
-        let route = self
-            .only
-            .as_ref()
-            .map_or(&station.route, |(_, route)| route);
+        let (class, shape, cpu) = (Class::of(layout), Shape::of(layout), self.cpu_route());
+        let route = self.only.as_ref().map_or(&cpu.route, |(_, route)| route);
         for &(index, spills) in route.iter() {
-            if let Some(block) = self.estate.arenas[index].allocate(class, shape, station.shard) {
+            if let Some(block) = self.inner.arenas[index].allocate(class, shape, cpu.shard) {
                 if spills {
-                    self.estate.arenas[station.home].count_spill();
+                    self.inner.arenas[cpu.home].count_spill();
                 }
-                return Ok(self.estate.mapping.pointer(block));
+                return Ok(self.inner.mapping.pointer(block));
             }
         }
         Err(AllocError)
@@ -74,13 +71,15 @@ impl Pool {
     /// As [`Allocator::deallocate`].
     #[inline(never)]
     unsafe fn free_slowly(&self, block: usize, layout: Layout) {
-        if let Some(arena) = self.estate.arena_near(block).filter(|_| layout.size() > 0) {
+        if let Some(arena) = self.inner.arena_near(block).filter(|_| layout.size() > 0) {
+            let cpu = self.cpu_route();
+            let own_shard = std::ptr::eq(arena, &self.inner.arenas[cpu.home]).then_some(cpu.shard);
             // SAFETY: the block lies in this arena, and `layout` is the one that it was made for.
-            unsafe { arena.free(Class::of(layout), Shape::of(layout), block) };
+            unsafe { arena.free(Class::of(layout), Shape::of(layout), block, own_shard) };
         }
     }
 
-    /// Changes a block where it lies if that wastes nothing or is the only way, or else moves it.
+    /// Resizes a block in place if that wastes no memory, or if there is no room to move it.
     ///
     /// # Safety
     /// As [`Allocator::grow`] or [`Allocator::shrink`].
@@ -94,22 +93,28 @@ impl Pool {
         if Class::of(old).is_some_and(|class| Class::of(new) == Some(class)) {
             return stays;
         }
-        let reshape = || {
+        let resize_in_place = || {
             let address = block.addr().get();
             let arena = self
-                .estate
+                .inner
                 .arena_near(address)
                 .filter(|_| old.size() > 0 && new.size() > 0);
             // SAFETY: the block lies in this heap, and its owner gives up what `new` leaves out.
             arena.is_some_and(|arena| unsafe {
-                arena.heap.reshape(address, Shape::of(old), Shape::of(new))
+                arena
+                    .heap
+                    .resize_in_place(address, Shape::of(old), Shape::of(new))
             })
         };
-        if !Shape::exactly(new).is_small() && reshape() {
+        if !Shape::exactly(new).is_small() && resize_in_place() {
             return stays;
         }
         let Ok(moved) = self.allocate(new) else {
-            return if reshape() { stays } else { Err(AllocError) };
+            return if resize_in_place() {
+                stays
+            } else {
+                Err(AllocError)
+            };
         };
         // SAFETY: both blocks are live and at least this long, and the caller gives up the old one.
         unsafe {
@@ -120,7 +125,7 @@ impl Pool {
     }
 }
 
-// SAFETY: a block is cut from a mapping that lives as long as any handle, and stays its owner's
+// SAFETY: a block lies in a mapping that lives as long as any handle, and stays its owner's
 // until it is freed. All handles of a pool free alike. A block is returned with exactly the size
 // that was asked for, so the only layout that fits it is the one that gave it its shape.
 unsafe impl Allocator for Pool {
@@ -128,7 +133,7 @@ unsafe impl Allocator for Pool {
     fn allocate(&self, layout: Layout) -> Result<NonNull<[u8]>, AllocError> {
         let block = match self.first {
             Some(first) => self.allocate_from(first, layout),
-            None => self.allocate_at_home(layout),
+            None => self.allocate_on_current_cpu(layout),
         }?;
         Ok(NonNull::slice_from_raw_parts(block, layout.size()))
     }
@@ -137,7 +142,7 @@ unsafe impl Allocator for Pool {
     unsafe fn deallocate(&self, block: NonNull<u8>, layout: Layout) {
         let address = block.addr().get();
         if let Some(class) = Class::common(layout)
-            && let Some(arena) = self.estate.arena_near(address)
+            && let Some(arena) = self.inner.arena_near(address)
             // SAFETY: the block lies in this arena, and `layout` is the one that it was made for.
             && unsafe { arena.push(class, address) }.is_some()
         {

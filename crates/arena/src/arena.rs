@@ -9,10 +9,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use pinfold_topo_model::{NodeId, NodeSet};
 
+use crate::PAGE;
 use crate::cache::{Caches, Stack};
 use crate::class::{Class, Shape};
 use crate::heap::Heap;
-use crate::pages::PAGE;
 use crate::{Padded, lock};
 
 /// The most blocks, and the most bytes, that a thread caches of one class.
@@ -26,12 +26,12 @@ const LARGE_CLASS_FRACTION: usize = 512;
 /// The depot keeps this many times what one thread does.
 const DEPOT_FACTOR: usize = 4;
 
-/// Every block in a cache or the depot is one that the heap cut in the shape of its class, and that
-/// nothing uses. Locks are taken in the order: caches, depot, heap.
+/// Every block in a cache or the depot is unused, and was allocated by the heap in the shape of its
+/// class. Locks are taken in the order: caches, depot, heap.
 pub(crate) struct MappedArena {
     pub(crate) heap: Heap,
     pub(crate) nodes: NodeSet,
-    /// How many allocations went elsewhere from here.
+    /// How many allocations found this arena full and were served by another.
     pub(crate) spills: Padded<AtomicU64>,
     caches: Caches,
     depot: Box<[Padded<Mutex<Stack>>]>,
@@ -77,7 +77,7 @@ impl MappedArena {
         cache.stack(class)?.push_within_capacity(block).ok()
     }
 
-    /// It fails only if there is no room although nothing is cached.
+    /// Before it fails, it empties all caches and tries again.
     pub(crate) fn allocate(
         &self,
         class: Option<Class>,
@@ -86,41 +86,49 @@ impl MappedArena {
     ) -> Option<usize> {
         class
             .and_then(|class| self.refill(class, shape, shard))
-            .or_else(|| self.heap.cut(shape, shard))
+            .or_else(|| self.heap.allocate(shape, shard))
             .or_else(|| {
                 (shape.size <= self.heap.addresses().len()).then_some(())?;
                 self.caches.pause();
-                self.reclaim(|| self.heap.cut_anywhere(shape, shard))
+                self.reclaim(|| self.heap.allocate_anywhere(shape, shard))
             })
     }
 
+    /// `own_shard` is the caller's, if its CPU allocates from this arena.
+    ///
     /// # Safety
     /// This arena must have allocated the block in this class and shape, and nothing may use it any
     /// more.
-    pub(crate) unsafe fn free(&self, class: Option<Class>, shape: Shape, block: usize) {
+    pub(crate) unsafe fn free(
+        &self,
+        class: Option<Class>,
+        shape: Shape,
+        block: usize,
+        own_shard: Option<usize>,
+    ) {
         if let Some(class) = class.filter(|_| shape.size <= self.class_bytes(shape))
             && let Some(mut cache) = self.caches.open()
             && let Some(stack) = cache.stack(class)
         {
             if stack.len() == stack.capacity() {
-                self.deepen(stack, shape);
+                self.grow_stack(stack, shape);
             }
             if stack.len() == stack.capacity() {
-                self.unload(class, shape, stack);
+                self.flush_half(class, shape, stack, own_shard);
             }
             stack.push(block);
         } else {
             // SAFETY: as the caller promises.
-            unsafe { self.heap.free(shape, &[block]) };
+            unsafe { self.heap.free(shape, &[block], own_shard) };
         }
     }
 
-    /// Returns all that is cached to the heap and all that shards can spare to the pages. No cache
-    /// fills up again before `then` has run.
+    /// Empties all caches into the heap, and the shards' free pages into the arena. The caches stay
+    /// closed until `then` has run.
     pub(crate) fn reclaim<T>(&self, then: impl FnOnce() -> T) -> T {
         let empty = |class: Class, stack: &mut Stack| {
             // SAFETY: the stack is a cache's or the depot's, and forgets its blocks here.
-            unsafe { self.heap.free(class.shape(), stack) };
+            unsafe { self.heap.free(class.shape(), stack, None) };
             stack.clear();
         };
         let mut caches = self.caches.close();
@@ -129,7 +137,7 @@ impl MappedArena {
                 empty(Class(class), &mut lock(&stack.0));
             }
         }
-        self.heap.gather();
+        self.heap.reclaim_from_shards();
         then()
     }
 
@@ -144,7 +152,7 @@ impl MappedArena {
                 count(Class(class), &mut lock(&stack.0));
             }
         }
-        self.heap.lent().saturating_sub(cached)
+        self.heap.allocated_bytes().saturating_sub(cached)
     }
 
     pub(crate) fn count_spill(&self) {
@@ -161,20 +169,20 @@ impl MappedArena {
         (self.heap.addresses().len() / parts).min(CLASS_BYTES)
     }
 
-    /// Doubles the room in a stack, up to its limit. A class that is seldom used so keeps few.
-    fn deepen(&self, stack: &mut Stack, shape: Shape) {
+    /// Doubles the room in a stack, up to its limit. So a seldom used class caches few blocks.
+    fn grow_stack(&self, stack: &mut Stack, shape: Shape) {
         let deepest = (self.class_bytes(shape) / shape.size).min(CLASS_BLOCKS);
         let limit = (2 * stack.capacity()).max(1).min(deepest);
         stack.reserve_exact(limit.saturating_sub(stack.len()));
     }
 
-    /// Takes a block out of the cache, which it half fills first if it is empty.
+    /// Takes a block from the caller's cache. An empty cache is first half filled.
     fn refill(&self, class: Class, shape: Shape, shard: usize) -> Option<usize> {
         (shape.size <= self.class_bytes(shape)).then_some(())?;
         let mut cache = self.caches.open()?;
         let stack = cache.stack(class)?;
         if stack.is_empty() {
-            self.deepen(stack, shape);
+            self.grow_stack(stack, shape);
             let batch = stack.capacity().div_ceil(2);
             let mut depot = lock(&self.depot[class.0].0);
             let kept = depot.len().saturating_sub(batch);
@@ -183,7 +191,7 @@ impl MappedArena {
             drop(depot);
             if stack.is_empty() {
                 self.heap
-                    .cut_some(shape, shard, batch, |block| stack.push(block));
+                    .allocate_batch(shape, shard, batch, |block| stack.push(block));
                 // Ascending addresses suit the prefetcher.
                 stack.reverse();
             }
@@ -192,7 +200,7 @@ impl MappedArena {
     }
 
     /// Moves the older half of a full stack to the depot or, if that is full too, to the heap.
-    fn unload(&self, class: Class, shape: Shape, stack: &mut Stack) {
+    fn flush_half(&self, class: Class, shape: Shape, stack: &mut Stack, own_shard: Option<usize>) {
         let batch = stack.len().div_ceil(2);
         let mut depot = lock(&self.depot[class.0].0);
         if depot.len() + batch <= DEPOT_FACTOR * stack.capacity() {
@@ -200,13 +208,13 @@ impl MappedArena {
         } else {
             drop(depot);
             // SAFETY: the blocks are a cache's, which forgets them next.
-            unsafe { self.heap.free(shape, &stack[..batch]) };
+            unsafe { self.heap.free(shape, &stack[..batch], own_shard) };
         }
         stack.drain(..batch);
     }
 }
 
-/// No list runs through free blocks, so nothing else brings the next one into the CPU's cache.
+/// Free blocks hold no list pointers, so only this brings the next block into the CPU's cache.
 #[inline]
 #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
 fn prefetch(block: usize) {

@@ -1,8 +1,8 @@
-//! Puts arenas on their nodes, in the one order in which a shortage is an error and not a kill.
+//! Binds arenas to their NUMA nodes, so that a lack of memory is an error and not an OOM kill.
 //!
 //! Linux kills a process that touches a page of a bound range whose node is full, and sends SIGBUS
 //! where a huge page is missing. So a range is only bound hard once it has all of its pages; until
-//! then, and for good if its pages come lazily, it prefers its node.
+//! then it only prefers its node. A range that is not prefaulted keeps that soft policy.
 
 #![allow(unsafe_code)]
 
@@ -64,7 +64,7 @@ pub(crate) fn require_room(
         });
     }
     for (node, needed) in needs {
-        // What cannot be read refuses nothing; binding finds a node that is absent.
+        // An unreadable node is not refused here. If it does not exist, binding to it will fail.
         let Ok(memory) = backend.node_memory(node) else {
             continue;
         };
@@ -95,36 +95,36 @@ pub(crate) fn require_room(
 }
 
 /// An arena and where it lies.
-pub(crate) struct Site<'a> {
+pub(crate) struct ArenaRange<'a> {
     pub(crate) arena: &'a Arena,
     pub(crate) addresses: Range<usize>,
-    /// Where the next begins. Binding the gap too saves the kernel a mapping.
+    /// Where the next arena begins. Binding the gap too saves the kernel a mapping.
     pub(crate) end: usize,
 }
 
 /// Binds the arenas, prefaults them if the layout calls for it, and says how binding went.
 ///
 /// # Safety
-/// The sites must lie in `mapping`, and nothing in this process may refer to them yet.
-pub(crate) unsafe fn realise(
+/// The ranges must lie in `mapping`, and nothing in this process may refer to them yet.
+pub(crate) unsafe fn bind_and_prefault(
     mapping: &Mapping,
     topology: &Topology,
     layout: &Layout,
-    sites: &[Site],
+    ranges: &[ArenaRange],
 ) -> Result<Outcome, PoolError> {
     let backing = Backing { mapping, layout };
     let mut overall = Outcome::NotNeeded;
     let mut bound = Vec::new();
-    for site in sites {
-        let outcome = match (backing.attract(site), topology.nodes()) {
-            // Whatever stood in the way, the pages can go nowhere else.
-            (Err(_) | Ok(Outcome::Dropped(_)), [only]) if site.arena.nodes == only.id.into() => {
+    for range in ranges {
+        let outcome = match (backing.set_soft_policy(range), topology.nodes()) {
+            // On a machine with one node, a failed bind changes nothing.
+            (Err(_) | Ok(Outcome::Dropped(_)), [only]) if range.arena.nodes == only.id.into() => {
                 Outcome::NotNeeded
             }
             (outcome, _) => outcome?,
         };
         if matches!(outcome, Outcome::Applied | Outcome::Unverified(_)) {
-            bound.push(site);
+            bound.push(range);
         }
         overall = std::cmp::max_by_key(overall, outcome, |outcome| match outcome {
             Outcome::NotNeeded => 0,
@@ -134,15 +134,15 @@ pub(crate) unsafe fn realise(
         });
     }
     if prefaults(layout) {
-        backing.prefault(sites)?;
+        backing.prefault(ranges)?;
         bound
             .into_iter()
-            .try_for_each(|site| backing.confirm(site))?;
+            .try_for_each(|range| backing.move_strays(range))?;
     }
     Ok(overall)
 }
 
-/// Only [`realise`] makes one, so its promise holds for every site that a method is given.
+/// Only [`bind_and_prefault`] makes one, so its safety condition holds for every range here.
 #[derive(Clone, Copy)]
 struct Backing<'a> {
     mapping: &'a Mapping,
@@ -151,62 +151,68 @@ struct Backing<'a> {
 
 impl Backing<'_> {
     /// The policy under which a full node costs locality and nothing worse.
-    fn soft_policy(site: &Site) -> MemoryPolicy {
-        if site.arena.nodes.len() == 1 {
+    fn soft_policy(range: &ArenaRange) -> MemoryPolicy {
+        if range.arena.nodes.len() == 1 {
             MemoryPolicy::Prefer
         } else {
             MemoryPolicy::Interleave
         }
     }
 
-    fn bind(self, site: &Site, policy: MemoryPolicy, resident: Resident) -> Result<(), OsError> {
+    fn bind(
+        self,
+        range: &ArenaRange,
+        policy: MemoryPolicy,
+        resident: Resident,
+    ) -> Result<(), OsError> {
         let memory = Memory {
             policy,
-            nodes: site.arena.nodes.clone(),
+            nodes: range.arena.nodes.clone(),
         };
         self.mapping.backend.bind_range(
-            self.mapping.region(site.addresses.start..site.end),
+            self.mapping.region(range.addresses.start..range.end),
             &memory,
             resident,
         )
     }
 
     /// Sets the soft policy before the first touch.
-    fn attract(self, site: &Site) -> Result<Outcome, BackendError> {
-        let policy = Self::soft_policy(site);
+    fn set_soft_policy(self, range: &ArenaRange) -> Result<Outcome, BackendError> {
+        let policy = Self::soft_policy(range);
         let placement = Placement::new()
-            .memory(policy, site.arena.nodes.clone())
+            .memory(policy, range.arena.nodes.clone())
             .best_effort(self.layout.best_effort);
-        // Verifying a range visits each of its pages, and one tells as much as a terabyte.
-        let first = site.addresses.start..site.addresses.start + self.layout.page_bytes() as usize;
+        // Reading a policy back visits every page of the range, so only the first page is verified.
+        let first =
+            range.addresses.start..range.addresses.start + self.layout.page_bytes() as usize;
         let outcome = self
             .mapping
             .backend
             .place_range(self.mapping.region(first), placement)?
             .memory;
         if matches!(outcome, Outcome::Applied | Outcome::Unverified(_)) {
-            self.bind(site, policy, Resident::Leave)?;
+            self.bind(range, policy, Resident::Leave)?;
         }
         Ok(outcome)
     }
 
-    /// Takes every page, with several threads on each node.
-    fn prefault(self, sites: &[Site]) -> Result<(), PoolError> {
+    /// Faults in every page, with several threads on each node.
+    fn prefault(self, ranges: &[ArenaRange]) -> Result<(), PoolError> {
         let piece = PIECE.max(self.layout.page_bytes() as usize);
         let mut work: BTreeMap<Vec<NodeId>, (CpuSet, Mutex<Vec<_>>)> = BTreeMap::new();
-        for site in sites {
-            let (cpus, pieces) = work.entry(site.arena.nodes.iter().collect()).or_default();
-            *cpus |= &site.arena.cpus;
-            let Range { start, end } = site.addresses;
+        for range in ranges {
+            let (cpus, pieces) = work.entry(range.arena.nodes.iter().collect()).or_default();
+            *cpus |= &range.arena.cpus;
+            let Range { start, end } = range.addresses;
             lock(pieces).extend(
                 (start..end)
                     .step_by(piece)
-                    .map(|from| (site, from..end.min(from + piece))),
+                    .map(|from| (range, from..end.min(from + piece))),
             );
         }
-        let drain = |pieces: &Mutex<Vec<(&Site, Range<usize>)>>| {
+        let drain = |pieces: &Mutex<Vec<(&ArenaRange, Range<usize>)>>| {
             std::iter::from_fn(|| lock(pieces).pop())
-                .try_for_each(|(site, piece)| self.populate(site, piece))
+                .try_for_each(|(range, piece)| self.populate(range, piece))
         };
         thread::scope(|scope| {
             let mut workers = Vec::new();
@@ -234,11 +240,11 @@ impl Backing<'_> {
                     .unwrap_or_else(|bug| panic::resume_unwind(bug))
             })
         })?;
-        // Something is left only where no thread could be started.
+        // Pieces are left only if no thread could be started for their node.
         work.values().try_for_each(|(_, pieces)| drain(pieces))
     }
 
-    fn populate(self, site: &Site, piece: Range<usize>) -> Result<(), PoolError> {
+    fn populate(self, range: &ArenaRange, piece: Range<usize>) -> Result<(), PoolError> {
         match self
             .mapping
             .backend
@@ -248,32 +254,32 @@ impl Backing<'_> {
                 if error.errno == Errno::ENOSYS
                     && !matches!(self.mapping.pages, PageSize::Huge(_)) =>
             {
-                // SAFETY: the piece is part of a site.
+                // SAFETY: the piece is part of a range.
                 unsafe { self.mapping.touch(piece) };
                 Ok(())
             }
-            result => result.map_err(|error| self.shortage(site, error)),
+            result => result.map_err(|error| self.shortage(range, error)),
         }
     }
 
     /// Makes sure that every page is on the arena's nodes. Those that went elsewhere because a node
     /// was full of file cache are moved, which evicts that cache.
-    fn confirm(self, site: &Site) -> Result<(), PoolError> {
-        self.bind(site, MemoryPolicy::Bind, Resident::MoveOrFail)
-            .map_err(|error| self.shortage(site, error))?;
-        let soft = Self::soft_policy(site);
+    fn move_strays(self, range: &ArenaRange) -> Result<(), PoolError> {
+        self.bind(range, MemoryPolicy::Bind, Resident::MoveOrFail)
+            .map_err(|error| self.shortage(range, error))?;
+        let soft = Self::soft_policy(range);
         if !keeps_pages(self.layout) || soft == MemoryPolicy::Interleave {
-            self.bind(site, soft, Resident::Leave)
+            self.bind(range, soft, Resident::Leave)
                 .map_err(BackendError::from)?;
         }
         Ok(())
     }
 
-    fn shortage(self, site: &Site, error: OsError) -> PoolError {
+    fn shortage(self, range: &ArenaRange, error: OsError) -> PoolError {
         match error.errno {
             Errno::EFAULT | Errno::EIO | Errno::ENOMEM => PoolError::PagesRefused {
-                nodes: NodeSet::clone(&site.arena.nodes),
-                needed: ByteSize(site.arena.bytes),
+                nodes: NodeSet::clone(&range.arena.nodes),
+                needed: ByteSize(range.arena.bytes),
                 page_size: self.layout.reserved_page(),
             },
             _ => BackendError::from(error).into(),

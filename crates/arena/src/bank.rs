@@ -1,4 +1,4 @@
-//! Buffers of one size that are lent out and come back.
+//! A bank for the threads of one process: reusable buffers of one size.
 
 #![allow(unsafe_code)]
 
@@ -12,7 +12,7 @@ use pinfold_backend::Backend;
 use pinfold_placement::{Arena, BankSpec, Layout};
 use pinfold_topo_model::NodeId;
 
-use crate::pages::PAGE;
+use crate::PAGE;
 use crate::{Buffer, Pool, PoolError, lock};
 
 /// How many buffers a [`Bank`] has.
@@ -28,17 +28,17 @@ pub struct BankCounts {
 
 /// Buffers of one size, each on cache lines of its own. Clones share them.
 #[derive(Clone)]
-pub struct Bank(Arc<Vault>);
+pub struct Bank(Arc<BankInner>);
 
-struct Vault {
+struct BankInner {
     pool: Pool,
     len: usize,
     counts: BankCounts,
-    stock: Mutex<Stock>,
+    storage: Mutex<Storage>,
 }
 
 #[derive(Default)]
-struct Stock {
+struct Storage {
     free: Vec<Slot>,
     /// The memory of all slots. Nothing reads or writes it but through them.
     slabs: Vec<Buffer>,
@@ -69,14 +69,14 @@ impl Bank {
                 "a bank needs buffers of some length, and counts that can grow to their maximum",
             ));
         }
-        let vault = Vault {
+        let bank = BankInner {
             pool: pool.clone(),
             len,
             counts,
-            stock: Mutex::default(),
+            storage: Mutex::default(),
         };
-        vault.grow(&mut lock(&vault.stock), counts.initial)?;
-        Ok(Self(Arc::new(vault)))
+        bank.grow(&mut lock(&bank.storage), counts.initial)?;
+        Ok(Self(Arc::new(bank)))
     }
 
     /// A bank for each of a layout's sets, in their order, with all of the set's buffers in place
@@ -109,16 +109,16 @@ impl Bank {
     /// # Errors
     /// If all are taken, and the bank is at its maximum or the pool has no room for more.
     pub fn take(&self) -> Result<BankBuffer, PoolError> {
-        let Self(vault) = self;
-        let mut stock = lock(&vault.stock);
-        if stock.free.is_empty() {
-            let mut more = vault.counts.growth.min(vault.counts.max - stock.count);
-            while let Err(error) = vault.grow(&mut stock, more) {
+        let Self(bank) = self;
+        let mut storage = lock(&bank.storage);
+        if storage.free.is_empty() {
+            let mut more = bank.counts.growth.min(bank.counts.max - storage.count);
+            while let Err(error) = bank.grow(&mut storage, more) {
                 more = Some(more / 2).filter(|&fewer| fewer > 0).ok_or(error)?;
             }
         }
-        let slot = stock.free.pop().ok_or(PoolError::BankEmpty {
-            buffers: stock.count,
+        let slot = storage.free.pop().ok_or(PoolError::BankEmpty {
+            buffers: storage.count,
         })?;
         Ok(BankBuffer {
             slot,
@@ -133,7 +133,7 @@ impl Bank {
 
     /// How many buffers it has now, taken or not.
     pub fn count(&self) -> usize {
-        lock(&self.0.stock).count
+        lock(&self.0.storage).count
     }
 }
 
@@ -150,8 +150,8 @@ pub(crate) fn memory_of(layout: &Layout) -> Layout {
     memory
 }
 
-impl Vault {
-    fn grow(&self, stock: &mut Stock, count: usize) -> Result<(), PoolError> {
+impl BankInner {
+    fn grow(&self, storage: &mut Storage, count: usize) -> Result<(), PoolError> {
         let stride = self
             .len
             .checked_next_multiple_of(BankSpec::CACHE_LINE as usize)
@@ -166,9 +166,9 @@ impl Vault {
             let slab = self.pool.aligned_buffer(bytes, align)?;
             // SAFETY: the slab holds `count` strides.
             let slot = |index| Slot(unsafe { slab.start().add(index * stride) });
-            stock.free.extend((0..count).rev().map(slot));
-            stock.slabs.push(slab);
-            stock.count += count;
+            storage.free.extend((0..count).rev().map(slot));
+            storage.slabs.push(slab);
+            storage.count += count;
         }
         Ok(())
     }
@@ -207,7 +207,7 @@ impl DerefMut for BankBuffer {
 
 impl Drop for BankBuffer {
     fn drop(&mut self) {
-        lock(&self.bank.0.stock).free.push(Slot(self.slot.0));
+        lock(&self.bank.0.storage).free.push(Slot(self.slot.0));
     }
 }
 

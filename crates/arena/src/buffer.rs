@@ -13,8 +13,8 @@ use pinfold_backend::Backend;
 use pinfold_placement::Arena;
 use pinfold_topo_model::{Devices, NodeId};
 
-use crate::estate::Estate;
-use crate::pages::PAGE;
+use crate::PAGE;
+use crate::inner::PoolInner;
 use crate::{Pool, PoolError};
 
 /// Bytes in a pool, zero at first. It keeps the pool alive, and may be dropped on any thread.
@@ -80,7 +80,7 @@ impl Buffer {
             .map(|node| &node.cpus & topology.inherited_cpus())
             .unwrap_or_default();
         (layout.arenas, layout.strict) = (vec![arena], true);
-        Pool::of(Estate::new(backend, &topology, &layout)?).aligned_buffer(len, PAGE)
+        Pool::of(PoolInner::new(backend, &topology, &layout)?).aligned_buffer(len, PAGE)
     }
 
     /// Its first byte, for a bank that lends out parts of it and so takes no reference to the whole.

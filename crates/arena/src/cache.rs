@@ -14,14 +14,14 @@ use crate::class::Class;
 use crate::gate::Gate;
 use crate::sync::ASYMMETRIC;
 use crate::thread_index::{self, MOST_THREADS};
-use crate::{Books, lock};
+use crate::{SystemVec, lock};
 
 /// For this many calls after an arena has run full, nothing is cached. Cached blocks cannot merge,
 /// which would cost an arena that stays full a twentieth of its room.
 const UNCACHED_CALLS: usize = 4096;
 
 /// The addresses of free blocks of one class. Its capacity is its limit.
-pub(crate) type Stack = Books<usize>;
+pub(crate) type Stack = SystemVec<usize>;
 
 #[repr(C, align(128))]
 struct Cache {
@@ -33,12 +33,12 @@ struct Cache {
 unsafe impl Sync for Cache {}
 
 /// The caches of one arena, by thread index. They belong to the arena, so a thread that ends leaves
-/// its blocks to the next, and any thread can take back those of one that sleeps.
+/// its blocks to the next thread, and a full arena can take back those of a sleeping thread.
 pub(crate) struct Caches {
     by_thread: [OnceLock<Box<Cache, System>>; MOST_THREADS],
-    /// The lock of the gates. It counts up to the last cache that has been opened since they were
-    /// emptied, so an arena that stays full costs those that spill from it no walk through them.
-    stocked: Mutex<usize>,
+    /// The lock of the gates. Its value is one past the last cache that was opened since all were
+    /// emptied. In an arena that stays full it is zero, so failing there walks through no cache.
+    opened: Mutex<usize>,
     /// How many caches have been made: the most threads that have used the arena at once.
     count: AtomicUsize,
     /// What is left of [`UNCACHED_CALLS`].
@@ -46,20 +46,20 @@ pub(crate) struct Caches {
     asymmetric: bool,
 }
 
-/// A thread's use of its own cache. It must not ask for another, or [`close`](Caches::close) any.
+/// A thread's use of its own cache. Meanwhile it must not enter another, or call [`Caches::close`].
 pub(crate) struct Entered<'a>(&'a Cache);
 
 /// Keeps all threads from opening their caches.
 pub(crate) struct Closed<'a> {
     caches: &'a Caches,
-    stocked: MutexGuard<'a, usize>,
+    opened: MutexGuard<'a, usize>,
 }
 
 impl Caches {
     pub(crate) fn new() -> Self {
         Self {
             by_thread: [const { OnceLock::new() }; MOST_THREADS],
-            stocked: Mutex::new(0),
+            opened: Mutex::new(0),
             count: AtomicUsize::new(0),
             uncached: AtomicUsize::new(0),
             asymmetric: *ASYMMETRIC,
@@ -96,7 +96,7 @@ impl Caches {
         }
         let index = thread_index::claim();
         let cache = self.by_thread.get(index)?;
-        let mut stocked = self.stocked.try_lock().ok()?;
+        let mut opened = self.opened.try_lock().ok()?;
         let new = || {
             self.count.fetch_add(1, Relaxed);
             let cache = Cache {
@@ -106,7 +106,7 @@ impl Caches {
             Box::new_in(cache, System)
         };
         cache.get_or_init(new).gate.open(self.asymmetric);
-        *stocked = (*stocked).max(index + 1);
+        *opened = (*opened).max(index + 1);
         self.enter(Gate::enter)
     }
 
@@ -122,7 +122,7 @@ impl Caches {
     pub(crate) fn close(&self) -> Closed<'_> {
         Closed {
             caches: self,
-            stocked: lock(&self.stocked),
+            opened: lock(&self.opened),
         }
     }
 }
@@ -143,16 +143,16 @@ impl Drop for Entered<'_> {
 }
 
 impl Closed<'_> {
-    /// Shows `visit` each stack that holds blocks, and says whether there could be any.
+    /// Calls `visit` on each stack that holds blocks. Returns false if no cache was open.
     pub(crate) fn visit(&mut self, mut visit: impl FnMut(Class, &mut Stack)) -> bool {
-        let caches = self.caches.by_thread[..*self.stocked]
+        let caches = self.caches.by_thread[..*self.opened]
             .iter()
             .filter_map(OnceLock::get);
-        if *self.stocked == 0 || !Gate::close_all(caches.clone().map(|cache| &cache.gate)) {
+        if *self.opened == 0 || !Gate::close_all(caches.clone().map(|cache| &cache.gate)) {
             return false;
         }
         for cache in caches {
-            // SAFETY: the owner is out, and cannot open the gate while `stocked` is held.
+            // SAFETY: the owner is out, and cannot open the gate while `opened` is held.
             let stacks = unsafe { &mut *cache.stacks.get() }.iter_mut().enumerate();
             stacks
                 .filter(|(_, stack)| !stack.is_empty())
@@ -165,7 +165,7 @@ impl Closed<'_> {
     pub(crate) fn empty(&mut self, empty: impl FnMut(Class, &mut Stack)) -> bool {
         let emptied = self.visit(empty);
         if emptied {
-            *self.stocked = 0;
+            *self.opened = 0;
         }
         emptied
     }

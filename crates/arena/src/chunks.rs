@@ -1,4 +1,4 @@
-//! Carves blocks that are too large for slabs out of chunks, with `rlsf`.
+//! Blocks that are too large for slabs, allocated in chunks of up to 1 MiB by `rlsf`.
 
 #![allow(unsafe_code)]
 
@@ -22,8 +22,8 @@ const HEADER: usize = GRANULARITY / 2;
 /// A heap of chunks that all have one size. It must not be used once their mapping is gone.
 pub(crate) struct Chunks {
     heap: Tlsf<'static, u32, u64, DOUBLINGS, LISTS>,
-    /// The one free block of an unused chunk. It is the least size of a list, so that a request
-    /// for it finds an unused chunk whenever there is one, and nothing else is as large.
+    /// The size of the one free block of an unused chunk. It is the smallest size of one of `rlsf`'s
+    /// lists, so a request for it finds an unused chunk whenever there is one.
     whole: usize,
 }
 
@@ -54,7 +54,7 @@ impl Chunks {
         Some(self.heap.allocate(all)?.addr().get() - HEADER)
     }
 
-    pub(crate) fn carve(&mut self, shape: Shape) -> Option<usize> {
+    pub(crate) fn allocate(&mut self, shape: Shape) -> Option<usize> {
         let block = self
             .heap
             .allocate(Layout::from_size_align(shape.size, shape.align).ok()?)?;
@@ -62,7 +62,7 @@ impl Chunks {
     }
 
     /// # Safety
-    /// The block must have been carved here in this shape, and nothing may use it any more.
+    /// The block must have been allocated here in this shape, and nothing may use it any more.
     pub(crate) unsafe fn free(&mut self, mapping: &Mapping, address: usize, shape: Shape) {
         // SAFETY: the block is this heap's, and has this alignment.
         unsafe { self.heap.deallocate(mapping.pointer(address), shape.align) };

@@ -2,24 +2,24 @@
 
 use std::alloc::Layout;
 
-use crate::pages::PAGE;
+use crate::PAGE;
 
-/// The largest block that is carved out of a chunk.
-const LARGEST_CARVED: usize = 64 << 10;
+/// The largest block that is allocated in a chunk.
+const LARGEST_IN_CHUNK: usize = 64 << 10;
 /// Blocks up to this size are slots of a slab, in any alignment.
 const LARGEST_SLOT: usize = 1 << 10;
-/// So is this size, if it must be aligned.
+/// A block of this size is a slot too, if it must be aligned to its size.
 const HALF_PAGE: usize = PAGE / 2;
 /// The most pages of a block that has a class.
 const LONGEST_RUN: usize = 64;
-/// Each size of carved block has a class in both of these alignments.
+/// Each size of block in a chunk has a class in both of these alignments.
 const ALIGNMENTS: [usize; 2] = [16, 64];
-const SIZES: usize = Class::of_size(LARGEST_CARVED).0 + 1;
-/// How far the class of a carved size in the second alignment is from that in the first.
+const SIZES: usize = Class::of_size(LARGEST_IN_CHUNK).0 + 1;
+/// Added to the class of such a size in the first alignment, this gives its class in the second.
 const ALIGNED: usize = SIZES - Class::of_size(LARGEST_SLOT).0 - 1;
 const RUNS: usize = SIZES + ALIGNED;
 
-/// Counts 0 to 31 one by one, and from there in 16 steps to each doubling.
+/// A logarithmic scale: 0 to 31 are steps of their own, and each doubling above has 16 steps.
 #[inline]
 pub(crate) const fn step_of(number: usize) -> usize {
     let shift = (number | 16).ilog2() as usize - 4;
@@ -51,7 +51,7 @@ impl Class {
     /// The size of every slot has a class below this.
     pub(crate) const SLOT_SIZES: usize = Self::of_size(HALF_PAGE).0 + 1;
 
-    /// The class of 1 to [`LARGEST_CARVED`] bytes without any alignment.
+    /// The class of 1 to [`LARGEST_IN_CHUNK`] bytes without any alignment.
     #[inline]
     pub(crate) const fn of_size(size: usize) -> Self {
         Self(step_of((size - 1) >> 3))
@@ -62,7 +62,7 @@ impl Class {
     pub(crate) fn of(layout: Layout) -> Option<Self> {
         Self::common(layout).or_else(|| {
             let (last, align) = (last_byte(layout), layout.align());
-            if last < LARGEST_CARVED {
+            if last < LARGEST_IN_CHUNK {
                 let plain = Self::of_size(last + 1);
                 if last < LARGEST_SLOT {
                     return Some(plain);
@@ -70,7 +70,7 @@ impl Class {
                     return Some(Self(plain.0 + ALIGNED));
                 }
             }
-            let in_pages = align <= PAGE && (last >= LARGEST_CARVED || last % PAGE == PAGE - 1);
+            let in_pages = align <= PAGE && (last >= LARGEST_IN_CHUNK || last % PAGE == PAGE - 1);
             (in_pages && last < LONGEST_RUN * PAGE).then(|| Self(RUNS + last / PAGE))
         })
     }
@@ -79,7 +79,8 @@ impl Class {
     #[inline]
     pub(crate) fn common(layout: Layout) -> Option<Self> {
         let last = last_byte(layout);
-        (last < LARGEST_CARVED && layout.align() <= ALIGNMENTS[0]).then(|| Self::of_size(last + 1))
+        (last < LARGEST_IN_CHUNK && layout.align() <= ALIGNMENTS[0])
+            .then(|| Self::of_size(last + 1))
     }
 
     pub(crate) fn shape(self) -> Shape {
@@ -126,14 +127,14 @@ impl Shape {
 
     /// Whether a slab or a chunk wastes less on it than whole pages would.
     pub(crate) fn is_small(self) -> bool {
-        self.size <= LARGEST_CARVED && self.align < PAGE
+        self.size <= LARGEST_IN_CHUNK && self.align < PAGE
     }
 
     pub(crate) fn pages(self) -> usize {
         self.size.div_ceil(PAGE)
     }
 
-    /// What it takes of an arena, with a chunk's header and padding.
+    /// The bytes that it takes of an arena, with a chunk's header and padding.
     pub(crate) fn footprint(self) -> usize {
         if self.is_slot() {
             self.size

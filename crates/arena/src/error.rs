@@ -72,7 +72,7 @@ pub enum PoolError {
         /// The limit or, for a pool that takes every page at once, what is left of it.
         available: ByteSize,
     },
-    /// The system has no address space for the arenas or for their books.
+    /// The system has no address space for the arenas or for their metadata.
     #[error("cannot map {bytes:#}")]
     Map {
         /// What was asked for.

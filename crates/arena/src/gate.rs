@@ -22,7 +22,7 @@ pub(crate) struct Gate {
 }
 
 impl Gate {
-    /// For the owner, who may go on until [`leave`](Self::leave) if this says so.
+    /// For the owner. If it returns true, the cache is the owner's until [`leave`](Self::leave).
     pub(crate) fn enter(&self) -> bool {
         self.enter_quickly() || self.enter_if(FENCED, || fence(SeqCst))
     }
@@ -55,7 +55,8 @@ impl Gate {
             .store(if asymmetric { OPEN } else { FENCED }, Relaxed);
     }
 
-    /// Waits until every owner is out. If it says so, they stay out while the caller has the lock.
+    /// Waits until every owner has left. If it returns true, they stay out while the caller has the
+    /// lock.
     pub(crate) fn close_all<'a>(gates: impl Iterator<Item = &'a Self> + Clone) -> bool {
         gates
             .clone()

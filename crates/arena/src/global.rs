@@ -51,7 +51,7 @@ impl GlobalPool {
     /// # Errors
     /// If it has a pool already, or this one is made of reserved huge pages.
     pub fn set(&'static self, mut pool: Pool) -> Result<(), PoolError> {
-        let mapping = &pool.estate.mapping;
+        let mapping = &pool.inner.mapping;
         // A child that is forked to run a command reads the heap. While it shares a huge page, a
         // write to that page needs another, and the writer dies if there is none.
         if let PageSize::Huge(_) = mapping.pages {
@@ -72,7 +72,7 @@ impl GlobalPool {
     #[inline]
     fn pool_of(&self, block: *mut u8) -> Option<(&Pool, NonNull<u8>)> {
         let pool = self.0.get()?;
-        pool.estate.arena_near(block.addr())?;
+        pool.inner.arena_near(block.addr())?;
         // SAFETY: it lies in the pool's mapping.
         Some((pool, unsafe { NonNull::new_unchecked(block) }))
     }
@@ -83,7 +83,7 @@ fn raw<E>(block: Result<NonNull<[u8]>, E>) -> *mut u8 {
     block.map_or(ptr::null_mut(), |block| block.as_ptr().cast())
 }
 
-// SAFETY: a block goes back to whoever's addresses it lies in, and the pool is never replaced. The
+// SAFETY: a block goes back to the allocator whose addresses it lies in, and the pool is never replaced. The
 // pool does not allocate through the global allocator while it serves or holds a lock.
 unsafe impl GlobalAlloc for GlobalPool {
     #[inline]

@@ -1,5 +1,5 @@
-//! A memory pool that realises an arena layout: each thread allocates on its own node, within a
-//! hard cap.
+//! A memory allocator over a plan's arenas: each thread allocates on its own NUMA node, within a
+//! fixed budget.
 //!
 //! ```
 //! use std::sync::Arc;
@@ -31,9 +31,9 @@
 //! 5. the same again, once the layers above have given back all that they hold;
 //! 6. the next arena by distance.
 //!
-//! All of it belongs to the pool, caches too, so threads may come, move and go. The layers pass
-//! addresses as plain numbers and keep their books outside the arenas; only chunks have headers.
-//! A backend is told addresses and asked for hints, and none of its answers is trusted with memory.
+//! The caches belong to the pool and not to their threads, so nothing is lost when a thread ends.
+//! The layers pass addresses as plain numbers and keep their metadata outside the arenas; only
+//! chunks have headers. No pointer comes from a backend, so a faulty one cannot corrupt memory.
 
 mod allocator;
 mod arena;
@@ -44,10 +44,10 @@ mod cache;
 mod chunks;
 mod class;
 mod error;
-mod estate;
 mod gate;
 mod global;
 mod heap;
+mod inner;
 mod mapping;
 mod max_tree;
 mod pages;
@@ -74,11 +74,14 @@ pub use replicated::Replicated;
 pub use shared::{BufferHandle, SharedBank, SharedBuffer, SharedMemory, SharedReplica};
 pub use usage::Usage;
 
-/// A list that may grow while a lock is held. It keeps clear of the global allocator, which may be
-/// this pool.
-type Books<T> = allocator_api2::vec::Vec<T, std::alloc::System>;
+/// The unit in which an arena's memory is counted, whatever the size of the system's pages.
+const PAGE: usize = 4096;
 
-/// A backend that panics poisons a lock, but is never called while the books are half written.
+/// A list that may grow while a lock is held. It uses the system's allocator, because the global
+/// one may be this pool.
+type SystemVec<T> = allocator_api2::vec::Vec<T, std::alloc::System>;
+
+/// Ignores poisoning. Only a backend can panic, and none is called while metadata is half written.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -13,6 +13,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use memmap2::{MmapOptions, MmapRaw};
 use pinfold_backend::Backend;
 use pinfold_backend::kernel::{PageSize, Region};
+use pinfold_placement::{HugePageChoice, Layout};
 
 use crate::PoolError;
 
@@ -35,7 +36,7 @@ impl Mapping {
     ) -> io::Result<Self> {
         let mut options = MmapOptions::new();
         options.len(len.saturating_add(align)).no_reserve_swap();
-        // A simulator keeps the books of its huge pages, and the host need not have any.
+        // A simulator only counts huge pages, and the real machine need not have any.
         if let (PageSize::Huge(bytes), false) = (pages, backend.is_simulated()) {
             options.huge(Some(bytes.ilog2() as u8));
         }
@@ -60,15 +61,15 @@ impl Mapping {
         backend: Arc<dyn Backend>,
         file: &std::fs::File,
         len: u64,
-        layout: &pinfold_placement::Layout,
+        layout: &Layout,
     ) -> io::Result<Self> {
         let len = usize::try_from(len).map_err(|_| io::ErrorKind::OutOfMemory)?;
         let map = MmapOptions::new()
             .len(len)
             .no_reserve_swap()
             .map_raw(file)?;
-        let pages = match crate::estate::page_size(layout) {
-            // The mapping need not start on one, so the backend is told of ordinary pages.
+        let pages = match page_size(layout) {
+            // The mapping may not be aligned to a huge page, so the backend is told of base pages.
             PageSize::Transparent(_) => {
                 map.advise(memmap2::Advice::HugePage).ok();
                 PageSize::Base
@@ -131,7 +132,7 @@ impl Mapping {
     /// The addresses must be in the mapping, and nothing may need their contents or use them
     /// meanwhile.
     pub(crate) unsafe fn discard(&self, addresses: Range<usize>) -> Option<Region> {
-        // The system rounds outwards, so the size of its pages is not taken from the backend.
+        // The kernel discards whole pages. A simulated page size could lose live data beside them.
         let page = Region {
             pages: self.pages,
             ..Region::new(0, 0)
@@ -156,7 +157,7 @@ impl Mapping {
         None
     }
 
-    /// Has the system back the pages of `addresses`, whose bytes stay as they are.
+    /// Faults in the pages of `addresses` without changing their bytes.
     ///
     /// # Safety
     /// The addresses must be in the mapping, and nothing in this process may refer to them yet.
@@ -166,6 +167,15 @@ impl Mapping {
             let byte = unsafe { AtomicU8::from_ptr(self.pointer(address).as_ptr()) };
             byte.compare_exchange(0, 0, Relaxed, Relaxed).ok();
         }
+    }
+}
+
+pub(crate) fn page_size(layout: &Layout) -> PageSize {
+    let bytes = layout.page_bytes() as usize;
+    match layout.huge_pages {
+        None => PageSize::Base,
+        Some(HugePageChoice::Transparent) => PageSize::Transparent(bytes),
+        Some(HugePageChoice::Reserved(_)) => PageSize::Huge(bytes),
     }
 }
 

@@ -1,10 +1,10 @@
 //! The free runs of an arena's pages.
 //!
-//! They are sorted into bins by length and merged with their neighbours. The books lie outside the
-//! arena, so a free page is never touched and can be given back.
+//! They are sorted into bins by length and merged with their neighbours. Their metadata lies
+//! outside the arena, so a free page is never touched and can be given back to the system.
 //!
-//! Each free run has a *holder*, which is the arena or a part of one of its shards. All holders write in the
-//! same books, each under its own lock and only about its own runs.
+//! Each free run has an *owner*: the arena, or a shard's list of long or of short runs. All owners
+//! share one table of tags. Each writes only the tags of its own runs, under its own lock.
 
 use std::iter;
 use std::ops::Range;
@@ -15,31 +15,29 @@ use std::sync::atomic::Ordering::Relaxed;
 use crate::class::{start_of, step_of};
 use crate::max_tree::MaxTree;
 
-/// The unit of a run, whatever the size of the system's pages.
-pub(crate) const PAGE: usize = 4096;
 /// The most pages of an arena: 8 TiB.
 pub(crate) const MOST_PAGES: usize = 1 << 31;
-/// The holder that is no shard.
+/// The owner of the pages that no shard has borrowed.
 pub(crate) const ARENA: u16 = 0xff;
 
 const BINS: usize = step_of(MOST_PAGES) + 1;
 const NONE: usize = u32::MAX as usize;
 
-/// The fields of a page's tag. `HOLDER` is zero but on the first and the last page of a free run,
-/// which both have its `LENGTH`. The first also links the runs of a bin.
-const HOLDER: usize = 0;
+/// The fields of a page's tag. Only the first and the last page of a free run have an `OWNER`, and
+/// both have the run's `LENGTH`. The first page also links the run into its bin.
+const OWNER: usize = 0;
 const LENGTH: usize = 1;
 const PREVIOUS: usize = 2;
 const NEXT: usize = 3;
 
-/// A tag for each page. Only a holder writes or erases its own name, so it can trust that name.
+/// A tag for each page. Only an owner writes or erases its own id, so it can trust a tag with that id.
 #[derive(Clone)]
 pub(crate) struct Tags(Arc<Box<[[AtomicU32; 4]]>>);
 
 impl Tags {
-    /// Who holds the free run that starts or ends at a page.
-    pub(crate) fn holder(&self, page: usize) -> Option<u16> {
-        Some(self.0.get(page)?[HOLDER].load(Relaxed) as u16).filter(|&holder| holder != 0)
+    /// Who owns the free run that starts or ends at a page.
+    pub(crate) fn owner(&self, page: usize) -> Option<u16> {
+        Some(self.0.get(page)?[OWNER].load(Relaxed) as u16).filter(|&owner| owner != 0)
     }
 
     fn get(&self, page: usize, field: usize) -> usize {
@@ -54,14 +52,14 @@ impl Tags {
     }
 }
 
-/// The free runs of one holder. Pages go by their index in the arena.
+/// The free runs of one owner. Pages go by their index in the arena.
 pub(crate) struct Pages {
     tags: Tags,
-    holder: u16,
+    owner: u16,
     heads: [u32; BINS],
     /// A bit for each bin that has a run.
     filled: [u64; BINS.div_ceil(64)],
-    /// For the arena: at the last page of each run, its length as far as a `u16` goes.
+    /// For the arena: at the last page of each run, that run's length, capped at `u16::MAX`.
     ends: Option<MaxTree>,
     free: usize,
     /// The arena's address in pages, which alignment counts from.
@@ -69,7 +67,7 @@ pub(crate) struct Pages {
 }
 
 impl Pages {
-    /// An arena's 1 to [`MOST_PAGES`] free pages; `None` if there is no memory for the books.
+    /// An arena's 1 to [`MOST_PAGES`] free pages; `None` if there is no memory for the metadata.
     pub(crate) fn new(origin: usize, count: usize) -> Option<Self> {
         let tags = Tags(Arc::new(bytemuck::try_zeroed_slice_box(count).ok()?));
         let mut pages = Self::empty(tags, ARENA, origin);
@@ -78,15 +76,15 @@ impl Pages {
         Some(pages)
     }
 
-    /// Another holder in the same arena, whose name is not zero. It has no pages yet.
-    pub(crate) fn for_holder(&self, holder: u16) -> Self {
-        Self::empty(self.tags.clone(), holder, self.origin)
+    /// Another owner in the same arena, whose id must not be zero. It has no pages yet.
+    pub(crate) fn for_owner(&self, owner: u16) -> Self {
+        Self::empty(self.tags.clone(), owner, self.origin)
     }
 
-    fn empty(tags: Tags, holder: u16, origin: usize) -> Self {
+    fn empty(tags: Tags, owner: u16, origin: usize) -> Self {
         Self {
             tags,
-            holder,
+            owner,
             heads: [NONE as u32; BINS],
             filled: [0; BINS.div_ceil(64)],
             ends: None,
@@ -99,7 +97,7 @@ impl Pages {
         &self.tags
     }
 
-    /// How many pages it holds.
+    /// How many free pages it has.
     pub(crate) fn free(&self) -> usize {
         self.free
     }
@@ -135,7 +133,7 @@ impl Pages {
         Some(run)
     }
 
-    /// Frees pages that were taken from any holder, and gives the run that they are now part of.
+    /// Frees pages that were taken from any owner, and gives the run that they merge into.
     pub(crate) fn give(&mut self, pages: Range<usize>) -> Range<usize> {
         let start = pages.start - self.length_at(pages.start.wrapping_sub(1));
         let end = pages.end + self.length_at(pages.end);
@@ -158,14 +156,14 @@ impl Pages {
         taken.start
     }
 
-    /// A run, and where the pages start in it.
+    /// The best run for `count` aligned pages, and where they start in it.
     fn best_fit(&self, count: usize, align: usize) -> Option<(Range<usize>, usize)> {
         let start_in = |run: &Range<usize>| {
             run.start + ((self.origin + run.start).wrapping_neg() & (align - 1))
         };
         let fits = |run: &Range<usize>| start_in(run) + count <= run.end;
-        // Any run from bin `sure` on will do. Those below are searched only as a last resort, but
-        // for the first, which is the closest fit.
+        // Try the first run of the closest bin, then any run from bin `sure` on, which must fit.
+        // Walking through the bins between is the last resort.
         let (least, padded) = (step_of(count), count.saturating_add(align - 1));
         let sure = step_of(padded) + usize::from(start_of(step_of(padded)) < padded);
         let run = (self.runs_in(least).next().filter(fits))
@@ -181,7 +179,7 @@ impl Pages {
 
     /// The length of its own run that starts or ends at a page; else zero.
     fn length_at(&self, page: usize) -> usize {
-        if self.tags.holder(page) == Some(self.holder) {
+        if self.tags.owner(page) == Some(self.owner) {
             self.tags.get(page, LENGTH)
         } else {
             0
@@ -216,7 +214,7 @@ impl Pages {
         tags.set(run.start, PREVIOUS, NONE);
         tags.set(run.start, NEXT, next);
         for page in [run.start, run.end - 1] {
-            tags.set(page, HOLDER, self.holder.into());
+            tags.set(page, OWNER, self.owner.into());
             tags.set(page, LENGTH, run.len());
         }
         self.filled[bin / 64] |= 1 << (bin % 64);
@@ -233,8 +231,8 @@ impl Pages {
         }
         let (bin, tags) = (step_of(run.len()), &self.tags);
         let (previous, next) = (tags.get(run.start, PREVIOUS), tags.get(run.start, NEXT));
-        tags.set(run.start, HOLDER, 0);
-        tags.set(run.end - 1, HOLDER, 0);
+        tags.set(run.start, OWNER, 0);
+        tags.set(run.end - 1, OWNER, 0);
         tags.set(next, PREVIOUS, previous);
         tags.set(previous, NEXT, next);
         if previous == NONE {

@@ -1,4 +1,4 @@
-//! Making a pool, and asking it questions.
+//! The pool's handle: making one, and querying it.
 
 use std::fmt;
 use std::sync::Arc;
@@ -8,7 +8,7 @@ use pinfold_backend::{Backend, Outcome};
 use pinfold_placement::{ArenaSpec, Binding, JobSpec, Layout, plan};
 use pinfold_topo_model::{Devices, NodeId, NodeSet};
 
-use crate::estate::Estate;
+use crate::inner::PoolInner;
 use crate::route::Route;
 use crate::{PoolError, Usage};
 
@@ -21,25 +21,26 @@ use crate::{PoolError, Usage};
 /// [`buffer`](Self::buffer).
 #[derive(Clone)]
 pub struct Pool {
-    pub(crate) estate: Arc<Estate>,
+    pub(crate) inner: Arc<PoolInner>,
     /// The one node that this handle allocates on, and its arenas.
     pub(crate) only: Option<(NodeId, Route)>,
     /// The arena that it tries first, if that is the same on every CPU.
     pub(crate) first: Option<usize>,
-    pub(crate) finder: Finder,
+    pub(crate) cpu_source: CpuSource,
 }
 
-/// Who is asked which CPU a thread is on.
+/// How the pool learns which CPU a thread is on.
 #[derive(Clone, Copy)]
-pub(crate) enum Finder {
+pub(crate) enum CpuSource {
     Backend,
     #[cfg(target_os = "linux")]
     Kernel,
-    Nobody,
+    /// Every thread counts as running on the first CPU.
+    None,
 }
 
 impl Pool {
-    /// Lays a budget out on the nodes of the CPUs that the process started with, and makes its pool.
+    /// Makes a pool that divides a budget over the NUMA nodes of the process's inherited CPUs.
     ///
     /// # Errors
     /// If the budget does not fit, and as [`with_layout`](Self::with_layout).
@@ -48,7 +49,7 @@ impl Pool {
         let mut job = JobSpec::tasks(1).arenas(spec);
         job.bind = Some(Binding::None);
         let layout = plan(&topology, &job)?.layouts.pop().unwrap_or_default();
-        Ok(Self::of(Estate::new(backend, &topology, &layout)?))
+        Ok(Self::of(PoolInner::new(backend, &topology, &layout)?))
     }
 
     /// Makes the pool of a planned layout.
@@ -58,26 +59,27 @@ impl Pool {
     /// the arenas and the job is not best-effort. A bind that could change nothing cannot fail.
     pub fn with_layout(backend: Arc<dyn Backend>, layout: &Layout) -> Result<Self, PoolError> {
         let topology = backend.topology(Devices::Skip)?;
-        Ok(Self::of(Estate::new(backend, &topology, layout)?))
+        Ok(Self::of(PoolInner::new(backend, &topology, layout)?))
     }
 
-    pub(crate) fn of(estate: Estate) -> Self {
-        let home = estate.stations[0].home;
-        let is_everywhere = estate.stations.iter().all(|station| station.home == home);
+    pub(crate) fn of(inner: PoolInner) -> Self {
+        let home = inner.cpu_routes[0].home;
+        let is_everywhere = inner.cpu_routes.iter().all(|cpu| cpu.home == home);
         Self {
-            estate: Arc::new(estate),
+            inner: Arc::new(inner),
             only: None,
             first: is_everywhere.then_some(home),
-            finder: Finder::Backend,
+            cpu_source: CpuSource::Backend,
         }
     }
 
-    /// Makes this handle serve without calling the backend, which may allocate.
+    /// Stops this handle from calling the backend. A backend may allocate, which would recurse into a
+    /// global allocator.
     pub(crate) fn bypass_backend(&mut self) {
-        self.finder = match self.estate.mapping.backend.is_simulated() {
+        self.cpu_source = match self.inner.mapping.backend.is_simulated() {
             #[cfg(target_os = "linux")]
-            false => Finder::Kernel,
-            _ => Finder::Nobody,
+            false => CpuSource::Kernel,
+            _ => CpuSource::None,
         };
     }
 
@@ -87,7 +89,7 @@ impl Pool {
     /// If no arena lies on just this node.
     pub fn on(&self, node: NodeId) -> Result<Self, PoolError> {
         let arenas = self
-            .estate
+            .inner
             .arenas
             .iter()
             .enumerate()
@@ -95,16 +97,16 @@ impl Pool {
         let route: Route = arenas.map(|(index, _)| (index, false)).collect();
         let &(first, _) = route.first().ok_or(PoolError::NoArena(node))?;
         Ok(Self {
-            estate: Arc::clone(&self.estate),
+            inner: Arc::clone(&self.inner),
             only: Some((node, route)),
             first: Some(first),
-            finder: self.finder,
+            cpu_source: self.cpu_source,
         })
     }
 
     /// The nodes that have arenas.
     pub fn nodes(&self) -> NodeSet {
-        self.estate
+        self.inner
             .arenas
             .iter()
             .flat_map(|arena| &arena.nodes)
@@ -113,19 +115,19 @@ impl Pool {
 
     /// The index in the layout of the arena that a pointer points into, in constant time.
     pub fn arena_of<T: ?Sized>(&self, pointer: *const T) -> Option<usize> {
-        self.estate.arena_at(pointer.addr())
+        self.inner.arena_at(pointer.addr())
     }
 
     /// The node of the arena that a pointer points into. In an interleaved arena, or where binding
     /// was dropped, it is the node that the kernel gave that page, if it has one and will say.
     pub fn node_of<T: ?Sized>(&self, pointer: *const T) -> Option<NodeId> {
-        self.estate.arenas[self.arena_of(pointer)?]
+        self.inner.arenas[self.arena_of(pointer)?]
             .node()
             .filter(|_| !matches!(self.binding(), Outcome::Dropped(_)))
             .or_else(|| {
                 let page = pointer.addr() - pointer.addr() % crate::mapping::system_page_bytes();
                 *self
-                    .estate
+                    .inner
                     .mapping
                     .backend
                     .locate(Region::new(page, 1))
@@ -136,7 +138,7 @@ impl Pool {
 
     /// How full the whole pool is.
     pub fn usage(&self) -> Usage {
-        self.estate
+        self.inner
             .arenas
             .iter()
             .map(|arena| Usage::of(arena, 1))
@@ -146,7 +148,7 @@ impl Pool {
     /// How full the arenas on one node are. An interleaved one counts equally for each of its nodes.
     pub fn usage_on(&self, node: NodeId) -> Usage {
         let arenas = self
-            .estate
+            .inner
             .arenas
             .iter()
             .filter(|arena| arena.nodes.contains(node));
@@ -155,10 +157,10 @@ impl Pool {
             .sum()
     }
 
-    /// How binding the arenas went. Under best effort it may have been dropped, and pages then lie
-    /// where they are first touched.
+    /// Whether the arenas were bound to their nodes. A best-effort job may go without, and
+    /// pages then lie where they are first touched.
     pub fn binding(&self) -> &Outcome {
-        &self.estate.binding
+        &self.inner.binding
     }
 
     /// Gives the system the pages that hold no block, and says how many bytes they span, whether or
@@ -167,11 +169,7 @@ impl Pool {
     /// A pool that is strict or made of reserved huge pages gives up nothing, since the kernel
     /// would answer a later shortage by killing the process.
     pub fn trim(&self) -> u64 {
-        let arenas = self
-            .estate
-            .arenas
-            .iter()
-            .filter(|_| !self.estate.keeps_pages);
+        let arenas = self.inner.arenas.iter().filter(|_| !self.inner.keeps_pages);
         arenas
             .map(|arena| {
                 arena.reclaim(|| ());

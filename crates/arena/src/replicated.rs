@@ -65,7 +65,7 @@ impl<T> Deref for Replicated<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
-        let local = self.pool.estate.arenas[self.pool.station().home].node();
+        let local = self.pool.inner.arenas[self.pool.cpu_route().home].node();
         let index = self
             .copies
             .binary_search_by_key(&local, |&(node, _)| Some(node));

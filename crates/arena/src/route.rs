@@ -6,30 +6,31 @@ use std::sync::Arc;
 use pinfold_placement::{Arena, Layout};
 use pinfold_topo_model::{CpuId, Level, NodeId, Topology};
 
-/// Arenas by their index, each with whether a block from it counts as a spill. The first is home.
+/// Arenas by their index, each with whether a block from it counts as a spill. The first is the
+/// CPU's home arena.
 pub(crate) type Route = Arc<[(usize, bool)]>;
 
 /// Where the threads on one CPU allocate.
 #[derive(Clone)]
-pub(crate) struct Station {
+pub(crate) struct CpuRoute {
     pub(crate) route: Route,
     /// The first arena of the route.
     pub(crate) home: usize,
-    /// Its shard, modulo an arena's number of them.
+    /// The CPU's shard, modulo the arena's number of shards.
     pub(crate) shard: usize,
 }
 
-/// By CPU id, and never empty. Ids that are no CPU have another's.
-pub(crate) fn stations(topology: &Topology, layout: &Layout) -> Box<[Station]> {
+/// Indexed by CPU id, and never empty. An id that is no CPU has the route of the next CPU.
+pub(crate) fn cpu_routes(topology: &Topology, layout: &Layout) -> Box<[CpuRoute]> {
     let mut homed = vec![0; layout.arenas.len()];
-    let mut stations = Vec::new();
+    let mut cpu_routes = Vec::new();
     for (cpu, route) in routes(topology, layout) {
         let (home, _) = route[0];
         let shard = homed[home];
         homed[home] += 1;
-        stations.resize(cpu.0 as usize + 1, Station { route, home, shard });
+        cpu_routes.resize(cpu.0 as usize + 1, CpuRoute { route, home, shard });
     }
-    stations.into()
+    cpu_routes.into()
 }
 
 /// The route of each online CPU, and of each that the layout names.
@@ -41,7 +42,7 @@ fn routes(topology: &Topology, layout: &Layout) -> BTreeMap<CpuId, Route> {
             .iter()
             .for_each(|cpu| own.entry(cpu).or_default().push(index));
     }
-    // A thread may wander off the planned CPUs.
+    // A thread can change its affinity, so CPUs outside the plan need a route too.
     let mut nearest = BTreeMap::new();
     for cpu in topology.cpus() {
         own.entry(cpu).or_insert_with(|| {

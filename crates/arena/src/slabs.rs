@@ -1,20 +1,20 @@
 //! Slabs: short runs of pages, each cut into slots of one size.
 //!
 //! A slot has no header, so it is aligned to the largest power of two that divides its size. The
-//! books lie outside the arena.
+//! metadata lies outside the arena.
 
 use std::alloc::System;
 use std::ops::Range;
 
-use crate::Books;
+use crate::PAGE;
+use crate::SystemVec;
 use crate::class::{Class, Shape};
-use crate::pages::PAGE;
 
 /// The most pages of a slab.
 const LONGEST: usize = 16;
-/// So many leave little over in any size of slot.
+/// A slab of this many pages wastes little, whatever the size of its slots.
 const ENOUGH: usize = 4;
-/// A bit for each slot of a page of the smallest.
+/// The words of a slab's bitmap: enough for one page of 8-byte slots.
 const WORDS: usize = PAGE / 8 / 64;
 
 struct Slab {
@@ -33,24 +33,24 @@ struct Slab {
 
 /// The slabs of one shard, each of which has a number.
 pub(crate) struct Slabs {
-    slabs: Books<Slab>,
+    slabs: SystemVec<Slab>,
     /// Numbers that no slab has now.
-    vacant: Books<u32>,
+    vacant: SystemVec<u32>,
     /// By class, the slabs that have a free slot.
-    partial: [Books<u32>; Class::SLOT_SIZES],
+    partial: [SystemVec<u32>; Class::SLOT_SIZES],
 }
 
 impl Slabs {
     pub(crate) fn new() -> Self {
         Self {
-            slabs: Books::new_in(System),
-            vacant: Books::new_in(System),
-            partial: [const { Books::new_in(System) }; Class::SLOT_SIZES],
+            slabs: SystemVec::new_in(System),
+            vacant: SystemVec::new_in(System),
+            partial: [const { SystemVec::new_in(System) }; Class::SLOT_SIZES],
         }
     }
 
-    /// The fewest pages of which slots of this size leave at most a thirty-second over or, if they
-    /// are more, as many of `wanted` as a slab has bits for.
+    /// How many pages a slab of this size gets: `wanted`, as far as the bitmap allows, but at least
+    /// so many that no more than 1/32 is left over after the last slot.
     pub(crate) fn pages_for(size: usize, wanted: usize) -> usize {
         let suits = |&pages: &usize| pages * PAGE % size <= pages * PAGE / 32;
         let least = (1..ENOUGH).find(suits).unwrap_or(ENOUGH);
@@ -123,8 +123,8 @@ impl Slabs {
         slot
     }
 
-    /// Frees a slot of the slab with this number. If it was the last, the slab is no more, and
-    /// these are its addresses.
+    /// Frees a slot of the slab with this number. If the slab is now empty, it is removed and
+    /// its addresses are returned.
     #[inline]
     pub(crate) fn give(&mut self, number: usize, block: usize) -> Option<Range<usize>> {
         let slab = &mut self.slabs[number];

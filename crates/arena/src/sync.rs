@@ -1,4 +1,4 @@
-//! What the lock-free parts are made of. `tests/pool/lock_free` gives them loom's versions instead.
+//! The atomics and fences of the lock-free parts. `tests/pool/lock_free` substitutes loom's.
 
 #![allow(unsafe_code)]
 
@@ -23,7 +23,7 @@ pub(crate) fn light_fence() {
     compiler_fence(SeqCst);
 }
 
-/// It fails only if the process has since forbidden itself the call.
+/// It fails only if the process has since blocked `membarrier`, say with seccomp.
 pub(crate) fn heavy_fence() -> bool {
     fence(SeqCst);
     !*ASYMMETRIC || membarrier(PRIVATE_EXPEDITED)

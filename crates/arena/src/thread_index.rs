@@ -7,20 +7,20 @@ use crate::lock;
 
 /// Threads past this many go without caches.
 pub(crate) const MOST_THREADS: usize = 2048;
-const UNASKED: usize = usize::MAX;
+const UNCLAIMED: usize = usize::MAX;
 
-/// A bit for each index that a thread has. The lock orders its use by one thread and the next.
+/// A bit for each index in use. The lock also orders one thread's use of a cache before the next's.
 static TAKEN: Mutex<[u64; MOST_THREADS / 64]> = Mutex::new([0; MOST_THREADS / 64]);
 
 thread_local! {
-    /// It has no destructor, so it is quick to read, and can be while the thread is torn down.
-    static INDEX: Cell<usize> = const { Cell::new(UNASKED) };
-    static RETURNER: Returner = const { Returner };
+    /// It has no destructor, so it is quick to read, even while the thread is exiting.
+    static INDEX: Cell<usize> = const { Cell::new(UNCLAIMED) };
+    static RELEASE_ON_EXIT: ReleaseOnExit = const { ReleaseOnExit };
 }
 
-struct Returner;
+struct ReleaseOnExit;
 
-impl Drop for Returner {
+impl Drop for ReleaseOnExit {
     fn drop(&mut self) {
         let index = INDEX.replace(MOST_THREADS);
         if let Some(word) = lock(&TAKEN).get_mut(index / 64) {
@@ -37,10 +37,10 @@ pub(crate) fn current() -> usize {
 
 /// As [`current`], but a thread that has never asked gets the lowest that is free.
 pub(crate) fn claim() -> usize {
-    if INDEX.get() == UNASKED {
+    if INDEX.get() == UNCLAIMED {
         // Registering a destructor may allocate, and so come back here.
         INDEX.set(MOST_THREADS);
-        if RETURNER.try_with(|_| ()).is_ok() {
+        if RELEASE_ON_EXIT.try_with(|_| ()).is_ok() {
             let mut taken = lock(&TAKEN);
             if let Some(word) = taken.iter().position(|&word| word != u64::MAX) {
                 let bit = taken[word].trailing_ones() as usize;

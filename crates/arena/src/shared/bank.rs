@@ -3,8 +3,8 @@
 //! The file holds the buffers, and after them a word for each. Its size is sealed, and its shape
 //! comes from the launcher, so nothing that a member writes can lead another outside it.
 //!
-//! Each member has a *seat*: a read lock on the byte with its number, which the kernel gives up when
-//! the member's last process ends. The launcher holds the seats of those that have not started.
+//! A member shows that it lives by a read lock on the byte at its index. The kernel releases that
+//! lock when the member's last process ends. The launcher holds the locks of members yet to start.
 
 #![allow(unsafe_code)]
 
@@ -26,8 +26,8 @@ use pinfold_placement::{Arena, BankSet, Layout};
 use pinfold_topo_model::{Devices, Topology};
 
 use super::file::{self, failed};
+use super::inheritance::{Inheritance, Membership, not_inherited};
 use super::slots::{Claim, Slots};
-use super::{Inheritance, Membership, not_inherited};
 use crate::PoolError;
 use crate::mapping::Mapping;
 
@@ -81,20 +81,20 @@ impl Geometry {
     }
 }
 
-fn lock_seats(file: &File, kind: c_int, first: u16, count: usize) -> Result<(), PoolError> {
+fn lock_members(file: &File, kind: c_int, first: u16, count: usize) -> Result<(), PoolError> {
     let range = file::range(kind, first.into(), count);
     fcntl(file, FcntlArg::F_OFD_SETLK(&range))
         .map(drop)
         .map_err(failed)
 }
 
-/// Whether nobody but this open file holds a seat. In doubt, somebody does.
-fn is_vacant(file: &File, seat: u16) -> bool {
-    let mut range = file::range(F_WRLCK, seat.into(), 1);
+/// Whether no other open file holds a member's lock. If the call fails, the member counts as alive.
+fn has_ended(file: &File, member_index: u16) -> bool {
+    let mut range = file::range(F_WRLCK, member_index.into(), 1);
     fcntl(file, FcntlArg::F_OFD_GETLK(&mut range)).is_ok() && c_int::from(range.l_type) == F_UNLCK
 }
 
-/// The launcher's file for a set, with every seat held.
+/// The launcher's file for a set, with every member's lock held.
 pub(super) fn create(
     backend: &Arc<dyn Backend>,
     topology: &Topology,
@@ -105,7 +105,7 @@ pub(super) fn create(
     file.set_len(geometry.bytes).map_err(failed)?;
     let seals = SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SEAL;
     fcntl(&file, FcntlArg::F_ADD_SEALS(seals)).map_err(failed)?;
-    lock_seats(&file, F_RDLCK, 0, set.tasks.len())?;
+    lock_members(&file, F_RDLCK, 0, set.tasks.len())?;
     file::map_on_node(
         backend,
         topology,
@@ -116,17 +116,17 @@ pub(super) fn create(
     Ok(file)
 }
 
-/// Moves a seat from the launcher's file to a new one, which is for the member.
-pub(super) fn admit(launchers: &File, set: &BankSet, seat: u16) -> Result<File, PoolError> {
+/// Opens the file anew for a member, and moves the member's lock there from the launcher's file.
+pub(super) fn admit(launchers: &File, set: &BankSet, member_index: u16) -> Result<File, PoolError> {
     let file = file::reopen(launchers.as_raw_fd(), NAME)?;
-    if is_vacant(&file, seat) {
-        // The task starts again, and would keep the buffers of its last run alive.
+    if has_ended(&file, member_index) {
+        // The task is restarted. Free the buffers of its last run, or its new lock would keep them.
         let (geometry, map) = (Geometry::of(set)?, MmapRaw::map_raw(&file).map_err(failed)?);
         // SAFETY: the file was made for this set, and its size is sealed.
-        unsafe { geometry.slots(map.as_mut_ptr()) }.recover(|holder| holder == seat);
+        unsafe { geometry.slots(map.as_mut_ptr()) }.recover(|holder| holder == member_index);
     }
-    lock_seats(&file, F_RDLCK, seat, 1)?;
-    lock_seats(launchers, F_UNLCK, seat, 1)?;
+    lock_members(&file, F_RDLCK, member_index, 1)?;
+    lock_members(launchers, F_UNLCK, member_index, 1)?;
     Ok(file)
 }
 
@@ -143,8 +143,8 @@ struct Member {
     file: File,
     geometry: Geometry,
     tasks: Vec<u32>,
-    seat: u16,
-    /// Is mixed into handles, so that those of another bank are stale here.
+    member_index: u16,
+    /// Mixed into handles, so that those of another bank are stale here.
     salt: u32,
     /// Where the next search for a free buffer starts.
     cursor: AtomicUsize,
@@ -165,18 +165,18 @@ impl SharedBank {
         let Membership {
             descriptor,
             set,
-            seat,
+            member_index,
             best_effort,
         } = Inheritance::of_this_process()?.bank.ok_or_else(missing)?;
         let (geometry, file) = (Geometry::of(&set)?, file::reopen(descriptor, NAME)?);
         let facts = file.metadata().map_err(failed)?;
-        if facts.len() != geometry.bytes || usize::from(seat) >= set.tasks.len() {
+        if facts.len() != geometry.bytes || usize::from(member_index) >= set.tasks.len() {
             return Err(not_inherited(
                 "it does not describe the banks that this process inherited",
             ));
         }
         // The program may close the descriptor that it inherited.
-        lock_seats(&file, F_RDLCK, seat, 1)?;
+        lock_members(&file, F_RDLCK, member_index, 1)?;
         let mut memory = geometry.memory(&set, best_effort);
         memory.prefault = true;
         let mapping = file::map_on_node(
@@ -191,9 +191,9 @@ impl SharedBank {
             file,
             geometry,
             // Members start apart, so that they seldom race for one word.
-            cursor: (geometry.buffers / set.tasks.len() * usize::from(seat)).into(),
+            cursor: (geometry.buffers / set.tasks.len() * usize::from(member_index)).into(),
             tasks: set.tasks,
-            seat,
+            member_index,
             // An odd factor spreads consecutive inodes far apart.
             salt: (facts.ino() as u32).wrapping_mul(0x9e37_79b9),
         })))
@@ -218,14 +218,15 @@ impl SharedBank {
         let take = || {
             member
                 .slots()
-                .take(member.seat, member.cursor.load(Relaxed))
+                .take(member.member_index, member.cursor.load(Relaxed))
         };
         let claim = take().or_else(|| {
-            let mut living = BTreeSet::from([member.seat]);
-            member.slots().recover(|seat| {
-                let has_ended = !living.contains(&seat) && is_vacant(&member.file, seat);
-                living.extend((!has_ended).then_some(seat));
-                has_ended
+            let mut living = BTreeSet::from([member.member_index]);
+            member.slots().recover(|member_index| {
+                let is_gone =
+                    !living.contains(&member_index) && has_ended(&member.file, member_index);
+                living.extend((!is_gone).then_some(member_index));
+                is_gone
             });
             take()
         });
@@ -242,9 +243,11 @@ impl SharedBank {
     /// [`PoolError::StaleHandle`] for any number but that of a buffer on its way.
     pub fn open(&self, handle: BufferHandle) -> Result<SharedBuffer, PoolError> {
         let (Self(member), index, generation) = (self, handle.0 as u32, (handle.0 >> 32) as u32);
-        let claim = member
-            .slots()
-            .open(member.seat, index as usize, generation ^ member.salt);
+        let claim = member.slots().open(
+            member.member_index,
+            index as usize,
+            generation ^ member.salt,
+        );
         Ok(self.buffer(claim.ok_or(PoolError::StaleHandle)?))
     }
 
@@ -294,16 +297,16 @@ impl SharedBuffer {
     /// to the bank.
     pub fn send_to(self, rank: u32) -> Result<BufferHandle, PoolError> {
         let member = &self.bank.0;
-        let seat = member
+        let member_index = member
             .tasks
             .iter()
             .zip(0..=u16::MAX)
             .find(|&(&task, _)| task == rank);
-        let (_, seat) = seat.ok_or(PoolError::Invalid(
+        let (_, member_index) = member_index.ok_or(PoolError::Invalid(
             "a buffer can be sent only to a task of its own group",
         ))?;
         // The claim is stale from here on, so dropping it frees nothing.
-        let generation = member.slots().send(self.claim, seat) ^ member.salt;
+        let generation = member.slots().send(self.claim, member_index) ^ member.salt;
         Ok(BufferHandle(
             u64::from(generation) << 32 | self.claim.index as u64,
         ))

@@ -17,9 +17,9 @@ use pinfold_backend::Backend;
 use pinfold_placement::{ByteSize, Layout};
 use pinfold_topo_model::Topology;
 
-use super::not_inherited;
+use super::inheritance::not_inherited;
 use crate::PoolError;
-use crate::backing::{self, Site};
+use crate::backing::{self, ArenaRange};
 use crate::mapping::Mapping;
 
 /// Lower numbers are the standard streams, and those that a shell script may redirect.
@@ -40,7 +40,7 @@ pub(super) fn create(name: &str, huge_page: Option<ByteSize>) -> Result<File, Po
 }
 
 /// Keeps a file open across the `exec` of this command alone, and gives its number there.
-pub(super) fn bequeath(command: &mut Command, file: &File) -> Result<i32, PoolError> {
+pub(super) fn keep_open_in(command: &mut Command, file: &File) -> Result<i32, PoolError> {
     let descriptor = fcntl(file, FcntlArg::F_DUPFD_CLOEXEC(LEAST_DESCRIPTOR)).map_err(failed)?;
     // SAFETY: it was opened just now, and nothing else has its number.
     let copy = unsafe { OwnedFd::from_raw_fd(descriptor) };
@@ -82,7 +82,8 @@ pub(super) fn range(kind: libc::c_int, start: usize, len: usize) -> libc::flock 
 /// Maps a file as the one arena of `memory`, and puts it on that arena's node. The policy belongs
 /// to the file, so it holds for every process and outlasts the mapping.
 ///
-/// Whether `children_inherit` it is settled first, since taking the pages may last many seconds.
+/// `children_inherit` is applied before the pages are faulted in. That can take many seconds, and
+/// another thread may fork meanwhile.
 pub(super) fn map_on_node(
     backend: &Arc<dyn Backend>,
     topology: &Topology,
@@ -95,12 +96,12 @@ pub(super) fn map_on_node(
         .map_err(PoolError::unmappable(arena.bytes))?;
     mapping.let_children_inherit(children_inherit)?;
     let end = mapping.start() + arena.bytes as usize;
-    let site = Site {
+    let range = ArenaRange {
         arena,
         addresses: mapping.start()..end,
         end,
     };
-    // SAFETY: the site is the mapping.
-    unsafe { backing::realise(&mapping, topology, memory, &[site]) }?;
+    // SAFETY: the range is the mapping.
+    unsafe { backing::bind_and_prefault(&mapping, topology, memory, &[range]) }?;
     Ok(mapping)
 }

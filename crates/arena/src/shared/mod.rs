@@ -6,6 +6,7 @@
 
 mod bank;
 mod file;
+mod inheritance;
 mod replica;
 mod slots;
 
@@ -14,49 +15,14 @@ use std::fs::File;
 use std::process::Command;
 use std::sync::Arc;
 
-use pinfold_backend::{Backend, BackendError};
-use pinfold_placement::{ArenaScope, BankSet, Layout, Plan, Task};
+use pinfold_backend::Backend;
+use pinfold_placement::{ArenaScope, Layout, Plan, Task};
 use pinfold_topo_model::Devices;
-use serde::{Deserialize, Serialize};
 
 pub use self::bank::{BufferHandle, SharedBank, SharedBuffer};
+use self::inheritance::{Inheritance, Membership, VARIABLE, not_inherited};
 pub use self::replica::SharedReplica;
 use crate::{PoolError, backing, sync};
-
-const VARIABLE: &str = "PINFOLD_SHARED";
-
-/// What a task is told of the descriptors that it inherits.
-#[derive(Default, Serialize, Deserialize)]
-struct Inheritance {
-    bank: Option<Membership>,
-    /// Each with a layout of the one arena that holds it.
-    replicas: Vec<(i32, Layout)>,
-}
-
-#[derive(Serialize, Deserialize)]
-struct Membership {
-    descriptor: i32,
-    set: BankSet,
-    /// The task's place among the set's.
-    seat: u16,
-    best_effort: bool,
-}
-
-impl Inheritance {
-    fn of_this_process() -> Result<Self, PoolError> {
-        match env::var(VARIABLE) {
-            Ok(text) if !text.is_empty() => serde_json::from_str(&text).map_err(not_inherited),
-            _ => Ok(Self::default()),
-        }
-    }
-}
-
-fn not_inherited(problem: impl ToString) -> PoolError {
-    PoolError::Backend(BackendError::Environment {
-        variable: VARIABLE,
-        problem: problem.to_string(),
-    })
-}
 
 /// The launcher's side of what a job's tasks on one host share: a [`SharedBank`] for each set of
 /// banks and, if the job's arenas are replicas, a [`SharedReplica`] for each of them.
@@ -72,7 +38,7 @@ pub struct SharedMemory {
 }
 
 impl SharedMemory {
-    /// Makes it for the host of `plan` with this index. For most jobs that is nothing at all.
+    /// Creates the shared memory of the host of `plan` with this index. Most jobs have none.
     ///
     /// # Errors
     /// If a node is too small for its banks, or the kernel will not bind them and the job is not
@@ -109,16 +75,19 @@ impl SharedMemory {
     pub fn pass_to(&self, command: &mut Command, task: &Task) -> Result<(), PoolError> {
         let (layout, mut inheritance) = (&self.layout, Inheritance::default());
         for (set, file) in layout.banks.iter().zip(&self.banks) {
-            if let Some((_, seat)) = set
+            if let Some((_, member_index)) = set
                 .tasks
                 .iter()
                 .zip(0..=u16::MAX)
                 .find(|&(&rank, _)| rank == task.local_rank)
             {
                 inheritance.bank = Some(Membership {
-                    descriptor: file::bequeath(command, &bank::admit(file, set, seat)?)?,
+                    descriptor: file::keep_open_in(
+                        command,
+                        &bank::admit(file, set, member_index)?,
+                    )?,
                     set: set.clone(),
-                    seat,
+                    member_index,
                     best_effort: layout.best_effort,
                 });
             }
@@ -132,7 +101,7 @@ impl SharedMemory {
                     (vec![arena], true, layout.best_effort);
                 inheritance
                     .replicas
-                    .push((file::bequeath(command, file)?, memory));
+                    .push((file::keep_open_in(command, file)?, memory));
             }
         }
         if inheritance.bank.is_some() || !inheritance.replicas.is_empty() {

@@ -18,13 +18,13 @@ use pinfold_placement::{ByteSize, Layout};
 use pinfold_topo_model::Devices;
 
 use super::file::{self, failed};
-use super::{Inheritance, not_inherited};
-use crate::{PoolError, backing, estate, lock};
+use super::inheritance::{Inheritance, not_inherited};
+use crate::{PoolError, backing, inner, lock};
 
 const NAME: &str = "pinfold-replica";
 
 /// The file's lock belongs to a process, so that no forked child keeps it after the filler dies.
-/// This one keeps that process's threads apart.
+/// That lock does not exclude threads of the same process, so this one does.
 static OPENING: Mutex<()> = Mutex::new(());
 
 pub(super) fn create(backend: &dyn Backend, layout: &Layout) -> Result<File, PoolError> {
@@ -121,7 +121,7 @@ fn nearest(backend: &dyn Backend) -> Result<(i32, Layout), PoolError> {
     let nearest = replicas.into_iter().min_by_key(is_far).ok_or_else(|| {
         not_inherited("it names no replica; start this program with `pinfold run --arenas SIZE --arena-per replica`")
     })?;
-    estate::validate(&nearest.1)?;
+    inner::validate(&nearest.1)?;
     Ok(nearest)
 }
 

@@ -199,3 +199,22 @@ fn trimming_returns_free_pages_and_keeps_live_ones() {
     let (_, strict) = simulated(ArenaSpec::new(ByteSize::mib(4)).strict());
     assert_eq!(strict.trim(), 0);
 }
+
+/// One CPU allocates large blocks and another frees them, as a producer and a consumer do.
+#[test]
+fn blocks_freed_on_another_cpu_are_soon_reused() {
+    for consumer in [1, 2] {
+        let mut spec = ArenaSpec::new(ByteSize::mib(512));
+        spec.min_shard = Some(ByteSize::mib(1));
+        let (sim, pool) = simulated(spec);
+        let mut used = std::collections::BTreeSet::new();
+        for _ in 0..100 {
+            move_to(&sim, 0);
+            let block = Block::new(&pool, 260 * KIB, 8, 7).unwrap();
+            used.insert(block.addresses().start);
+            move_to(&sim, consumer);
+        }
+        assert!(used.len() <= 20, "{} places", used.len());
+        assert_whole(&pool);
+    }
+}

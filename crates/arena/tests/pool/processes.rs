@@ -198,7 +198,7 @@ impl Drop for Task {
     }
 }
 
-/// A fork in another test keeps a copy of every descriptor until it execs, and so a dead task's seat.
+/// A fork in another test keeps a copy of every descriptor until it execs, and so a dead task's lock.
 fn alone() -> impl Drop {
     static FORKING: std::sync::Mutex<()> = std::sync::Mutex::new(());
     FORKING

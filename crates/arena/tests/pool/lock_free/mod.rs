@@ -114,8 +114,8 @@ impl Bank {
     }
 
     /// Takes a buffer if there is one, writes to it and returns it.
-    fn use_one(&self, seat: u16) {
-        if let Some(claim) = self.slots().take(seat, 0) {
+    fn use_one(&self, member_index: u16) {
+        if let Some(claim) = self.slots().take(member_index, 0) {
             self.buffers[claim.index].add(1);
             self.slots().release(claim);
         }
@@ -126,7 +126,7 @@ impl Bank {
     }
 }
 
-/// Runs `work` for seats 0 and 1 at once.
+/// Runs `work` for members 0 and 1 at once.
 fn together<T: 'static>(
     bank: &Rc<Bank>,
     work: impl Fn(&Bank, u16) -> T + Copy + 'static,
@@ -151,14 +151,14 @@ fn a_handle_opens_once_and_shows_what_the_sender_wrote() {
         let bank = Rc::default();
         // The receiver guesses the handle, so that only the bank orders it after the sender, who
         // tries to take the buffer back.
-        let opened = together(&bank, |bank, seat| {
-            if seat == 0 {
+        let opened = together(&bank, |bank, member_index| {
+            if member_index == 0 {
                 let claim = bank.slots().take(0, 0).unwrap();
                 bank.buffers[0].add(7);
                 assert_eq!(bank.slots().send(claim, 1), 1);
                 bank.slots().release(claim);
             }
-            let claim = bank.slots().open(seat, 0, 1)?;
+            let claim = bank.slots().open(member_index, 0, 1)?;
             Some(bank.buffers[claim.index].add(1))
         });
         assert_eq!(Vec::from_iter(opened.into_iter().flatten()), [8]);
@@ -173,12 +173,12 @@ fn recovery_frees_only_what_the_dead_still_have() {
         let bank = Rc::<Bank>::default();
         let generation = bank.slots().send(bank.slots().take(0, 0).unwrap(), DEAD);
         bank.slots().take(DEAD, 0).unwrap();
-        let kept = together(&bank, move |bank, seat| {
-            let opened = (seat == 0)
-                .then(|| bank.slots().open(seat, 0, generation))
+        let kept = together(&bank, move |bank, member_index| {
+            let opened = (member_index == 0)
+                .then(|| bank.slots().open(member_index, 0, generation))
                 .flatten();
             bank.slots().recover(|holder| holder == DEAD);
-            let claims = opened.into_iter().chain(bank.slots().take(seat, 0));
+            let claims = opened.into_iter().chain(bank.slots().take(member_index, 0));
             claims
                 .map(|claim| bank.buffers[claim.index].add(1))
                 .collect::<Vec<_>>()

@@ -1,22 +1,22 @@
-//! All that the handles of one pool share, and how it is set up.
+//! The state that all handles of one pool share, and how it is set up.
 
 #![allow(unsafe_code)]
 
 use std::io;
 use std::sync::Arc;
 
-use pinfold_backend::kernel::PageSize;
 use pinfold_backend::{Backend, Outcome};
-use pinfold_placement::{HugePageChoice, Layout};
+use pinfold_placement::Layout;
 use pinfold_topo_model::{CpuId, Id, Topology};
 
+use crate::PAGE;
 use crate::PoolError;
 use crate::arena::MappedArena;
-use crate::backing::{self, Site};
+use crate::backing::{self, ArenaRange};
 use crate::heap::Heap;
-use crate::mapping::Mapping;
-use crate::pages::{MOST_PAGES, PAGE};
-use crate::route::{Station, stations};
+use crate::mapping::{Mapping, page_size};
+use crate::pages::MOST_PAGES;
+use crate::route::{CpuRoute, cpu_routes};
 
 /// The least stride, so that arenas start on a transparent huge page.
 const LEAST_STRIDE: u64 = 2 << 20;
@@ -25,11 +25,12 @@ const MOST_STRIDES: u64 = 4096;
 
 /// The arenas of a pool, each at a multiple of a power-of-two stride in one mapping.
 ///
-/// Its alignment keeps the count of handles, which every buffer changes, off its cache lines.
+/// Every `Buffer` changes the `Arc`'s reference count. The alignment puts that count on another
+/// cache line than these fields, which every allocation reads.
 #[repr(align(128))]
-pub(crate) struct Estate {
+pub(crate) struct PoolInner {
     pub(crate) mapping: Arc<Mapping>,
-    pub(crate) stations: Box<[Station]>,
+    pub(crate) cpu_routes: Box<[CpuRoute]>,
     pub(crate) arenas: Box<[MappedArena]>,
     /// The index of the arena in each stride.
     by_stride: Box<[u16]>,
@@ -38,7 +39,7 @@ pub(crate) struct Estate {
     pub(crate) binding: Outcome,
 }
 
-impl Estate {
+impl PoolInner {
     pub(crate) fn new(
         backend: Arc<dyn Backend>,
         topology: &Topology,
@@ -59,7 +60,7 @@ impl Estate {
             .iter()
             .map(|arena| arena.bytes.next_multiple_of(stride))
             .sum();
-        // All else is no more than this, and so fits a `usize` too.
+        // The stride and each arena are at most `len`, so they fit a `usize` too.
         let (len, stride) = (
             usize::try_from(len).map_err(|_| no_memory())?,
             stride as usize,
@@ -70,40 +71,40 @@ impl Estate {
             mapping.let_children_inherit(false)?;
         }
 
-        let (mut sites, mut by_stride) = (Vec::new(), Vec::new());
+        let (mut ranges, mut by_stride) = (Vec::new(), Vec::new());
         for (arena, index) in layout.arenas.iter().zip(0..) {
             let (start, bytes) = (
                 mapping.start() + by_stride.len() * stride,
                 arena.bytes as usize,
             );
             by_stride.resize(by_stride.len() + bytes.div_ceil(stride), index);
-            sites.push(Site {
+            ranges.push(ArenaRange {
                 arena,
                 addresses: start..start + bytes,
                 end: mapping.start() + by_stride.len() * stride,
             });
         }
-        // SAFETY: the sites add up to `len`, and there is no heap yet.
-        let binding = unsafe { backing::realise(&mapping, topology, layout, &sites) }?;
+        // SAFETY: the ranges add up to `len`, and there is no heap yet.
+        let binding = unsafe { backing::bind_and_prefault(&mapping, topology, layout, &ranges) }?;
 
-        let arena = |site: Site| {
-            let shards = site.arena.shards.clamp(1, Layout::MAX_SHARDS) as u8;
-            // SAFETY: sites are whole pages of the mapping and do not overlap.
-            let heap = unsafe { Heap::new(Arc::clone(&mapping), site.addresses, shards) }?;
+        let arena = |range: ArenaRange| {
+            let shards = range.arena.shards.clamp(1, Layout::MAX_SHARDS) as u8;
+            // SAFETY: ranges are whole pages of the mapping and do not overlap.
+            let heap = unsafe { Heap::new(Arc::clone(&mapping), range.addresses, shards) }?;
             Some(MappedArena::new(
                 heap,
-                site.arena.nodes.clone(),
-                site.arena.cpus.len(),
+                range.arena.nodes.clone(),
+                range.arena.cpus.len(),
             ))
         };
-        let arenas = sites
+        let arenas = ranges
             .into_iter()
             .map(arena)
             .collect::<Option<_>>()
             .ok_or_else(no_memory)?;
         Ok(Self {
             mapping,
-            stations: stations(topology, layout),
+            cpu_routes: cpu_routes(topology, layout),
             arenas,
             by_stride: by_stride.into(),
             stride_bits: stride.ilog2(),
@@ -112,7 +113,7 @@ impl Estate {
         })
     }
 
-    /// The arena of a block, unless the block lies outside the mapping.
+    /// The arena whose strides hold an address. That includes the gap after the arena's end.
     #[inline]
     pub(crate) fn arena_near(&self, block: usize) -> Option<&MappedArena> {
         self.arenas.get(self.index_near(block)?)
@@ -136,16 +137,7 @@ impl Estate {
     }
 }
 
-pub(crate) fn page_size(layout: &Layout) -> PageSize {
-    let bytes = layout.page_bytes() as usize;
-    match layout.huge_pages {
-        None => PageSize::Base,
-        Some(HugePageChoice::Transparent) => PageSize::Transparent(bytes),
-        Some(HugePageChoice::Reserved(_)) => PageSize::Huge(bytes),
-    }
-}
-
-/// A layout may come from a file, or have been changed since it was planned.
+/// Checks a layout, which may come from a file or have been changed since it was planned.
 pub(crate) fn validate(layout: &Layout) -> Result<(), PoolError> {
     let (arenas, page) = (&layout.arenas, layout.page_bytes());
     let faults = [
