@@ -75,7 +75,7 @@ fn fleet(machine: &Topology) -> Fleet {
     fleet
 }
 
-/// On a host that 14 jobs of 8 cores leave 16.
+/// On a host where 14 jobs of 8 cores each leave 16 cores free.
 fn questions(report: &mut Report, machine: &Topology) -> Result<()> {
     let (mut ledger, small) = (Ledger::default(), job("cores=8; memory='32G'")?);
     let names = Vec::from_iter((0..14).map(|name| name.to_string()));

@@ -1,13 +1,10 @@
 //! Binding a process and running `true` in it, beside numactl and hwloc-bind.
 
-use std::path::Path;
 use std::process::{Command, Stdio};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
 use crate::measure::{OURS, Report, Subject};
-
-const DUMP: &str = "../shared/machines/sysfs/xeon-4s-144c.tar.gz";
 
 /// The binary that `cargo xtask bench` built beside this one.
 pub(crate) fn pinfold() -> Result<Command> {
@@ -36,7 +33,6 @@ fn with(mut command: Command, args: &str) -> Command {
 }
 
 pub(crate) fn run(report: &mut Report) -> Result<()> {
-    let numactl = || timed("numactl", with(Command::new("numactl"), "-C 0 true"));
     let mut rank = with(pinfold()?, "exec -- true");
     rank.envs([
         ("OMPI_COMM_WORLD_LOCAL_RANK", "0"),
@@ -47,34 +43,12 @@ pub(crate) fn run(report: &mut Report) -> Result<()> {
         [
             timed(OURS, with(pinfold()?, "exec -- true")),
             timed("as a rank of mpirun", rank),
-            numactl(),
+            timed("numactl", with(Command::new("numactl"), "-C 0 true")),
             timed(
                 "hwloc-bind",
                 with(Command::new("hwloc-bind"), "pu:0 -- true"),
             ),
         ],
-    );
-    if !Path::new(DUMP).is_file() {
-        eprintln!("no large machine is timed: there is no {DUMP}");
-        return Ok(());
-    }
-
-    let scratch = tempfile::tempdir()?;
-    ensure!(
-        Command::new("tar")
-            .args(["-xzf", DUMP, "-C"])
-            .arg(scratch.path())
-            .status()?
-            .success(),
-        "tar cannot unpack {DUMP}"
-    );
-    let mut simulated = with(pinfold()?, "exec --backend sim -t");
-    simulated
-        .arg(scratch.path().join("xeon-4s-144c"))
-        .args(["--", "true"]);
-    report.compare(
-        "exec on the simulator, with discovery of xeon-4s-144c",
-        [timed(OURS, simulated), numactl()],
     );
     Ok(())
 }

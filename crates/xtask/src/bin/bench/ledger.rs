@@ -1,4 +1,4 @@
-//! Admission through a ledger, beside kubelet's recorded figures, as the machine grows, and in files.
+//! Admission through a ledger: on traces of jobs, as the machine grows, and through files.
 
 use std::collections::VecDeque;
 use std::fs;
@@ -11,14 +11,13 @@ use pinfold::ledger_file::{LedgerFile, Request};
 use pinfold::{Devices, JobSpec, Ledger, Topology};
 use serde::Deserialize;
 
-use crate::measure::{OURS, Report, Subject, medians};
+use crate::measure::{OURS, Report, Subject};
 
-/// Each machine, the CPUs that it reserves, and the median nanoseconds recorded for kubelet 1.32's
-/// faster configuration on its trace.
-const MACHINES: [(&str, &str, f64); 3] = [
-    ("xeon", "0,64", 0.25e6),
-    ("epyc-nps1", "0,128", 0.34e6),
-    ("epyc-nps4", "0,128", 12e6),
+/// Each machine that has a trace, and the CPUs that it reserves.
+const MACHINES: [(&str, &str); 3] = [
+    ("xeon", "0,64"),
+    ("epyc-nps1", "0,128"),
+    ("epyc-nps4", "0,128"),
 ];
 
 #[derive(Deserialize)]
@@ -29,10 +28,10 @@ enum Event {
 }
 
 pub(crate) fn run(report: &mut Report) -> Result<()> {
-    let recorded = MACHINES
+    let traced = MACHINES
         .into_iter()
         .filter(|_| is_there("../shared/reference/ledger"));
-    for (name, reserved, kubelet) in recorded {
+    for (name, reserved) in traced {
         let topology = pinfold::load(
             format!("../shared/reference/topologies/ledger-{name}.xml"),
             Devices::Skip,
@@ -47,7 +46,7 @@ pub(crate) fn run(report: &mut Report) -> Result<()> {
         let ours = median_admission(&topology, &rules, &events)?;
         report.record(
             &format!("median admission on {name}"),
-            &[(OURS, ours), ("kubelet (recorded)", kubelet)],
+            &[(OURS, ours)],
         );
     }
     for nodes in [8, 16, 32, 64] {
@@ -109,7 +108,7 @@ fn queue(report: &mut Report) -> Result<()> {
         for _ in 0..WAITERS {
             scope.spawn(|| drop(file.wait_for(|| Ok(topology.clone()), &job, &request, |_| ())));
         }
-        // They settle down within a few seconds of the last one's coming.
+        // All waiters are asleep a few seconds after the last one has arrived.
         thread::sleep(Duration::from_secs(IDLE_SECONDS.into()));
         ensure!(file.list()?.waiting.len() == WAITERS, "not all are waiting");
         let before = cpu_nanoseconds()?;
@@ -147,7 +146,6 @@ fn time<T>(operation: impl FnOnce() -> T) -> Duration {
 }
 
 pub(crate) fn run_gpus(report: &mut Report) -> Result<()> {
-    const MPIBIND_NS: f64 = 80e3;
     const TIOGA: &str = "../shared/machines/xml/mi250x-tioga.xml";
     if !is_there(TIOGA) {
         return Ok(());
@@ -155,11 +153,11 @@ pub(crate) fn run_gpus(report: &mut Report) -> Result<()> {
     let topology = pinfold::load(TIOGA, Devices::Read)?;
     let job = JobSpec::default().gpus(1);
     pinfold::plan(&topology, &job)?;
-    let mut times = medians([Subject::new(OURS, || {
-        pinfold::plan(black_box(&topology), black_box(&job))
-    })]);
-    times.push(("mpibind (recorded)", MPIBIND_NS));
-    report.record("a task for each of mi250x-tioga's 8 GPUs", &times);
+    let plan = || pinfold::plan(black_box(&topology), black_box(&job));
+    report.compare(
+        "a task for each of mi250x-tioga's 8 GPUs",
+        [Subject::new(OURS, plan)],
+    );
     Ok(())
 }
 

@@ -17,7 +17,7 @@ use mock::Runtime;
 
 const MACHINE: &str = "pack:2 numa:4(memory=96GiB) l3:3 core:8 pu:2";
 const CONTAINERS: usize = 250;
-/// Of every fifth container, in turn. They hold 310 CPUs.
+/// The CPU counts of every fifth container, used in turn. Together they hold 310 CPUs.
 const SIZES: [i64; 10] = [1, 4, 2, 8, 1, 2, 4, 16, 8, 16];
 const ROUNDS: usize = 1000;
 
