@@ -1,4 +1,4 @@
-//! Judgements that the sysfs and XML readers must make alike.
+//! Classifies devices and core kinds, so that the sysfs and XML readers get the same results.
 
 use std::collections::BTreeMap;
 
@@ -9,7 +9,7 @@ const BMC_VENDORS: [Vendor; 2] = [Vendor(0x102b), Vendor(0x1a03)];
 
 const MICROSOFT: Vendor = Vendor(0x1414);
 
-/// The kind of a PCI function; `None` for one that no task is placed beside.
+/// The kind of a PCI function; `None` for one that does not matter to placement, such as a bridge.
 pub(crate) fn device_kind(class: u16, vendor: Option<Vendor>) -> Option<DeviceKind> {
     let bmc = vendor.is_some_and(|vendor| BMC_VENDORS.contains(&vendor));
     match class {
@@ -21,9 +21,11 @@ pub(crate) fn device_kind(class: u16, vendor: Option<Vendor>) -> Option<DeviceKi
     }
 }
 
-/// Decides which devices compute. On entry, only those that a driver or runtime vouched for have
-/// partitions; a source may name no driver at all, so the rest are judged by their ids.
-/// Only what would otherwise compute stays hidden.
+/// Decides which devices can run GPU jobs: those end up with at least one partition.
+///
+/// On entry, a device has partitions only if a driver or runtime reported it. A source may name no
+/// driver at all, so the other devices are judged by their PCI ids. A device that could never
+/// compute, such as emulated VGA, loses its `hidden` mark.
 pub(crate) fn mark_gpus(devices: &mut [Device]) {
     for device in devices.iter_mut() {
         let computes = device.computes() || is_compute_model(device);
@@ -34,12 +36,13 @@ pub(crate) fn mark_gpus(devices: &mut [Device]) {
             device.partitions.push(GpuPartition::default());
         }
     }
-    // WSL shows each of Windows's display adapters alike, integrated and software ones too, and
-    // nothing says which a runtime can use. So they stand for one GPU together.
+    // WSL shows all of Windows's display adapters with the same ids, integrated and software ones
+    // too. Nothing says which of them a runtime can use, so only the first counts as a GPU.
     let is_wsl = |device: &&mut Device| device.vendor == Some(MICROSOFT) && device.computes();
     for adapter in devices.iter_mut().filter(is_wsl).skip(1) {
         adapter.partitions.clear();
     }
+    // An integrated GPU is used only where there is no discrete one.
     if devices
         .iter()
         .any(|device| device.computes() && !device.is_integrated())
@@ -49,6 +52,7 @@ pub(crate) fn mark_gpus(devices: &mut [Device]) {
     }
 }
 
+/// Whether the PCI ids alone show that the device is a GPU to compute on.
 fn is_compute_model(device: &Device) -> bool {
     match (device.kind, device.vendor) {
         // The Rage and Radeon chips in this range only drive the consoles of old servers.
@@ -77,21 +81,22 @@ pub(crate) fn mark_accelerators(devices: &mut [Device]) {
     }
 }
 
-/// Coprocessors, a class of their own, compress and encrypt: no program runs on them.
+/// Whether it is an accelerator that is not AMD's. Coprocessors (class `0x0b40`) do not count: they
+/// compress and encrypt, and no program runs on them.
 fn is_other_accelerator(device: &Device) -> bool {
     device.kind == DeviceKind::Accel
         && device.vendor != Some(Vendor::AMD)
         && device.class != Some(0x0b40)
 }
 
-/// Whether a GPU shares a module with a Grace CPU, which has its memory as nodes: GH200, GB200, GB300.
+/// Whether a GPU is part of a GH200, GB200 or GB300. Linux shows such a GPU's memory as NUMA nodes.
 pub(crate) fn is_grace_gpu(vendor: Option<Vendor>, product: Option<u16>) -> bool {
     vendor == Some(Vendor::NVIDIA)
         && matches!(product, Some(0x2342 | 0x2345 | 0x2348 | 0x2941 | 0x31c2))
 }
 
-/// Orders CPUs into kinds by a figure that differs a little between identical cores, such as the
-/// highest frequency. Only a gap of more than a twentieth starts a new kind.
+/// Groups CPUs into kinds, slowest first, by a figure that differs a little between identical
+/// cores, such as the highest frequency. Only a gap of more than 5% starts a new kind.
 pub(crate) fn kinds_by_noisy_figure(figures: BTreeMap<u64, CpuSet>) -> Vec<CpuSet> {
     let mut kinds: Vec<CpuSet> = Vec::new();
     let mut previous = 0;

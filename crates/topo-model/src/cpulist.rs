@@ -1,10 +1,7 @@
 //! The kernel's list format, such as `0-3,8`: how sets are printed, parsed and stored.
 
-use std::borrow::Cow;
 use std::fmt;
 use std::str::FromStr;
-
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::{Id, IdSet, ParseError};
 
@@ -25,7 +22,7 @@ impl<I: Id> FromStr for IdSet<I> {
             let (first, last) = range.split_once('-').unwrap_or((range, range));
             let (first, last) = (parse_id::<I>(first, entry)?, parse_id::<I>(last, entry)?);
             if first > last {
-                return Err(ParseError::saying(format!(
+                return Err(ParseError::with_message(format!(
                     "the range {first}-{last} runs backwards"
                 )));
             }
@@ -33,10 +30,14 @@ impl<I: Id> FromStr for IdSet<I> {
                 set.insert_range(first, last);
                 continue;
             };
-            let (used, group) = parse_stride(stride).ok_or_else(|| ParseError::saying(format!("{entry:?} has no valid stride: 0-15:2/4 takes 2 of every 4, and 0-15:4 every 4th")))?;
+            let (used, group) = parse_stride(stride).ok_or_else(|| {
+                ParseError::with_message(format!(
+                    "{entry:?} has no valid stride: 0-15:2/4 takes 2 of every 4, and 0-15:4 every 4th"
+                ))
+            })?;
             steps += (last.get() - first.get()) / group + 1;
             if steps > I::LIMIT {
-                return Err(ParseError::saying(format!(
+                return Err(ParseError::with_message(format!(
                     "the list's strides are past the limit of {} steps",
                     I::LIMIT
                 )));
@@ -50,7 +51,7 @@ impl<I: Id> FromStr for IdSet<I> {
     }
 }
 
-/// How many ids to take out of how many: the kernel's `2/8`, or taskset's `8` for `1/8`.
+/// Parses the kernel's `2/8` (the first 2 ids of every 8), or taskset's `8`, which means `1/8`.
 fn parse_stride(stride: &str) -> Option<(u32, u32)> {
     let (used, group) = stride.split_once('/').unwrap_or(("1", stride));
     let (used, group) = (used.trim().parse().ok()?, group.trim().parse().ok()?);
@@ -93,19 +94,7 @@ impl<I: Id> fmt::Debug for IdSet<I> {
     }
 }
 
-impl<I: Id> Serialize for IdSet<I> {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_str(self)
-    }
-}
-
-impl<'de, I: Id> Deserialize<'de> for IdSet<I> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Cow::<str>::deserialize(deserializer)?
-            .parse()
-            .map_err(serde::de::Error::custom)
-    }
-}
+crate::wire::serde_as_text!(IdSet<I: Id>);
 
 #[cfg(test)]
 mod tests {
@@ -129,19 +118,19 @@ mod tests {
     }
 
     #[test]
-    fn faults_are_named() {
-        let fault = |text: &str| text.parse::<CpuSet>().unwrap_err().to_string();
-        assert_eq!(fault("3-1"), "the range 3-1 runs backwards");
+    fn errors_name_their_cause() {
+        let error = |text: &str| text.parse::<CpuSet>().unwrap_err().to_string();
+        assert_eq!(error("3-1"), "the range 3-1 runs backwards");
         assert_eq!(
-            fault("0,1 2"),
+            error("0,1 2"),
             r#""1 2" is not a number or a range such as 0-3"#
         );
         assert_eq!(
-            fault("0-4000000000"),
+            error("0-4000000000"),
             "CPU 4000000000 is past the limit: ids must be below 65536"
         );
         assert_eq!(
-            fault(&"0-65535:2,".repeat(3)),
+            error(&"0-65535:2,".repeat(3)),
             "the list's strides are past the limit of 65536 steps"
         );
         assert!("1024".parse::<NodeSet>().is_err());

@@ -12,7 +12,7 @@ use crate::{CpuId, CpuSet, Device, Level, Link, Node, NodeSet};
 pub struct Domain {
     /// Its online CPUs.
     pub cpus: CpuSet,
-    /// The kernel's number, where there is one. A core's repeats from package to package.
+    /// The kernel's number, where there is one. Core numbers repeat from package to package.
     pub os_id: Option<u32>,
     /// A cache's size.
     pub bytes: Option<u64>,
@@ -29,7 +29,7 @@ impl Domain {
     }
 }
 
-/// A cgroup's limit on CPU time. It throttles tasks, and takes no CPU out of their sets.
+/// A cgroup's limit on CPU time. It throttles tasks, but does not change which CPUs they run on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct CpuQuota {
@@ -59,7 +59,7 @@ pub struct Description {
     /// The affinity that the reading process started with; `None` for the allowed CPUs that are
     /// not isolated.
     pub inherited_cpus: Option<CpuSet>,
-    /// The CPUs that the kernel's scheduler leaves alone.
+    /// The CPUs that the kernel's scheduler moves no task to, as with `isolcpus=`.
     pub isolated_cpus: CpuSet,
     /// The nodes that the cgroup permits; `None` for all.
     pub allowed_nodes: Option<NodeSet>,
@@ -67,22 +67,22 @@ pub struct Description {
     pub cpu_quota: Option<CpuQuota>,
     /// The bytes of memory that the cgroup permits; `None` for no limit.
     pub memory_limit: Option<u64>,
-    /// The domains of each level. Those of [`Level::Thread`] follow from `cpus` and those of
-    /// [`Level::Numa`] from `nodes`, so what is given for these two is ignored.
+    /// The domains of each level. Entries for [`Level::Thread`] and [`Level::Numa`] are ignored,
+    /// since those two levels are derived from `cpus` and `nodes`.
     pub domains: BTreeMap<Level, Vec<Domain>>,
     /// The CPUs in logical order; `None` to nest the domains and sort siblings by lowest CPU.
     pub order: Option<Vec<CpuId>>,
-    /// The NUMA nodes. None at all means one node 0 with every CPU.
+    /// The NUMA nodes. An empty list means a single node 0 with every CPU.
     pub nodes: Vec<Node>,
     /// Relative latencies, a row and a column for each node by ascending id.
     pub distances: Option<Vec<Vec<u32>>>,
-    /// CPUs of one core kind each, from slowest to fastest.
+    /// The CPUs of each core kind, from slowest to fastest.
     pub cpu_kinds: Vec<CpuSet>,
     /// The devices; `None` where they were not read.
     pub devices: Option<Vec<Device>>,
-    /// The links between devices. Those to a device that is not there are left out.
+    /// The links between devices. A link to a device that is not in `devices` is left out.
     pub links: Vec<Link>,
-    /// What was left out because it contradicted the rest, a sentence each.
+    /// One sentence for each fact that was left out because it contradicted the rest.
     pub dropped: Vec<String>,
 }
 

@@ -1,4 +1,4 @@
-//! PCI devices that tasks can be placed beside.
+//! The PCI devices that matter to placement: GPUs, accelerators, NICs and NVMe controllers.
 
 use std::fmt;
 
@@ -11,7 +11,7 @@ use crate::{CpuSet, PciAddress, RdmaPort};
 pub struct Device {
     /// Its address, which is its identity.
     pub pci: PciAddress,
-    /// Its kind, by PCI class. Whether it is a GPU to compute on is [`computes`](Self::computes).
+    /// Its kind, by PCI class. [`computes`](Self::computes) says whether it can run GPU jobs.
     pub kind: DeviceKind,
     /// The CPUs to which it is local; all of them where the firmware does not say.
     pub cpus: CpuSet,
@@ -30,19 +30,19 @@ pub struct Device {
     /// The GPUs that a compute runtime sees in it: one for a whole GPU, several for a partitioned
     /// one, and none for anything else.
     pub partitions: Vec<GpuPartition>,
-    /// Whether it is a GPU that its driver does not offer, or that the reading process may not open
-    /// because of a device cgroup, a container or the device file's mode. It then has no partitions.
+    /// Whether it is a GPU that the reading process cannot use: its driver does not offer it, or a
+    /// device cgroup, a container or the device file's mode forbids it. It then has no partitions.
     pub hidden: bool,
     /// The ports of a NIC's RDMA devices, sorted.
     pub rdma_ports: Vec<RdmaPort>,
-    /// Whether it is a NIC of which no port is up, or that is kept for a virtual machine.
+    /// Whether it is a NIC with no port up, or one that is passed through to a virtual machine.
     pub down: bool,
     /// Whether it is an RDMA NIC too slow to be part of its machine's fabric.
-    pub(crate) outpaced: bool,
+    pub(crate) too_slow_for_fabric: bool,
 }
 
 impl Device {
-    /// A device of which nothing more is known. One of the kind [`DeviceKind::Gpu`] computes.
+    /// A device with no ids, names or bridges. A [`DeviceKind::Gpu`] starts with one partition.
     pub fn new(pci: PciAddress, kind: DeviceKind, cpus: CpuSet) -> Self {
         Self {
             pci,
@@ -58,14 +58,15 @@ impl Device {
             hidden: false,
             rdma_ports: Vec::new(),
             down: false,
-            outpaced: false,
+            too_slow_for_fabric: false,
         }
     }
 
-    /// Whether a task can be given it as a GPU. An MI300A can, though its kind is `accel`, and so
-    /// can another maker's accelerator on a machine without GPUs.
-    /// A server's or a virtual machine's VGA cannot, nor can an integrated GPU beside a discrete one,
-    /// or one that is [`hidden`](Self::hidden).
+    /// Whether it can be assigned to a task as a GPU.
+    ///
+    /// True for an MI300A, though its kind is `accel`, and for another vendor's accelerator on a
+    /// machine without GPUs. False for the VGA chip of a server or virtual machine, for an
+    /// integrated GPU beside a discrete one, and for a [`hidden`](Self::hidden) GPU.
     pub fn computes(&self) -> bool {
         !self.partitions.is_empty()
     }
@@ -76,7 +77,7 @@ impl Device {
         self.kind == DeviceKind::Gpu
             && match self.vendor {
                 Some(Vendor::INTEL) => (pci.domain, pci.bus, pci.device) == (0, 0, 2),
-                // AMD numbers the graphics of its APUs apart from its cards.
+                // AMD gives the graphics of its APUs product ids in ranges of their own.
                 Some(Vendor::AMD) => {
                     matches!(self.product, Some(0x1100..=0x1fff | 0x9600..=0x99ff))
                 }
@@ -84,22 +85,22 @@ impl Device {
             }
     }
 
-    /// Takes a source's name for the product, unless that is none. NVIDIA's driver says `Unknown`
-    /// of a GPU that it has not started.
+    /// Sets the model, unless `name` is empty or `Unknown`, which NVIDIA's driver reports for a GPU
+    /// that it has not initialized yet.
     pub(crate) fn set_model(&mut self, name: &str) {
         if !["", "Unknown"].contains(&name.trim()) {
             self.model = Some(name.trim().to_owned());
         }
     }
 
-    /// The PCI domain and bus of the root complex that it hangs from.
+    /// The PCI domain and bus of the root complex above it.
     pub(crate) fn root_bus(&self) -> (u32, u8) {
         let top = self.bridges.first().unwrap_or(&self.pci);
         (top.domain, top.bus)
     }
 
-    /// The number of bridges between two devices; `None` if they hang from different root
-    /// complexes, so that their traffic crosses the processor's own fabric.
+    /// The number of PCI bridges between two devices; `None` if they are below different root
+    /// complexes, so that their traffic crosses the processor's own interconnect.
     pub fn bridges_to(&self, other: &Self) -> Option<usize> {
         let pairs = self.bridges.iter().zip(&other.bridges);
         let common = pairs.take_while(|(ours, theirs)| ours == theirs).count();
@@ -113,7 +114,7 @@ impl Device {
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct GpuPartition {
-    /// The number that its vendor's runtime gave it when nothing was hidden: `N` in `cudaN`.
+    /// Its number in the vendor's runtime when every GPU is visible: `N` in `cudaN`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub index: Option<u32>,
     /// Its UUID as that runtime takes it: NVIDIA's and AMD's start with `GPU-`.

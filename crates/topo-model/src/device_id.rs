@@ -1,16 +1,14 @@
 //! The identity of a device, or of one partition of it.
 
-use std::borrow::Cow;
 use std::fmt;
 use std::str::FromStr;
-
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::{Device, ParseError, PciAddress, Topology};
 
 /// The identity of a device or of one partition of it, written `0000:3b:00.0` or `0000:3b:00.0/2`.
 ///
-/// An index is no identity: each runtime counts in its own order, and only what it is shown.
+/// A GPU's index cannot identify it: each runtime numbers only the GPUs that are visible to it, and
+/// in its own order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct DeviceId {
     /// The device's address.
@@ -20,8 +18,8 @@ pub struct DeviceId {
 }
 
 impl DeviceId {
-    /// A machine's GPUs by vendor, partition index and address, each with the device that it is or
-    /// is a partition of.
+    /// A machine's GPUs and GPU partitions, sorted by vendor, runtime index and address. Each comes
+    /// with its PCI device.
     pub fn gpus(topology: &Topology) -> impl Iterator<Item = (Self, &Device)> {
         let mut gpus = Vec::new();
         for device in topology.devices().unwrap_or_default() {
@@ -35,7 +33,7 @@ impl DeviceId {
 }
 
 impl Device {
-    /// The id of each partition if it has several, or else its own.
+    /// The id of each partition if the device has several, or else the device's own id.
     pub fn ids(&self) -> impl Iterator<Item = DeviceId> + use<> {
         let (pci, count) = (self.pci, self.partitions.len().max(1) as u32);
         (0..count).map(move |partition| DeviceId {
@@ -78,16 +76,4 @@ impl fmt::Display for DeviceId {
     }
 }
 
-impl Serialize for DeviceId {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_str(self)
-    }
-}
-
-impl<'de> Deserialize<'de> for DeviceId {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Cow::<str>::deserialize(deserializer)?
-            .parse()
-            .map_err(serde::de::Error::custom)
-    }
-}
+crate::wire::serde_as_text!(DeviceId);

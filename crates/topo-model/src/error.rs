@@ -13,7 +13,7 @@ use crate::wire::{Deserialize, Serialize};
 #[serde(into = "&str", from = "String")]
 #[non_exhaustive]
 pub enum ErrorKind {
-    /// The request, or a file or text that it names, makes no sense. Correct it.
+    /// The request is invalid, or a file or text that it names is. Correct it.
     InvalidInput,
     /// There are too few CPUs or devices, or too little memory. Ask for less, elsewhere or later.
     DoesNotFit,
@@ -21,13 +21,13 @@ pub enum ErrorKind {
     NotFound,
     /// The name is taken.
     AlreadyExists,
-    /// Something else holds it for now.
+    /// Another job or process holds the resource for now.
     InUse,
-    /// The caller lacks the right.
+    /// The caller lacks a permission.
     PermissionDenied,
     /// This kernel, machine or build cannot do it.
     Unsupported,
-    /// The kernel gave, or a plan gives, something other than what was asked for.
+    /// The kernel granted less than was asked for, or a plan does not match its job.
     NotGranted,
     /// A wait or a search reached its limit.
     TimedOut,
@@ -120,10 +120,10 @@ pub struct ParseError {
 impl ParseError {
     /// Says that `text` is not what was `expected`, such as `a size`.
     pub fn new(text: &str, expected: &str) -> Self {
-        Self::saying(format!("{:?} is not {expected}", text.trim()))
+        Self::with_message(format!("{:?} is not {expected}", text.trim()))
     }
 
-    pub(crate) fn saying(message: String) -> Self {
+    pub(crate) fn with_message(message: String) -> Self {
         Self {
             message,
             past_limit: false,

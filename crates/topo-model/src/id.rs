@@ -1,4 +1,4 @@
-//! Numbers that cannot be mixed up.
+//! Distinct types for CPU ids, NUMA node ids and logical indexes, so that they cannot be mixed up.
 
 use std::fmt;
 
@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 /// An id that the operating system gives out, and that an [`IdSet`](crate::IdSet) can hold.
 pub trait Id: Copy + Ord + fmt::Display + sealed::Sealed {
-    /// What messages call the thing with this id.
+    /// The word that messages put before such an id: `CPU` or `node`.
     const NOUN: &'static str;
     /// Ids in any input must be below this.
     const LIMIT: u32;
@@ -61,7 +61,7 @@ os_id!(
     NodeId, "node", 1_024
 );
 
-/// A domain's place among those of its level, counted from 0 in logical order.
+/// A domain's index within its level, counted from 0 in logical order.
 ///
 /// It means nothing to the kernel: logical core 1 may well hold CPUs 4 and 36.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

@@ -1,7 +1,7 @@
 //! CPU and node sets, and the topology of a machine.
 //!
-//! Every reader fills a plain [`Description`]; [`Topology::new`] validates it, orders it and
-//! freezes it. Nothing here does I/O.
+//! Every reader fills in a plain [`Description`]. [`Topology::new`] validates it, resolves its
+//! contradictions and orders its CPUs. Nothing here does I/O.
 //!
 //! ```
 //! use pinfold::machine::{Description, Domain};
@@ -20,7 +20,7 @@
 
 #![forbid(unsafe_code)]
 
-// The derives of `wire` name this crate.
+// The derives of `wire` expand to paths that start with this crate's name.
 extern crate self as pinfold_topo_model;
 
 mod classify;
@@ -40,11 +40,11 @@ mod mask;
 mod nesting;
 mod nic;
 mod node;
+mod normalize;
 mod pci;
 mod query;
 mod read;
 mod set;
-mod settle;
 mod synthetic;
 pub mod sysfs;
 mod topology;

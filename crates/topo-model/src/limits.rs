@@ -1,4 +1,4 @@
-//! The largest input that is read. Anything past a limit is refused before it costs time or memory.
+//! Limits on the size of input. Anything past a limit is refused before it costs time or memory.
 //!
 //! The limits on CPU and node ids are [`Id::LIMIT`](crate::Id::LIMIT).
 

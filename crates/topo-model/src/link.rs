@@ -15,16 +15,16 @@ pub struct Link {
     pub mb_per_s: u64,
 }
 
-/// What a GPU's link leads to.
+/// The far end of a GPU's link.
 #[derive(Clone, Copy)]
 pub(crate) enum Peer {
     Device(DeviceId),
     Switch,
 }
 
-/// Sums a source's single links into one for each pair of GPUs.
+/// Sums the physical links that a source lists into one [`Link`] for each pair of GPUs.
 ///
-/// No source shows how switches are wired to each other, so those of a machine count as one.
+/// No source shows how switches are wired to each other, so all switches of a machine count as one.
 #[derive(Default)]
 pub(crate) struct Fabric {
     direct: BTreeMap<[DeviceId; 2], u64>,
@@ -43,7 +43,7 @@ impl Fabric {
     }
 
     pub(crate) fn into_links(mut self) -> impl Iterator<Item = Link> {
-        // One more than the limit is enough to be refused.
+        // The pairs grow quadratically. One GPU past the limit already makes `normalize` refuse.
         let switched = || self.switched.iter().take(limits::LINKED_DEVICES + 1);
         for (&from, &ours) in switched() {
             for (&to, &theirs) in switched() {
@@ -60,21 +60,24 @@ pub(crate) fn linked(links: &[Link]) -> BTreeSet<DeviceId> {
     links.iter().flat_map(|link| link.between).collect()
 }
 
-/// The ids that a link may name.
-pub(crate) fn ends(facts: &Description) -> BTreeSet<DeviceId> {
+/// The ids of all devices and partitions, which are the valid ends of a link.
+pub(crate) fn valid_ends(facts: &Description) -> BTreeSet<DeviceId> {
     let devices = facts.devices.iter().flatten();
     devices.flat_map(Device::ids).collect()
 }
 
-/// Leaves each pair once, at the least bandwidth given for it, and only between devices that exist.
-pub(crate) fn settle(facts: &mut Description) -> Result<(), TopologyError> {
+/// Sorts the links and keeps each pair once, at the lowest bandwidth given for it. Drops links with
+/// no bandwidth, from a device to itself, or to an unknown device.
+pub(crate) fn normalize(facts: &mut Description) -> Result<(), TopologyError> {
     if facts.links.is_empty() {
         return Ok(());
     }
-    let ends = ends(facts);
+    let valid_ends = valid_ends(facts);
     facts.links.retain_mut(|Link { between, mb_per_s }| {
         between.sort_unstable();
-        *mb_per_s > 0 && between[0] != between[1] && between.iter().all(|id| ends.contains(id))
+        *mb_per_s > 0
+            && between[0] != between[1]
+            && between.iter().all(|id| valid_ends.contains(id))
     });
     facts.links.sort_unstable();
     facts.links.dedup_by_key(|link| link.between);

@@ -43,7 +43,7 @@ impl From<Level> for Shared {
     }
 }
 
-/// What two parties share, what they do not, and what nobody knows.
+/// Which hardware two CPUs, CPU sets or ranks share. Each level is shared, not shared or unknown.
 ///
 /// ```
 /// use pinfold::{CpuId, Shared, Topology};
@@ -68,13 +68,13 @@ impl Locality {
         apart: Shared::empty(),
     };
 
-    /// Two parties on one host, of which at least one is not bound to CPUs.
+    /// Two ranks on the same host, of which at least one is not bound to CPUs.
     pub const SAME_HOST: Self = Self {
         shared: Shared::HOST.union(Shared::RACK).union(Shared::CLUSTER),
         apart: Shared::empty(),
     };
 
-    /// Two parties on different hosts, given whether their racks and their clusters are the same.
+    /// Two ranks on different hosts, given whether their racks and their clusters are the same.
     pub fn across_hosts(same_rack: Option<bool>, same_cluster: Option<bool>) -> Self {
         // Racks are named within a cluster: two clusters may each have a rack "r1".
         let same_rack = if same_cluster == Some(false) {
@@ -105,7 +105,7 @@ impl Locality {
         self.shared
     }
 
-    /// What is known neither to be shared nor to be apart.
+    /// The levels for which it is not known whether they are shared.
     pub fn unknown(self) -> Shared {
         !(self.shared | self.apart)
     }
@@ -118,7 +118,8 @@ impl Locality {
     }
 }
 
-/// Such as `l3 numa package host (unknown: die board)`. What one host implies is left out.
+/// Such as `l3 numa package host (unknown: die board)`. `host` implies `rack` and `cluster`, which
+/// are then left out.
 impl fmt::Display for Locality {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let implied = if self.shared.contains(Shared::HOST) {
@@ -156,7 +157,7 @@ impl Topology {
             })
     }
 
-    /// What two sets share: whatever some CPU of one shares with some CPU of the other.
+    /// What two sets share. A level is shared if one of its domains has a CPU of each set.
     pub fn locality_of_sets(&self, a: &CpuSet, b: &CpuSet) -> Locality {
         let (a, b) = (a & self.cpus(), b & self.cpus());
         if a.is_empty() || b.is_empty() {
@@ -165,6 +166,7 @@ impl Topology {
         Level::ALL
             .into_iter()
             .fold(Locality::SAME_HOST, |locality, level| {
+                // The CPUs of every domain that has a CPU of `a`.
                 let mut reach = CpuSet::new();
                 for cpu in &a {
                     if let Some(domain) =
@@ -174,6 +176,7 @@ impl Topology {
                     }
                 }
                 let shared = !reach.is_disjoint(&b);
+                // The sets are known to be apart only if one of them lies wholly in domains.
                 let covered = || {
                     a.is_subset(&reach) || b.iter().all(|cpu| self.index_of(level, cpu).is_some())
                 };

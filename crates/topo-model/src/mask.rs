@@ -23,7 +23,7 @@ impl<I: Id> IdSet<I> {
         let text = text.trim();
         // Only a mask without commas has a word of more than 32 bits.
         let has_words = text.contains(',');
-        let (endless, text) = match text.strip_prefix("0xf...f") {
+        let (infinite, text) = match text.strip_prefix("0xf...f") {
             Some(rest) => (true, rest.strip_prefix(',').unwrap_or(rest)),
             None => (false, text),
         };
@@ -40,7 +40,7 @@ impl<I: Id> IdSet<I> {
                 [b'0', b'x' | b'X', digits @ ..] if !digits.is_empty() => digits,
                 digits => digits,
             };
-            if digits.len() > 8 && has_words || text.is_empty() && !endless {
+            if digits.len() > 8 && has_words || text.is_empty() && !infinite {
                 return Err(malformed());
             }
             for (index, chunk) in digits.rchunks(8).enumerate() {
@@ -49,7 +49,7 @@ impl<I: Id> IdSet<I> {
             }
             offset += if has_words { 32 } else { 4 * digits.len() };
         }
-        if endless && offset < I::LIMIT as usize {
+        if infinite && offset < I::LIMIT as usize {
             set.insert_range(I::new(offset as u32), I::new(I::LIMIT - 1));
         }
         Ok(set)
@@ -121,7 +121,7 @@ mod tests {
     }
 
     #[test]
-    fn short_and_endless_masks_parse() {
+    fn short_and_infinite_masks_parse() {
         let list = |mask| NodeSet::from_mask(mask).unwrap().to_string();
         assert_eq!(list("3,0000000F\n"), "0-3,32-33");
         assert_eq!(list("0xf...f"), "0-1023");
@@ -130,7 +130,7 @@ mod tests {
     }
 
     #[test]
-    fn faults_are_refused() {
+    fn malformed_masks_are_refused() {
         for bad in [
             "",
             "0x",

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use crate::{CpuId, CpuSet};
 
-/// Sets of which any two are disjoint or one inside the other, held as a tree.
+/// A tree of CPU sets. Any two of them are disjoint, or one contains the other.
 pub(crate) struct Nesting {
     /// Entry 0 is the whole machine.
     entries: Vec<Entry>,
@@ -30,13 +30,14 @@ impl Nesting {
         }
     }
 
-    /// Adds a subset of the machine's CPUs, unless it straddles a set that was added before.
+    /// Adds a subset of the machine's CPUs. Returns false, and adds nothing, if it overlaps an
+    /// earlier set and neither contains the other.
     pub(crate) fn insert(&mut self, set: &CpuSet) -> bool {
         let len = set.len();
-        // Climb from each CPU through the entries too small to hold `set`. It nests if all climbs
-        // end at one parent and the entries passed last add up to no more than `set` itself.
+        // From each CPU, walk up to the first entry that is at least as large as `set`. The set
+        // nests if all walks end at the same parent, and it contains all of each child passed.
         let mut parent = None;
-        let (mut children, mut loose) = (Vec::new(), Vec::new());
+        let (mut children, mut direct_cpus) = (Vec::new(), Vec::new());
         for cpu in set {
             let (mut child, mut entry) = (None, self.innermost[cpu.0 as usize]);
             while self.entries[entry].len < len {
@@ -47,21 +48,17 @@ impl Nesting {
             }
             match child {
                 Some(child) => children.push(child),
-                None => loose.push(cpu),
+                None => direct_cpus.push(cpu),
             }
         }
+        // An empty set needs no entry, nor does one that equals its parent.
         let Some(parent) = parent.filter(|&parent| self.entries[parent].len > len) else {
             return true;
         };
         children.sort_unstable();
         children.dedup();
-        if loose.len()
-            + children
-                .iter()
-                .map(|&child| self.entries[child].len)
-                .sum::<usize>()
-            != len
-        {
+        let in_children: usize = children.iter().map(|&child| self.entries[child].len).sum();
+        if direct_cpus.len() + in_children != len {
             return false;
         }
 
@@ -74,7 +71,7 @@ impl Nesting {
         for child in children {
             self.entries[child].parent = new;
         }
-        for cpu in loose {
+        for cpu in direct_cpus {
             self.innermost[cpu.0 as usize] = new;
         }
         true

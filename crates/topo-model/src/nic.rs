@@ -1,4 +1,4 @@
-//! What tells a fabric adapter from a plain NIC.
+//! RDMA ports, and how to tell a fabric adapter from a plain NIC.
 
 use std::collections::BTreeMap;
 
@@ -8,13 +8,13 @@ use crate::{Device, DeviceKind, Vendor};
 /// InfiniBand, other fabrics such as Omni-Path, and InfiniBand's older class.
 const FABRIC_CLASSES: [u16; 3] = [0x0207, 0x0208, 0x0c06];
 
-/// How drivers and udev start the names of RDMA devices.
+/// The prefixes that drivers and udev give to the names of RDMA devices.
 const RDMA_PREFIXES: [&str; 14] = [
     "bnxt_re", "efa_", "erdma_", "hfi1_", "hns_", "ionic_", "irdma", "iwp", "mana_", "mlx4_",
     "mlx5_", "qedr", "rdmap", "roce",
 ];
 
-/// Slingshot has no RDMA port that could give its rate.
+/// The nominal rate of a Slingshot NIC, which has no RDMA port to read a rate from.
 const SLINGSHOT_MB_PER_S: u64 = 25_000;
 
 /// One port of an RDMA device, which UCX and NCCL write as `mlx5_0:1`.
@@ -35,8 +35,8 @@ pub struct RdmaPort {
 }
 
 impl RdmaPort {
-    /// A port in a state as the kernel numbers them. One that has a link but no subnet manager
-    /// yet carries no traffic either.
+    /// `state` is the kernel's port state. Only ACTIVE (4) and ACTIVE_DEFER (5) carry traffic, so
+    /// a port that has a link but no subnet manager yet counts as down.
     pub(crate) fn new(device: &str, port: u32, state: Option<u32>) -> Self {
         const ACTIVE: [u32; 2] = [4, 5];
         Self {
@@ -50,10 +50,10 @@ impl RdmaPort {
 
 impl Device {
     /// Whether it is a NIC with an RDMA or fabric function: InfiniBand, RoCE, iWARP, EFA,
-    /// Slingshot or Omni-Path. Its ids decide where the source names no such function.
+    /// Slingshot or Omni-Path. If the source lists no such function, the PCI ids decide.
     ///
-    /// One that is at most half as fast as the machine's main NICs is not: many management ports
-    /// speak RoCE, and a rank on one could not reach the ranks on InfiniBand.
+    /// False for a NIC that is at most half as fast as the machine's main NICs. Many management
+    /// ports speak RoCE, and a rank that used one could not reach the ranks on InfiniBand.
     pub fn is_fabric(&self) -> bool {
         let by_ids = match self.vendor {
             Some(Vendor::CRAY) => true,
@@ -66,7 +66,9 @@ impl Device {
             .class
             .is_some_and(|class| FABRIC_CLASSES.contains(&class));
         let by_function = !self.rdma_ports.is_empty() || self.cxi_name().is_some();
-        self.kind == DeviceKind::Nic && (by_function || by_class || by_ids) && !self.outpaced
+        self.kind == DeviceKind::Nic
+            && (by_function || by_class || by_ids)
+            && !self.too_slow_for_fabric
     }
 
     /// The rate of its fastest port that is up.
@@ -83,9 +85,9 @@ impl Device {
         names.find(|name| name.starts_with("cxi"))
     }
 
-    /// Lets the ports and the NIC agree. Where a source lists no ports, as a file written by hand
-    /// may not, an RDMA device is known by its name.
-    pub(crate) fn settle_ports(&mut self) {
+    /// Makes `rdma_ports`, `down` and `names` consistent. If the source lists no ports, as a file
+    /// written by hand may not, each name such as `mlx5_0` gets a port 1.
+    pub(crate) fn normalize_ports(&mut self) {
         if self.kind != DeviceKind::Nic {
             self.rdma_ports.clear();
             self.down = false;
@@ -108,9 +110,9 @@ impl Device {
     }
 }
 
-/// The main NICs are those of the rate with the most bandwidth in sum, so that one fast storage
-/// port does not displace eight that serve the GPUs.
-pub(crate) fn mark_outpaced(devices: &mut [Device]) {
+/// Marks the NICs that are at most half as fast as the main ones. The main rate is the one whose
+/// NICs have the most bandwidth in sum, so one fast storage port does not displace eight others.
+pub(crate) fn mark_too_slow_for_fabric(devices: &mut [Device]) {
     let mut sums: BTreeMap<u64, u64> = BTreeMap::new();
     for rate in devices.iter().filter_map(Device::mb_per_s) {
         let sum = sums.entry(rate).or_default();
@@ -119,6 +121,6 @@ pub(crate) fn mark_outpaced(devices: &mut [Device]) {
     let main = sums.into_iter().max_by_key(|&(_, sum)| sum);
     let half = main.map(|(rate, _)| rate / 2);
     for device in devices {
-        device.outpaced = device.mb_per_s().is_some_and(|rate| Some(rate) <= half);
+        device.too_slow_for_fabric = device.mb_per_s().is_some_and(|rate| Some(rate) <= half);
     }
 }

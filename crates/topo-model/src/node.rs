@@ -12,18 +12,18 @@ use crate::{CpuSet, NodeId};
 pub struct Node {
     /// The kernel's id.
     pub id: NodeId,
-    /// The CPUs to which the node is local. A DRAM node and the HBM beside it have the same.
+    /// The CPUs to which the node is local. A DRAM node and the HBM beside it list the same CPUs.
     pub cpus: CpuSet,
     /// The CPUs whose home this node is: first touch puts their pages here. A CPU has at most
-    /// one home. Where a [`Description`](crate::Description) gives no node any, they are inferred.
+    /// one home. If a description leaves this empty on every node, homes are inferred from `cpus`.
     #[serde(default)]
     pub home_cpus: CpuSet,
     /// Its size: `Some(0)` for a node without memory, `None` where the size is unknown.
     pub bytes: Option<u64>,
-    /// What was free when the machine was read.
+    /// The bytes that were free when the machine was read.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub free_bytes: Option<u64>,
-    /// What the kernel's caches held then, and would give up on demand.
+    /// The bytes in the kernel's caches at that time, which it would give up on demand.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reclaimable_bytes: Option<u64>,
     /// Its huge-page pools, by ascending page size.
@@ -49,8 +49,8 @@ impl Node {
         }
     }
 
-    /// The node without what changes by the second.
-    pub(crate) fn unread(&self) -> Self {
+    /// The node without its free and reclaimable memory, which change from one reading to the next.
+    pub(crate) fn without_readings(&self) -> Self {
         let unused = |&pool: &HugePages| HugePages {
             free: pool.total,
             ..pool

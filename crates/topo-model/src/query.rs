@@ -1,9 +1,10 @@
-//! Questions about a machine that take more than one look-up.
+//! Queries on a topology that take more than one look-up.
 
 use crate::{CpuId, CpuSet, Level, LogicalIndex, Node, NodeId, Topology};
 
 impl Topology {
-    /// Every node as hwloc counts them: after those inside it, and last if it has no CPUs.
+    /// Every NUMA node in hwloc's logical order. A node comes after the nodes whose CPUs it
+    /// contains, and nodes without CPUs come last.
     pub fn nodes_in_logical_order(&self) -> Vec<&Node> {
         let mut nodes = Vec::from_iter(self.nodes());
         nodes.sort_by_cached_key(|node| {
@@ -57,8 +58,8 @@ impl Topology {
         nodes.into_iter().map(|node| node.id).collect()
     }
 
-    /// Whether an affinity binds a task at all: whether it leaves out a CPU that the task would
-    /// otherwise run on. Isolated CPUs do not count, as no task starts on them.
+    /// Whether an affinity restricts a task, by leaving out an allowed CPU. Isolated CPUs do not
+    /// count, since no task starts on them, unless every allowed CPU is isolated.
     pub fn is_bound(&self, affinity: &CpuSet) -> bool {
         let ordinary = self.allowed_cpus() - self.isolated_cpus();
         let unbound = if ordinary.is_empty() {

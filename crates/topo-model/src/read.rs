@@ -9,7 +9,7 @@ use crate::{ErrorKind, Topology, TopologyError, limits, synthetic};
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum ReadError {
-    /// Part of it is cut short, unreadable, or at odds with the rest.
+    /// Part of it is truncated or unreadable, or contradicts the rest.
     #[error("{place}: {reason}")]
     Invalid {
         /// A line, a key, a word or a file.
@@ -30,7 +30,7 @@ pub enum ReadError {
     /// It is neither hwloc's XML, our JSON nor a synthetic description.
     #[error("this is neither hwloc's XML, pinfold's JSON nor a synthetic description")]
     UnknownFormat,
-    /// Its parts do not make a machine.
+    /// It was parsed, but [`Topology::new`] refuses it.
     #[error(transparent)]
     Machine(#[from] TopologyError),
 }
@@ -57,7 +57,7 @@ impl ReadError {
     }
 }
 
-/// The text of a description without its byte-order mark, if it is not too long.
+/// Checks a description's length against the limit, and strips its byte-order mark.
 pub(crate) fn content(text: &str) -> Result<&str, ReadError> {
     if text.len() > limits::DESCRIPTION_BYTES {
         return Err(ReadError::too_large(
@@ -75,7 +75,7 @@ impl FromStr for Topology {
 
     fn from_str(text: &str) -> Result<Self, ReadError> {
         let content = content(text)?;
-        let opens = |line: &str| line.trim_start().starts_with(['<', '{']);
+        let starts_json_or_xml = |line: &str| line.trim_start().starts_with(['<', '{']);
         match content.trim_start().as_bytes().first() {
             #[cfg(feature = "xml")]
             Some(b'<') => Self::from_xml(text),
@@ -85,12 +85,12 @@ impl FromStr for Topology {
                 "reading XML takes pinfold's feature `xml`",
             )),
             Some(b'{') => Self::from_json(text),
-            _ => match content.lines().position(opens) {
+            _ => match content.lines().position(starts_json_or_xml) {
                 Some(index) => Err(ReadError::invalid(
                     format!("line {}", index + 1),
                     "JSON or XML starts here, so remove the lines above",
                 )),
-                None if synthetic::resembles(content) => Self::from_synthetic(text),
+                None if synthetic::looks_synthetic(content) => Self::from_synthetic(text),
                 None => Err(ReadError::UnknownFormat),
             },
         }

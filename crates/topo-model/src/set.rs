@@ -19,9 +19,11 @@ pub type NodeSet = IdSet<NodeId>;
 /// Its width never depends on the host. `&`, `|`, `^` and `-` work on references.
 #[derive(PartialEq, Eq, Hash)]
 pub struct IdSet<I> {
-    /// How many zero words come before `words`, so that a core of a large machine is small.
+    /// The number of leading zero words that are not stored. This keeps a set of a few high ids,
+    /// such as one core of a large machine, small.
     start: usize,
-    /// Neither end is zero, and an empty set starts at 0, so equal sets have equal fields.
+    /// The first and last word are never zero, and an empty set has `start` 0. So equal sets have
+    /// equal fields, and `PartialEq` and `Hash` can be derived.
     words: SmallVec<[u64; INLINE]>,
     id: PhantomData<I>,
 }
@@ -163,7 +165,7 @@ impl<I: Id> IdSet<I> {
         self.start..self.start + self.words.len()
     }
 
-    /// Each stored word, and the one of `other` for the same ids.
+    /// Pairs each stored word with the word of `other` for the same ids.
     #[inline]
     fn pairs(&self, other: &Self) -> impl Iterator<Item = (u64, u64)> {
         self.words
@@ -172,7 +174,7 @@ impl<I: Id> IdSet<I> {
             .map(|(&ours, index)| (ours, other.word(index)))
     }
 
-    /// Stores these words too.
+    /// Adds zero words until every word index in `span` is stored.
     #[inline]
     fn widen(&mut self, span: Range<usize>) {
         if span.is_empty() {
@@ -189,6 +191,7 @@ impl<I: Id> IdSet<I> {
         (self.span().end..span.end).for_each(|_| self.words.push(0));
     }
 
+    /// Removes the zero words at both ends.
     #[inline]
     fn trim(&mut self) {
         let end = self
@@ -207,7 +210,7 @@ impl<I: Id> IdSet<I> {
         }
     }
 
-    /// Applies an operation for which a zero word of `other` changes nothing.
+    /// Applies `operation` to the words that both sets store, and leaves the other words alone.
     #[inline]
     fn combine(&mut self, other: &Self, operation: impl Fn(u64, u64) -> u64) {
         let ours = self
@@ -227,7 +230,7 @@ impl<I: Id> IdSet<I> {
 impl<I> Clone for IdSet<I> {
     #[inline]
     fn clone(&self) -> Self {
-        // SmallVec's own clone goes word by word.
+        // This is one memcpy, whereas SmallVec's own clone copies word by word.
         Self {
             start: self.start,
             words: SmallVec::from_slice(&self.words),

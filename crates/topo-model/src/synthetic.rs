@@ -40,8 +40,9 @@ fn uncommented(text: &str) -> impl Iterator<Item = &str> {
     lines.filter_map(|line| line.split('#').next())
 }
 
-/// Whether text was meant as a description: it has a word such as `core:8`, or starts with a count.
-pub(crate) fn resembles(text: &str) -> bool {
+/// Whether `text` was meant as a synthetic description: it has a word such as `core:8`, starts with
+/// a count or a bracket, or is empty.
+pub(crate) fn looks_synthetic(text: &str) -> bool {
     let words = || uncommented(text).flat_map(str::split_whitespace);
     let is_count = |word: &str| {
         let count = word.split(['(', '[']).next().unwrap_or_default();
@@ -53,14 +54,14 @@ pub(crate) fn resembles(text: &str) -> bool {
                 && level_named(&name.to_ascii_lowercase()).is_some()
         })
     };
-    let opens = |word: &str| is_count(word) || word.starts_with(['(', '[']);
-    words().next().is_none_or(opens) || words().any(typed)
+    let starts_description = |word: &str| is_count(word) || word.starts_with(['(', '[']);
+    words().next().is_none_or(starts_description) || words().any(typed)
 }
 
 /// One word of a description: a level, or the nodes attached to one.
 struct Tier<'a> {
     word: &'a str,
-    /// `None` for groups, instruction caches and the like, which only divide.
+    /// `None` for groups, instruction caches and the like, which add no domain.
     level: Option<Level>,
     /// How many such objects the whole machine has.
     width: usize,
@@ -68,19 +69,39 @@ struct Tier<'a> {
     indexes: Option<&'a str>,
 }
 
-impl Tier<'_> {
-    fn fault(&self, reason: impl std::fmt::Display) -> ReadError {
-        fault(self.word, reason)
+impl<'a> Tier<'a> {
+    fn error(&self, reason: impl std::fmt::Display) -> ReadError {
+        error(self.word, reason)
     }
 
-    /// The run of threads, out of `threads`, below each object.
+    /// The range of threads below each of its objects, on a machine with `threads` in all.
     fn spans(&self, threads: usize) -> impl Iterator<Item = Range<usize>> {
         let each = threads / self.width;
         (0..self.width).map(move |index| index * each..(index + 1) * each)
     }
+
+    /// Reads the text in parentheses, such as `memory=64gib indexes=0,2`.
+    fn read_attributes(&mut self, attributes: &'a str) -> Result<(), ReadError> {
+        let has_memory = self.level == Some(Level::Numa) || self.word.starts_with('(');
+        for attribute in attributes.split_whitespace() {
+            match attribute.split_once('=') {
+                Some(("memory", _)) if !has_memory => {
+                    return Err(self.error("only a node has memory: add [numa(memory=...)]"));
+                }
+                Some(("memory" | "size", size)) => {
+                    let malformed = || self.error("the size is not one such as 32MiB");
+                    self.bytes = Some(parse_size(size).ok_or_else(malformed)?);
+                }
+                Some(("indexes", indexes)) => self.indexes = Some(indexes),
+                Some(("memorysidecachesize", _)) => {}
+                _ => return Err(self.error("the attributes are memory=, size= and indexes=")),
+            }
+        }
+        Ok(())
+    }
 }
 
-fn fault(word: &str, reason: impl std::fmt::Display) -> ReadError {
+fn error(word: &str, reason: impl std::fmt::Display) -> ReadError {
     ReadError::invalid(format!("{word:.60}").escape_debug(), reason)
 }
 
@@ -98,7 +119,7 @@ fn words(mut text: &str) -> Result<Vec<&str>, ReadError> {
             end => Some(end.unwrap_or(text.len())),
         };
         let (word, rest) =
-            text.split_at(end.ok_or_else(|| fault(text, "a bracket is not closed"))?);
+            text.split_at(end.ok_or_else(|| error(text, "a bracket is not closed"))?);
         if words.len() == limits::DEPTH {
             return Err(ReadError::too_large(
                 "the description",
@@ -111,8 +132,8 @@ fn words(mut text: &str) -> Result<Vec<&str>, ReadError> {
     }
 }
 
-/// The types that hwloc gives to `count` bare numbers, last first.
-fn implied_types(count: usize, attached: bool) -> Vec<&'static str> {
+/// The types that hwloc assumes for `count` bare numbers, as in `2 4 2`, in reverse order.
+fn default_types(count: usize, attached: bool) -> Vec<&'static str> {
     const BY_PRIORITY: [&str; 8] = ["pu", "numa", "pack", "core", "l2", "l1", "l3", "l1i"];
     const BY_SIZE: [&str; 8] = ["pu", "core", "l1i", "l1", "l2", "l3", "numa", "pack"];
     let wanted = BY_PRIORITY
@@ -127,6 +148,7 @@ fn implied_types(count: usize, attached: bool) -> Vec<&'static str> {
     types
 }
 
+/// `None` for an unknown type, and `Some(None)` for a type of hwloc's that is no [`Level`].
 fn level_named(name: &str) -> Option<Option<Level>> {
     let stem = name.trim_end_matches("cache");
     match stem {
@@ -139,20 +161,27 @@ fn level_named(name: &str) -> Option<Option<Level>> {
     }
 }
 
+fn is_bare_count(word: &str) -> bool {
+    word.starts_with(|c: char| c.is_ascii_digit())
+}
+
+/// The types of the bare counts in `words`, from the last to the first. Either every level is a
+/// bare count or only the last one is; for any other mix there are none.
+fn types_of_bare_counts(words: &[&str], has_attached_nodes: bool) -> Vec<&'static str> {
+    let bare = words.iter().filter(|word| is_bare_count(word)).count();
+    let levels = words.iter().filter(|word| !word.starts_with(['[', '(']));
+    if bare == levels.count() {
+        default_types(bare, has_attached_nodes)
+    } else if bare == 1 && words.last().is_some_and(|word| is_bare_count(word)) {
+        vec!["pu"]
+    } else {
+        Vec::new()
+    }
+}
+
 fn tiers(text: &str) -> Result<Vec<Tier<'_>>, ReadError> {
     let words = words(text)?;
-    let bare = |word: &&&str| word.starts_with(|c: char| c.is_ascii_digit());
-    let counted = words
-        .iter()
-        .filter(|word| !word.starts_with(['[', '(']))
-        .count();
-    let mut implied = Vec::new();
-    if words.iter().filter(bare).count() == counted {
-        implied = implied_types(counted, text.contains('['));
-    } else if words.last().filter(bare).is_some() && words.iter().filter(bare).count() == 1 {
-        implied.push("pu");
-    }
-
+    let mut implied = types_of_bare_counts(&words, text.contains('['));
     let mut tiers: Vec<Tier<'_>> = Vec::new();
     let mut width = 1usize;
     for word in words {
@@ -163,28 +192,28 @@ fn tiers(text: &str) -> Result<Vec<Tier<'_>>, ReadError> {
             // Attributes of the machine itself.
             _ if head.is_empty() => ("group", "1"),
             Some(typed) => typed,
-            None if bare(&&head) => (
+            None if is_bare_count(head) => (
                 implied
                     .pop()
-                    .ok_or_else(|| fault(word, "give every level a type, or none"))?,
+                    .ok_or_else(|| error(word, "give every level a type, or none"))?,
                 head,
             ),
-            None => return Err(fault(word, "expected TYPE:COUNT, such as core:8")),
+            None => return Err(error(word, "expected TYPE:COUNT, such as core:8")),
         };
         let level = level_named(name).ok_or_else(|| {
-            fault(word, "the type is not one of board, pack, die, group, numa, l3, cluster, l2, l1, core and pu")
+            error(word, "the type is not one of board, pack, die, group, numa, l3, cluster, l2, l1, core and pu")
         })?;
         if word.starts_with('[') && level != Some(Level::Numa) {
-            return Err(fault(word, "only numa can be attached"));
+            return Err(error(word, "only numa can be attached"));
         }
         if !word.starts_with('[') && level.is_some() && tiers.iter().any(|tier| tier.level == level)
         {
-            return Err(fault(word, "this level is given twice"));
+            return Err(error(word, "this level is given twice"));
         }
         if !count.bytes().all(|byte| byte.is_ascii_digit())
             || count.trim_start_matches('0').is_empty()
         {
-            return Err(fault(word, "the count must be a number from 1 up"));
+            return Err(error(word, "the count must be a number from 1 up"));
         }
         width = width.saturating_mul(count.parse().unwrap_or(usize::MAX));
         if width > CpuId::LIMIT as usize {
@@ -201,22 +230,7 @@ fn tiers(text: &str) -> Result<Vec<Tier<'_>>, ReadError> {
             bytes: None,
             indexes: None,
         };
-        for attribute in attributes.trim_end_matches(')').split_whitespace() {
-            match attribute.split_once('=') {
-                Some(("memory", _)) if level != Some(Level::Numa) && !word.starts_with('(') => {
-                    return Err(tier.fault("only a node has memory: add [numa(memory=...)]"));
-                }
-                Some(("memory" | "size", size)) => {
-                    tier.bytes = Some(
-                        parse_size(size)
-                            .ok_or_else(|| tier.fault("the size is not one such as 32MiB"))?,
-                    );
-                }
-                Some(("indexes", indexes)) => tier.indexes = Some(indexes),
-                Some(("memorysidecachesize", _)) => {}
-                _ => return Err(tier.fault("the attributes are memory=, size= and indexes=")),
-            }
-        }
+        tier.read_attributes(attributes.trim_end_matches(')'))?;
         tiers.push(tier);
     }
     Ok(tiers)
@@ -244,11 +258,10 @@ fn describe(tiers: &[Tier<'_>]) -> Result<Description, ReadError> {
     let last = tiers.iter().rfind(|tier| !tier.word.starts_with('['));
     let threads = last.ok_or_else(|| ReadError::invalid("the description", "it is empty"))?;
     if threads.level != Some(Level::Thread) {
-        return Err(threads.fault("the last level must be pu, such as pu:1"));
+        return Err(threads.error("the last level must be pu, such as pu:1"));
     }
     let cpus = os_ids(threads, threads.width, CpuId::LIMIT, tiers)?;
-    let cpus_in = |span: Range<usize>| cpus[span].iter().copied().map(CpuId).collect::<CpuSet>();
-    let mut facts = Description::new(cpus_in(0..cpus.len()));
+    let mut facts = Description::new(cpu_set(&cpus));
 
     let mut nodes = Vec::new();
     for tier in tiers {
@@ -263,24 +276,15 @@ fn describe(tiers: &[Tier<'_>]) -> Result<Description, ReadError> {
             }
             Some(Level::Numa) => nodes.extend(tier.spans(cpus.len()).map(|span| (span, tier))),
             Some(level) => {
-                let cache = [Level::L1, Level::L2, Level::L3].contains(&level);
-                for (span, id) in
-                    tier.spans(cpus.len())
-                        .zip(os_ids(tier, tier.width, u32::MAX, tiers)?)
-                {
-                    let (os_id, bytes) = if cache {
-                        (None, tier.bytes)
-                    } else {
-                        (Some(id), None)
+                let is_cache = [Level::L1, Level::L2, Level::L3].contains(&level);
+                let ids = os_ids(tier, tier.width, u32::MAX, tiers)?;
+                for (span, id) in tier.spans(cpus.len()).zip(ids) {
+                    let domain = Domain {
+                        cpus: cpu_set(&cpus[span]),
+                        os_id: (!is_cache).then_some(id),
+                        bytes: tier.bytes.filter(|_| is_cache),
                     };
-                    facts.add(
-                        level,
-                        Domain {
-                            cpus: cpus_in(span),
-                            os_id,
-                            bytes,
-                        },
-                    );
+                    facts.add(level, domain);
                 }
             }
         }
@@ -291,27 +295,35 @@ fn describe(tiers: &[Tier<'_>]) -> Result<Description, ReadError> {
         .find(|tier| tier.word.starts_with('(') && tier.bytes.is_some())
     {
         if !nodes.is_empty() {
-            return Err(machine.fault("memory= belongs to the nodes, where there are any"));
+            return Err(machine.error("memory= belongs to the nodes, where there are any"));
         }
         nodes.push((0..cpus.len(), machine));
     }
-    // Nodes count across all levels, an object's own after those below it.
+    facts.nodes = number_nodes(nodes, &cpus, tiers)?;
+    Ok(facts)
+}
+
+/// Makes a NUMA node of each range of `cpus`. As in hwloc, nodes are numbered across all levels,
+/// and an object's own nodes come after those below it.
+fn number_nodes(
+    mut nodes: Vec<(Range<usize>, &Tier<'_>)>,
+    cpus: &[u32],
+    tiers: &[Tier<'_>],
+) -> Result<Vec<Node>, ReadError> {
     nodes.sort_by_key(|(span, _)| (span.end, Reverse(span.start)));
-    let numbered = nodes
-        .iter()
-        .map(|&(_, tier)| tier)
-        .find(|tier| tier.indexes.is_some());
-    let ids = match numbered {
-        Some(tier) => os_ids(tier, nodes.len(), NodeId::LIMIT, tiers)?,
+    let ids = match nodes.iter().find(|(_, tier)| tier.indexes.is_some()) {
+        Some((_, tier)) => os_ids(tier, nodes.len(), NodeId::LIMIT, tiers)?,
         None => (0..nodes.len() as u32).collect(),
     };
-    for ((span, tier), id) in nodes.into_iter().zip(ids) {
-        facts.nodes.push(Node {
-            bytes: tier.bytes,
-            ..Node::new(NodeId(id), cpus_in(span))
-        });
-    }
-    Ok(facts)
+    let nodes = nodes.into_iter().zip(ids).map(|((span, tier), id)| Node {
+        bytes: tier.bytes,
+        ..Node::new(NodeId(id), cpu_set(&cpus[span]))
+    });
+    Ok(nodes.collect())
+}
+
+fn cpu_set(ids: &[u32]) -> CpuSet {
+    ids.iter().copied().map(CpuId).collect()
 }
 
 /// The OS id of each of a tier's `count` objects: as listed, or interleaved.
@@ -333,19 +345,19 @@ fn os_ids(
         interleave(indexes, count, tiers)
     };
     let ids: Vec<u32> =
-        ids.ok_or_else(|| tier.fault("indexes= takes 0,2,1,3 or core:pack or 2*4:1*2"))?;
+        ids.ok_or_else(|| tier.error("indexes= takes 0,2,1,3 or core:pack or 2*4:1*2"))?;
     let mut sorted = ids.clone();
     sorted.sort_unstable();
     sorted.dedup();
-    // Real core numbers repeat from package to package; the kernel's ids do not.
+    // Core numbers repeat from package to package on real machines. CPU and node ids never do.
     let must_differ = matches!(tier.level, Some(Level::Thread | Level::Numa));
     if ids.len() != count || must_differ && sorted.len() != count {
-        return Err(tier.fault(format!(
+        return Err(tier.error(format!(
             "indexes= must give each of the {count} objects an id of its own"
         )));
     }
     if sorted.last() >= Some(&limit) {
-        return Err(tier.fault(format!("ids must be below {limit}")));
+        return Err(tier.error(format!("ids must be below {limit}")));
     }
     Ok(ids)
 }
@@ -360,7 +372,7 @@ fn interleave(text: &str, count: usize, tiers: &[Tier<'_>]) -> Option<Vec<u32>> 
     let mut loops: Vec<(usize, usize)> = Vec::new();
     for term in &terms {
         loops.push(match term.split_once('*') {
-            Some((step, turns)) => (step.parse().ok()?, turns.parse().ok()?),
+            Some((step, iterations)) => (step.parse().ok()?, iterations.parse().ok()?),
             None => {
                 let own = width(term)?;
                 let above = terms
@@ -371,13 +383,13 @@ fn interleave(text: &str, count: usize, tiers: &[Tier<'_>]) -> Option<Vec<u32>> 
             }
         });
     }
-    let covered = loops
-        .iter()
-        .try_fold(1usize, |product, &(_, turns)| product.checked_mul(turns))?;
+    let covered = loops.iter().try_fold(1usize, |product, &(_, iterations)| {
+        product.checked_mul(iterations)
+    })?;
     loops.push((1, count.checked_div(covered)?));
     let id = |object: usize| {
-        loops.iter().rev().try_fold(0, |id, &(step, turns)| {
-            Some(id * turns + object.checked_div(step)?.checked_rem(turns)?)
+        loops.iter().rev().try_fold(0, |id, &(step, iterations)| {
+            Some(id * iterations + object.checked_div(step)?.checked_rem(iterations)?)
         })
     };
     (0..count).map(|object| Some(id(object)? as u32)).collect()

@@ -1,14 +1,14 @@
-//! A machine, checked, ordered and frozen.
+//! The validated, immutable model of a machine.
 
 use std::hash::{Hash, Hasher};
 use std::ops::Range;
 
 use crate::{
     CpuId, CpuQuota, CpuSet, Description, Device, Domain, ErrorKind, Level, Link, LogicalIndex,
-    Node, NodeId, NodeSet, PciAddress, link, settle,
+    Node, NodeId, NodeSet, PciAddress, link, normalize,
 };
 
-/// Why a [`Description`] is not a machine.
+/// Why [`Topology::new`] refuses a [`Description`].
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum TopologyError {
@@ -34,10 +34,10 @@ pub enum TopologyError {
     /// More than [`LINKED_DEVICES`](crate::limits::LINKED_DEVICES) have links.
     #[error("past the limit of {} linked devices", crate::limits::LINKED_DEVICES)]
     TooManyLinked,
-    /// The given order is not one of the online CPUs.
+    /// The given logical order does not list each online CPU exactly once.
     #[error("the logical order does not list each online CPU exactly once")]
     IncompleteOrder,
-    /// The given order tears a domain apart.
+    /// The CPUs of a domain are not adjacent in the given logical order.
     #[error("the CPUs of {level} {cpus} are not adjacent in the logical order")]
     ScatteredDomain {
         /// The domain's level.
@@ -57,20 +57,20 @@ impl TopologyError {
 /// A machine: its CPUs, how they are grouped, its memory and its devices.
 ///
 /// Levels nest differently on different machines and any may be absent, but two domains never
-/// overlap without one holding the other. Each domain is therefore a run of the logical
-/// [`order`](Self::order). Hotplug means a new value.
+/// overlap unless one contains the other. Each domain is therefore a contiguous range of the
+/// logical [`order`](Self::order). A topology never changes: after CPU hotplug, read a new one.
 ///
 /// Equal machines compare and hash equal, whatever memory and huge pages were free when they were
 /// read. To compare those readings too, compare their [`nodes`](Self::nodes).
 #[derive(Clone, Debug, Eq)]
 pub struct Topology {
-    /// With every default filled in and every list sorted, less what has a field of its own below.
+    /// Normalized. The domains, order, and allowed and inherited sets are in the fields below.
     facts: Description,
     allowed_cpus: CpuSet,
     inherited_cpus: CpuSet,
     allowed_nodes: NodeSet,
     order: Vec<CpuId>,
-    /// Each CPU's place in `order`, by OS id.
+    /// Each CPU's index in `order`, by OS id.
     positions: Vec<u32>,
     levels: [LevelTable; Level::ALL.len()],
 }
@@ -90,11 +90,11 @@ impl Topology {
     /// listed in [`dropped`](Self::dropped).
     ///
     /// # Errors
-    /// If no machine is left: see [`TopologyError`].
+    /// If there is no CPU, an id is repeated, a limit is exceeded, or the given order is invalid.
     pub fn new(mut facts: Description) -> Result<Self, TopologyError> {
-        settle::within_limit(facts.cpus.last().ok_or(TopologyError::NoCpus)?)?;
-        settle::nodes(&mut facts)?;
-        let (mut domains, nesting) = settle::domains(&mut facts);
+        normalize::check_limit(facts.cpus.last().ok_or(TopologyError::NoCpus)?)?;
+        normalize::nodes(&mut facts)?;
+        let (mut domains, nesting) = normalize::domains(&mut facts);
         let order = facts
             .order
             .take()
@@ -126,9 +126,9 @@ impl Topology {
         if let Some(nodes) = facts.allowed_nodes.take() {
             allowed_nodes &= &nodes;
         }
-        settle::kinds(&mut facts);
-        settle::devices(&mut facts)?;
-        link::settle(&mut facts)?;
+        normalize::kinds(&mut facts);
+        normalize::devices(&mut facts)?;
+        link::normalize(&mut facts)?;
         Ok(Self {
             facts,
             allowed_cpus,
@@ -178,7 +178,7 @@ impl Topology {
         &self.inherited_cpus
     }
 
-    /// The online CPUs that the kernel's scheduler leaves alone.
+    /// The online CPUs that the kernel's scheduler moves no task to, as with `isolcpus=`.
     pub fn isolated_cpus(&self) -> &CpuSet {
         &self.facts.isolated_cpus
     }
@@ -205,7 +205,7 @@ impl Topology {
         &self.order
     }
 
-    /// The place of an online CPU in [`order`](Self::order).
+    /// The index of an online CPU in [`order`](Self::order).
     #[inline]
     pub fn position(&self, cpu: CpuId) -> Option<usize> {
         present(self.positions.get(cpu.0 as usize))
@@ -217,7 +217,7 @@ impl Topology {
         &self.levels[level as usize].domains
     }
 
-    /// The run of [`order`](Self::order) that each of a level's domains covers.
+    /// The range of [`order`](Self::order) that each of a level's domains covers.
     #[inline]
     pub fn spans(&self, level: Level) -> &[Range<usize>] {
         &self.levels[level as usize].spans
@@ -261,13 +261,13 @@ impl Topology {
         self.facts.devices.as_deref()
     }
 
-    /// Each pair of linked devices once, the lower id first, in order. A pair that is not here has
-    /// only PCIe between it, or the source did not say.
+    /// The links, sorted, with each pair once and its lower id first. A pair that is not listed has
+    /// only PCIe between it, or the source has no data on links.
     pub fn links(&self) -> &[Link] {
         &self.facts.links
     }
 
-    /// What the source said that contradicted the rest and was left out, a sentence each.
+    /// One sentence for each fact of the source that contradicted the rest and was left out.
     pub fn dropped(&self) -> &[String] {
         &self.facts.dropped
     }
@@ -313,14 +313,14 @@ impl PartialEq for Topology {
             && (cpu_quota, memory_limit) == (&theirs.cpu_quota, &theirs.memory_limit)
             && nodes
                 .iter()
-                .map(Node::unread)
-                .eq(theirs.nodes.iter().map(Node::unread))
+                .map(Node::without_readings)
+                .eq(theirs.nodes.iter().map(Node::without_readings))
             && (devices, links, dropped) == (&theirs.devices, &theirs.links, &theirs.dropped)
             && (order, levels) == (&other.order, &other.levels)
     }
 }
 
-/// Hashes enough to tell real machines apart, and no more.
+/// Hashes only enough fields to tell real machines apart.
 impl Hash for Topology {
     fn hash<H: Hasher>(&self, state: &mut H) {
         (self.cpus(), &self.allowed_cpus, &self.inherited_cpus).hash(state);

@@ -1,11 +1,13 @@
-//! Serde for any format and across releases. For pinfold's own crates, which import `Serialize`
-//! and `Deserialize` from here.
+//! Serde support that works in any format and across releases. It is for pinfold's own crates,
+//! which import `Serialize` and `Deserialize` from here.
 //!
-//! Our values leave out default keys and gain new ones, which only a format that names its fields
-//! can bear. So in a format that is not for people, a value with keys goes as its JSON text.
+//! Our structs omit keys that have their default value, and later releases add keys. Formats such
+//! as bincode identify fields by position, and would misread both. So a format that is not
+//! human-readable gets each struct as its JSON text.
 //!
-//! The text is the one element of a tuple. For an untagged or flattened type serde buffers its
-//! input and then claims that it is for people, and there a struct is shown only maps and lists.
+//! That text is wrapped in a tuple of one element. Inside an untagged or flattened type, serde
+//! buffers the input and then reports every format as human-readable. There it hands a struct's
+//! visitor only maps and sequences, never a bare string.
 
 use std::fmt;
 
@@ -15,13 +17,32 @@ use serde::de::{Error, IgnoredAny, MapAccess, SeqAccess, Unexpected, Visitor};
 pub use serde::ser::Serialize;
 use serde::{Deserializer, Serializer};
 
-/// Writes `value` in the form for binary formats.
+/// Implements `Serialize` through `Display` and `Deserialize` through `FromStr`.
+macro_rules! serde_as_text {
+    ($name:ident $(<$parameter:ident: $bound:path>)?) => {
+        impl$(<$parameter: $bound>)? serde::Serialize for $name$(<$parameter>)? {
+            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.collect_str(self)
+            }
+        }
+
+        impl<'de $(, $parameter: $bound)?> serde::Deserialize<'de> for $name$(<$parameter>)? {
+            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                let text: String = serde::Deserialize::deserialize(deserializer)?;
+                text.parse().map_err(serde::de::Error::custom)
+            }
+        }
+    };
+}
+pub(crate) use serde_as_text;
+
+/// Writes `value` for a binary format: as a tuple that holds its JSON text.
 pub fn as_json_text<S: Serializer>(value: &impl Serialize, to: S) -> Result<S::Ok, S::Error> {
     let text = serde_json::to_string(value).map_err(serde::ser::Error::custom)?;
     (text,).serialize(to)
 }
 
-/// Reads a value from its keys, or from what [`as_json_text`] wrote.
+/// Wraps a deserializer so that it accepts both a map and the tuple that [`as_json_text`] writes.
 pub struct OrJsonText<D>(pub D);
 
 impl<'de, D: Deserializer<'de>> Deserializer<'de> for OrJsonText<D> {
@@ -65,7 +86,7 @@ impl<'de, V: Visitor<'de>> Visitor<'de> for EitherForm<V> {
         self.0.visit_map(keys)
     }
 
-    /// Any other list is refused: it holds fields by position, and some may have been left out.
+    /// Refuses any other sequence. It would hold fields by position, of which some may be omitted.
     fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<V::Value, A::Error> {
         let text = match list.next_element::<String>() {
             Ok(Some(text)) if text.starts_with('{') => text,
@@ -84,7 +105,7 @@ impl<'de, V: Visitor<'de>> Visitor<'de> for EitherForm<V> {
 pub enum IfKnown<T> {
     /// It was read.
     Known(T),
-    /// It was passed over.
+    /// It was not understood, and was skipped.
     #[serde(skip_serializing)]
     Unknown(IgnoredAny),
 }
@@ -100,7 +121,7 @@ impl<T> IfKnown<T> {
 }
 
 /// For `#[serde(with)]`: a `Result` as `{"ok": …}` or `{"error": …}`, and `Ok(())` as `{}`. Serde's
-/// own form needs a null, which TOML lacks, and in YAML a tag, which buffering loses.
+/// own form needs a null, which TOML lacks. In YAML it needs a tag, which serde's buffering loses.
 pub mod result {
     use serde::de::IntoDeserializer;
     use serde::{Deserialize, Deserializer, Serialize, Serializer};
@@ -113,7 +134,7 @@ pub mod result {
         error: Option<E>,
     }
 
-    /// Writes it.
+    /// Writes the result.
     pub fn serialize<T: Serialize, E: Serialize, S: Serializer>(
         result: &Result<T, E>,
         to: S,
@@ -123,7 +144,7 @@ pub mod result {
         Either { ok, error }.serialize(to)
     }
 
-    /// Reads it.
+    /// Reads the result.
     pub fn deserialize<'de, T: Deserialize<'de>, E: Deserialize<'de>, D: Deserializer<'de>>(
         from: D,
     ) -> Result<Result<T, E>, D::Error> {
@@ -136,8 +157,8 @@ pub mod result {
     }
 }
 
-/// For `#[serde(with)]`: a map by node. Its keys are text, since TOML has no others and buffering
-/// does not turn JSON's back into numbers.
+/// For `#[serde(with)]`: a map by NUMA node, with strings as keys. TOML has no other keys, and once
+/// serde has buffered JSON it no longer turns a key such as `"0"` into a number.
 pub mod by_node {
     use std::collections::BTreeMap;
 
@@ -146,7 +167,7 @@ pub mod by_node {
 
     use crate::NodeId;
 
-    /// Writes it.
+    /// Writes the map.
     pub fn serialize<T: Serialize, S: Serializer>(
         map: &BTreeMap<NodeId, T>,
         to: S,
@@ -154,7 +175,7 @@ pub mod by_node {
         to.collect_map(map.iter().map(|(node, value)| (node.to_string(), value)))
     }
 
-    /// Reads it.
+    /// Reads the map.
     pub fn deserialize<'de, T: Deserialize<'de>, D: Deserializer<'de>>(
         from: D,
     ) -> Result<BTreeMap<NodeId, T>, D::Error> {

@@ -12,7 +12,9 @@ use crate::{
 pub(super) struct DomainEntry {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) id: Option<u32>,
-    /// Parsed one at a time: five digits can stand for a set of 8 KiB.
+    /// A cpulist of OS ids.
+    // Kept as text until the entry is checked: `0-65535` parses to 8 KiB, so a small file of many
+    // such entries could otherwise fill memory.
     pub(super) cpus: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) bytes: Option<u64>,
@@ -105,7 +107,7 @@ impl DeviceEntry {
             hidden: self.hidden,
             rdma_ports: self.rdma_ports,
             down: self.down,
-            outpaced: false,
+            too_slow_for_fabric: false,
         }
     }
 }

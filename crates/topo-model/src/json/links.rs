@@ -1,4 +1,4 @@
-//! What a file's links must keep to.
+//! Validates the `links` of a JSON file.
 
 use std::collections::BTreeMap;
 
@@ -6,12 +6,12 @@ use crate::{Description, Link, ReadError, link};
 
 /// Refuses a link that [`Topology::new`](crate::Topology::new) would leave out or change.
 pub(super) fn check(facts: &Description) -> Result<(), ReadError> {
-    let ends = link::ends(facts);
+    let ends = link::valid_ends(facts);
     let mut seen = BTreeMap::new();
     for (index, &Link { between, mb_per_s }) in facts.links.iter().enumerate() {
         let [one, other] = between;
         let earlier = seen.insert((one.min(other), one.max(other)), mb_per_s);
-        let fault = if let Some(id) = between.iter().find(|id| !ends.contains(id)) {
+        let reason = if let Some(id) = between.iter().find(|id| !ends.contains(id)) {
             match ends.iter().rfind(|end| end.pci == id.pci) {
                 None => format!("{id} is not among the machine's \"devices\""),
                 Some(last) if last.partition.is_none() => format!("{last} has no partitions"),
@@ -26,7 +26,7 @@ pub(super) fn check(facts: &Description) -> Result<(), ReadError> {
         } else {
             continue;
         };
-        return Err(ReadError::invalid(format!("links[{index}]"), fault));
+        return Err(ReadError::invalid(format!("links[{index}]"), reason));
     }
     Ok(())
 }

@@ -29,21 +29,21 @@ impl Topology {
     /// If the text is not such JSON, or contradicts itself. The error names the line or the key.
     pub fn from_json(text: &str) -> Result<Self, ReadError> {
         let text = content(text)?;
-        let (mut json, mut slip) = (serde_json::Deserializer::from_str(text), None);
+        let (mut json, mut typo) = (serde_json::Deserializer::from_str(text), None);
         let file = serde_ignored::deserialize(&mut json, |key| {
-            slip = slip.take().or_else(|| misspelt(&key))
+            typo = typo.take().or_else(|| typo_error(&key))
         });
         let file: File = file
             .and_then(|file| json.end().map(|()| file))
             .map_err(|error| {
-                if is_foreign(text) {
+                if is_other_format(text) {
                     return ReadError::UnknownFormat;
                 }
                 let place = format!("line {} column {}", error.line(), error.column());
                 let reason = error.to_string();
                 ReadError::invalid(&place, reason.trim_end_matches(&format!(" at {place}")))
             })?;
-        slip.map_or_else(|| file.into_topology(), Err)
+        typo.map_or_else(|| file.into_topology(), Err)
     }
 
     /// The machine as JSON, from which [`from_json`](Self::from_json) makes an equal value.
@@ -116,24 +116,25 @@ struct File {
 }
 
 /// Whether this is some other program's JSON, such as that of `lscpu -J`.
-fn is_foreign(text: &str) -> bool {
+fn is_other_format(text: &str) -> bool {
     #[derive(Deserialize)]
-    struct Marks {
+    struct Signature {
         version: Option<IgnoredAny>,
         cpus: Option<Vec<IgnoredAny>>,
     }
-    // Our `cpus` is a string, so it fails here.
+    // Our `cpus` is a string, so a file of ours that only lacks `version` fails to parse here.
     matches!(
         serde_json::from_str(text),
-        Ok(Marks {
+        Ok(Signature {
             version: None,
             cpus: _cpus
         })
     )
 }
 
-/// A later release may add keys, so an unknown one is passed over, unless it is a slip for ours.
-fn misspelt(path: &serde_ignored::Path) -> Option<ReadError> {
+/// The error for an unknown key that looks like a misspelling of a known one. Other unknown keys
+/// are ignored, since a later release may add keys.
+fn typo_error(path: &serde_ignored::Path) -> Option<ReadError> {
     const KEYS: &str = "allowed_cpus allowed_nodes inherited_cpus isolated_cpus cpu_quota memory_limit \
         boards packages clusters cores distances cpu_kinds devices links logical_order \
         bytes free_bytes reclaimable_bytes home_cpus huge_pages partitions bridges \
@@ -226,27 +227,7 @@ impl File {
             (Level::L1, "l1", self.l1),
             (Level::Core, "cores", self.cores),
         ] {
-            let mut taken = CpuSet::new();
-            for (index, entry) in entries.0.into_iter().enumerate() {
-                let fault = |reason: String| ReadError::invalid(format!("{key}[{index}]"), reason);
-                let cpus = entry
-                    .cpus
-                    .parse::<CpuSet>()
-                    .map_err(|error| fault(error.to_string()))?;
-                online(&cpus, &facts.cpus, format_args!("{key}[{index}]"))?;
-                if let Some(cpu) = (&cpus & &taken).first() {
-                    return Err(fault(format!("CPU {cpu} is in an earlier entry too")));
-                }
-                taken |= &cpus;
-                facts.add(
-                    level,
-                    Domain {
-                        cpus,
-                        os_id: entry.id,
-                        bytes: entry.bytes,
-                    },
-                );
-            }
+            add_domains(&mut facts, level, key, entries)?;
         }
         facts.allowed_cpus = self.allowed_cpus;
         facts.allowed_nodes = self.allowed_nodes;
@@ -278,35 +259,66 @@ impl File {
         facts.links = self.links.0;
         facts.order = self.logical_order;
         facts.dropped = self.dropped;
-        if let Some(allowed) = &facts.allowed_cpus {
-            online(allowed, &facts.cpus, "allowed_cpus")?;
-        }
-        for (index, node) in facts.nodes.iter().enumerate() {
-            online(
-                &(&node.cpus | &node.home_cpus),
-                &facts.cpus,
-                format_args!("numa[{index}]"),
-            )?;
-        }
-        for (index, kind) in facts.cpu_kinds.iter().enumerate() {
-            online(kind, &facts.cpus, format_args!("cpu_kinds[{index}]"))?;
-        }
-        for (index, device) in facts.devices.iter().flatten().enumerate() {
-            online(&device.cpus, &facts.cpus, format_args!("devices[{index}]"))?;
-        }
+        check_all_online(&facts)?;
         links::check(&facts)?;
 
-        // Firmware cannot be corrected, so its faults are dropped. A file can.
+        // `Topology::new` drops contradictions, since users cannot correct their firmware. They can
+        // correct a file, so here each newly dropped fact is an error.
         let known = facts.dropped.len();
         let topology = Topology::new(facts)?;
         match topology.dropped().get(known) {
-            Some(fault) => Err(ReadError::invalid("the machine contradicts itself", fault)),
+            Some(conflict) => Err(ReadError::invalid(
+                "the machine contradicts itself",
+                conflict,
+            )),
             None => Ok(topology),
         }
     }
 }
 
-fn online(cpus: &CpuSet, online: &CpuSet, place: impl fmt::Display) -> Result<(), ReadError> {
+/// Adds the entries of the list `key` to `level`. They must be online and disjoint.
+fn add_domains(
+    facts: &mut Description,
+    level: Level,
+    key: &str,
+    entries: Domains,
+) -> Result<(), ReadError> {
+    let mut taken = CpuSet::new();
+    for (index, entry) in entries.0.into_iter().enumerate() {
+        let invalid = |reason: String| ReadError::invalid(format!("{key}[{index}]"), reason);
+        let cpus = entry.cpus.parse::<CpuSet>();
+        let cpus = cpus.map_err(|error| invalid(error.to_string()))?;
+        check_online(&cpus, &facts.cpus, format_args!("{key}[{index}]"))?;
+        if let Some(cpu) = (&cpus & &taken).first() {
+            return Err(invalid(format!("CPU {cpu} is in an earlier entry too")));
+        }
+        taken |= &cpus;
+        let (os_id, bytes) = (entry.id, entry.bytes);
+        facts.add(level, Domain { cpus, os_id, bytes });
+    }
+    Ok(())
+}
+
+/// Checks that the allowed CPUs, and those of each node, core kind and device, are online.
+fn check_all_online(facts: &Description) -> Result<(), ReadError> {
+    let online = &facts.cpus;
+    if let Some(allowed) = &facts.allowed_cpus {
+        check_online(allowed, online, "allowed_cpus")?;
+    }
+    for (index, node) in facts.nodes.iter().enumerate() {
+        let cpus = &node.cpus | &node.home_cpus;
+        check_online(&cpus, online, format_args!("numa[{index}]"))?;
+    }
+    for (index, kind) in facts.cpu_kinds.iter().enumerate() {
+        check_online(kind, online, format_args!("cpu_kinds[{index}]"))?;
+    }
+    for (index, device) in facts.devices.iter().flatten().enumerate() {
+        check_online(&device.cpus, online, format_args!("devices[{index}]"))?;
+    }
+    Ok(())
+}
+
+fn check_online(cpus: &CpuSet, online: &CpuSet, place: impl fmt::Display) -> Result<(), ReadError> {
     match (cpus - online).first() {
         Some(cpu) => Err(ReadError::invalid(
             place,

@@ -8,11 +8,11 @@ use std::str::FromStr;
 
 use serde::{Deserializer, Serializer};
 
-use self::resolve::Indexes;
+use self::resolve::Numbering;
 use crate::wire::{Deserialize, Serialize};
 use crate::{CpuSet, Devices, ErrorKind, Level, ParseError, PciAddress, Topology};
 
-/// A set of CPUs, named in a way that suits many machines.
+/// An expression for a set of CPUs, such as `package:1`, that can be resolved on any machine.
 ///
 /// A location is a list of terms. Each adds its CPUs to those before it, unless it starts with `~`
 /// (remove), `x` (intersect) or `^` (exclusive or). A term is a cpulist of OS ids, a mask that
@@ -25,8 +25,8 @@ use crate::{CpuSet, Devices, ErrorKind, Level, ParseError, PciAddress, Topology}
 /// | `gpu:WHICH`, `nic:WHICH`, `pci=ADDRESS`, `os=NAME` | local to these devices |
 /// | `all`, `allowed`, `inherited`, `isolated` | the machine's set of that name |
 ///
-/// `WHICH` is `N`, `FIRST-LAST`, `FIRST-`, `FIRST:COUNT`, `all`, `even` or `odd`. A node's number is
-/// its id, and any other is a logical index. A cpulist or a mask means its online CPUs.
+/// `WHICH` is `N`, `FIRST-LAST`, `FIRST-`, `FIRST:COUNT`, `all`, `even` or `odd`. A node's number
+/// is its id, and any other is a logical index. A cpulist or a mask means its online CPUs.
 ///
 /// ```
 /// use pinfold::{Location, Topology};
@@ -53,20 +53,20 @@ enum Operator {
     Add,
     Remove,
     Intersect,
-    Toggle,
+    Xor,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Operand {
     Cpus(CpuSet),
     /// A mask that starts with `0xf...f`, and so names CPUs past the machine's last.
-    Endless(CpuSet),
+    InfiniteMask(CpuSet),
     Path(Vec<Step>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Step {
-    Some(Family, Which),
+    Select(ObjectType, Selector),
     All,
     Allowed,
     Inherited,
@@ -77,9 +77,9 @@ enum Step {
     Named(String),
 }
 
-/// Things that a step can count.
+/// The kinds of object that a step can select by index.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Family {
+enum ObjectType {
     Level(Level),
     Kind,
     Gpu,
@@ -87,7 +87,7 @@ enum Family {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Which {
+enum Selector {
     All,
     Parity(u32),
     /// Both ends are included.
@@ -136,7 +136,7 @@ impl Location {
     /// # Errors
     /// [`LocationError::Missing`] if it names an object or a device that is not there.
     pub fn resolve(&self, topology: &Topology) -> Result<CpuSet, LocationError> {
-        Ok(resolve::terms(&self.terms, topology, Indexes::Printed)?.cpus)
+        Ok(resolve::terms(&self.terms, topology, Numbering::Printed)?.cpus)
     }
 
     /// As [`resolve`](Self::resolve), but nodes too go by logical index, as in `hwloc-calc`.
@@ -144,7 +144,7 @@ impl Location {
     /// # Errors
     /// As for [`resolve`](Self::resolve).
     pub fn resolve_logical(&self, topology: &Topology) -> Result<CpuSet, LocationError> {
-        Ok(resolve::terms(&self.terms, topology, Indexes::Logical)?.cpus)
+        Ok(resolve::terms(&self.terms, topology, Numbering::Logical)?.cpus)
     }
 
     /// As [`resolve`](Self::resolve), but the indexes of all levels are OS ids.
@@ -152,20 +152,20 @@ impl Location {
     /// # Errors
     /// As for [`resolve`](Self::resolve).
     pub fn resolve_physical(&self, topology: &Topology) -> Result<CpuSet, LocationError> {
-        Ok(resolve::terms(&self.terms, topology, Indexes::Physical)?.cpus)
+        Ok(resolve::terms(&self.terms, topology, Numbering::Physical)?.cpus)
     }
 
-    /// Those of [`resolve`](Self::resolve)'s CPUs that are named by a cpulist, a mask, the index of
-    /// a core or thread, or as `isolated`. The others come in through `all`, `core:all`, a package,
-    /// a node, a cache, a kind or a device.
+    /// The part of [`resolve`](Self::resolve)'s result that is named explicitly: by a cpulist, a
+    /// mask, the index of a core or thread, or as `isolated`. CPUs that come in only through `all`,
+    /// `core:all`, a package, a node, a cache, a kind or a device are left out.
     ///
     /// # Errors
     /// As for [`resolve`](Self::resolve).
     pub fn named_cpus(&self, topology: &Topology) -> Result<CpuSet, LocationError> {
-        Ok(resolve::terms(&self.terms, topology, Indexes::Printed)?.named)
+        Ok(resolve::terms(&self.terms, topology, Numbering::Printed)?.named)
     }
 
-    /// The CPUs in its cpulists and masks that are not online, and so count for nothing.
+    /// The CPUs in its cpulists and masks that are not online, which `resolve` ignores.
     pub fn offline_cpus(&self, topology: &Topology) -> CpuSet {
         let listed = self.terms.iter().filter_map(|term| match &term.operand {
             Operand::Cpus(cpus) => Some(cpus),
@@ -174,16 +174,18 @@ impl Location {
         &listed.collect::<CpuSet>() - topology.cpus()
     }
 
-    /// The least that must be read of a machine's devices to resolve it. GPUs are counted with
-    /// their MIG instances.
+    /// How much of a machine's devices must be read to resolve it. `gpu:N` needs
+    /// [`Devices::Read`], since MIG instances can change how GPUs are counted.
     pub fn devices(&self) -> Devices {
         let steps = self.terms.iter().flat_map(|term| match &term.operand {
             Operand::Path(steps) => &steps[..],
             _ => &[],
         });
         let needs = steps.map(|step| match step {
-            Step::Some(Family::Gpu, _) => Devices::Read,
-            Step::Pci(_) | Step::Named(_) | Step::Some(Family::Nic, _) => Devices::WithoutLinks,
+            Step::Select(ObjectType::Gpu, _) => Devices::Read,
+            Step::Pci(_) | Step::Named(_) | Step::Select(ObjectType::Nic, _) => {
+                Devices::WithoutLinks
+            }
             _ => Devices::Skip,
         });
         needs.fold(Devices::Skip, Devices::max)
@@ -230,18 +232,18 @@ impl<'de> Deserialize<'de> for Location {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         #[derive(Deserialize)]
         #[serde(untagged, expecting = "expected a cpulist or a location, in quotes")]
-        enum Written {
+        enum TextOrCpu {
             Text(String),
             Cpu(u32),
         }
 
         let written = match deserializer.is_human_readable() {
-            true => Written::deserialize(deserializer)?,
-            false => Written::Text(String::deserialize(deserializer)?),
+            true => TextOrCpu::deserialize(deserializer)?,
+            false => TextOrCpu::Text(String::deserialize(deserializer)?),
         };
         match written {
-            Written::Text(text) => text.parse(),
-            Written::Cpu(id) => id.to_string().parse(),
+            TextOrCpu::Text(text) => text.parse(),
+            TextOrCpu::Cpu(id) => id.to_string().parse(),
         }
         .map_err(serde::de::Error::custom)
     }

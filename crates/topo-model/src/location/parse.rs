@@ -1,6 +1,6 @@
 //! The grammar of locations.
 
-use super::{Family, LocationError, Operand, Operator, Step, Term, Which};
+use super::{LocationError, ObjectType, Operand, Operator, Selector, Step, Term};
 use crate::{CpuSet, ParseError, limits};
 
 pub(super) fn terms(text: &str) -> Result<Vec<Term>, LocationError> {
@@ -15,6 +15,7 @@ pub(super) fn terms(text: &str) -> Result<Vec<Term>, LocationError> {
     words.into_iter().map(term).collect()
 }
 
+/// Whether `word` belongs to the term `last`, although white space separates them.
 fn continues(last: &str, word: &str) -> bool {
     let lone_operator = ["~", "x", "^"].contains(&last);
     let open_list = last.ends_with([',', '-']) && is_set(split_operator(last).1) && is_set(word);
@@ -29,7 +30,7 @@ fn split_operator(term: &str) -> (Operator, &str) {
     match term.split_at_checked(1) {
         Some(("~", rest)) => (Operator::Remove, rest),
         Some(("x" | "X", rest)) => (Operator::Intersect, rest),
-        Some(("^", rest)) => (Operator::Toggle, rest),
+        Some(("^", rest)) => (Operator::Xor, rest),
         _ => (Operator::Add, term),
     }
 }
@@ -37,7 +38,7 @@ fn split_operator(term: &str) -> (Operator, &str) {
 fn term(mut text: String) -> Result<Term, LocationError> {
     let (operator, body) = split_operator(&text);
     let operand = if body.starts_with("0xf...f") {
-        Operand::Endless(CpuSet::from_mask(body)?)
+        Operand::InfiniteMask(CpuSet::from_mask(body)?)
     } else if body.starts_with("0x") || body.starts_with("0X") {
         Operand::Cpus(CpuSet::from_mask(body)?)
     } else if is_set(body) {
@@ -100,46 +101,46 @@ fn step(text: &str) -> Result<Step, String> {
             ),
         };
     };
-    let family = match (name, indexes) {
+    let object_type = match (name, indexes) {
         ("machine", "0" | "all") => return Ok(Step::All),
         ("kind" | "cpukind", "performance" | "p") => return Ok(Step::Performance),
         ("kind" | "cpukind", "efficiency" | "e") => return Ok(Step::Efficiency),
-        ("kind" | "cpukind", _) => Family::Kind,
-        ("gpu", _) => Family::Gpu,
-        ("nic", _) => Family::Nic,
-        _ => Family::Level(
+        ("kind" | "cpukind", _) => ObjectType::Kind,
+        ("gpu", _) => ObjectType::Gpu,
+        ("nic", _) => ObjectType::Nic,
+        _ => ObjectType::Level(
             name.parse()
                 .map_err(|error: ParseError| error.to_string())?,
         ),
     };
-    let which = which(indexes).ok_or_else(|| {
-        let kinds = if family == Family::Kind {
+    let selector = selector(indexes).ok_or_else(|| {
+        let kinds = if object_type == ObjectType::Kind {
             "performance, efficiency, "
         } else {
             ""
         };
         format!("after {name}: comes {kinds}N, FIRST-LAST, FIRST-, FIRST:COUNT, all, even or odd")
     })?;
-    Ok(Step::Some(family, which))
+    Ok(Step::Select(object_type, selector))
 }
 
-fn which(text: &str) -> Option<Which> {
+fn selector(text: &str) -> Option<Selector> {
     Some(match text {
-        "all" => Which::All,
-        "even" => Which::Parity(0),
-        "odd" => Which::Parity(1),
+        "all" => Selector::All,
+        "even" => Selector::Parity(0),
+        "odd" => Selector::Parity(1),
         _ => match (
             text.split_once(':'),
             text.split_once('-').unwrap_or((text, text)),
         ) {
-            (Some((first, count)), _) => Which::Count(
+            (Some((first, count)), _) => Selector::Count(
                 first.parse().ok()?,
                 count.parse().ok().filter(|&count| count > 0)?,
             ),
-            (None, (first, "")) => Which::Range(first.parse().ok()?, None),
+            (None, (first, "")) => Selector::Range(first.parse().ok()?, None),
             (None, (first, last)) => {
                 let first = first.parse().ok()?;
-                Which::Range(
+                Selector::Range(
                     first,
                     Some(last.parse().ok().filter(|&last| last >= first)?),
                 )

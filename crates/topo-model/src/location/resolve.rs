@@ -3,13 +3,13 @@
 use std::borrow::Cow;
 use std::collections::{BTreeSet, HashSet};
 
-use super::{Family, LocationError, Operand, Operator, Step, Term, Which};
+use super::{LocationError, ObjectType, Operand, Operator, Selector, Step, Term};
 use crate::{CpuSet, Device, DeviceId, DeviceKind, Level, NodeId, NodeSet, Topology, Vendor};
 
 /// How the objects of a level are numbered.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Indexes {
-    /// As `topo` prints them: nodes by id, GPUs in their runtime's order, and all else by logical index.
+pub(super) enum Numbering {
+    /// As `topo` prints them: nodes by id, GPUs in their runtime's order, the rest logically.
     Printed,
     Logical,
     Physical,
@@ -18,20 +18,23 @@ pub(super) enum Indexes {
 #[derive(Default)]
 pub(super) struct Resolved {
     pub(super) cpus: CpuSet,
-    /// Those of `cpus` that a term singles out.
+    /// The part of `cpus` that a term names explicitly. See `Location::named_cpus`.
     pub(super) named: CpuSet,
 }
 
 pub(super) fn terms(
     terms: &[Term],
     topology: &Topology,
-    indexes: Indexes,
+    numbering: Numbering,
 ) -> Result<Resolved, LocationError> {
-    let resolver = Resolver { topology, indexes };
+    let resolver = Resolver {
+        topology,
+        numbering,
+    };
     let mut result = Resolved::default();
     for term in terms {
         let cpus = match &term.operand {
-            Operand::Cpus(cpus) | Operand::Endless(cpus) => Ok(cpus & topology.cpus()),
+            Operand::Cpus(cpus) | Operand::InfiniteMask(cpus) => Ok(cpus & topology.cpus()),
             Operand::Path(steps) => resolver.path(steps),
         };
         let cpus = cpus.map_err(|reason| LocationError::Missing {
@@ -42,7 +45,7 @@ pub(super) fn terms(
             Operator::Add => result.cpus |= &cpus,
             Operator::Remove => result.cpus -= &cpus,
             Operator::Intersect => result.cpus &= &cpus,
-            Operator::Toggle => result.cpus ^= &cpus,
+            Operator::Xor => result.cpus ^= &cpus,
         }
         if term.operand.names_cpus() {
             result.named |= &cpus;
@@ -53,18 +56,18 @@ pub(super) fn terms(
 }
 
 impl Operand {
-    /// The outermost core or thread step decides: `core:2.pu:all` names CPUs, and `core:all.pu:0`
-    /// only thins out the machine.
+    /// Whether it names CPUs explicitly. The outermost core or thread step decides:
+    /// `core:2.pu:all` does, but `core:all.pu:0` only takes one thread of every core.
     fn names_cpus(&self) -> bool {
         let by_index = |step: &Step| match step {
-            Step::Some(Family::Level(Level::Core | Level::Thread), which) => {
-                Some(matches!(which, Which::Range(..) | Which::Count(..)))
-            }
+            Step::Select(ObjectType::Level(Level::Core | Level::Thread), selector) => Some(
+                matches!(selector, Selector::Range(..) | Selector::Count(..)),
+            ),
             _ => None,
         };
         match self {
             Self::Cpus(_) => true,
-            Self::Endless(_) => false,
+            Self::InfiniteMask(_) => false,
             Self::Path(steps) => {
                 steps.contains(&Step::Isolated) || steps.iter().find_map(by_index) == Some(true)
             }
@@ -74,7 +77,7 @@ impl Operand {
 
 struct Resolver<'a> {
     topology: &'a Topology,
-    indexes: Indexes,
+    numbering: Numbering,
 }
 
 /// An object's OS id, where it has one, and its CPUs.
@@ -85,7 +88,9 @@ impl<'a> Resolver<'a> {
         let mut parents = vec![self.topology.cpus().clone()];
         for step in steps {
             parents = match step {
-                Step::Some(family, which) => self.select(*family, *which, &parents)?,
+                Step::Select(object_type, selector) => {
+                    self.select(*object_type, *selector, &parents)?
+                }
                 _ => {
                     let cpus = self.named(step)?;
                     parents.iter().map(|parent| parent & &cpus).collect()
@@ -104,7 +109,7 @@ impl<'a> Resolver<'a> {
                 .ok_or_else(|| "the machine has no such device".to_owned())
         };
         Ok(Cow::Borrowed(match (step, topology.cpu_kinds()) {
-            (Step::All | Step::Some(..), _) => topology.cpus(),
+            (Step::All | Step::Select(..), _) => topology.cpus(),
             (Step::Allowed, _) => topology.allowed_cpus(),
             (Step::Inherited, _) => topology.inherited_cpus(),
             (Step::Isolated, _) => topology.isolated_cpus(),
@@ -126,81 +131,82 @@ impl<'a> Resolver<'a> {
             .ok_or_else(|| "no device of this machine is known".to_owned())
     }
 
-    /// Picks from each parent. An index may be missing from some parents, as on an asymmetric
-    /// machine, but not from all.
+    /// Selects objects within each parent. An index may be missing from some parents, as on an
+    /// asymmetric machine, but it is an error if it is missing from all.
     fn select(
         &self,
-        family: Family,
-        which: Which,
+        object_type: ObjectType,
+        selector: Selector,
         parents: &[CpuSet],
     ) -> Result<Vec<CpuSet>, String> {
-        let by_os_id = match self.indexes {
-            Indexes::Printed => family == Family::Level(Level::Numa),
-            Indexes::Logical => false,
-            Indexes::Physical => matches!(family, Family::Level(_)),
+        let by_os_id = match self.numbering {
+            Numbering::Printed => object_type == ObjectType::Level(Level::Numa),
+            Numbering::Logical => false,
+            Numbering::Physical => matches!(object_type, ObjectType::Level(_)),
         };
         let mut ids = BTreeSet::<u32>::new();
         let mut picked = Vec::new();
-        let (mut found, mut most) = (false, 0);
+        let (mut found, mut max_count) = (false, 0);
         for parent in parents {
-            let objects = self.objects(family, parent)?;
+            let objects = self.objects(object_type, parent)?;
             let count = objects.len() as u32;
-            most = most.max(count);
+            max_count = max_count.max(count);
             let mut seen = HashSet::new();
             for (place, (os_id, cpus)) in (0..).zip(objects) {
                 let index = if by_os_id { os_id } else { Some(place) };
-                // Where OS ids repeat, one stands for the first object that has it.
+                // Core ids repeat between packages. A repeated id means the first object with it.
                 let index = index.filter(|&index| seen.insert(index));
-                if which.takes(index, (!by_os_id).then_some(count)) {
+                if selector.selects(index, (!by_os_id).then_some(count)) {
                     picked.push(cpus & parent);
                 }
             }
-            found |= count > 0 && which.ends().all(|end| seen.contains(&end));
+            found |= count > 0 && selector.ends().all(|end| seen.contains(&end));
             ids.extend(seen);
         }
-        found |= family.goes_offline() && !picked.is_empty();
-        // Devices and nodes can share their CPUs; repeats would multiply at every step.
+        found |= object_type.can_go_offline() && !picked.is_empty();
+        // Devices and nodes can have the same CPUs, and duplicates would multiply at each step.
         let mut distinct = HashSet::new();
         picked.retain(|cpus| distinct.insert(cpus.clone()));
-        let noun = family.noun();
-        match most {
+        let noun = object_type.noun();
+        match max_count {
             _ if found => Ok(picked),
             0 => Err(format!("there is no {noun} there")),
-            _ if by_os_id && family == Family::Level(Level::Numa) => {
+            _ if by_os_id && object_type == ObjectType::Level(Level::Numa) => {
                 let nodes: NodeSet = ids.into_iter().map(NodeId).collect();
                 Err(format!("the nodes there are {nodes}"))
             }
             _ if by_os_id => Err(format!("no {noun} there has that OS id")),
-            _ => Err(format!("the last there is {noun}:{}", most - 1)),
+            _ => Err(format!("the last there is {noun}:{}", max_count - 1)),
         }
     }
 
-    /// The objects of a family that have CPUs in `parent`, in logical order.
-    fn objects(&self, family: Family, parent: &CpuSet) -> Result<Vec<Object<'a>>, String> {
+    /// The objects of a type that have CPUs in `parent`, in logical order.
+    fn objects(&self, object_type: ObjectType, parent: &CpuSet) -> Result<Vec<Object<'a>>, String> {
         let topology = self.topology;
-        let mut objects: Vec<Object<'a>> = match family {
-            Family::Level(Level::Numa) => {
+        let mut objects: Vec<Object<'a>> = match object_type {
+            ObjectType::Level(Level::Numa) => {
                 let nodes = topology.nodes_in_logical_order().into_iter();
                 nodes.map(|node| (Some(node.id.0), &node.cpus)).collect()
             }
-            Family::Level(level) => {
+            ObjectType::Level(level) => {
                 let indexes = topology.indexes_in(level, parent);
                 let domains = indexes
                     .into_iter()
                     .map(|index| &topology.domains(level)[index.0]);
                 return Ok(domains.map(|domain| (domain.os_id, &domain.cpus)).collect());
             }
-            // A kind keeps its number in a parent that has none of it.
-            Family::Kind => {
+            // Kinds are not filtered by `parent`, so `kind:1` is the same kind in each.
+            ObjectType::Kind => {
                 return Ok(topology
                     .cpu_kinds()
                     .iter()
                     .map(|cpus| (None, cpus))
                     .collect());
             }
-            Family::Gpu if self.indexes == Indexes::Printed => {
+            ObjectType::Gpu if self.numbering == Numbering::Printed => {
                 self.devices()?;
-                // AMD's runtime counts in its driver's order. MIG instances have their GPU's index.
+                // ROCm numbers GPUs in its driver's order; other vendors' GPUs go by PCI address.
+                // The MIG instances of one GPU share its index.
                 let mut gpus = Vec::from_iter(DeviceId::gpus(topology));
                 gpus.sort_by_key(|(id, gpu)| {
                     (gpu.vendor, (gpu.vendor != Some(Vendor::AMD)).then_some(*id))
@@ -208,12 +214,12 @@ impl<'a> Resolver<'a> {
                 gpus.dedup_by(|(_, a), (_, b)| a.pci == b.pci && a.vendor == Some(Vendor::NVIDIA));
                 gpus.iter().map(|(_, gpu)| (None, &gpu.cpus)).collect()
             }
-            Family::Gpu => {
+            ObjectType::Gpu => {
                 let gpus = self.devices()?.iter();
                 gpus.flat_map(|gpu| gpu.partitions.iter().map(|_| (None, &gpu.cpus)))
                     .collect()
             }
-            Family::Nic => {
+            ObjectType::Nic => {
                 let nics = self
                     .devices()?
                     .iter()
@@ -226,9 +232,10 @@ impl<'a> Resolver<'a> {
     }
 }
 
-impl Family {
-    /// Whether one CPU can take such an object offline, so that a range may have lost an end.
-    fn goes_offline(self) -> bool {
+impl ObjectType {
+    /// Whether taking a core offline removes such an object. A range such as `core:0-7` is then
+    /// accepted even if one of its ends no longer exists.
+    fn can_go_offline(self) -> bool {
         use Level::{Core, L1, L2, Thread};
         matches!(self, Self::Level(Thread | Core | L1 | L2))
     }
@@ -243,9 +250,9 @@ impl Family {
     }
 }
 
-impl Which {
+impl Selector {
     /// Whether this takes the object at `index`, where indexes wrap around after `wrap`.
-    fn takes(self, index: Option<u32>, wrap: Option<u32>) -> bool {
+    fn selects(self, index: Option<u32>, wrap: Option<u32>) -> bool {
         match (self, index) {
             (Self::All, _) => true,
             (_, None) => false,
@@ -260,7 +267,7 @@ impl Which {
         }
     }
 
-    /// The indexes that are named outright, and so must exist.
+    /// The indexes that are written out, such as 2 and 5 in `2-5`, and so must exist.
     fn ends(self) -> impl Iterator<Item = u32> {
         let ends = match self {
             Self::All | Self::Parity(_) => [None, None],

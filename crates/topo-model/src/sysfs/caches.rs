@@ -7,12 +7,12 @@ use super::files::{Files, SetFile};
 use crate::{CpuId, CpuSet, Description, Domain, Level};
 
 /// More `indexN` directories than any CPU has.
-const MOST_CACHES: usize = 32;
+const MAX_CACHES: usize = 32;
 
 /// Reads each cache once. `cores` holds every online CPU.
 ///
-/// What `indexN` is can differ from core to core, but seldom does. So each CPU is first taken to be
-/// laid out like the one before, and all its files are read only if that proves false.
+/// `indexN` is nearly always the same kind of cache on every core. So each CPU is first assumed to
+/// have the previous CPU's layout, which saves most reads. After a mismatch, all files are read.
 pub(super) fn describe(files: &Files<'_>, cores: &[CpuSet], facts: &mut Description) {
     let mut reader = Reader {
         files,
@@ -23,14 +23,14 @@ pub(super) fn describe(files: &Files<'_>, cores: &[CpuSet], facts: &mut Descript
     let mut layout = Vec::new();
     for core in cores {
         for cpu in core {
-            if !reader.read_like(&layout, cpu, core) {
-                layout = reader.read_afresh(cpu, core);
+            if !reader.read_with_layout(&layout, cpu, core) {
+                layout = reader.read_all(cpu, core);
             }
         }
     }
 }
 
-/// What one `indexN` of a CPU is.
+/// What one `cache/indexN` directory of a CPU describes.
 #[derive(Clone, Copy)]
 enum Slot {
     Absent,
@@ -46,14 +46,14 @@ enum Slot {
 struct Reader<'a> {
     files: &'a Files<'a>,
     shared: SetFile,
-    /// The CPUs whose cache of each level is known, from themselves or from a sibling.
+    /// For each level, the CPUs whose cache has been added already.
     covered: BTreeMap<Level, CpuSet>,
     facts: &'a mut Description,
 }
 
 impl Reader<'_> {
-    /// Reads the caches that `layout` promises, and says whether the CPU has those and no others.
-    fn read_like(&mut self, layout: &[Slot], cpu: CpuId, core: &CpuSet) -> bool {
+    /// Reads a CPU's caches on the assumption that it has `layout`. Returns false if it does not.
+    fn read_with_layout(&mut self, layout: &[Slot], cpu: CpuId, core: &CpuSet) -> bool {
         let first_thread = core.first() == Some(cpu);
         if layout.is_empty() {
             return !first_thread;
@@ -64,7 +64,8 @@ impl Reader<'_> {
                 .any(|slot| matches!(*slot, Slot::Cache { level, .. } if level == wanted))
         };
         let may_have_more = first_thread && ![Level::L1, Level::L2, Level::L3].into_iter().all(has);
-        // Cores of one kind with equal L2s have equal L1s, so a core's own need not be read.
+        // On a machine with one kind of core, cores with equal L2s have equal L1s. So an L1 that is
+        // private to its core is copied from `layout` without a read.
         let (uniform, mut own_l1) = (self.facts.cpu_kinds.len() < 2 && has(Level::L2), None);
         for (index, &slot) in layout.iter().chain([&Slot::Absent]).enumerate() {
             match slot {
@@ -89,12 +90,12 @@ impl Reader<'_> {
                     sharers,
                 } if !self.is_covered(level, cpu) => {
                     let directory = directory(cpu, index);
-                    let alike = |cache: &Domain| {
+                    let matches_layout = |cache: &Domain| {
                         (cache.bytes, cache.cpus.len()) == (bytes, sharers)
                             && (bytes.is_some()
                                 || read_level(self.files, &directory) == Some(level))
                     };
-                    match self.read(&directory, cpu, core).filter(alike) {
+                    match self.read(&directory, cpu, core).filter(matches_layout) {
                         Some(cache) => self.add(level, cache),
                         None => return false,
                     }
@@ -108,8 +109,8 @@ impl Reader<'_> {
         true
     }
 
-    /// Reads all caches of a CPU, and gives their layout.
-    fn read_afresh(&mut self, cpu: CpuId, core: &CpuSet) -> Vec<Slot> {
+    /// Reads every cache of a CPU, and returns its layout.
+    fn read_all(&mut self, cpu: CpuId, core: &CpuSet) -> Vec<Slot> {
         let indexes: Option<CpuSet> = self
             .files
             .numbered(&format!("{DIRECTORY}/cpu{cpu}/cache"), "index");
@@ -135,14 +136,14 @@ impl Reader<'_> {
             }
             slot
         };
-        (0..count.min(MOST_CACHES)).map(slot).collect()
+        (0..count.min(MAX_CACHES)).map(slot).collect()
     }
 
     fn read(&self, directory: &str, cpu: CpuId, core: &CpuSet) -> Option<Domain> {
         let mut cpus = self.shared.read(self.files, directory)?;
         cpus &= &self.facts.cpus;
         if !cpus.contains(cpu) {
-            // Firmware that lists no sharers describes the core's own cache.
+            // Some firmware lists no CPUs for a cache. It is then the core's private cache.
             cpus = core.clone();
         }
         let size = self.files.text(&[directory, "size"].join("/"));

@@ -6,6 +6,35 @@ use crate::{CpuId, CpuSet, Description, Domain, Level};
 
 pub(super) const DIRECTORY: &str = "sys/devices/system/cpu";
 
+/// The names that kernels have had for the file in `cpuN/topology` that lists a core's CPUs.
+const CORE_FILES: &[&str] = &[
+    "core_cpus",
+    "thread_siblings",
+    "core_cpus_list",
+    "thread_siblings_list",
+];
+/// The same for a package.
+const PACKAGE_FILES: &[&str] = &[
+    "package_cpus",
+    "core_siblings",
+    "package_cpus_list",
+    "core_siblings_list",
+];
+/// The levels that most machines lack, each with the files of its id and of its CPUs.
+const OPTIONAL_LEVELS: [(Level, &str, &[&str]); 3] = [
+    (
+        Level::Cluster,
+        "cluster_id",
+        &["cluster_cpus", "cluster_cpus_list"],
+    ),
+    (Level::Die, "die_id", &["die_cpus", "die_cpus_list"]),
+    (
+        Level::Board,
+        "book_id",
+        &["book_siblings", "book_siblings_list"],
+    ),
+];
+
 pub(super) fn online(files: &Files<'_>) -> CpuSet {
     let present: CpuSet = files.numbered(DIRECTORY, "cpu").unwrap_or_default();
     match files.cpulist(&format!("{DIRECTORY}/online")) {
@@ -24,81 +53,57 @@ pub(super) fn describe(files: &Files<'_>, facts: &mut Description) {
         .cpulist(&format!("{DIRECTORY}/isolated"))
         .unwrap_or_default();
     let online = facts.cpus.clone();
-    let read = |level: Siblings| level.read_all(files, &online);
-    let cores = read(Siblings::new(
-        "core_id",
-        &[
-            "core_cpus",
-            "thread_siblings",
-            "core_cpus_list",
-            "thread_siblings_list",
-        ],
-    ));
-    let packages = read(Siblings::new(
-        "physical_package_id",
-        &[
-            "package_cpus",
-            "core_siblings",
-            "package_cpus_list",
-            "core_siblings_list",
-        ],
-    ));
+    let cores = Siblings::new("core_id", CORE_FILES).read_all(files, &online);
+    let packages = Siblings::new("physical_package_id", PACKAGE_FILES).read_all(files, &online);
 
-    // What belongs to a core is read from its first thread only.
-    let housed: CpuSet = cores.iter().map(|core| &core.cpus).collect();
-    let loose = &online - &housed;
-    let mut units: Vec<CpuSet> = cores.iter().map(|core| core.cpus.clone()).collect();
-    units.extend(loose.iter().map(CpuSet::from));
-    facts.cpu_kinds = kinds::read(files, &units);
-    caches::describe(files, &units, facts);
-    kinds::set_low_power_apart(facts);
+    // Kinds and caches are read once for each core. A CPU that is in no core counts as its own.
+    let mut core_sets: Vec<CpuSet> = cores.iter().map(|core| core.cpus.clone()).collect();
+    let without_core = &online - &core_sets.iter().collect();
+    core_sets.extend(without_core.iter().map(CpuSet::from));
+    facts.cpu_kinds = kinds::read(files, &core_sets);
+    caches::describe(files, &core_sets, facts);
+    kinds::split_off_low_power_cores(facts);
 
-    // A kernel that knows no dies, clusters or books reports each core or each package as one.
-    // The first CPU speaks for all, except that on a hybrid only the small cores form clusters.
-    let first_of = |domains: &[Domain]| domains.first().map(|domain| domain.cpus.clone());
-    let (core, package) = (
-        units.first().cloned().unwrap_or_default(),
-        first_of(&packages),
-    );
-    let hybrid = facts.cpu_kinds.len() > 1;
-    for (level, siblings) in [
-        (
-            Level::Cluster,
-            Siblings::new("cluster_id", &["cluster_cpus", "cluster_cpus_list"]),
-        ),
-        (
-            Level::Die,
-            Siblings::new("die_id", &["die_cpus", "die_cpus_list"]),
-        ),
-        (
-            Level::Board,
-            Siblings::new("book_id", &["book_siblings", "book_siblings_list"]),
-        ),
-    ] {
-        let Some(sample) = online
-            .first()
-            .and_then(|cpu| siblings.read(files, cpu, &online))
-        else {
+    let first_core = core_sets.first().cloned().unwrap_or_default();
+    describe_optional_levels(files, &first_core, &cores, &packages, facts);
+    facts.domains.insert(Level::Core, cores);
+    facts.domains.insert(Level::Package, packages);
+}
+
+/// Adds clusters, dies and books.
+///
+/// A kernel that knows no clusters or dies reports each core or each package as one, and such a
+/// level is left out. The first CPU is enough to tell, except for the clusters of a hybrid
+/// processor, where only the small cores form any.
+fn describe_optional_levels(
+    files: &Files<'_>,
+    first_core: &CpuSet,
+    cores: &[Domain],
+    packages: &[Domain],
+    facts: &mut Description,
+) {
+    let online = &facts.cpus;
+    let first_package = packages.first().map(|package| &package.cpus);
+    for (level, id_file, set_files) in OPTIONAL_LEVELS {
+        let siblings = Siblings::new(id_file, set_files);
+        let first = online.first();
+        let Some(sample) = first.and_then(|cpu| siblings.read(files, cpu, online)) else {
             continue;
         };
-        let mixed = hybrid && level == Level::Cluster;
-        let trivial = sample.is_subset(&core) || Some(&sample) == package.as_ref();
-        if trivial && !mixed && level != Level::Board {
+        let hybrid_clusters = level == Level::Cluster && facts.cpu_kinds.len() > 1;
+        let trivial = sample.is_subset(first_core) || Some(&sample) == first_package;
+        if trivial && !hybrid_clusters && level != Level::Board {
             continue;
         }
-        let domains = siblings.read_all(files, &online);
-        let same = |other: &[Domain]| {
-            domains
-                .iter()
-                .map(|d| &d.cpus)
-                .eq(other.iter().map(|d| &d.cpus))
+        let domains = siblings.read_all(files, online);
+        let same_as = |others: &[Domain]| {
+            let ours = domains.iter().map(|domain| &domain.cpus);
+            ours.eq(others.iter().map(|domain| &domain.cpus))
         };
-        if !mixed || !same(&cores) && !same(&packages) {
+        if !hybrid_clusters || !same_as(cores) && !same_as(packages) {
             facts.domains.insert(level, domains);
         }
     }
-    facts.domains.insert(Level::Core, cores);
-    facts.domains.insert(Level::Package, packages);
 }
 
 /// The files in `cpuN/topology` that describe one level.
@@ -122,7 +127,8 @@ impl Siblings {
         cpus.contains(cpu).then(|| &cpus & online)
     }
 
-    /// Reads each set once, from its first CPU. Ids repeat and can be -1, so they group nothing.
+    /// Reads each domain once, from its first CPU. Ids repeat between packages and can be -1, so
+    /// CPUs are grouped by their sibling sets and never by id.
     fn read_all(&self, files: &Files<'_>, online: &CpuSet) -> Vec<Domain> {
         let mut domains = Vec::new();
         let mut covered = CpuSet::new();

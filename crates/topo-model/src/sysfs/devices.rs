@@ -8,10 +8,10 @@ use crate::{CpuSet, Description, Device, DeviceKind, PciAddress, ReadError, Vend
 
 pub(super) const DIRECTORY: &str = "sys/bus/pci/devices";
 
-/// The directories of a device whose entries are its names.
+/// A device's subdirectories whose entries are its names, such as `net/eth0`.
 const NAMING_CLASSES: [&str; 6] = ["accel", "cxi", "drm", "infiniband", "net", "nvme"];
 
-/// Leaves the devices unknown if the tree knows nothing of PCI.
+/// Leaves `facts.devices` as `None` if the tree lists no PCI device at all.
 pub(super) fn describe(files: &Files<'_>, wanted: Devices, facts: &mut Description) {
     let Some(names) = files.list(DIRECTORY).filter(|names| !names.is_empty()) else {
         return;
@@ -21,7 +21,7 @@ pub(super) fn describe(files: &Files<'_>, wanted: Devices, facts: &mut Descripti
     if devices.len() > limits::DEVICES {
         files.fail(ReadError::too_large(DIRECTORY, limits::DEVICES, "devices"));
     }
-    let amd_nodes = gpus::ask_drivers(files, &mut devices);
+    let amd_nodes = gpus::add_partitions(files, &mut devices);
     if wanted == Devices::Read {
         facts.links = xgmi::read(files, &amd_nodes, &devices);
         facts.links.extend(nvml::read(files, &mut devices));
@@ -29,9 +29,15 @@ pub(super) fn describe(files: &Files<'_>, wanted: Devices, facts: &mut Descripti
     facts.devices = Some(devices);
 }
 
-/// `numa_node` is often -1 where this is right.
+/// The CPUs that are local to a device. Its `numa_node` is not used: that is often -1 even where
+/// these files are right.
 pub(super) fn local_cpus(files: &Files<'_>, directory: &str) -> Option<CpuSet> {
     SetFile::new(&["local_cpus", "local_cpulist"]).read(files, directory)
+}
+
+/// A device's `vendor` or `device` id.
+pub(super) fn pci_id(files: &Files<'_>, directory: &str, file: &str) -> Option<u16> {
+    u16::try_from(files.hexadecimal(&format!("{directory}/{file}"))?).ok()
 }
 
 /// The name of the driver that is bound to a device, or "driver" where there is no such link.
@@ -40,7 +46,7 @@ pub(super) fn driver(files: &Files<'_>, directory: &str) -> String {
     path.rsplit('/').next().unwrap_or_default().to_owned()
 }
 
-/// Whether a driver keeps its devices for virtual machines.
+/// Whether this driver passes its devices through to virtual machines.
 pub(super) fn is_passed_through(driver: &str) -> bool {
     driver.contains("vfio") || ["pci-stub", "pciback"].contains(&driver)
 }
@@ -48,7 +54,7 @@ pub(super) fn is_passed_through(driver: &str) -> bool {
 fn read_one(files: &Files<'_>, name: &str) -> Option<Device> {
     let pci = name.parse().ok()?;
     let directory = files.follow(DIRECTORY, name);
-    let id = |file| u16::try_from(files.hexadecimal(&format!("{directory}/{file}"))?).ok();
+    let id = |file| pci_id(files, &directory, file);
     let class = (files.hexadecimal(&format!("{directory}/class"))? >> 8) as u16;
     // Most functions are bridges and the like, whose vendor need not be read.
     device_kind(class, None)?;

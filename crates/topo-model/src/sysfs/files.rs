@@ -7,29 +7,30 @@ use std::str::FromStr;
 use super::{FileTree, NvmlGpu};
 use crate::{CpuSet, Id, IdSet, PciAddress, ReadError};
 
-/// Nearly every file is optional, so reads give an `Option`. The first fault is kept for
-/// [`finish`](Self::finish), and after it nothing more is read.
+/// Nearly every file is optional, so reads return an `Option`. The first error is kept for
+/// [`finish`](Self::finish), and after it no file is read.
 pub(super) struct Files<'a> {
     tree: &'a dyn FileTree,
-    fault: OnceCell<ReadError>,
+    error: OnceCell<ReadError>,
 }
 
 impl<'a> Files<'a> {
     pub(super) fn new(tree: &'a dyn FileTree) -> Self {
         Self {
             tree,
-            fault: OnceCell::new(),
+            error: OnceCell::new(),
         }
     }
 
     pub(super) fn finish(self) -> Result<(), ReadError> {
-        self.fault.into_inner().map_or(Ok(()), Err)
+        self.error.into_inner().map_or(Ok(()), Err)
     }
 
-    pub(super) fn fail(&self, fault: ReadError) {
-        self.fault.get_or_init(|| fault);
+    pub(super) fn fail(&self, error: ReadError) {
+        self.error.get_or_init(|| error);
     }
 
+    /// Records an error as a problem of the file at `path`.
     pub(super) fn check<T>(&self, path: &str, result: Result<T, impl Display>) -> Option<T> {
         result
             .map_err(|error| self.fail(ReadError::invalid(path, error)))
@@ -37,7 +38,7 @@ impl<'a> Files<'a> {
     }
 
     pub(super) fn text(&self, path: &str) -> Option<String> {
-        if self.fault.get().is_some() {
+        if self.error.get().is_some() {
             return None;
         }
         let mut text = self.check(path, self.tree.read(path))??;
@@ -46,7 +47,7 @@ impl<'a> Files<'a> {
         Some(text)
     }
 
-    /// Drivers write such things as `-1` and `<unknown>` for a number that they lack.
+    /// Anything but a number is `None`, not an error: drivers write `-1` or `<unknown>` too.
     pub(super) fn number<T: FromStr>(&self, path: &str) -> Option<T> {
         self.text(path)?.parse().ok()
     }
@@ -128,35 +129,36 @@ pub(super) fn field<'a>(text: &'a str, key: &str) -> Option<&'a str> {
         .find_map(|line| Some(line.strip_prefix(key)?.strip_prefix([':', ' '])?.trim()))
 }
 
-/// A set of CPUs that kernels keep under several names, as a mask or as a list.
+/// A file that holds a set of CPUs. Its name differs between kernels. If the name ends in `list`,
+/// the set is a cpulist, and otherwise a mask.
 pub(super) struct SetFile {
     names: &'static [&'static str],
     /// The name that worked last time is tried first.
-    favourite: Cell<usize>,
+    last_used: Cell<usize>,
 }
 
 impl SetFile {
     pub(super) fn new(names: &'static [&'static str]) -> Self {
         Self {
             names,
-            favourite: Cell::new(0),
+            last_used: Cell::new(0),
         }
     }
 
     /// Whether the set is there under the name that worked last time.
     pub(super) fn is_in(&self, files: &Files<'_>, directory: &str) -> bool {
         files
-            .text(&[directory, self.names[self.favourite.get()]].join("/"))
+            .text(&[directory, self.names[self.last_used.get()]].join("/"))
             .is_some()
     }
 
     pub(super) fn read(&self, files: &Files<'_>, directory: &str) -> Option<CpuSet> {
-        let favourite = self.favourite.get();
-        let others = (0..self.names.len()).filter(|&index| index != favourite);
-        [favourite].into_iter().chain(others).find_map(|index| {
+        let last_used = self.last_used.get();
+        let others = (0..self.names.len()).filter(|&index| index != last_used);
+        [last_used].into_iter().chain(others).find_map(|index| {
             let path = [directory, self.names[index]].join("/");
             let text = files.text(&path)?;
-            self.favourite.set(index);
+            self.last_used.set(index);
             let list = path.ends_with("list");
             files.check(
                 &path,

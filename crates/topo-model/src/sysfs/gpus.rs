@@ -6,15 +6,15 @@ use crate::classify::mark_gpus;
 use crate::{CpuSet, Device, DeviceKind, GpuPartition, PciAddress, Vendor};
 
 pub(super) const NVIDIA_GPUS: &str = "proc/driver/nvidia/gpus";
-pub(super) const AMD_NODES: &str = "sys/devices/virtual/kfd/kfd/topology/nodes";
+pub(super) const KFD_NODES: &str = "sys/devices/virtual/kfd/kfd/topology/nodes";
 
-/// Reads what a GPU's or an accelerator's own `directory` says.
+/// Reads from a GPU's or accelerator's sysfs `directory` whether it is hidden, its model and tiles.
 pub(super) fn read_one(files: &Files<'_>, directory: &str, device: &mut Device) {
     let is_denied = |(prefix, folder): (&str, &str)| {
         let name = device.names.iter().find(|name| name.starts_with(prefix));
         name.is_some_and(|name| !files.may_open(&format!("dev/{folder}/{name}")))
     };
-    // CUDA needs no render node.
+    // CUDA works without a render node, so an NVIDIA GPU is not hidden by lacking one.
     let is_nvidia = device.vendor == Some(Vendor::NVIDIA);
     let denied = !is_nvidia
         && [("renderD", "dri"), ("accel", "accel")]
@@ -22,11 +22,12 @@ pub(super) fn read_one(files: &Files<'_>, directory: &str, device: &mut Device) 
             .any(is_denied);
     device.hidden = denied
         || match driver(files, directory).as_str() {
-            // There is no link. NVIDIA's driver is loaded on first use, and a copy may lack all links.
+            // No driver is bound. That does not hide an NVIDIA GPU, whose driver loads on first
+            // use, nor a GPU in a copy of sysfs that has no drivers at all.
             "driver" => {
                 !is_nvidia && device.names.is_empty() && files.list("sys/bus/pci/drivers").is_some()
             }
-            // It only draws.
+            // CUDA does not run on nouveau.
             "nouveau" => true,
             name => is_passed_through(name),
         };
@@ -45,8 +46,9 @@ pub(super) fn read_one(files: &Files<'_>, directory: &str, device: &mut Device) 
     }
 }
 
-/// Returns the node of AMD's driver for each of ROCm's indexes.
-pub(super) fn ask_drivers(files: &Files<'_>, devices: &mut [Device]) -> Vec<u32> {
+/// Gives each GPU the partitions that its vendor's driver offers. Returns the KFD node of each AMD
+/// GPU, by ROCm's index.
+pub(super) fn add_partitions(files: &Files<'_>, devices: &mut [Device]) -> Vec<u32> {
     add_nvidia(files, devices);
     let amd_nodes = add_amd(files, devices);
     add_intel(devices);
@@ -54,8 +56,8 @@ pub(super) fn ask_drivers(files: &Files<'_>, devices: &mut [Device]) -> Vec<u32>
     amd_nodes
 }
 
-/// The xe driver lists tiles. i915 lists GTs, which are tiles only on a Max card: on others the
-/// second is the media engine.
+/// Counts the tiles of an Intel GPU. The xe driver lists them. i915 lists GTs, which are tiles only
+/// on a Data Center GPU Max: on other cards the second GT is the media engine.
 fn intel_tiles(files: &Files<'_>, directory: &str, device: &Device) -> usize {
     let count = |path: &str, prefix: &str| {
         let numbers: Option<CpuSet> = files.numbered(path, prefix);
@@ -70,7 +72,7 @@ fn intel_tiles(files: &Files<'_>, directory: &str, device: &Device) -> usize {
     gts.max(count(directory, "tile"))
 }
 
-/// Level Zero finds GPUs by their render nodes, and numbers tiles across the discrete ones.
+/// Level Zero finds GPUs by their render nodes, and numbers tiles across all discrete GPUs.
 fn add_intel(devices: &mut [Device]) {
     let is_intel = |device: &&mut Device| {
         device.vendor == Some(Vendor::INTEL) && device.kind == DeviceKind::Gpu
@@ -94,15 +96,15 @@ fn add_intel(devices: &mut [Device]) {
 }
 
 fn add_nvidia(files: &Files<'_>, devices: &mut [Device]) {
-    let Some(driven) = files.list(NVIDIA_GPUS) else {
+    let Some(listed) = files.list(NVIDIA_GPUS) else {
         return;
     };
-    // CUDA sees the GPUs that the driver lists here, and a container's runtime takes the others off
-    // this list.
+    // CUDA sees only the GPUs that the driver lists here, and a container runtime removes the
+    // others from the list. So hide every NVIDIA GPU first, and then reveal the listed ones.
     for device in devices.iter_mut() {
         device.hidden |= device.vendor == Some(Vendor::NVIDIA);
     }
-    for name in driven {
+    for name in listed {
         let Some(device) = devices
             .iter_mut()
             .find(|device| name.parse() == Ok(device.pci))
@@ -112,7 +114,7 @@ fn add_nvidia(files: &Files<'_>, devices: &mut [Device]) {
         let information = files
             .text(&format!("{NVIDIA_GPUS}/{name}/information"))
             .unwrap_or_default();
-        // Until the driver has started a GPU, question marks stand for its UUID.
+        // Until the driver has initialized a GPU, it prints question marks for the UUID.
         let uuid = field(&information, "GPU UUID").filter(|uuid| !uuid.contains('?'));
         let minor = field(&information, "Device Minor").and_then(|minor| minor.parse::<u32>().ok());
         device.hidden = field(&information, "GPU Excluded") == Some("Yes")
@@ -127,15 +129,15 @@ fn add_nvidia(files: &Files<'_>, devices: &mut [Device]) {
     }
 }
 
-/// ROCm counts the GPU nodes of the kernel's compute driver, one for each partition, that it can
-/// read and whose render node it can open.
+/// KFD, AMD's compute driver, has one node for each GPU partition. ROCm numbers those nodes that it
+/// can read and whose render node it can open. Returns them in that order.
 fn add_amd(files: &Files<'_>, devices: &mut [Device]) -> Vec<u32> {
-    let nodes: CpuSet = files.numbered(AMD_NODES, "").unwrap_or_default();
+    let nodes: CpuSet = files.numbered(KFD_NODES, "").unwrap_or_default();
     for device in devices.iter_mut() {
         device.hidden |= device.vendor == Some(Vendor::AMD) && !nodes.is_empty();
     }
     let gpus = nodes.iter().filter_map(|node| {
-        let properties = files.text(&format!("{AMD_NODES}/{node}/properties"))?;
+        let properties = files.text(&format!("{KFD_NODES}/{node}/properties"))?;
         let number = |key| field(&properties, key)?.parse::<u64>().ok();
         number("simd_count").filter(|&count| count > 0)?;
         let minor = number("drm_render_minor");
@@ -161,7 +163,7 @@ fn add_amd(files: &Files<'_>, devices: &mut [Device]) -> Vec<u32> {
                 .iter()
                 .position(|device| device.pci == pci && gpu(device))
         };
-        // A partition puts its own number in the place of the function's.
+        // A partition's address has the partition's number in place of the PCI function.
         if let Some(found) = find(pci).or_else(|| find(PciAddress { function: 0, ..pci })) {
             let uuid = id.map(|id| format!("GPU-{id:016x}"));
             devices[found].hidden = false;

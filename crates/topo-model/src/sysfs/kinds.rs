@@ -1,4 +1,4 @@
-//! Core kinds, from the most telling source that a kernel has.
+//! Core kinds, from the most reliable source that the kernel offers.
 
 use std::collections::BTreeMap;
 
@@ -13,7 +13,7 @@ pub(super) fn read(files: &Files<'_>, cores: &[CpuSet]) -> Vec<CpuSet> {
         return Vec::new();
     }
     let by = |name| group(files, cores, name);
-    by_counters(files)
+    by_pmu(files)
         .or_else(|| by_model(files, cores))
         .or_else(|| {
             by("cpu_capacity")
@@ -25,9 +25,9 @@ pub(super) fn read(files: &Files<'_>, cores: &[CpuSet]) -> Vec<CpuSet> {
         .unwrap_or_default()
 }
 
-/// Meteor Lake's low-power cores are of one model with its efficient cores, and count with them in
-/// `cpu_atom`. What tells them apart is that they lie outside the L3.
-pub(super) fn set_low_power_apart(facts: &mut Description) {
+/// Makes a kind of Meteor Lake's low-power cores. They have the same model as its efficient cores
+/// and are listed with them in `cpu_atom`, but they are outside the L3.
+pub(super) fn split_off_low_power_cores(facts: &mut Description) {
     let l3s = facts.domains.get(&Level::L3).into_iter().flatten();
     let cached: CpuSet = l3s.map(|l3| &l3.cpus).collect();
     if let [slowest, _, ..] = &mut facts.cpu_kinds[..]
@@ -39,8 +39,8 @@ pub(super) fn set_low_power_apart(facts: &mut Description) {
     }
 }
 
-/// Intel's hybrids have one performance monitoring unit for each kind.
-fn by_counters(files: &Files<'_>) -> Option<Vec<CpuSet>> {
+/// Intel's hybrid processors have one performance monitoring unit (PMU) for each kind.
+fn by_pmu(files: &Files<'_>) -> Option<Vec<CpuSet>> {
     let read = |name| files.cpulist(&format!("sys/devices/cpu_{name}/cpus"));
     let kinds: Vec<CpuSet> = ["lowpower", "atom", "core"]
         .into_iter()
@@ -49,7 +49,7 @@ fn by_counters(files: &Files<'_>) -> Option<Vec<CpuSet>> {
     (!kinds.is_empty()).then_some(kinds)
 }
 
-/// Arm cores name their model. Models of equal capacity are one kind.
+/// Each Arm core reports its model in MIDR_EL1. Models of equal capacity are one kind.
 fn by_model(files: &Files<'_>, cores: &[CpuSet]) -> Option<Vec<CpuSet>> {
     let models = group(files, cores, "regs/identification/midr_el1")?;
     if models.len() == 1 {
@@ -65,7 +65,7 @@ fn by_model(files: &Files<'_>, cores: &[CpuSet]) -> Option<Vec<CpuSet>> {
     Some(kinds.into_values().collect())
 }
 
-/// Groups cores by the number in a file of theirs, if all have it.
+/// Groups cores by the number in their file `cpuN/{name}`; `None` if any core lacks the file.
 fn group(files: &Files<'_>, cores: &[CpuSet], name: &str) -> Option<BTreeMap<u64, CpuSet>> {
     let mut groups: BTreeMap<u64, CpuSet> = BTreeMap::new();
     for core in cores {

@@ -3,6 +3,7 @@
 mod caches;
 mod capture;
 mod cgroup;
+mod completeness;
 mod cpus;
 mod devices;
 mod files;
@@ -13,7 +14,6 @@ mod nics;
 mod nodes;
 mod nvml;
 mod snapshot;
-mod whole;
 mod xgmi;
 
 use std::io;
@@ -25,8 +25,8 @@ pub use snapshot::{Entry, Snapshot};
 
 /// A file system root that holds `sys/` and `proc/`.
 ///
-/// Paths are relative to the root, as in `sys/devices/system/cpu/online`. What is missing or
-/// forbidden is `None`; an error means that the answer would be wrong without the file.
+/// Paths are relative to the root, as in `sys/devices/system/cpu/online`. A missing or forbidden
+/// file is `None`. An error stops discovery, since the topology could be wrong without that file.
 pub trait FileTree {
     /// A file's text.
     ///
@@ -41,11 +41,11 @@ pub trait FileTree {
     /// If the directory is there but cannot be read.
     fn list(&self, path: &str) -> io::Result<Option<Vec<String>>>;
 
-    /// What a symbolic link says.
+    /// The target of a symbolic link.
     fn link(&self, path: &str) -> Option<String>;
 
     /// Whether the reading process may open the device file at `path`. A tree without `dev/null`
-    /// says nothing of device files, and forbids none.
+    /// has no record of device files, and permits all.
     fn may_open(&self, path: &str) -> bool;
 
     /// What NVIDIA's management library says of these GPUs, where the tree is a running machine's.
@@ -75,8 +75,9 @@ impl Devices {
 impl Topology {
     /// Reads a machine from its `sys/` and `proc/`.
     ///
-    /// `affinity` is that of the reading process if the tree is live, and stands for the whole
-    /// machine if there is no `sys/`. Without it, the one in `proc/self/status` is taken.
+    /// For a live tree, `affinity` is that of the reading process. If there is no `sys/`, its CPUs
+    /// are taken as the whole machine. For a copy, pass `None`: the affinity then comes from
+    /// `proc/self/status`, and the copy is checked for missing parts.
     ///
     /// # Errors
     /// If a file is malformed or unreadable, no CPU is found, or a copy lacks a CPU or node that
@@ -88,9 +89,9 @@ impl Topology {
     ) -> Result<Self, ReadError> {
         let files = Files::new(tree);
         let facts = describe(&files, affinity, devices);
-        // A live tree may differ from itself, under hotplug or in a sandbox.
+        // Only copies are checked. A live tree can be inconsistent during hotplug or in a sandbox.
         if affinity.is_none() && !facts.cpus.is_empty() {
-            whole::check(&files, &facts);
+            completeness::check(&files, &facts);
         }
         files.finish()?;
         if facts.cpus.is_empty() {
@@ -115,7 +116,7 @@ fn describe(files: &Files<'_>, affinity: Option<&CpuSet>, devices: Devices) -> D
     }
     nodes::describe(files, &mut facts);
     cgroup::describe(files, &mut facts);
-    // An affinity that the cgroup has since left behind says nothing any more.
+    // An affinity with no CPU in the cgroup is stale, since the cgroup has changed: ignore it.
     let allowed = facts.allowed_cpus.as_ref().unwrap_or(&facts.cpus);
     facts.inherited_cpus = affinity.filter(|cpus| !cpus.is_disjoint(allowed));
     if devices != Devices::Skip {

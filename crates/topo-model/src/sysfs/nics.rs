@@ -4,8 +4,8 @@ use super::devices::{driver, is_passed_through};
 use super::files::Files;
 use crate::{Device, RdmaPort};
 
-/// `directory` is the NIC's. Where it has RDMA ports, they alone say whether it is down: an
-/// InfiniBand port works while its IP interface is unconfigured.
+/// Reads the ports from a NIC's sysfs `directory`. If it has RDMA ports, they alone say whether it
+/// is down, since an InfiniBand port works even while its IP interface is unconfigured.
 pub(super) fn read_ports(files: &Files<'_>, directory: &str, nic: &mut Device) {
     let list = |path: &str| files.list(path).unwrap_or_default();
     for name in list(&format!("{directory}/infiniband")) {
@@ -43,7 +43,7 @@ pub(super) fn read_ports(files: &Files<'_>, directory: &str, nic: &mut Device) {
     }
 }
 
-/// As in "2.5 Gb/sec (1X SDR)".
+/// Parses a rate such as "2.5 Gb/sec (1X SDR)".
 fn mb_per_s(rate: &str) -> Option<u64> {
     let gigabits: f64 = rate.split(' ').next()?.parse().ok()?;
     Some((gigabits * 125.0) as u64).filter(|&rate| rate > 0)

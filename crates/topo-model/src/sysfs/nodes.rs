@@ -45,7 +45,7 @@ pub(super) fn describe(files: &Files<'_>, facts: &mut Description) {
     if facts.nodes.iter().any(|node| node.home_cpus.is_empty()) {
         mark_dax_memory(files, &mut facts.nodes);
         gpu_memory::mark(files, &mut facts.nodes, facts.distances.as_deref());
-        mark_other_memory(files, &mut facts.nodes);
+        mark_hbm_and_dram(files, &mut facts.nodes);
         if let Some(distances) = &facts.distances {
             attach_to_nearest(&mut facts.nodes, distances);
         }
@@ -116,7 +116,8 @@ fn read_distances(
         let mut row = row
             .map_err(|_| files.fail(ReadError::invalid(&path, "it is not a row of numbers")))
             .ok()?;
-        // Extra columns are offline nodes. They can be cut only if they come last.
+        // Extra columns belong to offline nodes, and can be cut off only if they come last. If they
+        // do not, the node's distance to itself, the least of its row, is in the wrong column.
         let shifted = row.len() > count && row.iter().min() != Some(&row[index]);
         if row.len() < count || shifted {
             dropped.push(format!(
@@ -130,7 +131,8 @@ fn read_distances(
     Some(rows)
 }
 
-/// Firmware can name the nodes whose CPUs reach a node's memory best.
+/// Makes each node local to the CPUs of its initiators: the nodes that, according to the firmware's
+/// HMAT, reach its memory best.
 fn attach_to_initiators(files: &Files<'_>, nodes: &mut [Node]) {
     for index in 0..nodes.len() {
         let id = nodes[index].id;
@@ -147,19 +149,20 @@ fn attach_to_initiators(files: &Files<'_>, nodes: &mut [Node]) {
     }
 }
 
-pub(super) fn cpuless(nodes: &mut [Node], id: Option<u32>) -> Option<&mut Node> {
+/// The node with this id, if it is home to no CPU.
+pub(super) fn cpuless_node(nodes: &mut [Node], id: Option<u32>) -> Option<&mut Node> {
     nodes
         .iter_mut()
         .find(|node| Some(node.id.0) == id && node.home_cpus.is_empty())
 }
 
-/// The kernel has no word for a kind of memory, but the path of the DAX device behind a node tells
-/// its bus.
+/// Marks persistent and CXL memory. The kernel does not report a node's kind of memory, but the
+/// path of the DAX device behind the node shows its bus.
 fn mark_dax_memory(files: &Files<'_>, nodes: &mut [Node]) {
     const DAX: &str = "sys/bus/dax/devices";
     for name in files.list(DAX).unwrap_or_default() {
         let path = files.follow(DAX, &name);
-        if let Some(node) = cpuless(nodes, files.number(&format!("{path}/target_node"))) {
+        if let Some(node) = cpuless_node(nodes, files.number(&format!("{path}/target_node"))) {
             if path.contains("/ndbus") {
                 node.kind = Some(MemoryKind::Persistent);
             } else if path.contains("/decoder") {
@@ -169,8 +172,9 @@ fn mark_dax_memory(files: &Files<'_>, nodes: &mut [Node]) {
     }
 }
 
-/// Firmware's bandwidths tell HBM from the memory beside the CPUs.
-fn mark_other_memory(files: &Files<'_>, nodes: &mut [Node]) {
+/// Marks a node without CPUs as HBM if the firmware gives it more bandwidth than its CPUs' home
+/// nodes. If any node then has a kind, the home nodes are marked as DRAM.
+fn mark_hbm_and_dram(files: &Files<'_>, nodes: &mut [Node]) {
     let bandwidth = |node: &Node| {
         let read = |class| {
             files.number(&format!(
@@ -206,7 +210,8 @@ fn mark_other_memory(files: &Files<'_>, nodes: &mut [Node]) {
     }
 }
 
-/// A node that is still local to nothing is local to its nearest nodes, if some are nearer than others.
+/// Gives a node that is still local to no CPU the CPUs of its nearest nodes, unless all other nodes
+/// are equally far.
 fn attach_to_nearest(nodes: &mut [Node], distances: &[Vec<u32>]) {
     for (index, row) in distances.iter().enumerate() {
         let others = || (0..row.len()).filter(|&other| other != index);

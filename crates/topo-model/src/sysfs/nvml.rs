@@ -11,7 +11,7 @@ use crate::{Device, GpuPartition, Link, PciAddress, Vendor};
 /// Where a capture keeps the library's answers. No kernel has this file.
 pub(super) const CAPTURED: &str = "proc/driver/nvidia/pinfold-nvml.json";
 pub(super) const CAPABILITIES: &str = "proc/driver/nvidia/capabilities";
-/// Its PCI class, that of "other" bridges, and its vendor.
+/// The PCI class ("other bridge") and vendor of an NVSwitch.
 const NVSWITCH: (u64, u64) = (0x0680, Vendor::NVIDIA.0 as u64);
 
 /// What NVML says of a GPU.
@@ -30,7 +30,7 @@ pub struct NvmlGpu {
 /// One active NVLink.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NvLink {
-    /// What it leads to. A switch may have no address, or `ffffffff:ff:ff.0`.
+    /// The address of its far end. A switch may have none, or `ffffffff:ff:ff.0`.
     pub remote: Option<PciAddress>,
     /// NVML's number for its generation.
     pub version: Option<u32>,
@@ -57,7 +57,7 @@ impl NvLink {
     }
 }
 
-/// Gives the GPUs that are in MIG mode their instances as partitions, and returns the others' links.
+/// Makes the instances of each GPU in MIG mode its partitions, and returns the other GPUs' links.
 pub(super) fn read(files: &Files<'_>, devices: &mut [Device]) -> Vec<Link> {
     let is_nvidia = |device: &&Device| device.vendor == Some(Vendor::NVIDIA) && device.computes();
     let gpus = Vec::from_iter(devices.iter().filter(is_nvidia).map(|device| device.pci));
@@ -95,7 +95,7 @@ pub(super) fn read(files: &Files<'_>, devices: &mut [Device]) -> Vec<Link> {
     fabric.into_links().filter(is_usable).collect()
 }
 
-/// The driver lists a GPU's instances, though without their UUIDs.
+/// Whether the driver lists MIG instances for a GPU. Only NVML knows their UUIDs.
 fn has_instances(files: &Files<'_>, gpu: PciAddress) -> bool {
     let instances = || {
         let information = files.text(&format!("{NVIDIA_GPUS}/{gpu}/information"))?;
@@ -114,8 +114,8 @@ fn partition(instance: MigInstance) -> GpuPartition {
     }
 }
 
-/// A virtual machine does not see the switches, so what is not on the bus is taken for one.
-/// A link can also lead to a POWER processor, which joins no GPUs.
+/// A virtual machine does not see the NVSwitches, so a far end that is not on the PCI bus is taken
+/// for a switch. One that is on the bus but is no GPU, such as a POWER processor, is dropped later.
 fn peer(files: &Files<'_>, remote: Option<PciAddress>) -> Peer {
     let on_the_bus = || {
         let directory = files.follow(devices::DIRECTORY, &remote?.to_string());

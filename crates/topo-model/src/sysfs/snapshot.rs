@@ -7,11 +7,11 @@ use super::{FileTree, cpus};
 use crate::ReadError;
 
 /// As many symbolic links as Linux follows in one path.
-const MOST_LINKS: usize = 40;
+const MAX_LINKS: usize = 40;
 /// Linux's `PATH_MAX`.
-const LONGEST_PATH: usize = 4096;
+const MAX_PATH_BYTES: usize = 4096;
 
-/// The file that shows a tree to have a real `dev/`.
+/// If a snapshot has this file, its `dev/` is meaningful, and a missing device file is forbidden.
 pub(super) const NULL_DEVICE: &str = "dev/null";
 
 /// One thing in a [`Snapshot`].
@@ -19,17 +19,17 @@ pub(super) const NULL_DEVICE: &str = "dev/null";
 pub enum Entry {
     /// A file and its text.
     File(String),
-    /// A symbolic link and what it says.
+    /// A symbolic link and its target.
     Link(String),
-    /// A directory. Those that hold anything need no entry.
+    /// A directory. Only an empty one needs an entry.
     Directory,
 }
 
 /// A [`FileTree`] in memory: an archive's contents, a captured machine, or a test's own.
 ///
 /// ```
+/// use pinfold::{Devices, Topology};
 /// use pinfold_topo_model::sysfs::{Entry, Snapshot};
-/// use pinfold_topo_model::{Devices, Topology};
 ///
 /// let mut tree = Snapshot::default();
 /// tree.insert("sys/devices/system/cpu/online", Entry::File("0,3-5\n".into()));
@@ -88,7 +88,7 @@ impl Snapshot {
         self.entries.contains_key(path)
     }
 
-    /// The same place without links. None leads out of the tree.
+    /// Resolves the symbolic links in `path`. As under chroot, none can lead out of the tree.
     fn resolve(&self, path: &str) -> io::Result<String> {
         let mut pending: Vec<&str> = path.rsplit('/').collect();
         let mut resolved = String::new();
@@ -102,7 +102,7 @@ impl Snapshot {
             }
             if let Some(Entry::Link(target)) = self.entries.get(&resolved) {
                 links += 1;
-                if links > MOST_LINKS || resolved.len() + target.len() > LONGEST_PATH {
+                if links > MAX_LINKS || resolved.len() + target.len() > MAX_PATH_BYTES {
                     return Err(io::Error::other("its symbolic links form a loop"));
                 }
                 resolved.truncate(if target.starts_with('/') { 0 } else { parent });

@@ -6,9 +6,9 @@ use std::str::FromStr;
 use quick_xml::events::BytesStart;
 use smallvec::SmallVec;
 
-use crate::{Id, IdSet};
+use crate::{Id, IdSet, ParseError};
 
-/// Each name and raw value, split once.
+/// The name and raw value of each attribute. They are split once, so that look-ups parse nothing.
 pub(super) struct Attributes<'a>(SmallVec<[(&'a str, &'a str); 16]>);
 
 impl<'a> Attributes<'a> {
@@ -23,7 +23,7 @@ impl<'a> Attributes<'a> {
         Ok(Self(pairs))
     }
 
-    /// A value as it is written, which will do for keywords and numbers.
+    /// A value with its entities still escaped, which is enough for keywords and numbers.
     pub(super) fn raw(&self, name: &str) -> Option<&'a str> {
         let (_, value) = self.0.iter().find(|(key, _)| *key == name)?;
         Some(value)
@@ -51,11 +51,7 @@ impl<'a> Attributes<'a> {
     pub(super) fn id<I: Id>(&self) -> Result<I, String> {
         match self.number("os_index")? {
             Some(id) if id < I::LIMIT => Ok(I::new(id)),
-            Some(id) => Err(format!(
-                "{} {id} is past the limit: ids must be below {}",
-                I::NOUN,
-                I::LIMIT
-            )),
+            Some(id) => Err(ParseError::past_limit::<I>(id).to_string()),
             None => Err(format!("a {} has no os_index", I::NOUN)),
         }
     }

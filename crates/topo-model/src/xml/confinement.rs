@@ -1,4 +1,4 @@
-//! Limits on a job for which hwloc has no attribute, kept as `<info>` elements of the machine.
+//! A process's limits that hwloc has no attribute for. They are `<info>` elements of the machine.
 
 use std::fmt::Display;
 use std::str::FromStr;

@@ -18,36 +18,41 @@ pub(super) const DOWN: &str = "PinfoldDown";
 /// The `osdev_type` of an RDMA device in version 2. Version 3 has 48.
 pub(super) const OPENFABRICS: u32 = 3;
 
+/// Collects the devices while the `Bridge`, `PCIDev` and `OSDev` objects are read.
 #[derive(Default)]
 pub(super) struct Pci {
-    /// `None` until anything of PCI is seen.
+    /// `None` until the first bridge or PCI function is seen.
     devices: Option<BTreeMap<PciAddress, Device>>,
     open: Vec<Open>,
-    /// The names that runtimes gave the devices that are open.
-    names: Vec<Name>,
-    /// The functions that lack an address of their own or a class. hwloc loads such files.
+    /// The OS devices of the PCI functions that are open.
+    os_devices: Vec<OsDevice>,
+    /// The number of functions with no class, or a missing or repeated address. hwloc loads such
+    /// files, so they are no error.
     unusable: usize,
 }
 
+/// An I/O object whose end tag has not been read yet.
 enum Open {
     Bridge(PciAddress),
-    /// A device, and where its names start.
+    /// A PCI function, and the index in `os_devices` of its first OS device.
     Device(PciAddress, usize),
-    Name(usize),
+    /// An index in `os_devices`.
+    OsDevice(usize),
     Other,
 }
 
-struct Name {
-    text: String,
+/// hwloc's object for a device's name in the kernel or a runtime, such as `eth0` or `cuda1`.
+struct OsDevice {
+    name: String,
     uuid: Option<String>,
     is_rdma: bool,
     ports: Vec<RdmaPort>,
 }
 
-impl Name {
+impl OsDevice {
     fn rdma_ports(&self) -> Vec<RdmaPort> {
         if self.is_rdma && self.ports.is_empty() {
-            return vec![RdmaPort::new(&self.text, 1, None)];
+            return vec![RdmaPort::new(&self.name, 1, None)];
         }
         self.ports.clone()
     }
@@ -58,7 +63,7 @@ impl Pci {
         &mut self,
         kind: &str,
         attributes: &Attributes<'_>,
-        near: Option<&CpuSet>,
+        local_cpus: Option<&CpuSet>,
     ) -> Result<(), String> {
         let address = attributes
             .raw("pci_busid")
@@ -68,17 +73,17 @@ impl Pci {
         }
         let open = match (kind, address, self.open.last()) {
             ("bridge", Some(address), _) => Open::Bridge(address),
-            ("pcidev", ..) => self.function(address, attributes, near)?,
-            ("osdev", _, Some(Open::Device(..) | Open::Name(_))) => {
-                let text = attributes.text("name")?.unwrap_or_default();
+            ("pcidev", ..) => self.function(address, attributes, local_cpus)?,
+            ("osdev", _, Some(Open::Device(..) | Open::OsDevice(_))) => {
+                let name = attributes.text("name")?.unwrap_or_default();
                 let os_type = attributes.raw("osdev_type").and_then(|id| id.parse().ok());
-                self.names.push(Name {
-                    text,
+                self.os_devices.push(OsDevice {
+                    name,
                     uuid: None,
                     is_rdma: matches!(os_type, Some(OPENFABRICS | 48)),
                     ports: Vec::new(),
                 });
-                Open::Name(self.names.len() - 1)
+                Open::OsDevice(self.os_devices.len() - 1)
             }
             _ => Open::Other,
         };
@@ -90,7 +95,7 @@ impl Pci {
         &mut self,
         address: Option<PciAddress>,
         attributes: &Attributes<'_>,
-        near: Option<&CpuSet>,
+        local_cpus: Option<&CpuSet>,
     ) -> Result<Open, String> {
         // As in "0302 [10de:2330] [10de:16c1] a1".
         let ids = attributes.raw("pci_type").unwrap_or_default();
@@ -122,10 +127,10 @@ impl Pci {
             product,
             bridges: bridges.collect(),
             partitions: Vec::new(),
-            ..Device::new(pci, kind, near.cloned().unwrap_or_default())
+            ..Device::new(pci, kind, local_cpus.cloned().unwrap_or_default())
         };
         devices.insert(pci, device);
-        Ok(Open::Device(pci, self.names.len()))
+        Ok(Open::Device(pci, self.os_devices.len()))
     }
 
     pub(super) fn info(&mut self, attributes: &Attributes<'_>) -> Result<(), String> {
@@ -135,10 +140,10 @@ impl Pci {
             device.hidden |= attributes.raw("name") == Some(HIDDEN);
             device.down |= attributes.raw("name") == Some(DOWN);
         }
-        if let Some(&Open::Name(index)) = self.open.last() {
-            let Name {
-                text, uuid, ports, ..
-            } = &mut self.names[index];
+        if let Some(&Open::OsDevice(index)) = self.open.last() {
+            let OsDevice {
+                name, uuid, ports, ..
+            } = &mut self.os_devices[index];
             match attributes.raw("name") {
                 Some("NVIDIAUUID" | "LevelZeroUUID") => *uuid = attributes.text("value")?,
                 Some("AMDUUID") => {
@@ -158,7 +163,7 @@ impl Pci {
                         .strip_prefix("Port")
                         .and_then(|key| key.strip_suffix("State")?.parse().ok());
                     let state = attributes.raw("value").and_then(|state| state.parse().ok());
-                    ports.extend(port.map(|port| RdmaPort::new(text, port, state)));
+                    ports.extend(port.map(|port| RdmaPort::new(name, port, state)));
                 }
                 None => {}
             }
@@ -167,16 +172,16 @@ impl Pci {
     }
 
     pub(super) fn close(&mut self) {
-        if let (Some(Open::Device(pci, first_name)), Some(devices)) =
+        if let (Some(Open::Device(pci, first)), Some(devices)) =
             (self.open.pop(), &mut self.devices)
             && let Some(device) = devices.get_mut(&pci)
         {
-            let names = self.names.split_off(first_name);
+            let os_devices = self.os_devices.split_off(first);
             if matches!(device.kind, DeviceKind::Gpu | DeviceKind::Accel) {
-                device.partitions = partitions(&names, device.kind);
+                device.partitions = partitions(&os_devices, device.kind);
             }
-            device.rdma_ports = names.iter().flat_map(Name::rdma_ports).collect();
-            device.names = names.into_iter().map(|name| name.text).collect();
+            device.rdma_ports = os_devices.iter().flat_map(OsDevice::rdma_ports).collect();
+            device.names = os_devices.into_iter().map(|device| device.name).collect();
             device.names.sort();
         }
     }
@@ -195,12 +200,13 @@ impl Pci {
     }
 }
 
-/// A vendor's management library lists every GPU that its driver offers, whatever the variables say.
+/// Hides the GPUs that their vendor's management library did not list. NVML and ROCm SMI list every
+/// GPU that the driver offers, regardless of variables such as `CUDA_VISIBLE_DEVICES`.
 fn hide_unmanaged(devices: &mut [Device]) {
     for (vendor, library) in [(Vendor::NVIDIA, "nvml"), (Vendor::AMD, "rsmi")] {
         let is_listed = |device: &Device| device.names.iter().any(|name| name.starts_with(library));
         if devices.iter().any(is_listed) {
-            // Our own XML has no such name for an integrated GPU that is not handed out.
+            // Our own XML writes no such name for an unused integrated GPU, which is not hidden.
             let unlisted = devices.iter_mut().filter(|device| {
                 !is_listed(device) && !device.computes() && !device.is_integrated()
             });
@@ -210,17 +216,17 @@ fn hide_unmanaged(devices: &mut [Device]) {
 }
 
 /// The GPUs that runtimes reported on one PCI function.
-fn partitions(names: &[Name], kind: DeviceKind) -> Vec<GpuPartition> {
+fn partitions(os_devices: &[OsDevice], kind: DeviceKind) -> Vec<GpuPartition> {
     let numbered = |prefix: &str| -> Vec<GpuPartition> {
-        let partition = |name: &Name| {
-            let index = name.text.strip_prefix(prefix)?.parse().ok()?;
+        let partition = |device: &OsDevice| {
+            let index = device.name.strip_prefix(prefix)?.parse().ok()?;
             Some(GpuPartition {
                 index: Some(index),
-                uuid: name.uuid.clone(),
+                uuid: device.uuid.clone(),
                 mig_profile: None,
             })
         };
-        let mut partitions: Vec<_> = names.iter().filter_map(partition).collect();
+        let mut partitions: Vec<_> = os_devices.iter().filter_map(partition).collect();
         partitions.sort_by_key(|partition| partition.index);
         partitions
     };
@@ -231,7 +237,7 @@ fn partitions(names: &[Name], kind: DeviceKind) -> Vec<GpuPartition> {
         numbered("ze"),
     );
     match (&cuda[..], &nvml[..], &level_zero[..]) {
-        // NVML knows the UUID, but counts in an order of its own.
+        // The UUID is NVML's. The index is CUDA's, since NVML numbers GPUs in another order.
         ([] | [_], [managed], _) => {
             let index = cuda.first().and_then(|gpu| gpu.index);
             vec![GpuPartition {
@@ -242,7 +248,8 @@ fn partitions(names: &[Name], kind: DeviceKind) -> Vec<GpuPartition> {
         ([_, ..], _, _) => cuda,
         _ if !rsmi.is_empty() => rsmi,
         (_, _, [_, _, ..]) => level_zero,
-        // Level Zero shows each tile of a card as a device, and counts across cards.
+        // hwloc names the tiles of card 1 `ze1.0` and `ze1.1`. Level Zero numbers tiles across
+        // cards, so with two tiles to a card these are 2 and 3.
         (
             _,
             _,
@@ -261,8 +268,8 @@ fn partitions(names: &[Name], kind: DeviceKind) -> Vec<GpuPartition> {
         }
         _ => {
             // OpenCL also drives accelerators that are no GPUs.
-            let opencl =
-                kind == DeviceKind::Gpu && names.iter().any(|name| name.text.starts_with("opencl"));
+            let is_opencl = |device: &OsDevice| device.name.starts_with("opencl");
+            let opencl = kind == DeviceKind::Gpu && os_devices.iter().any(is_opencl);
             vec![GpuPartition::default(); usize::from(opencl)]
         }
     }

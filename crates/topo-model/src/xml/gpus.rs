@@ -1,5 +1,5 @@
-//! What hwloc's XML says of GPUs beside the tree of buses: models, MIG instances, and which objects
-//! stand for which GPU in a matrix.
+//! Reads GPUs' models and MIG instances from hwloc's XML, and finds the GPU that each row of a
+//! matrix of links refers to.
 
 use std::collections::BTreeMap;
 
@@ -9,27 +9,27 @@ use crate::{Device, DeviceKind, GpuPartition, PciAddress};
 
 /// The `<info>` with a function's name in the PCI database. We write a GPU's model there.
 pub(super) const PCI_NAME: &str = "PCIDevice";
-/// Our own OS device for a partition that no runtime's name stands for, and its `<info>`, which
-/// holds the partition as JSON.
+/// The name of our own OS device for a partition that has no name such as `rsmi1`. Its `<info>` of
+/// the same name holds the partition as JSON.
 pub(super) const PARTITION: &str = "PinfoldPartition";
 
 #[derive(Default)]
 pub(super) struct Gpus {
-    /// The function that each open I/O object is or lies in.
+    /// For each open I/O object, the PCI function that it is or is part of.
     open: Vec<Option<PciAddress>>,
     /// By `gp_index`.
     objects: BTreeMap<u64, Object>,
-    notes: BTreeMap<PciAddress, Notes>,
+    details: BTreeMap<PciAddress, Details>,
 }
 
 enum Object {
     Switch,
-    /// A function, or an OS device in it with this name.
-    In(PciAddress, String),
+    /// A PCI function (with an empty name), or the OS device with this name in it.
+    Function(PciAddress, String),
 }
 
 #[derive(Default)]
-struct Notes {
+struct Details {
     model: Option<String>,
     partitions: Vec<GpuPartition>,
 }
@@ -47,7 +47,7 @@ impl Gpus {
                 Object::Switch
             } else {
                 let name = attributes.raw("name").filter(|_| kind == "osdev");
-                Object::In(pci, name.unwrap_or_default().to_owned())
+                Object::Function(pci, name.unwrap_or_default().to_owned())
             };
             self.objects.insert(number, object);
         }
@@ -59,16 +59,16 @@ impl Gpus {
         else {
             return Ok(());
         };
-        let notes = self.notes.entry(pci).or_default();
+        let details = self.details.entry(pci).or_default();
         let value = attributes.text("value")?.unwrap_or_default();
         if key == PARTITION {
             let partition = serde_json::from_str(&value);
             let partition = partition.map_err(|_| format!("{PARTITION} holds no partition"))?;
-            notes.partitions.push(partition);
+            details.partitions.push(partition);
         } else if !value.trim().is_empty() && !value.starts_with("gfx") {
-            // A runtime's name comes after the database's, and is better, unless it is only that
-            // of AMD's instruction set.
-            notes.model = Some(value);
+            // The runtime's name comes later in the file than the PCI database's, and replaces it.
+            // A name such as `gfx90a` is only AMD's instruction set, and is ignored.
+            details.model = Some(value);
         }
         Ok(())
     }
@@ -79,21 +79,21 @@ impl Gpus {
 
     pub(super) fn describe(&mut self, devices: &mut [Device]) {
         for device in devices {
-            if let Some(notes) = self.notes.remove(&device.pci)
+            if let Some(details) = self.details.remove(&device.pci)
                 && matches!(device.kind, DeviceKind::Gpu | DeviceKind::Accel)
             {
-                device.set_model(&notes.model.unwrap_or_default());
-                if !notes.partitions.is_empty() {
-                    (device.partitions, device.hidden) = (notes.partitions, false);
+                device.set_model(&details.model.unwrap_or_default());
+                if !details.partitions.is_empty() {
+                    (device.partitions, device.hidden) = (details.partitions, false);
                     device.names.retain(|name| !name.starts_with(PARTITION));
                 }
             }
         }
     }
 
-    /// What the object with this `gp_index` stands for, among `devices` by address.
+    /// The device or switch that has this `gp_index`. `devices` is sorted by address.
     pub(super) fn peer(&self, number: u64, devices: &[Device]) -> Option<Peer> {
-        let Object::In(pci, name) = self.objects.get(&number)? else {
+        let Object::Function(pci, name) = self.objects.get(&number)? else {
             return Some(Peer::Switch);
         };
         let device = &devices[devices.binary_search_by_key(pci, |own| own.pci).ok()?];

@@ -22,7 +22,7 @@ struct Matrix {
 }
 
 impl Matrices {
-    /// Starts a matrix, if the element is one of links.
+    /// Starts a matrix and returns true, if the element describes NVLink or xGMI.
     pub(super) fn open(&mut self, attributes: &Attributes<'_>) -> Result<bool, String> {
         let Some(name @ (NVLINK | XGMI | XGMI_HOPS)) = attributes.raw("name") else {
             return Ok(false);
@@ -42,8 +42,8 @@ impl Matrices {
         Ok(true)
     }
 
-    /// Takes the text of `<indexes>` or `<u64values>`. Indexes come first, and where the objects
-    /// differ in type are written as `OSDev:802`.
+    /// Takes the text of `<indexes>` or `<u64values>`. The indexes come first. In a matrix of
+    /// several types of object, they are written as `OSDev:802`.
     pub(super) fn text(&mut self, text: &str) -> Result<(), String> {
         let Some(matrix) = self.0.last_mut() else {
             return Ok(());
@@ -73,7 +73,8 @@ impl Matrices {
         }
     }
 
-    /// `peer` says what an object is. Others, such as a POWER processor, join no GPUs.
+    /// `peer` maps a `gp_index` to a device or switch. Links to other objects, such as a POWER
+    /// processor, are left out, as are pairs that are more than one xGMI hop apart.
     pub(super) fn finish(self, peer: impl Fn(u64) -> Option<Peer>) -> Vec<Link> {
         let (mut links, mut indirect) = (Vec::new(), BTreeSet::new());
         for matrix in self.0 {

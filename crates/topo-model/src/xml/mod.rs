@@ -24,7 +24,7 @@ impl Topology {
     /// If the text is cut short, is not such XML, or contradicts itself. The error names the line.
     pub fn from_xml(text: &str) -> Result<Self, ReadError> {
         let text = content(text)?;
-        if is_foreign(text) {
+        if is_other_format(text) {
             return Err(ReadError::UnknownFormat);
         }
         let mut reader = Reader::from_str(text);
@@ -81,7 +81,7 @@ fn read_events(reader: &mut Reader<&[u8]>, machine: &mut Machine) -> Result<(), 
 }
 
 /// Whether this is some other program's XML, such as that of `nvidia-smi -q -x`.
-fn is_foreign(text: &str) -> bool {
+fn is_other_format(text: &str) -> bool {
     next_element(&mut Reader::from_str(text)).is_some_and(|tag| !is_root(&tag))
 }
 

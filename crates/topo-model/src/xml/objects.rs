@@ -50,9 +50,9 @@ enum Element {
 }
 
 struct Scope {
-    /// What its `cpuset` says, as far as its parent's agrees.
+    /// Its `cpuset`, intersected with its parent's.
     cpus: CpuSet,
-    /// The PUs found inside it. Its `cpuset` may claim others' too.
+    /// The PUs found inside it. A faulty `cpuset` can list other objects' PUs too.
     threads: CpuSet,
     domain: Option<(Level, Domain)>,
 }
@@ -133,8 +133,8 @@ impl Machine {
                 if !threads.is_empty() {
                     node.cpus = threads;
                 }
-                // Version 1 shows what HBM is near by putting both in a group. Another node
-                // without CPUs may be in a group only because its own were left out.
+                // Version 1 shows which CPUs HBM is local to by putting both in a group. That holds
+                // only for HBM: another node may be in a group because its own CPUs were left out.
                 if let [_, .., group] = &self.scopes[..]
                     && self.version_1
                     && node.cpus.is_empty()
@@ -154,7 +154,7 @@ impl Machine {
         Ok(())
     }
 
-    /// Ends the innermost object with CPUs, and gives its PUs.
+    /// Ends the innermost object with CPUs, and returns its PUs.
     fn close_scope(&mut self) -> CpuSet {
         let Some(Scope {
             mut cpus,
@@ -178,9 +178,10 @@ impl Machine {
     pub(super) fn finish(mut self) -> Description {
         let mut facts = self.facts;
         facts.order = Some(self.order);
-        // Version 1's depths can count levels that were not exported, so they only break ties.
+        // A version 1 matrix names its objects by depth, which can count levels that were not
+        // exported. So a matrix at the nodes' depth is preferred, but only its size must match.
         self.matrices
-            .sort_by_key(|matrix| matrix.is_elsewhere(self.node_depth));
+            .sort_by_key(|matrix| matrix.is_at_other_depth(self.node_depth));
         facts.distances = self
             .matrices
             .iter()
@@ -221,8 +222,8 @@ impl Machine {
         let written = attributes.raw("type").ok_or("an object has no type")?;
         let kind = &*written.to_ascii_lowercase();
         if matches!(kind, "bridge" | "pcidev" | "osdev") {
-            let near = self.scopes.last().map(|scope| &scope.cpus);
-            self.pci.open(kind, attributes, near)?;
+            let local_cpus = self.scopes.last().map(|scope| &scope.cpus);
+            self.pci.open(kind, attributes, local_cpus)?;
             self.gpus.open(kind, attributes);
             return Ok(Element::Io);
         }
@@ -260,7 +261,7 @@ impl Machine {
         } else if let Some(level) = level(kind, attributes) {
             let os_id = attributes.number("os_index").ok().flatten();
             let domain = Domain {
-                // An unsigned -1.
+                // Some files write the unknown id -1 as an unsigned number.
                 os_id: os_id.filter(|&id| id != u32::MAX),
                 bytes: attributes.number("cache_size")?.filter(|&bytes| bytes > 0),
                 cpus: CpuSet::new(),
@@ -328,7 +329,8 @@ impl Machine {
     }
 }
 
-/// `kind` is in lower case: hwloc takes any, and short forms such as `L2`.
+/// The level of an object of type `kind`, which is in lower case. hwloc accepts any case, and short
+/// forms such as `L2`.
 fn level(kind: &str, attributes: &Attributes<'_>) -> Option<Level> {
     let name = match kind {
         "cache" if attributes.raw("cache_type") != Some("2") => attributes.raw("depth")?,

@@ -76,8 +76,8 @@ impl Matrix {
         Err(format!("the distances are not {0} by {0}", self.count))
     }
 
-    /// Whether it says that it is about objects at another depth.
-    pub(super) fn is_elsewhere(&self, node_depth: usize) -> bool {
+    /// Whether it is a version 1 matrix for objects at another depth than the nodes'.
+    pub(super) fn is_at_other_depth(&self, node_depth: usize) -> bool {
         matches!(self.objects, Objects::AtDepth { depth, .. } if depth != node_depth)
     }
 
@@ -125,9 +125,9 @@ pub(super) struct Kinds(Vec<Kind>);
 
 struct Kind {
     cpus: CpuSet,
-    top_frequency: Option<u64>,
-    /// All else that is said of it.
-    traits: Vec<[Option<String>; 2]>,
+    max_frequency: Option<u64>,
+    /// The name and value of each of its other `<info>` elements.
+    other_infos: Vec<[Option<String>; 2]>,
 }
 
 impl Kinds {
@@ -141,8 +141,8 @@ impl Kinds {
         let cpus = attributes.set("cpuset")?.ok_or("a cpukind has no cpuset")?;
         self.0.push(Kind {
             cpus,
-            top_frequency: None,
-            traits: Vec::new(),
+            max_frequency: None,
+            other_infos: Vec::new(),
         });
         Ok(())
     }
@@ -150,28 +150,29 @@ impl Kinds {
     pub(super) fn info(&mut self, attributes: &Attributes<'_>) -> Result<(), String> {
         match (self.0.last_mut(), attributes.raw("name")) {
             (Some(kind), Some("FrequencyMaxMHz")) => {
-                kind.top_frequency = attributes.number("value").ok().flatten()
+                kind.max_frequency = attributes.number("value").ok().flatten()
             }
             (Some(kind), _) => kind
-                .traits
+                .other_infos
                 .push([attributes.text("name")?, attributes.text("value")?]),
             (None, _) => {}
         }
         Ok(())
     }
 
-    /// hwloc makes a kind of every top frequency, though that differs between identical cores.
+    /// hwloc makes a kind of each maximum frequency, though that varies between identical cores. So
+    /// kinds that differ in nothing else are merged where their frequencies are close.
     pub(super) fn finish(self) -> Vec<CpuSet> {
         let kinds = self.0;
         let only_frequency =
-            |kind: &Kind| kind.top_frequency.is_some() && kind.traits == kinds[0].traits;
+            |kind: &Kind| kind.max_frequency.is_some() && kind.other_infos == kinds[0].other_infos;
         if !kinds.iter().all(only_frequency) {
             return kinds.into_iter().map(|kind| kind.cpus).collect();
         }
         let mut frequencies: BTreeMap<u64, CpuSet> = BTreeMap::new();
         for kind in kinds {
             *frequencies
-                .entry(kind.top_frequency.unwrap_or(0))
+                .entry(kind.max_frequency.unwrap_or(0))
                 .or_default() |= &kind.cpus;
         }
         kinds_by_noisy_figure(frequencies)

@@ -44,9 +44,9 @@ struct Writer<'a, 'f> {
     topology: &'a Topology,
     objects: &'a [Object<'a>],
     depth: usize,
-    /// The objects so far; each needs a number of its own.
+    /// The number of objects written so far, which is also the last one's `gp_index`.
     written: usize,
-    /// The object that stands for each device and partition in a matrix.
+    /// How a matrix refers to each device and partition, such as `OSDev:12`.
     gpus: BTreeMap<DeviceId, String>,
 }
 
@@ -64,6 +64,11 @@ impl Writer<'_, '_> {
     fn close(&mut self, name: &str) -> fmt::Result {
         self.depth -= 1;
         self.line(format_args!("</{name}>"))
+    }
+
+    fn info(&mut self, name: &str, value: &str) -> fmt::Result {
+        let value = escaped(value);
+        self.line(format_args!(r#"<info name="{name}" value="{value}"/>"#))
     }
 
     fn open_object(&mut self, kind: &str, attributes: impl Display) -> fmt::Result {
@@ -92,7 +97,7 @@ impl Writer<'_, '_> {
         self.open_object(kind, attributes)?;
         if index == 0 {
             for (name, value) in confinement::infos(self.topology) {
-                self.line(format_args!(r#"<info name="{name}" value="{value}"/>"#))?;
+                self.info(name, &value)?;
             }
         }
         let mut above = above.clone();
@@ -107,7 +112,7 @@ impl Writer<'_, '_> {
         self.close("object")
     }
 
-    /// The nodes that hang from an object or from any below it.
+    /// The nodes that are attached to an object or to any object below it.
     fn nodes_from(&self, index: usize) -> NodeSet {
         let mut nodes: NodeSet = self.objects[index]
             .nodes
@@ -194,14 +199,8 @@ impl Writer<'_, '_> {
 
     fn device(&mut self, device: &Device) -> fmt::Result {
         let (usual_class, os_type) = match device.kind {
-            DeviceKind::Gpu => (
-                if device.computes() || device.hidden {
-                    0x0302
-                } else {
-                    0x0300
-                },
-                1,
-            ),
+            DeviceKind::Gpu if device.computes() || device.hidden => (0x0302, 1),
+            DeviceKind::Gpu => (0x0300, 1),
             DeviceKind::Accel => (0x1200, 5),
             DeviceKind::Nic => (0x0200, 2),
             DeviceKind::Storage => (0x0108, 0),
@@ -211,12 +210,18 @@ impl Writer<'_, '_> {
             "PCIDev",
             function(device.pci, class, device.vendor, device.product),
         )?;
-        for (name, holds) in [(HIDDEN, device.hidden), (DOWN, device.down)] {
-            if holds {
-                self.line(format_args!(r#"<info name="{name}" value="1"/>"#))?;
+        for (name, is_set) in [(HIDDEN, device.hidden), (DOWN, device.down)] {
+            if is_set {
+                self.info(name, "1")?;
             }
         }
         self.gpu(device)?;
+        self.os_devices(device, os_type)?;
+        self.close("object")
+    }
+
+    /// Writes an OS device for each of a device's names, with its RDMA ports or its UUID.
+    fn os_devices(&mut self, device: &Device, os_type: u32) -> fmt::Result {
         // hwloc shows partitions only as OS devices with a runtime's name.
         let (prefix, key) = match device.vendor {
             Some(Vendor::AMD) => ("rsmi", "AMDUUID"),
@@ -245,17 +250,14 @@ impl Writer<'_, '_> {
             let os_type = ports.clone().next().map_or(os_type, |_| OPENFABRICS);
             self.open_object(
                 "OSDev",
-                format_args!(r#" name="{}" osdev_type="{os_type}""#, text(&name)),
+                format_args!(r#" name="{}" osdev_type="{os_type}""#, escaped(&name)),
             )?;
-            self.partition(device, &name);
+            self.record_amd_partition(device, &name);
             for port in ports {
-                let rate = port.mb_per_s;
-                let (port, state) = (port.port, if port.down { 1 } else { 4 });
-                self.line(format_args!(
-                    r#"<info name="Port{port}State" value="{state}"/>"#
-                ))?;
-                if let Some(rate) = rate {
-                    self.line(format_args!(r#"<info name="{PORT_RATE}" value="{rate}"/>"#))?;
+                let state = if port.down { "1" } else { "4" };
+                self.info(&format!("Port{}State", port.port), state)?;
+                if let Some(rate) = port.mb_per_s {
+                    self.info(PORT_RATE, &rate.to_string())?;
                 }
             }
             if let Some(uuid) = uuid {
@@ -264,14 +266,11 @@ impl Writer<'_, '_> {
                 } else {
                     uuid
                 };
-                self.line(format_args!(
-                    r#"<info name="{key}" value="{}"/>"#,
-                    text(uuid)
-                ))?;
+                self.info(key, uuid)?;
             }
             self.close("object")?;
         }
-        self.close("object")
+        Ok(())
     }
 
     fn distances(&mut self) -> fmt::Result {
@@ -373,7 +372,7 @@ fn function(pci: PciAddress, class: u16, vendor: Option<Vendor>, product: Option
     )
 }
 
-/// XML has no way to write most control characters.
-fn text(name: &str) -> String {
+/// Escapes text for an attribute. Control characters are replaced, since XML cannot hold most.
+fn escaped(name: &str) -> String {
     escape(name.replace(char::is_control, "\u{fffd}")).into_owned()
 }

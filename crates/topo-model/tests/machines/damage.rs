@@ -1,4 +1,4 @@
-//! Descriptions that are cut short or scrambled give an error or a sound machine, never a panic.
+//! Truncated or scrambled descriptions give an error or a valid machine, never a panic.
 
 use pinfold_topo_model::sysfs::Entry;
 use pinfold_topo_model::{Location, Topology};
@@ -12,7 +12,7 @@ const SYNTHETIC: &str =
     "pack:2(indexes=1,0) [numa(memory=1GiB)] l3:2(size=1MB) core:2 pu:2(indexes=2*8:1*2)";
 
 /// Whatever is accepted can be shown, saved and read again.
-fn exercise(machine: &Topology) {
+fn assert_round_trips(machine: &Topology) {
     assert_eq!(
         Topology::from_json(&machine.to_json()).map(|read| read.description()),
         Ok(machine.description())
@@ -87,7 +87,7 @@ proptest! {
     fn scrambled_text(edits in edits()) {
         for text in [VERSION_3, SYNTHETIC, &fixture("uneven-memory.json").to_json()] {
             if let Ok(machine) = scramble(text, &edits).parse() {
-                exercise(&machine);
+                assert_round_trips(&machine);
             }
         }
     }
@@ -118,7 +118,7 @@ proptest! {
             }
         }
         if let Ok(machine) = tree.try_read() {
-            exercise(&machine);
+            assert_round_trips(&machine);
         }
     }
 }

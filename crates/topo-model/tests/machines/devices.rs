@@ -10,7 +10,7 @@ fn devices(machine: &Topology) -> &[Device] {
 }
 
 /// The kind of each device with these ids, and a star for those that compute.
-fn judge(ids: &[&str]) -> String {
+fn classify(ids: &[&str]) -> String {
     let tree = (1..).zip(ids).fold(Tree::online("0"), |tree, (slot, ids)| {
         tree.device(&format!("pci0000:00/0000:00:{slot:02x}.0"), ids)
     });
@@ -27,28 +27,28 @@ fn judge(ids: &[&str]) -> String {
 fn the_class_gives_the_kind_and_only_real_gpus_compute() {
     let (bridge, bmc, sata) = ("060400 8086 2030", "030000 1a03 2000", "010601 8086 a182");
     assert_eq!(
-        judge(&[bridge, bmc, sata, "020700 15b3 101b", "010802 144d a808"]),
+        classify(&[bridge, bmc, sata, "020700 15b3 101b", "010802 144d a808"]),
         "nic storage"
     );
     let (emulated, console, crypto) = ("030000 1234 1111", "030000 1002 515e", "0b4000 8086 4940");
     assert_eq!(
-        judge(&[emulated, console, crypto, "120000 1da3 1020"]),
+        classify(&[emulated, console, crypto, "120000 1da3 1020"]),
         "gpu gpu accel accel*"
     );
     assert_eq!(
-        judge(&["120000 1da3 1020", "030200 10de 2330"]),
+        classify(&["120000 1da3 1020", "030200 10de 2330"]),
         "accel gpu*"
     );
-    assert_eq!(judge(&["030200 1414 008e"; 3]), "gpu* gpu gpu");
+    assert_eq!(classify(&["030200 1414 008e"; 3]), "gpu* gpu gpu");
     let (mi300a, h100, mi250x) = ("120000 1002 74a0", "030200 10de 2330", "038000 1002 7408");
-    assert_eq!(judge(&[mi300a, h100, mi250x]), "accel* gpu* gpu*");
+    assert_eq!(classify(&[mi300a, h100, mi250x]), "accel* gpu* gpu*");
 }
 
 #[test]
-fn an_integrated_gpu_yields_to_a_discrete_one() {
+fn an_integrated_gpu_computes_only_without_a_discrete_one() {
     let (radeon_780m, iris, geforce) = ("030000 1002 15bf", "030000 8086 46a6", "030000 10de 2684");
-    assert_eq!(judge(&[radeon_780m]), "gpu*");
-    assert_eq!(judge(&[radeon_780m, iris, geforce]), "gpu gpu gpu*");
+    assert_eq!(classify(&[radeon_780m]), "gpu*");
+    assert_eq!(classify(&[radeon_780m, iris, geforce]), "gpu gpu gpu*");
 }
 
 #[test]
@@ -141,7 +141,7 @@ fn distance_counts_bridges_below_one_root_complex() {
     );
 }
 
-/// Each device's runtime indexes, or `hidden`, which XML must keep too.
+/// Each device's runtime indexes (9 for a GPU without one), or `hidden`. XML must give the same.
 fn offered(tree: &Tree) -> String {
     let show = |machine: &Topology| {
         joined(devices(machine).iter().map(|device| {
@@ -224,7 +224,7 @@ fn an_integrated_gpu_computes_where_the_discrete_one_is_hidden() {
     );
 }
 
-/// Two devices with these ids, each of which is given its files by `more` with its bus.
+/// Two devices with these ids, on buses 1 and 2. `more` adds files, given a device's bus and path.
 fn pair(ids: &str, more: impl Fn(Tree, u32, &str) -> Tree) -> Tree {
     (1..=2).fold(Tree::online("0"), |tree, bus| {
         let path = format!("pci0000:00/0000:0{bus}:00.0");
@@ -233,7 +233,7 @@ fn pair(ids: &str, more: impl Fn(Tree, u32, &str) -> Tree) -> Tree {
 }
 
 #[test]
-fn a_gpu_that_is_kept_for_a_guest_or_has_no_driver_is_hidden() {
+fn a_gpu_that_is_passed_through_or_has_no_driver_is_hidden() {
     let bound = |tree: Tree, path: &str, driver: &str| {
         tree.file(&format!("sys/bus/pci/drivers/{driver}/bind"), "")
             .link(

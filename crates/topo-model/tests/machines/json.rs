@@ -38,43 +38,43 @@ fn the_fixed_keys_are_enough() {
 }
 
 #[test]
-fn a_fault_names_its_line_or_key() {
-    let fault = |from, to: &str| {
+fn an_error_names_its_line_or_key() {
+    let error = |from, to: &str| {
         Topology::from_json(&BY_HAND.replacen(from, to, 1))
             .unwrap_err()
             .to_string()
     };
     assert_eq!(
-        fault(r#""version": 1"#, r#""version": 2"#),
+        error(r#""version": 1"#, r#""version": 2"#),
         "line 1 column 13: this is version 2, and only version 1 is known"
     );
     assert_eq!(
-        fault("1,3", "1-3"),
+        error("1,3", "1-3"),
         "packages[1]: CPU 2 is in an earlier entry too"
     );
     assert_eq!(
-        fault("1,3", "1,9"),
+        error("1,3", "1,9"),
         r#"packages[1]: CPU 9 is not among the machine's "cpus""#
     );
     assert_eq!(
-        fault("0-2", "0-9"),
+        error("0-2", "0-9"),
         r#"allowed_cpus: CPU 4 is not among the machine's "cpus""#
     );
     assert_eq!(
-        fault(r#"1, "cpus": "1,3", "b"#, r#"0, "cpus": "1,3", "b"#),
+        error(r#"1, "cpus": "1,3", "b"#, r#"0, "cpus": "1,3", "b"#),
         "node 0 is described twice"
     );
-    assert!(fault(r#""l3": []"#, r#""l3": [{"cpus": "0-1"}]"#).contains("l3 with CPUs 0-1"));
-    assert!(fault("[21, 10]", "[21]").contains("the distances, which are not 2 by 2"));
-    assert!(fault("0-3", "0-4000000000").contains("past the limit"));
+    assert!(error(r#""l3": []"#, r#""l3": [{"cpus": "0-1"}]"#).contains("l3 with CPUs 0-1"));
+    assert!(error("[21, 10]", "[21]").contains("the distances, which are not 2 by 2"));
+    assert!(error("0-3", "0-4000000000").contains("past the limit"));
     assert!(
-        fault("[10,", &format!("[{}", "10,".repeat(2000)))
+        error("[10,", &format!("[{}", "10,".repeat(2000)))
             .contains("past the limit of 1024 entries")
     );
 }
 
 #[test]
-fn a_comment_or_fence_above_it_is_named() {
+fn a_comment_or_fence_above_the_json_is_reported() {
     for above in ["// node7", "```json"] {
         let text = format!("{above}\n{{\"version\": 1, \"cpus\": \"0\"}}");
         assert_eq!(
@@ -85,7 +85,7 @@ fn a_comment_or_fence_above_it_is_named() {
 }
 
 #[test]
-fn a_machine_whose_every_node_cuts_a_core_reads_back() {
+fn a_machine_whose_every_node_splits_a_core_reads_back() {
     let mut facts = Topology::from_synthetic("numa:2 core:1 pu:2")
         .unwrap()
         .description();
@@ -104,7 +104,7 @@ fn a_machine_whose_every_node_cuts_a_core_reads_back() {
 }
 
 #[test]
-fn a_new_key_is_passed_over_and_a_slip_is_named() {
+fn a_new_key_is_ignored_and_a_typo_is_reported() {
     let with = |key: &str| {
         Topology::from_json(&format!(r#"{{"version": 1, "cpus": "0-3", "{key}": []}}"#))
     };
@@ -132,7 +132,7 @@ fn a_nic_is_no_gpu_whatever_the_file_says() {
 }
 
 #[test]
-fn a_level_or_node_under_a_near_name_is_not_passed_over() {
+fn a_near_miss_of_a_known_key_is_an_error() {
     for (key, meant) in [
         ("NUMA", "numa"),
         ("L3", "l3"),
@@ -140,10 +140,10 @@ fn a_level_or_node_under_a_near_name_is_not_passed_over() {
         ("gpus", "devices"),
     ] {
         let text = format!(r#"{{"version": 1, "cpus": "0", "{key}": []}}"#);
-        let fault = Topology::from_json(&text).unwrap_err().to_string();
+        let error = Topology::from_json(&text).unwrap_err().to_string();
         assert!(
-            fault.ends_with(&format!("the nearest is {meant:?}")),
-            "{fault}"
+            error.ends_with(&format!("the nearest is {meant:?}")),
+            "{error}"
         );
     }
 }

@@ -17,7 +17,7 @@ fn links(topology: &Topology) -> String {
     }))
 }
 
-/// Node N is a GPU on `buses[N - 1]`, and a link is its nodes, type, weight and bandwidth.
+/// KFD node N is a GPU on `buses[N - 1]`. A link is its two nodes, type, weight and bandwidth.
 fn amd(buses: &[u32], links: &[[u32; 5]]) -> Tree {
     let mut tree = Tree::online("0-3").file(&format!("{KFD}/0/properties"), "simd_count 0");
     for (node, bus) in (1..).zip(buses) {
@@ -140,14 +140,14 @@ fn hwlocs_matrices_are_read_through_switches_and_not_through_processors() {
 #[test]
 fn a_damaged_matrix_is_refused() {
     let many = joined(0..513);
-    for (objects, values, fault) in [
+    for (objects, values, expected) in [
         ("1 2", "0 1 1", "not 2 by 2"),
         ("1 2", "0 1 1 0 0", "more entries"),
         ("1 2", "0 x 1 0", "no number"),
         (&many, "", "limit of 512"),
     ] {
         let error = hwloc(&[("XGMIBandwidth", objects, values)]).unwrap_err();
-        assert!(error.contains(fault), "{error}");
+        assert!(error.contains(expected), "{error}");
     }
 }
 
@@ -165,14 +165,14 @@ fn json(vendor: &str, partitions: &str, links: &str) -> Result<Topology, String>
 }
 
 #[test]
-fn a_files_link_must_make_sense() {
+fn an_invalid_link_in_json_is_refused() {
     let first = r#"{"between": ["02:00.0", "01:00.0"], "mb_per_s": 25000}"#;
     let with = |other: &str, speed: u32| {
         let second = format!(r#"{{"between": ["01:00.0", "{other}"], "mb_per_s": {speed}}}"#);
         json("10de", "{}, {}", &[first, &second].join(","))
     };
     assert_eq!(links(&with("02:00.0", 25_000).unwrap()), "01+02=25");
-    for (other, speed, fault) in [
+    for (other, speed, expected) in [
         ("02:00.0", 1, "an earlier entry gives this pair 25000"),
         ("01:00.0", 1, "both ends"),
         ("09:00.0", 1, "not among"),
@@ -182,7 +182,7 @@ fn a_files_link_must_make_sense() {
     ] {
         let error = with(other, speed).unwrap_err();
         assert!(
-            error.contains("links[1]") && error.contains(fault),
+            error.contains("links[1]") && error.contains(expected),
             "{error}"
         );
     }
@@ -190,7 +190,7 @@ fn a_files_link_must_make_sense() {
 
 proptest! {
     #[test]
-    fn any_links_are_settled_and_survive_json_and_xml(
+    fn any_links_are_normalized_and_survive_json_and_xml(
         vendor in prop::sample::select(&["10de", "1002", "8086"][..]),
         partitions in prop::sample::select(&[
             "{}, {}",

@@ -1,4 +1,4 @@
-//! Reading machines and asking questions of them, on small descriptions of each oddity.
+//! Tests of the readers and queries, each on a small description of one odd machine.
 
 mod cgroups;
 mod damage;
@@ -8,7 +8,7 @@ mod links;
 mod locations;
 mod nics;
 mod nodes;
-mod questions;
+mod queries;
 mod support;
 mod synthetic;
 mod sysfs;

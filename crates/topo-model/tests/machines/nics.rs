@@ -100,7 +100,7 @@ fn a_slow_rdma_port_beside_the_fabric_is_plain() {
 }
 
 #[test]
-fn a_nic_that_is_kept_for_a_virtual_machine_is_down() {
+fn a_nic_that_is_passed_through_is_down() {
     let path = "pci0000:00/0000:01:00.0";
     let tree = Tree::online("0").device(path, "020700 15b3 101c").link(
         &format!("sys/devices/{path}/driver"),

@@ -200,7 +200,7 @@ fn gpu_memory_is_local_to_its_gpu() {
 }
 
 #[test]
-fn gpu_memory_is_known_without_its_own_gpus_word() {
+fn gpu_memory_is_found_where_the_driver_does_not_name_it() {
     let tree = Tree::online("0-3")
         .node(0, "0-1", 1, "10 40 80 80 120")
         .node(1, "2-3", 1, "40 10 120 120 80")

@@ -70,7 +70,8 @@ impl Tree {
         })
     }
 
-    /// Tells each CPU its set in a file of `topology/`, as a list or a mask as the name says.
+    /// Writes each CPU's set to `topology/{name}`: as a list if `name` ends in `list`, else as a
+    /// mask.
     pub(crate) fn siblings(self, name: &str, sets: &str) -> Self {
         sets.split(' ').fold(self, |tree, cpus| {
             let text = if name.ends_with("list") {

@@ -70,42 +70,42 @@ fn spellings_give_the_same_machine() {
 }
 
 #[test]
-fn a_fault_quotes_its_word() {
-    let fault = |text| Topology::from_synthetic(text).unwrap_err().to_string();
+fn an_error_quotes_its_word() {
+    let error = |text| Topology::from_synthetic(text).unwrap_err().to_string();
     assert_eq!(
-        fault("pack:99999 core:99999"),
+        error("pack:99999 core:99999"),
         "pack:99999: past the limit of 65536 CPUs"
     );
     assert_eq!(
-        fault("pack:256 core:99999999999999999999"),
+        error("pack:256 core:99999999999999999999"),
         "core:99999999999999999999: past the limit of 65536 CPUs"
     );
     assert_eq!(
-        fault("numa:2000 pu:1"),
+        error("numa:2000 pu:1"),
         "numa:2000: past the limit of 1024 nodes"
     );
     assert_eq!(
-        fault("pack:2 core:4"),
+        error("pack:2 core:4"),
         "core:4: the last level must be pu, such as pu:1"
     );
     assert_eq!(
-        fault("pack:0 pu:1"),
+        error("pack:0 pu:1"),
         "pack:0: the count must be a number from 1 up"
     );
     assert_eq!(
-        fault("core:2 core:2 pu:1"),
+        error("core:2 core:2 pu:1"),
         "core:2: this level is given twice"
     );
     assert_eq!(
-        fault("pack:2 [numa pu:1"),
+        error("pack:2 [numa pu:1"),
         "[numa pu:1: a bracket is not closed"
     );
     assert_eq!(
-        fault("pu:2(indexes=1,1)"),
+        error("pu:2(indexes=1,1)"),
         "pu:2(indexes=1,1): indexes= must give each of the 2 objects an id of its own"
     );
-    assert_eq!(fault(""), "the description: it is empty");
-    assert!(fault("pak:2 pu:1").starts_with("pak:2: the type is not one of"));
+    assert_eq!(error(""), "the description: it is empty");
+    assert!(error("pak:2 pu:1").starts_with("pak:2: the type is not one of"));
 }
 
 #[test]
@@ -117,7 +117,7 @@ fn a_comment_ends_at_any_line_end() {
 }
 
 #[test]
-fn no_size_of_memory_is_passed_over() {
+fn a_memory_size_is_used_or_refused_but_never_ignored() {
     for text in ["numa:1 (memory=1GiB) pu:2", "(memory=1GiB) pu:2"] {
         assert_eq!(read(text).nodes()[0].bytes, Some(1 << 30), "{text}");
     }

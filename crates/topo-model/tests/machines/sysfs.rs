@@ -20,7 +20,7 @@ fn offline_cpus_are_left_out_of_every_set() {
 }
 
 #[test]
-fn without_an_online_list_each_cpu_says_for_itself() {
+fn without_an_online_list_each_cpus_own_file_is_read() {
     let tree = Tree::default()
         .siblings("core_siblings_list", "4-7")
         .each("5", "online", "0")
@@ -140,7 +140,7 @@ fn dies_clusters_and_books_count_only_where_they_group_something() {
 }
 
 #[test]
-fn a_set_that_straddles_sound_ones_is_dropped_and_reported() {
+fn a_domain_that_overlaps_more_trusted_ones_is_dropped_and_reported() {
     let machine = Tree::online("0-3")
         .node(0, "0-1", 1, "10 20")
         .node(1, "2-3", 1, "20 10")
@@ -155,7 +155,7 @@ fn a_set_that_straddles_sound_ones_is_dropped_and_reported() {
 }
 
 #[test]
-fn core_kinds_come_from_the_most_telling_source() {
+fn core_kinds_come_from_the_most_reliable_source() {
     let kinds = |tree: Tree| joined(tree.read().cpu_kinds());
     let four = || Tree::online("0-3");
     let each = |name, texts: [&str; 4]| {
@@ -245,32 +245,32 @@ fn without_sys_the_affinity_is_a_flat_machine() {
     assert_eq!(machine.cpus(), &set("2,4"));
     assert_eq!(level(&machine, Level::Numa), "2,4");
     assert_eq!(machine.nodes()[0].bytes, None);
-    let fault = Tree::default().try_read().unwrap_err();
+    let error = Tree::default().try_read().unwrap_err();
     assert_eq!(
-        fault.to_string(),
+        error.to_string(),
         "sys/devices/system/cpu: no online CPU is described there; name the directory that holds sys/"
     );
 }
 
 #[test]
-fn a_fault_names_its_file() {
-    let fault = |tree: Tree| tree.try_read().unwrap_err().to_string();
+fn an_error_names_its_file() {
+    let error = |tree: Tree| tree.try_read().unwrap_err().to_string();
     let online = format!("{CPU}/online");
     assert_eq!(
-        fault(Tree::default().file(&online, "0-")),
+        error(Tree::default().file(&online, "0-")),
         format!(r#"{online}: "0-" is not a number or a range such as 0-3"#)
     );
-    assert!(fault(Tree::default().file(&online, "0-4000000000")).contains("past the limit"));
+    assert!(error(Tree::default().file(&online, "0-4000000000")).contains("past the limit"));
     assert!(
-        fault(Tree::online("0").file(&format!("{CPU}/cpu70000/online"), "1"))
+        error(Tree::online("0").file(&format!("{CPU}/cpu70000/online"), "1"))
             .contains("cpu70000: past the limit")
     );
     assert!(
-        fault(Tree::online("0").each("0", "topology/core_cpus", "0g"))
+        error(Tree::online("0").each("0", "topology/core_cpus", "0g"))
             .contains("cpu0/topology/core_cpus: ")
     );
     assert!(
-        fault(
+        error(
             Tree::online("0")
                 .link(&online, "present")
                 .link(&format!("{CPU}/present"), "../cpu/online")
@@ -303,7 +303,7 @@ impl FileTree for Counted {
 }
 
 #[test]
-fn files_are_opened_by_the_core_and_not_by_the_thread() {
+fn the_number_of_reads_grows_with_cores_and_not_with_threads() {
     let opened = |threads: usize| {
         let all = format!("0-{}", 16 * threads - 1);
         let cores =
@@ -342,7 +342,7 @@ fn efficient_cores_outside_the_l3_are_a_slower_kind() {
 }
 
 #[test]
-fn a_copy_that_lacks_a_part_is_no_smaller_machine() {
+fn an_incomplete_copy_of_sysfs_is_refused() {
     let whole = Tree::online("0-3")
         .siblings("core_cpus", "0 1 2 3")
         .link(&format!("{CPU}/cpu3/node1"), "../../node/node1")
@@ -360,14 +360,14 @@ fn a_copy_that_lacks_a_part_is_no_smaller_machine() {
         {
             copy.0.insert(path, entry.clone());
         }
-        let fault = copy.try_read().unwrap_err().to_string();
+        let error = copy.try_read().unwrap_err().to_string();
         assert!(
-            fault.starts_with(&lost) && fault.ends_with("incomplete"),
-            "{fault}"
+            error.starts_with(&lost) && error.ends_with("incomplete"),
+            "{error}"
         );
         assert!(Topology::from_sysfs(&copy.0, Some(&set("0")), Devices::Skip).is_ok());
     }
     let start = Tree::default().link(&format!("{CPU}/cpu0/node0"), "../../node/node0");
-    let fault = start.try_read().unwrap_err().to_string();
-    assert!(fault.starts_with(&format!("{CPU}/online: it is missing")));
+    let error = start.try_read().unwrap_err().to_string();
+    assert!(error.starts_with(&format!("{CPU}/online: it is missing")));
 }

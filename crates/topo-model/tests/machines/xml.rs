@@ -115,7 +115,7 @@ fn a_file_without_nodes_has_the_memory_of_its_root() {
 }
 
 #[test]
-fn later_versions_hang_memory_and_devices_beside_cpus() {
+fn later_versions_attach_memory_and_devices_beside_cpus() {
     let machine = Topology::from_xml(VERSION_3).unwrap();
     assert_eq!(
         [Level::Die, Level::Cluster].map(|which| level(&machine, which)),
@@ -182,38 +182,38 @@ fn exported_fixtures_keep_all_that_xml_can_hold() {
 }
 
 #[test]
-fn a_fault_names_its_line() {
-    let fault = |from, to| {
+fn an_error_names_its_line() {
+    let error = |from, to| {
         Topology::from_xml(&VERSION_3.replacen(from, to, 1))
             .unwrap_err()
             .to_string()
     };
     assert_eq!(
-        fault(r#""1" cpuset="0x2""#, r#""1" cpuset="0x1""#),
+        error(r#""1" cpuset="0x2""#, r#""1" cpuset="0x1""#),
         "line 9: PU 1 is described twice, or is not in its own cpuset"
     );
     assert_eq!(
-        fault("</topology>", "</topology><topology/>"),
+        error("</topology>", "</topology><topology/>"),
         "line 45: a second machine starts here"
     );
     assert_eq!(
-        fault(r#""1" cpuset="0x3""#, r#""2" cpuset="0x3""#),
+        error(r#""1" cpuset="0x3""#, r#""2" cpuset="0x3""#),
         "line 7: node 2 is described twice"
     );
     assert_eq!(
-        fault(r#"os_index="0""#, r#"os_index="70000""#),
+        error(r#"os_index="0""#, r#"os_index="70000""#),
         "line 8: CPU 70000 is past the limit: ids must be below 65536"
     );
     assert_eq!(
-        fault("10 13 17", "10 13"),
+        error("10 13 17", "10 13"),
         "line 40: the distances are not 2 by 2"
     );
     assert_eq!(
-        fault("3.0", "4.0"),
+        error("3.0", "4.0"),
         "line 1: version 4.0 is not known: 1, 2 and 3 are"
     );
     assert_eq!(
-        fault("</topology>", ""),
+        error("</topology>", ""),
         "line 44: the file ends before </topology>"
     );
     let deep = format!("<topology>{}", "<a>".repeat(100_000));
@@ -246,7 +246,7 @@ fn in_version_1_only_hbm_is_local_to_its_group() {
 }
 
 #[test]
-fn what_lstopo_takes_for_the_same_machine_is_the_same_machine() {
+fn variants_that_lstopo_accepts_give_the_same_machine() {
     let machine = "pack:2 [numa] l2:2 core:1 pu:2"
         .parse::<Topology>()
         .unwrap();
@@ -269,7 +269,7 @@ fn what_lstopo_takes_for_the_same_machine_is_the_same_machine() {
 }
 
 #[test]
-fn odd_pci_functions_cost_no_other() {
+fn malformed_pci_functions_are_dropped_and_the_rest_kept() {
     let xml = r#"<topology version="2.0"><object type="Machine" cpuset="0x1">
       <object type="PU" os_index="0" cpuset="0x1"/>
       <object type="PCIDev" pci_busid="0000:01:00.0" pci_type="0200">

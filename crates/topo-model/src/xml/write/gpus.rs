@@ -1,14 +1,14 @@
-//! Writes GPUs' models, the partitions that no runtime's name stands for, and the links.
+//! Writes GPUs' models, their links, and the partitions that have no name such as `rsmi1`.
 
 use std::fmt;
 
-use super::{Writer, text};
+use super::Writer;
 use crate::xml::gpus::{PARTITION, PCI_NAME};
 use crate::xml::links::{NVLINK, XGMI};
 use crate::{Device, DeviceId, GpuPartition, Vendor, link};
 
 impl Writer<'_, '_> {
-    /// Continues the function that was just opened.
+    /// Writes the model and the unnamed partitions of the PCI function that was just opened.
     pub(super) fn gpu(&mut self, device: &Device) -> fmt::Result {
         let function = format!("PCIDev:{}", self.written);
         self.gpus.insert(device.pci.into(), function);
@@ -36,8 +36,8 @@ impl Writer<'_, '_> {
         Ok(())
     }
 
-    /// Notes the OS device that was just opened, if it is one of an AMD GPU's partitions.
-    pub(super) fn partition(&mut self, device: &Device, name: &str) {
+    /// Records the OS device that was just opened for the matrix, if it is an AMD GPU's partition.
+    pub(super) fn record_amd_partition(&mut self, device: &Device, name: &str) {
         let Some(Ok(index)) = name.strip_prefix("rsmi").map(str::parse) else {
             return;
         };
@@ -59,7 +59,7 @@ impl Writer<'_, '_> {
         let mut devices = topology.devices().unwrap_or_default().iter();
         let is_amd = devices.any(|own| own.pci == first.pci && own.vendor == Some(Vendor::AMD));
         let (name, count) = (if is_amd { XGMI } else { NVLINK }, ids.len());
-        // The kind: from the OS, a bandwidth, between objects of several types.
+        // Kind 25 is hwloc's flags FROM_OS (1), MEANS_BANDWIDTH (8) and HETEROGENEOUS_TYPES (16).
         self.open(format_args!(
             r#"distances2hetero nbobjs="{count}" kind="25" name="{name}""#
         ))?;
@@ -74,10 +74,5 @@ impl Writer<'_, '_> {
             self.row("u64values", ids.iter().map(bandwidth).collect())?;
         }
         self.close("distances2hetero")
-    }
-
-    fn info(&mut self, name: &str, value: &str) -> fmt::Result {
-        let value = text(value);
-        self.line(format_args!(r#"<info name="{name}" value="{value}"/>"#))
     }
 }

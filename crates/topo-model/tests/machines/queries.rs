@@ -103,7 +103,7 @@ fn two_sets_share_what_any_of_their_cpus_share() {
 }
 
 #[test]
-fn hosts_share_only_what_their_labels_say() {
+fn hosts_share_only_the_rack_and_cluster_that_are_given() {
     let across = |rack, cluster| Locality::across_hosts(rack, cluster).to_string();
     assert_eq!(across(None, None), "nothing (unknown: rack cluster)");
     assert_eq!(across(Some(true), None), "rack cluster");

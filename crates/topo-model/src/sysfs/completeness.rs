@@ -1,6 +1,6 @@
-//! Tells a copy of `sys/` that lacks a part from a smaller machine.
+//! Detects an incomplete copy of `sys/`, which would otherwise be read as a smaller machine.
 //!
-//! Nearly every file is optional, so only what the rest of the copy promises can be missed.
+//! Nearly every file is optional, so a file counts as missing only if another file refers to it.
 
 use super::files::Files;
 use super::{cpus, nodes};
@@ -19,7 +19,7 @@ fn missing_cpu(files: &Files<'_>, facts: &Description) -> Option<String> {
     let directory = cpus::DIRECTORY;
     let list = format!("{directory}/online");
     let Some(online): Option<CpuSet> = files.cpulist(&list) else {
-        // Any kernel that links CPUs to nodes has both the list and the nodes.
+        // A kernel whose CPUs have links to nodes also has `cpu/online` and `node/`.
         let lost = !linked_nodes(files, facts.cpus.first()?).is_empty()
             && files.list(nodes::DIRECTORY).is_none();
         return lost.then_some(list);
@@ -37,18 +37,18 @@ fn missing_cpu(files: &Files<'_>, facts: &Description) -> Option<String> {
 fn missing_node(files: &Files<'_>, facts: &Description) -> Option<String> {
     let directory = nodes::DIRECTORY;
     let present: NodeSet = files.numbered(directory, "node").unwrap_or_default();
-    let mut promised: NodeSet = facts.nodes.iter().map(|node| node.id).collect();
+    let mut expected: NodeSet = facts.nodes.iter().map(|node| node.id).collect();
     if present.is_empty() {
-        promised |= &linked_nodes(files, facts.cpus.last()?);
+        expected |= &linked_nodes(files, facts.cpus.last()?);
     }
-    // One node is what a machine is taken to have anyway.
-    let node = (&promised - &present)
+    // A single node need not be there: a machine without `node/` is read as having one.
+    let node = (&expected - &present)
         .first()
-        .filter(|_| promised.len() > 1)?;
+        .filter(|_| expected.len() > 1)?;
     Some(format!("{directory}/node{node}"))
 }
 
-/// A CPU's directory has a link to its node.
+/// The nodes that a CPU's directory has links to.
 fn linked_nodes(files: &Files<'_>, cpu: CpuId) -> NodeSet {
     let directory = format!("{}/cpu{cpu}", cpus::DIRECTORY);
     files.numbered(&directory, "node").unwrap_or_default()

@@ -1,4 +1,5 @@
-//! Brings the parts of a description into agreement with each other.
+//! Resolves the contradictions in a description and fills in its defaults, for
+//! [`Topology::new`](crate::Topology::new).
 
 use std::collections::BTreeMap;
 
@@ -9,7 +10,7 @@ use crate::{
     TopologyError,
 };
 
-/// Where domains straddle each other, the level that comes first here is believed.
+/// Of two domains that overlap without nesting, the one whose level is first here is kept.
 const MOST_TRUSTED_FIRST: [Level; 9] = [
     Level::Core,
     Level::Numa,
@@ -22,7 +23,7 @@ const MOST_TRUSTED_FIRST: [Level; 9] = [
     Level::Board,
 ];
 
-pub(crate) fn within_limit<I: Id>(id: I) -> Result<(), TopologyError> {
+pub(crate) fn check_limit<I: Id>(id: I) -> Result<(), TopologyError> {
     if id.get() < I::LIMIT {
         return Ok(());
     }
@@ -33,6 +34,7 @@ pub(crate) fn within_limit<I: Id>(id: I) -> Result<(), TopologyError> {
     })
 }
 
+/// Sorts the NUMA nodes, removes their offline CPUs, and drops distances of the wrong shape.
 pub(crate) fn nodes(facts: &mut Description) -> Result<(), TopologyError> {
     if facts.nodes.is_empty() {
         facts.nodes.push(Node::new(NodeId(0), facts.cpus.clone()));
@@ -42,73 +44,74 @@ pub(crate) fn nodes(facts: &mut Description) -> Result<(), TopologyError> {
         return Err(TopologyError::DuplicateNode(pair[0].id));
     }
     for node in &mut facts.nodes {
-        within_limit(node.id)?;
+        check_limit(node.id)?;
         node.home_cpus &= &facts.cpus;
         node.cpus &= &facts.cpus;
         node.cpus |= &node.home_cpus;
         node.huge_pages.sort_by_key(|pool| pool.page_bytes);
     }
     let count = facts.nodes.len();
-    let misshapen =
+    let wrong_shape =
         |rows: &mut Vec<Vec<u32>>| rows.len() != count || rows.iter().any(|row| row.len() != count);
-    if facts.distances.take_if(misshapen).is_some() {
+    if facts.distances.take_if(wrong_shape).is_some() {
         facts
             .dropped
             .push(format!("the distances, which are not {count} by {count}"));
     }
-    // One node is at no distance from anything.
+    // Distances mean nothing on a machine with one node.
     facts.distances.take_if(|_| count == 1);
     Ok(())
 }
 
-/// Of the nodes local to a CPU, its home is ordinary memory, then the narrowest, then the lowest.
+/// Gives each CPU a home among its local nodes. Prefers DRAM, then the node with the fewest CPUs,
+/// then the lowest id.
 fn infer_homes(nodes: &mut [Node]) {
     let mut candidates: Vec<&mut Node> = nodes.iter_mut().collect();
     candidates.sort_by_key(|node| (node.kind.unwrap_or(MemoryKind::Dram), node.cpus.len()));
-    let mut housed = CpuSet::new();
+    let mut with_home = CpuSet::new();
     for node in candidates {
         node.home_cpus = CpuSet::new();
-        if node.cpus.is_disjoint(&housed) {
+        if node.cpus.is_disjoint(&with_home) {
             node.home_cpus = node.cpus.clone();
-            housed |= &node.cpus;
+            with_home |= &node.cpus;
         }
     }
 }
 
-/// Takes the domains out of `facts`, and keeps those that agree with more trusted ones.
+/// Takes the domains out of `facts`, and returns those that nest with the more trusted ones.
 pub(crate) fn domains(facts: &mut Description) -> (BTreeMap<Level, Vec<Domain>>, Nesting) {
     let mut given = std::mem::take(&mut facts.domains);
     let mut nesting = Nesting::new(&facts.cpus);
     let mut kept = BTreeMap::new();
     for level in MOST_TRUSTED_FIRST {
         let domains = match level {
-            Level::Numa => homes(&facts.nodes),
+            Level::Numa => home_domains(&facts.nodes),
             _ => given.remove(&level).unwrap_or_default(),
         };
-        let mut domains = keep_sound(level, domains, &mut nesting, facts);
+        let mut domains = keep_nesting(level, domains, &mut nesting, facts);
         if level == Level::Numa && domains.is_empty() {
             infer_homes(&mut facts.nodes);
-            domains = keep_sound(level, homes(&facts.nodes), &mut nesting, facts);
+            domains = keep_nesting(level, home_domains(&facts.nodes), &mut nesting, facts);
         }
         kept.insert(level, domains);
     }
 
-    let housed: NodeSet = kept[&Level::Numa]
+    let home_nodes: NodeSet = kept[&Level::Numa]
         .iter()
         .filter_map(|domain| domain.os_id)
         .map(NodeId)
         .collect();
     for node in &mut facts.nodes {
-        if !housed.contains(node.id) {
+        if !home_nodes.contains(node.id) {
             node.home_cpus = CpuSet::new();
         }
-        // Attached memory groups its CPUs too, where that agrees with everything else.
+        // A node's local CPUs also stay together in the logical order, if they nest with the rest.
         nesting.insert(&node.cpus);
     }
     (kept, nesting)
 }
 
-fn homes(nodes: &[Node]) -> Vec<Domain> {
+fn home_domains(nodes: &[Node]) -> Vec<Domain> {
     let home = |node: &Node| Domain {
         os_id: Some(node.id.0),
         ..Domain::new(node.home_cpus.clone())
@@ -116,7 +119,9 @@ fn homes(nodes: &[Node]) -> Vec<Domain> {
     nodes.iter().map(home).collect()
 }
 
-fn keep_sound(
+/// Removes offline CPUs from the domains of one level, and keeps the domains that nest. Each of the
+/// others is reported in `facts.dropped`.
+fn keep_nesting(
     level: Level,
     mut domains: Vec<Domain>,
     nesting: &mut Nesting,
@@ -132,17 +137,17 @@ fn keep_sound(
             covered |= cpus;
             return true;
         }
-        // A home that is inferred again from a saved machine is no new fault.
-        let fault = format!("{level} with CPUs {cpus}, which overlaps another domain");
-        if level != Level::Numa || !facts.dropped.contains(&fault) {
-            facts.dropped.push(fault);
+        // A saved machine has its homes inferred again, and must not report a conflict twice.
+        let conflict = format!("{level} with CPUs {cpus}, which overlaps another domain");
+        if level != Level::Numa || !facts.dropped.contains(&conflict) {
+            facts.dropped.push(conflict);
         }
         false
     });
     domains
 }
 
-/// Leaves each CPU in the slowest kind that names it, and a uniform machine with one kind.
+/// Leaves each CPU only in the slowest kind that lists it. A uniform machine gets a single kind.
 pub(crate) fn kinds(facts: &mut Description) {
     let mut unclaimed = facts.cpus.clone();
     facts.cpu_kinds.retain_mut(|kind| {
@@ -155,6 +160,8 @@ pub(crate) fn kinds(facts: &mut Description) {
     }
 }
 
+/// Sorts the devices, decides which compute and which are on the fabric, and removes their
+/// offline CPUs. A device that is then local to no CPU is local to all.
 pub(crate) fn devices(facts: &mut Description) -> Result<(), TopologyError> {
     let devices = facts.devices.as_deref_mut().unwrap_or_default();
     devices.sort_by_key(|device| device.pci);
@@ -162,30 +169,32 @@ pub(crate) fn devices(facts: &mut Description) -> Result<(), TopologyError> {
         return Err(TopologyError::DuplicateDevice(pair[0].pci));
     }
     mark_accelerators(devices);
-    // Files that were written without the driver's word on GPU memory have it as any other.
     if devices
         .iter()
         .any(|device| is_grace_gpu(device.vendor, device.product))
     {
-        let unclaimed = |node: &&mut Node| {
-            node.home_cpus.is_empty() && matches!(node.kind, None | Some(MemoryKind::Hbm))
-        };
-        facts
-            .nodes
-            .iter_mut()
-            .filter(unclaimed)
-            .for_each(|node| node.kind = Some(MemoryKind::Gpu));
+        mark_grace_gpu_memory(&mut facts.nodes);
     }
     for device in devices.iter_mut() {
         if device.hidden || device.kind == DeviceKind::Nic {
             device.partitions.clear();
         }
-        device.settle_ports();
+        device.normalize_ports();
         device.cpus &= &facts.cpus;
         if device.cpus.is_empty() {
             device.cpus = facts.cpus.clone();
         }
     }
-    crate::nic::mark_outpaced(devices);
+    crate::nic::mark_too_slow_for_fabric(devices);
     Ok(())
+}
+
+/// A file that was written without asking NVIDIA's driver shows a Grace GPU's memory as nodes that
+/// are home to no CPU, either as HBM or without a kind.
+fn mark_grace_gpu_memory(nodes: &mut [Node]) {
+    for node in nodes {
+        if node.home_cpus.is_empty() && matches!(node.kind, None | Some(MemoryKind::Hbm)) {
+            node.kind = Some(MemoryKind::Gpu);
+        }
+    }
 }
