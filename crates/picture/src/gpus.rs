@@ -1,4 +1,4 @@
-//! What GPUs are called, and their links in a few lines.
+//! The names of GPUs, and a short description of their links.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,7 +8,7 @@ use pinfold_topo_model::{Device, DeviceId, Topology};
 use crate::numbers::NumberList;
 use crate::words::{self, address, sequence};
 
-/// Such as `GPU 2 (NVIDIA H200, 0000:93:00.0)`; only the id, if it is no GPU of this machine.
+/// Such as `GPU 2 (NVIDIA H200, 0000:93:00.0)`, or only the id if the machine has no such GPU.
 pub fn gpu_name(topology: &Topology, id: DeviceId) -> String {
     let gpus = Gpus::new(topology);
     match (gpus.index(id), gpus.model(id)) {
@@ -18,7 +18,7 @@ pub fn gpu_name(topology: &Topology, id: DeviceId) -> String {
     }
 }
 
-/// A device's model, or else its maker and product id.
+/// A device's model, or else its vendor and product id.
 pub(crate) fn model(device: &Device) -> Option<String> {
     match (&device.model, device.vendor, device.product) {
         (Some(model), ..) => Some(words::name(model)),
@@ -38,7 +38,7 @@ pub(crate) fn gb_per_s(mb_per_s: u64) -> String {
 pub(crate) struct Gpus<'a> {
     topology: &'a Topology,
     indexes: BTreeMap<DeviceId, u32>,
-    /// Whether GPUs of several makers each count from 0.
+    /// Whether GPUs of several vendors each count from 0, so that an index is ambiguous.
     indexes_repeat: bool,
 }
 
@@ -73,7 +73,7 @@ impl<'a> Gpus<'a> {
         })
     }
 
-    /// With its profile, for a MIG instance.
+    /// A GPU's model, followed by the profile for a MIG instance.
     pub(crate) fn model(&self, id: DeviceId) -> Option<String> {
         let device = self.device(id)?;
         let partition = device.partitions.get(id.partition.unwrap_or(0) as usize)?;
@@ -104,7 +104,7 @@ impl<'a> Gpus<'a> {
         )
     }
 
-    /// The index where that is enough to tell which GPU it is, or else the address.
+    /// The GPU's index if that is unambiguous, or else its address.
     pub(crate) fn label(&self, id: DeviceId) -> String {
         let index = self.index(id).filter(|_| !self.indexes_repeat);
         index.unwrap_or_else(|| address(self.topology, id))
@@ -144,10 +144,10 @@ impl<'a> Gpus<'a> {
             speeds.entry(link.mb_per_s).or_default().push(link.between);
         }
         let linked: BTreeSet<DeviceId> = speeds.values().flatten().flatten().copied().collect();
-        let is_complete = self.topology.links().len() == pairs_of(linked.len());
+        let is_complete = self.topology.links().len() == pair_count(linked.len());
         let slowest = speeds.keys().next().copied();
         let line = |(speed, mut pairs): (u64, Vec<[DeviceId; 2]>)| {
-            let who = if let Some(groups) = cliques(&pairs) {
+            let gpus = if let Some(groups) = cliques(&pairs) {
                 let lists = Vec::from_iter(groups.iter().map(|group| self.list(group)));
                 format!("among GPUs {}", lists.join(" and among "))
             } else if is_complete && Some(speed) == slowest && pairs.len() > linked.len() {
@@ -161,26 +161,26 @@ impl<'a> Gpus<'a> {
                     .map(|pair| pair.map(|id| self.label(id)).join("+"));
                 format!("between GPUs {}", Vec::from_iter(pairs).join(" "))
             };
-            format!("{} GB/s {who}", gb_per_s(speed))
+            format!("{} GB/s {gpus}", gb_per_s(speed))
         };
         speeds.into_iter().rev().map(line).collect()
     }
 }
 
-fn pairs_of(count: usize) -> usize {
+fn pair_count(count: usize) -> usize {
     count * count.saturating_sub(1) / 2
 }
 
-/// The groups of three or more that `pairs` make, if each GPU is paired with just those of its group.
+/// The groups that `pairs` form, if they are disjoint, fully connected, and of three GPUs or more.
 fn cliques(pairs: &[[DeviceId; 2]]) -> Option<BTreeSet<BTreeSet<DeviceId>>> {
-    let mut reach: BTreeMap<DeviceId, BTreeSet<DeviceId>> = BTreeMap::new();
+    let mut neighbours: BTreeMap<DeviceId, BTreeSet<DeviceId>> = BTreeMap::new();
     for pair in pairs {
         for &id in pair {
-            reach.entry(id).or_default().extend(pair);
+            neighbours.entry(id).or_default().extend(pair);
         }
     }
-    let count = reach.len();
-    let groups = BTreeSet::from_iter(reach.into_values());
+    let count = neighbours.len();
+    let groups = BTreeSet::from_iter(neighbours.into_values());
     let are_disjoint = groups.iter().map(BTreeSet::len).sum::<usize>() == count;
     (are_disjoint && groups.iter().all(|group| group.len() > 2)).then_some(groups)
 }

@@ -17,10 +17,10 @@
 
 mod gpus;
 mod numbers;
+mod occupancy;
 mod palette;
 mod reasons;
 mod report;
-mod seats;
 mod svg;
 mod table;
 mod text;

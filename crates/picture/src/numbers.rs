@@ -1,4 +1,4 @@
-//! Long lists of ranks or ids, written short.
+//! Compact printing of long lists of ranks or ids.
 
 use std::fmt;
 
@@ -7,7 +7,7 @@ use pinfold_topo_model::{Id, IdSet};
 /// Ascending numbers, such as ranks. They print as a cpulist with strides: `0-15:4` is every
 /// fourth number, and `0-15:2/4` the first two of every four.
 ///
-/// A precision limits the width, and what does not fit is left out before the last number.
+/// A precision, as in `{:.24}`, limits the width: `...` then replaces entries in the middle.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct NumberList(Vec<u32>);
 
@@ -18,8 +18,8 @@ impl NumberList {
     }
 
     fn entries(&self) -> Vec<String> {
-        /// Fewer ranges than this read better one by one.
-        const STRIDED: usize = 4;
+        /// Fewer evenly spaced ranges than this are easier to read without a stride.
+        const MIN_STRIDED: usize = 4;
 
         let ranges: Vec<&[u32]> = self.0.chunk_by(|a, b| b - a == 1).collect();
         let (mut rest, mut entries) = (&ranges[..], Vec::new());
@@ -29,7 +29,7 @@ impl NumberList {
             let in_step =
                 |pair: &&[&[u32]]| pair[1].len() == used && pair[1][0] - pair[0][0] == step;
             let count = 1 + rest.windows(2).take_while(in_step).count();
-            let count = if count < STRIDED { 1 } else { count };
+            let count = if count < MIN_STRIDED { 1 } else { count };
             let last = rest[count - 1][used - 1];
             entries.push(match (count, used) {
                 (1, 1) => first.to_string(),

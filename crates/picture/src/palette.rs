@@ -1,6 +1,6 @@
 //! The colours of tasks.
 
-/// One task's colour in each medium.
+/// One task's colour, for SVG and for a terminal.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Hue {
     /// Dark enough for white text.
@@ -11,8 +11,8 @@ pub(crate) struct Hue {
     pub(crate) terminal: u8,
 }
 
-/// Neighbours differ widely, and the count is prime, so that ranks which are dealt round the
-/// nodes still differ from those beside them.
+/// Consecutive colours differ widely. Their number is prime, so that ranks which a cyclic
+/// distribution puts side by side, such as 0, 4 and 8, still get different colours.
 const HUES: [(&str, &str, u8); 11] = [
     ("#2563c9", "#c9dcfb", 111),
     ("#c2570c", "#fdd9b5", 215),

@@ -1,4 +1,4 @@
-//! The wording of the planner's decisions.
+//! The sentences that explain the planner's decisions.
 
 use std::fmt::{self, Write};
 

@@ -1,4 +1,4 @@
-//! What to show of a plan, in text and SVG alike.
+//! Selects and folds what is shown of a plan. The text and SVG pictures both draw this.
 
 use pinfold_placement::{Overview, Pattern};
 
@@ -7,27 +7,30 @@ use crate::numbers::NumberList;
 use crate::table::Table;
 use crate::words::{counted, name, ranks, sequence};
 
-/// A plan of more tasks is folded.
-const LISTED: usize = 64;
-/// In a folded plan, so is a host of more tasks.
-const LISTED_ON_A_HOST: usize = 16;
+/// A plan of up to this many tasks has a table with a row for each.
+const MAX_LISTED: usize = 64;
+/// A larger plan has a table for each pattern of hosts. On a host with more tasks than this,
+/// similar tasks share a row.
+const MAX_LISTED_ON_A_HOST: usize = 16;
 /// The most patterns that are drawn.
-const PATTERNS: usize = 6;
+const MAX_PATTERNS: usize = 6;
 
 pub(crate) struct Report<'a> {
-    /// Every task, if they are few.
+    /// The table of all tasks, if there are at most [`MAX_LISTED`].
     pub(crate) listing: Option<Table>,
     pub(crate) sections: Vec<Section<'a>>,
-    /// A sentence for each kind of host that is not drawn.
+    /// Sentences on the hosts that are not drawn: those of further patterns, and the unused ones.
     pub(crate) left_out: Vec<String>,
 }
 
+/// One pattern: a set of hosts that are filled alike.
 pub(crate) struct Section<'a> {
     pub(crate) pattern: &'a Pattern<'a>,
-    /// Whose pattern it is; nothing for a lone machine.
+    /// The heading that names the pattern's hosts; `None` for a plan on a single unnamed machine.
     pub(crate) hosts: Option<String>,
-    /// Which ranks those hosts have, and the tasks of the first, unless the report lists them.
+    /// Which ranks each host has, if there are several hosts and no `listing`.
     pub(crate) ranks: Option<String>,
+    /// The tasks of the first host, if there is no `listing`.
     pub(crate) table: Option<Table>,
     /// A line for each model of GPU that the tasks have.
     pub(crate) models: Vec<String>,
@@ -36,7 +39,7 @@ pub(crate) struct Section<'a> {
 impl<'a> Report<'a> {
     pub(crate) fn new(overview: &'a Overview) -> Self {
         let named = !overview.hosts.is_lone();
-        let listed = tasks(&overview.patterns) <= LISTED;
+        let listed = tasks(&overview.patterns) <= MAX_LISTED;
         let section = |pattern: &'a Pattern| {
             let several = pattern.hosts.len() > 1;
             let each = counted(pattern.tasks.len(), "task");
@@ -58,7 +61,7 @@ impl<'a> Report<'a> {
                 pattern,
                 hosts: named.then_some(hosts),
                 ranks: (several && !listed).then(|| sequence(&pattern.hosts, "; ", ranks_of)),
-                table: (!listed).then(|| Table::folded(pattern, LISTED_ON_A_HOST)),
+                table: (!listed).then(|| Table::folded(pattern, MAX_LISTED_ON_A_HOST)),
             }
         };
         let (drawn, rest) = split(overview);
@@ -89,7 +92,7 @@ impl<'a> Report<'a> {
 pub(crate) fn split<'a>(overview: &'a Overview) -> (&'a [Pattern<'a>], &'a [Pattern<'a>]) {
     overview
         .patterns
-        .split_at(overview.patterns.len().min(PATTERNS))
+        .split_at(overview.patterns.len().min(MAX_PATTERNS))
 }
 
 pub(crate) fn hosts(patterns: &[Pattern]) -> usize {
@@ -108,26 +111,26 @@ pub(crate) fn host_name(overview: &Overview, host: u32) -> String {
 /// Hosts in Slurm's notation, such as `gpu[01-16],login (17 hosts)`.
 pub(crate) fn host_list(overview: &Overview, hosts: &[u32]) -> String {
     let count = hosts.len();
-    // Each run's stem, and its first and last number as they are written.
+    // For each run of consecutive names: the prefix, and the first and last number as written.
     let mut runs: Vec<(&str, &str, &str)> = Vec::new();
     for &host in hosts {
         let host = &overview.hosts.list()[host as usize];
-        let stem = host
+        let prefix = host
             .name
             .trim_end_matches(|letter: char| letter.is_ascii_digit());
-        let number = &host.name[stem.len()..];
+        let number = &host.name[prefix.len()..];
         match runs.last_mut() {
-            Some((so_far, first, last))
-                if *so_far == stem && follows(number, last, first.len()) =>
+            Some((run_prefix, first, last))
+                if *run_prefix == prefix && follows(number, last, first.len()) =>
             {
                 *last = number;
             }
-            _ => runs.push((stem, number, number)),
+            _ => runs.push((prefix, number, number)),
         }
     }
-    let list = sequence(&runs, ",", |&(stem, first, last)| match first == last {
-        true => name(&format!("{stem}{first}")),
-        false => format!("{}[{}-{}]", name(stem), name(first), name(last)),
+    let list = sequence(&runs, ",", |&(prefix, first, last)| match first == last {
+        true => name(&format!("{prefix}{first}")),
+        false => format!("{}[{}-{}]", name(prefix), name(first), name(last)),
     });
     if count > 2 {
         format!("{list} ({count} hosts)")

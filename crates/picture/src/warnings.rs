@@ -1,4 +1,4 @@
-//! The wording of what usually costs speed.
+//! The sentences that warn of placements which usually cost speed.
 
 use pinfold_placement::explain::{Share, Warning};
 

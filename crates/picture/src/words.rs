@@ -1,11 +1,11 @@
-//! Wording that the pictures share.
+//! Text helpers that the pictures share: counts, sizes, lists and line breaks.
 
 use pinfold_placement::{ByteSize, DeviceId};
 use pinfold_topo_model::{CpuSet, Level, Topology};
 
 use crate::numbers::NumberList;
 
-/// `text` with `?` for each character that shows as nothing or could steer a terminal.
+/// `text` with `?` for each character that is invisible or could control a terminal.
 pub(crate) fn printable(text: &str) -> String {
     // Rust's own escaping knows the control, format and unassigned characters.
     let shows = |letter: char| letter.is_ascii_graphic() || letter.escape_debug().len() == 1;
@@ -14,13 +14,14 @@ pub(crate) fn printable(text: &str) -> String {
 
 /// A name from an input file, printable and of bounded length.
 pub(crate) fn name(text: &str) -> String {
-    const LONGEST: usize = 40;
-    match text.char_indices().nth(LONGEST) {
+    const MAX_CHARS: usize = 40;
+    match text.char_indices().nth(MAX_CHARS) {
         Some((end, _)) => printable(&text[..end]) + "...",
         None => printable(text),
     }
 }
 
+/// Such as `1 core` or `2 cores`.
 pub(crate) fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
@@ -35,14 +36,14 @@ pub(crate) fn ranks(ranks: &NumberList) -> String {
     format!("rank{plural} {ranks:.24}")
 }
 
-/// The whole set: as the kernel writes it while that is short, or else with strides.
+/// The complete set: as a plain cpulist if that has at most 28 characters, or else with strides.
 pub(crate) fn cpu_list(cpus: &CpuSet) -> String {
     Some(cpus.to_string())
         .filter(|plain| plain.len() <= 28)
         .unwrap_or_else(|| NumberList::from(cpus).to_string())
 }
 
-/// Without its PCI domain, on a machine that has only the first.
+/// A device's address, without the leading `0000:` on a machine that has no other PCI domain.
 pub(crate) fn address(topology: &Topology, id: DeviceId) -> String {
     let devices = topology.devices().unwrap_or_default();
     let full = id.to_string();
@@ -71,7 +72,7 @@ pub(crate) fn totals(topology: &Topology) -> String {
     parts.join(", ")
 }
 
-/// Up to three items; of more, the first two and the last.
+/// Joins up to three items. Of more, it shows the first two, `...` and the last.
 pub(crate) fn sequence<T>(items: &[T], between: &str, show: impl Fn(&T) -> String) -> String {
     match items {
         [first, second, _, .., last] => {
@@ -81,8 +82,8 @@ pub(crate) fn sequence<T>(items: &[T], between: &str, show: impl Fn(&T) -> Strin
     }
 }
 
-/// Breaks text into lines of at most `width` characters: at spaces, or in a word that is too long
-/// after its commas, or else anywhere.
+/// Breaks text at spaces into lines of at most `width` characters. A word that is longer than a
+/// line is broken after its commas, and if need be anywhere.
 pub(crate) fn wrap(text: &str, width: usize) -> Vec<String> {
     let mut lines: Vec<Vec<char>> = Vec::new();
     for word in text.split(' ') {

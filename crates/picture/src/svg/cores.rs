@@ -6,9 +6,9 @@ use pinfold_placement::{JobSpec, Pattern};
 use pinfold_topo_model::{CpuSet, Level, Topology};
 
 use super::Scene;
-use super::tile::{Area, Font, GREY, INK, Paint, Tile, WHITE};
+use super::tile::{Area, Font, GREY, Paint, TEXT_COLOUR, Tile, WHITE};
+use crate::occupancy::{self, CpuState, Owners, even_rows};
 use crate::palette::Hue;
-use crate::seats::{self, Seat, Takers, balanced};
 use crate::words::ranks;
 
 pub(super) const HATCHING: &str = r##"<pattern id="hatching" width="4" height="4" patternUnits="userSpaceOnUse" patternTransform="rotate(45)"><rect width="4" height="4" fill="#f1f2f4"/><rect width="1.2" height="4" fill="#c3c9d1"/></pattern>"##;
@@ -16,32 +16,32 @@ pub(super) const HATCHING: &str = r##"<pattern id="hatching" width="4" height="4
 const PER_ROW: usize = 16;
 const GAP: usize = 4;
 const LINE: usize = 16;
-const ID: Font = Font::plain(9, INK);
+const ID: Font = Font::plain(9, TEXT_COLOUR);
 const BAND: Font = Font::bold(10, WHITE);
 
-/// What is the same for every thread of a picture.
+/// The settings that all hardware threads' cells in a picture share.
 pub(super) struct Cells {
     width: usize,
-    /// Whether some core has different ranks on its threads, so that each names its own.
+    /// Whether some core has different ranks on its threads. Each cell then shows its own rank.
     pub(super) split: bool,
     /// The CPUs of any role but the main one.
     pub(super) in_roles: CpuSet,
 }
 
 impl Cells {
-    pub(super) fn new(topology: &Topology, pattern: Option<&Pattern>, seats: &[Seat]) -> Self {
-        let marks = seats
+    pub(super) fn new(topology: &Topology, pattern: Option<&Pattern>, states: &[CpuState]) -> Self {
+        let marks = states
             .iter()
-            .filter_map(Seat::takers)
-            .map(|takers| BAND.width(&takers.mark()));
+            .filter_map(CpuState::owners)
+            .map(|owners| BAND.width(&owners.label()));
         let ids = topology.cpus().last().map(|cpu| ID.width(&cpu.to_string()));
         let is_split = |core: &Range<usize>| {
-            let mut takers = seats[core.clone()]
+            let mut owners = states[core.clone()]
                 .iter()
-                .filter(|seat| seat.takers().is_some());
-            takers
+                .filter(|state| state.owners().is_some());
+            owners
                 .next()
-                .is_some_and(|first| takers.any(|other| other != first))
+                .is_some_and(|first| owners.any(|other| other != first))
         };
         let roles = pattern
             .iter()
@@ -59,51 +59,29 @@ impl Cells {
 }
 
 pub(super) fn paint_of(hue: Hue) -> Paint {
-    Paint {
-        fill: hue.tint,
-        stroke: hue.strong,
-    }
+    Paint::new(hue.tint, hue.strong)
 }
 
 pub(super) fn solid(colour: &'static str) -> Paint {
-    Paint {
-        fill: colour,
-        stroke: colour,
-    }
+    Paint::new(colour, colour)
 }
 
 /// The colours of a thread's box and of its number.
-pub(super) fn look(seat: &Seat) -> (Paint, &'static str) {
-    match seat {
-        Seat::Taken(takers) => (paint_of(takers.hue()), INK),
-        Seat::Idle => (
-            Paint {
-                fill: WHITE,
-                stroke: "#8b94a1",
-            },
-            INK,
-        ),
-        Seat::Reserved | Seat::Isolated => (
-            Paint {
-                fill: "url(#hatching)",
-                stroke: "#8b94a1",
-            },
-            INK,
-        ),
-        Seat::Barred => (
-            Paint {
-                fill: "#c9ced6",
-                stroke: "#aab1bc",
-            },
-            GREY,
-        ),
+pub(super) fn style(state: &CpuState) -> (Paint, &'static str) {
+    match state {
+        CpuState::Assigned(owners) => (paint_of(owners.hue()), TEXT_COLOUR),
+        CpuState::Idle => (Paint::new(WHITE, "#8b94a1"), TEXT_COLOUR),
+        CpuState::Reserved | CpuState::Isolated => {
+            (Paint::new("url(#hatching)", "#8b94a1"), TEXT_COLOUR)
+        }
+        CpuState::NotAllowed => (Paint::new("#c9ced6", "#aab1bc"), GREY),
     }
 }
 
-/// The cores in a run of the logical order.
+/// Draws the cores in a range of the logical order.
 pub(super) fn draw(scene: &Scene, span: Range<usize>) -> Tile {
-    let cores = seats::cores(scene.topology, span);
-    Tile::column(balanced(&cores, PER_ROW).map(|cores| row(scene, cores)), 7)
+    let cores = occupancy::cores(scene.topology, span);
+    Tile::column(even_rows(&cores, PER_ROW).map(|cores| row(scene, cores)), 7)
 }
 
 fn row(scene: &Scene, cores: &[Range<usize>]) -> Tile {
@@ -136,42 +114,50 @@ fn row(scene: &Scene, cores: &[Range<usize>]) -> Tile {
         }
     }
     let taken = |core: &Range<usize>| {
-        scene.seats[core.clone()]
+        scene.states[core.clone()]
             .iter()
-            .find(|seat| seat.takers().is_some())
+            .find(|state| state.owners().is_some())
     };
-    for (run, seat) in runs(cores, taken).filter(|_| !split) {
-        if let Some(takers) = seat.and_then(Seat::takers) {
-            band(&mut row, across(run, 0, LINE - 2), takers);
+    for (run, state) in runs(cores, taken).filter(|_| !split) {
+        if let Some(owners) = state.and_then(CpuState::owners) {
+            band(&mut row, across(run, 0, LINE - 2), owners);
         }
     }
-    if let kinds @ [_, _, ..] = scene.topology.cpu_kinds() {
-        let order = scene.topology.order();
-        let kind = |core: &Range<usize>| {
-            kinds
-                .iter()
-                .position(|kind| kind.contains(order[core.start]))
-        };
-        for (run, kind) in runs(cores, kind) {
-            if let Some(kind) = kind {
-                caption(
-                    &mut row,
-                    across(run, bottom + 3, LINE - 4),
-                    kind,
-                    kinds.len(),
-                );
-            }
-        }
-        row.height += LINE - 3;
-    }
+    kind_captions(scene, &mut row, cores, |run| {
+        across(run, bottom + 3, LINE - 4)
+    });
     row
 }
 
+/// On a machine with several kinds of core, names the kind below each run of cores.
+fn kind_captions(
+    scene: &Scene,
+    row: &mut Tile,
+    cores: &[Range<usize>],
+    area_below: impl Fn(Range<usize>) -> Area,
+) {
+    let (kinds, order) = (scene.topology.cpu_kinds(), scene.topology.order());
+    if kinds.len() < 2 {
+        return;
+    }
+    let kind = |core: &Range<usize>| {
+        kinds
+            .iter()
+            .position(|kind| kind.contains(order[core.start]))
+    };
+    for (run, kind) in runs(cores, kind) {
+        if let Some(kind) = kind {
+            caption(row, area_below(run), kind, kinds.len());
+        }
+    }
+    row.height += LINE - 3;
+}
+
 fn thread(scene: &Scene, row: &mut Tile, mut area: Area, position: usize) {
-    let (cpu, seat) = (scene.topology.order()[position], &scene.seats[position]);
-    let (paint, colour) = match seat.takers() {
-        Some(takers) if scene.cells.in_roles.contains(cpu) => (solid(takers.hue().strong), WHITE),
-        _ => look(seat),
+    let (cpu, state) = (scene.topology.order()[position], &scene.states[position]);
+    let (paint, colour) = match state.owners() {
+        Some(owners) if scene.cells.in_roles.contains(cpu) => (solid(owners.hue().strong), WHITE),
+        _ => style(state),
     };
     row.rect(area, 0, paint);
     if scene.cells.split {
@@ -180,8 +166,8 @@ fn thread(scene: &Scene, row: &mut Tile, mut area: Area, position: usize) {
             height: LINE - 3,
             ..area
         };
-        if let Some(takers) = seat.takers() {
-            row.centre(rank, Font { colour, ..BAND }, &takers.mark());
+        if let Some(owners) = state.owners() {
+            row.centre(rank, Font { colour, ..BAND }, &owners.label());
         }
         area = Area {
             y: rank.y + rank.height - 1,
@@ -191,13 +177,13 @@ fn thread(scene: &Scene, row: &mut Tile, mut area: Area, position: usize) {
     row.centre(area, Font { colour, ..ID }, &cpu.to_string());
 }
 
-fn band(row: &mut Tile, area: Area, takers: &Takers) {
-    row.rect(area, 2, solid(takers.hue().strong));
-    let labels = [ranks(&takers.ranks), format!("{:.24}", takers.ranks)];
+fn band(row: &mut Tile, area: Area, owners: &Owners) {
+    row.rect(area, 2, solid(owners.hue().strong));
+    let labels = [ranks(&owners.ranks), format!("{:.24}", owners.ranks)];
     let fitting = labels
         .into_iter()
         .find(|label| BAND.width(label) + 4 <= area.width);
-    row.centre(area, BAND, &fitting.unwrap_or_else(|| takers.mark()));
+    row.centre(area, BAND, &fitting.unwrap_or_else(|| owners.label()));
 }
 
 /// Names the kind of the cores above it, of `count` kinds from the slowest.
@@ -209,14 +195,7 @@ fn caption(row: &mut Tile, area: Area, kind: usize, count: usize) {
         _ if font.width("kind 0") <= area.width => format!("kind {kind}"),
         _ => format!("k{kind}"),
     };
-    row.rect(
-        Area { height: 1, ..area },
-        0,
-        Paint {
-            fill: "#aab1bc",
-            stroke: "none",
-        },
-    );
+    row.rect(Area { height: 1, ..area }, 0, Paint::new("#aab1bc", "none"));
     row.centre(
         Area {
             y: area.y + 1,

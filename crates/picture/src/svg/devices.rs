@@ -1,4 +1,4 @@
-//! A chip for each device, or for each crowd of like ones that no task has.
+//! A badge for each device. Many unassigned devices of one category share a badge.
 
 use std::collections::BTreeMap;
 
@@ -6,18 +6,15 @@ use pinfold_placement::{DeviceId, Task};
 use pinfold_topo_model::{Device, DeviceKind};
 
 use super::tile::{Paint, Tile, WHITE};
-use super::{Scene, chip};
-use crate::seats::Takers;
+use super::{Scene, badge};
+use crate::occupancy::Owners;
 use crate::words::{address, name};
 
-const PLAIN: Paint = Paint {
-    fill: WHITE,
-    stroke: "#aab1bc",
-};
+const PLAIN: Paint = Paint::new(WHITE, "#aab1bc");
 
-/// What a chip stands for, in the order in which they are drawn.
+/// The categories of device, in the order in which they are drawn.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Sort {
+enum Category {
     Gpu,
     HiddenGpu,
     Nic,
@@ -26,7 +23,7 @@ enum Sort {
     Display,
 }
 
-impl Sort {
+impl Category {
     fn of(device: &Device) -> Self {
         match device.kind {
             _ if device.computes() => Self::Gpu,
@@ -38,25 +35,12 @@ impl Sort {
         }
     }
 
-    /// Its name, how many are drawn one by one, and its colours where those do not mean tasks.
-    fn look(self) -> (&'static str, usize, Paint) {
+    /// Its name, the most unassigned devices that get a badge each, and its colours in a picture
+    /// without a plan.
+    fn style(self) -> (&'static str, usize, Paint) {
         match self {
-            Self::Gpu => (
-                "GPU",
-                32,
-                Paint {
-                    fill: "#d9f2e0",
-                    stroke: "#4d9a68",
-                },
-            ),
-            Self::Nic => (
-                "NIC",
-                6,
-                Paint {
-                    fill: "#fdeccf",
-                    stroke: "#cf9b45",
-                },
-            ),
+            Self::Gpu => ("GPU", 32, Paint::new("#d9f2e0", "#4d9a68")),
+            Self::Nic => ("NIC", 6, Paint::new("#fdeccf", "#cf9b45")),
             Self::HiddenGpu => ("Hidden GPU", 8, PLAIN),
             Self::Accelerator => ("Accelerator", 2, PLAIN),
             Self::Nvme => ("NVMe", 2, PLAIN),
@@ -65,11 +49,11 @@ impl Sort {
     }
 }
 
-pub(super) fn chips(scene: &Scene, devices: &[&Device]) -> Vec<Tile> {
-    let mut sorts: BTreeMap<Sort, Vec<(DeviceId, &Device)>> = BTreeMap::new();
+pub(super) fn badges(scene: &Scene, devices: &[&Device]) -> Vec<Tile> {
+    let mut categories: BTreeMap<Category, Vec<(DeviceId, &Device)>> = BTreeMap::new();
     for &device in devices {
-        sorts
-            .entry(Sort::of(device))
+        categories
+            .entry(Category::of(device))
             .or_default()
             .extend(device.ids().map(|id| (id, device)));
     }
@@ -85,9 +69,9 @@ pub(super) fn chips(scene: &Scene, devices: &[&Device]) -> Vec<Tile> {
         }
     }
 
-    let mut chips = Vec::new();
-    for (sort, members) in sorts {
-        let (noun, most, paint) = sort.look();
+    let mut badges = Vec::new();
+    for (category, members) in categories {
+        let (noun, max_listed, paint) = category.style();
         let paint = if scene.pattern.is_some() {
             PLAIN
         } else {
@@ -95,20 +79,17 @@ pub(super) fn chips(scene: &Scene, devices: &[&Device]) -> Vec<Tile> {
         };
         let is_free = |&&(id, _): &&(DeviceId, &Device)| !users.contains_key(&id);
         let free: Vec<_> = members.iter().filter(is_free).collect();
-        let crowded = free.len() > most;
-        for &(id, device) in members
-            .iter()
-            .filter(|member| !(crowded && is_free(member)))
-        {
-            let takers = users
+        let folded = free.len() > max_listed;
+        for &(id, device) in members.iter().filter(|member| !(folded && is_free(member))) {
+            let owners = users
                 .get(&id)
-                .and_then(|tasks| Takers::new(tasks.iter().copied()));
+                .and_then(|tasks| Owners::new(tasks.iter().copied()));
             let (title, detail) = describe(scene, noun, id, device);
-            chips.push(chip(&title, &detail, takers.as_ref(), paint));
+            badges.push(badge(&title, &detail, owners.as_ref(), paint));
         }
-        if crowded {
+        if folded {
             let from = format!("from {}", address(scene.topology, free[0].0));
-            chips.push(chip(
+            badges.push(badge(
                 &format!("{} × {noun}", free.len()),
                 &from,
                 None,
@@ -116,7 +97,7 @@ pub(super) fn chips(scene: &Scene, devices: &[&Device]) -> Vec<Tile> {
             ));
         }
     }
-    chips
+    badges
 }
 
 fn describe(scene: &Scene, noun: &str, id: DeviceId, device: &Device) -> (String, String) {

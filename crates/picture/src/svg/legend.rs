@@ -1,18 +1,24 @@
-//! What the marks of one picture mean. It names only those that the picture has.
+//! The legend of a picture. It explains only the colours and marks that the picture uses.
 
 use std::collections::BTreeSet;
 
 use pinfold_placement::JobSpec;
 use pinfold_topo_model::Level;
 
-use super::cores::{look, paint_of, solid};
+use super::cores::{paint_of, solid, style};
 use super::tile::{Area, Paint, Tile};
 use super::{DETAIL, Scene, memory};
+use crate::occupancy::CpuState;
 use crate::palette::Hue;
-use crate::seats::Seat;
 use crate::words::{name, sequence, size};
 
 pub(super) fn draw(scene: &Scene, width: usize) -> Tile {
+    let entries = swatches(scene).into_iter().chain(remarks(scene));
+    Tile::flow(entries, width.max(480), 16)
+}
+
+/// A sample of each colour, with its meaning.
+fn swatches(scene: &Scene) -> Vec<Tile> {
     let mut entries = Vec::new();
     let mut add = |applies: bool, paint: Paint, text: &str| {
         if applies {
@@ -36,14 +42,18 @@ pub(super) fn draw(scene: &Scene, width: usize) -> Tile {
             &format!("role {roles}"),
         );
     }
-    for (seat, text) in [
-        (Seat::Idle, if planned { "idle" } else { "usable" }),
-        (Seat::Reserved, "reserved"),
-        (Seat::Isolated, "isolated"),
-        (Seat::Barred, "not allowed"),
+    for (state, text) in [
+        (CpuState::Idle, if planned { "idle" } else { "usable" }),
+        (CpuState::Reserved, "reserved"),
+        (CpuState::Isolated, "isolated"),
+        (CpuState::NotAllowed, "not allowed"),
     ] {
-        let alone = !planned && scene.seats.iter().all(|seat| *seat == Seat::Idle);
-        add(!alone && scene.seats.contains(&seat), look(&seat).0, text);
+        let alone = !planned && scene.states.iter().all(|state| *state == CpuState::Idle);
+        add(
+            !alone && scene.states.contains(&state),
+            style(&state).0,
+            text,
+        );
     }
     if let Some(pattern) = scene.pattern {
         add(
@@ -53,8 +63,11 @@ pub(super) fn draw(scene: &Scene, width: usize) -> Tile {
         );
         add(pattern.layout.is_some(), memory::ARENA, "arenas and banks");
     }
+    entries
+}
 
-    let mut takers = scene.seats.iter().filter_map(Seat::takers);
+fn remarks(scene: &Scene) -> impl Iterator<Item = Tile> + use<> {
+    let mut owners = scene.states.iter().filter_map(CpuState::owners);
     let threaded = scene
         .topology
         .spans(Level::Core)
@@ -69,20 +82,19 @@ pub(super) fn draw(scene: &Scene, width: usize) -> Tile {
             }
             .to_owned(),
         ),
-        takers
-            .any(|takers| takers.are_several())
+        owners
+            .any(|owners| owners.are_several())
             .then(|| "N+ is rank N and others.".to_owned()),
         (scene.topology.cpu_kinds().len() > 2).then(|| "Kind 0 is the slowest.".to_owned()),
-        private_caches(scene).filter(|_| !planned),
+        private_caches(scene).filter(|_| scene.pattern.is_none()),
     ];
-    let remarks = remarks
+    remarks
         .into_iter()
         .flatten()
-        .map(|remark| Tile::text(DETAIL, &remark));
-    Tile::flow(entries.into_iter().chain(remarks), width.max(480), 16)
+        .map(|remark| Tile::text(DETAIL, &remark))
 }
 
-/// The sizes of the caches that have no box, as each is one core's.
+/// The sizes of the caches that are private to a core, which get no box.
 fn private_caches(scene: &Scene) -> Option<String> {
     let topology = scene.topology;
     let sizes = |(level, label)| {

@@ -10,26 +10,20 @@ use super::tile::{Paint, Tile, WHITE};
 use super::{DETAIL, GAP, NAME, Scene, cores, devices, memory};
 use crate::words::{counted, size};
 
-pub(super) const PACKAGE: Paint = Paint {
-    fill: "#f3f4f6",
-    stroke: "#9ca3af",
-};
-const CACHE: Paint = Paint {
-    fill: WHITE,
-    stroke: "#d1d5db",
-};
+pub(super) const PACKAGE: Paint = Paint::new("#f3f4f6", "#9ca3af");
+const CACHE: Paint = Paint::new(WHITE, "#d1d5db");
 const PADDING: usize = 7;
-/// What a page of a ticket shows without scaling. Only far larger machines than usual exceed it.
+/// The width in pixels that a web page shows without scaling. It grows past about 1,000 CPUs.
 const WIDTH: usize = 1120;
-/// Devices and titles may make a box this wide, though its cores do not.
-const NARROW: usize = 340;
+/// Devices and titles may widen a box to this many pixels, even if its cores need fewer.
+const CONTENT_WIDTH: usize = 340;
 
 pub(super) fn draw(scene: &Scene) -> Tile {
-    let limit = WIDTH.max(scene.seats.len().isqrt() * 36);
-    inside(scene, &Part::tree(scene.topology), Vec::new(), limit)
+    let limit = WIDTH.max(scene.states.len().isqrt() * 36);
+    contents(scene, &Part::tree(scene.topology), Vec::new(), limit)
 }
 
-/// The domains that cover one run of the logical order, and what lies in or beside them.
+/// One box: the domains that cover the same range of the logical order, and what they contain.
 #[derive(Default)]
 struct Part<'a> {
     span: Range<usize>,
@@ -48,13 +42,13 @@ impl<'a> Part<'a> {
             ..Self::default()
         };
         for ((start, Reverse(end)), domains) in boxes(topology) {
-            machine.around(&(start..end)).parts.push(Self {
+            machine.innermost(&(start..end)).parts.push(Self {
                 span: start..end,
                 domains,
                 ..Self::default()
             });
         }
-        let hull = |cpus: &CpuSet| {
+        let bounding_span = |cpus: &CpuSet| {
             let positions = || cpus.iter().filter_map(|cpu| topology.position(cpu));
             positions().min().unwrap_or(0)..positions().max().map_or(usize::MAX, |last| last + 1)
         };
@@ -63,30 +57,38 @@ impl<'a> Part<'a> {
             .iter()
             .filter(|node| node.home_cpus.is_empty())
         {
-            machine.around(&hull(&node.cpus)).memories.push(node);
+            machine
+                .innermost(&bounding_span(&node.cpus))
+                .memories
+                .push(node);
         }
         for device in topology.devices().unwrap_or_default() {
-            machine.around(&hull(&device.cpus)).devices.push(device);
+            machine
+                .innermost(&bounding_span(&device.cpus))
+                .devices
+                .push(device);
         }
         machine
     }
 
-    /// The smallest part that holds a run, or else this one.
-    fn around(&mut self, span: &Range<usize>) -> &mut Self {
+    /// The smallest part that contains a range, or else this part.
+    fn innermost(&mut self, span: &Range<usize>) -> &mut Self {
         let before = self
             .parts
             .partition_point(|part| part.span.start <= span.start);
         match before.checked_sub(1) {
-            Some(index) if span.end <= self.parts[index].span.end => self.parts[index].around(span),
+            Some(index) if span.end <= self.parts[index].span.end => {
+                self.parts[index].innermost(span)
+            }
             _ => self,
         }
     }
 }
 
-/// The start and end of a run of CPUs, which sorts outer runs first.
+/// The start and end of a range of the logical order. It sorts before the ranges that it contains.
 type Extent = (usize, Reverse<usize>);
 
-/// The domains that are worth a box.
+/// The domains that get a box: every package, node and L3, and others if they group several cores.
 fn boxes(topology: &Topology) -> BTreeMap<Extent, Vec<(Level, usize)>> {
     use Level::{Board, Cluster, Core, Die, L2, L3, Numa, Package};
 
@@ -96,14 +98,14 @@ fn boxes(topology: &Topology) -> BTreeMap<Extent, Vec<(Level, usize)>> {
             let key = (span.start, Reverse(span.end));
             let core = topology.domain_of(Core, topology.order()[span.start]);
             let groups_cores = span.len() > core.map_or(1, |core| core.cpus.len());
-            let tells_more = match level {
+            let gets_box = match level {
                 Package | Numa | L3 => true,
                 L2 => groups_cores,
                 _ => {
                     groups_cores && span.len() < topology.order().len() && !boxes.contains_key(&key)
                 }
             };
-            if tells_more {
+            if gets_box {
                 boxes.entry(key).or_default().push((level, index));
             }
         }
@@ -135,28 +137,29 @@ fn framed(scene: &Scene, part: &Part, limit: usize) -> Tile {
     };
     let home = part.domains.iter().find_map(node);
     let arenas = home
-        .map(|node| memory::chips(scene, node))
+        .map(|node| memory::badges(scene, node))
         .unwrap_or_default();
-    let content = inside(scene, part, arenas, limit.saturating_sub(2 * PADDING));
+    let content = contents(scene, part, arenas, limit.saturating_sub(2 * PADDING));
     let titles = Tile::flow(
         part.domains.iter().map(title),
-        content.width.max(NARROW / 2),
+        content.width.max(CONTENT_WIDTH / 2),
         14,
     );
-    let meter = home.map(|node| memory::meter(scene, node, content.width.max(titles.width)));
+    let usage_bar =
+        home.map(|node| memory::usage_bar(scene, node, content.width.max(titles.width)));
     let paint = match home {
         Some(_) => memory::NODE,
         None if has(&[Level::Package, Level::Board]) => PACKAGE,
         None => CACHE,
     };
-    Tile::column([titles, meter.unwrap_or_default(), content], 5).framed(paint, PADDING)
+    Tile::column([titles, usage_bar.unwrap_or_default(), content], 5).framed(paint, PADDING)
 }
 
 /// The boxes and cores in a part, and below them its memory and devices.
-fn inside(scene: &Scene, part: &Part, mut chips: Vec<Tile>, limit: usize) -> Tile {
-    // Cores that lie beside boxes get one too, so that they line up.
-    let loose = |span: Range<usize>| {
-        let count = crate::seats::cores(scene.topology, span.clone()).len();
+fn contents(scene: &Scene, part: &Part, mut badges: Vec<Tile>, limit: usize) -> Tile {
+    // Cores that are drawn beside boxes get a box of their own, so that they line up.
+    let unboxed_cores = |span: Range<usize>| {
+        let count = crate::occupancy::cores(scene.topology, span.clone()).len();
         let cores = cores::draw(scene, span);
         match count {
             0 => None,
@@ -169,21 +172,21 @@ fn inside(scene: &Scene, part: &Part, mut chips: Vec<Tile>, limit: usize) -> Til
     };
     let (mut tiles, mut next) = (Vec::new(), part.span.start);
     for inner in &part.parts {
-        tiles.extend(loose(next..inner.span.start));
+        tiles.extend(unboxed_cores(next..inner.span.start));
         tiles.push(framed(scene, inner, limit));
         next = inner.span.end;
     }
-    tiles.extend(loose(next..part.span.end));
+    tiles.extend(unboxed_cores(next..part.span.end));
     let cpus = Tile::grid(tiles, limit, GAP);
 
-    let limit = cpus.width.max(NARROW);
+    let limit = cpus.width.max(CONTENT_WIDTH);
     let memories = part.memories.iter().map(|node| {
-        let content = Tile::grid(memory::chips(scene, node), limit - 2 * PADDING, 5);
+        let content = Tile::grid(memory::badges(scene, node), limit - 2 * PADDING, 5);
         let title = memory::title(scene, node);
-        let meter = memory::meter(scene, node, title.width.max(content.width));
-        Tile::column([title, meter, content], 5).framed(memory::NODE, PADDING)
+        let usage_bar = memory::usage_bar(scene, node, title.width.max(content.width));
+        Tile::column([title, usage_bar, content], 5).framed(memory::NODE, PADDING)
     });
     let memories = Tile::grid(memories.collect(), limit, GAP);
-    chips.extend(devices::chips(scene, &part.devices));
-    Tile::column([cpus, memories, Tile::grid(chips, limit, 5)], GAP)
+    badges.extend(devices::badges(scene, &part.devices));
+    Tile::column([cpus, memories, Tile::grid(badges, limit, 5)], GAP)
 }

@@ -4,25 +4,19 @@ use pinfold_placement::{Arena, Charge, Layout, Pattern};
 use pinfold_topo_model::Node;
 
 use super::tile::{Area, Font, GREY, Paint, Tile, WHITE};
-use super::{DETAIL, NAME, Scene, chip};
-use crate::seats::Takers;
+use super::{DETAIL, NAME, Scene, badge};
+use crate::occupancy::Owners;
 use crate::words::{counted, ranks, size};
 
-pub(super) const NODE: Paint = Paint {
-    fill: "#eef4fb",
-    stroke: "#8fa9c7",
-};
-pub(super) const ARENA: Paint = Paint {
-    fill: "#d5f0ea",
-    stroke: "#2f8f7d",
-};
+pub(super) const NODE: Paint = Paint::new("#eef4fb", "#8fa9c7");
+pub(super) const ARENA: Paint = Paint::new("#d5f0ea", "#2f8f7d");
 pub(super) const CHARGED: &str = "#54657e";
-/// More arenas than this on one node are one chip.
-const LISTED: usize = 8;
+/// More arenas than this on one node share one badge.
+const MAX_LISTED: usize = 8;
 
 /// Such as `Node 2 16GiB HBM`.
 pub(super) fn title(scene: &Scene, node: &Node) -> Tile {
-    let barred = node.has_memory() && !scene.topology.allowed_nodes().contains(node.id);
+    let not_allowed = node.has_memory() && !scene.topology.allowed_nodes().contains(node.id);
     let facts = [
         node.bytes.map(|bytes| {
             if bytes == 0 {
@@ -34,35 +28,25 @@ pub(super) fn title(scene: &Scene, node: &Node) -> Tile {
         node.kind
             .filter(|_| node.has_memory())
             .map(|kind| kind.to_string()),
-        barred.then(|| "(not allowed)".to_owned()),
+        not_allowed.then(|| "(not allowed)".to_owned()),
     ];
     let facts = Vec::from_iter(facts.into_iter().flatten()).join(" ");
     Tile::line(&[(NAME, &format!("Node {}", node.id)), (DETAIL, &facts)])
 }
 
-/// A bar of how much of a node the tasks and then the arenas take, if they take any.
-pub(super) fn meter(scene: &Scene, node: &Node, width: usize) -> Tile {
+/// A bar that shows how much of a node's memory the tasks and the arenas use, if they use any.
+pub(super) fn usage_bar(scene: &Scene, node: &Node, width: usize) -> Tile {
     let Some(pattern) = scene.pattern else {
         return Tile::default();
     };
-    let on_node = |sum: u64, charge: Charge| {
-        sum.saturating_add(if charge.node == node.id {
-            charge.bytes
-        } else {
-            0
-        })
+    let on_node = |sum: u64, charge: Charge| match charge.node == node.id {
+        true => sum.saturating_add(charge.bytes),
+        false => sum,
     };
-    let tasks = pattern
-        .tasks
-        .iter()
-        .flat_map(|task| &task.charges)
-        .copied()
-        .fold(0, on_node);
-    let arenas = pattern
-        .layout
-        .into_iter()
-        .flat_map(Layout::charges)
-        .fold(0, on_node);
+    let charges = pattern.tasks.iter().flat_map(|task| &task.charges);
+    let tasks = charges.copied().fold(0, on_node);
+    let charges = pattern.layout.into_iter().flat_map(Layout::charges);
+    let arenas = charges.fold(0, on_node);
     let taken = tasks.saturating_add(arenas);
     if taken == 0 {
         return Tile::default();
@@ -72,8 +56,8 @@ pub(super) fn meter(scene: &Scene, node: &Node, width: usize) -> Tile {
         return label;
     };
     let length = width.saturating_sub(label.width + 6).max(40);
-    let mut meter = Tile::blank(length, label.height);
-    meter.rect(
+    let mut usage_bar = Tile::blank(length, label.height);
+    usage_bar.rect(
         Area::new(0, 3, length, 6),
         0,
         Paint {
@@ -83,21 +67,14 @@ pub(super) fn meter(scene: &Scene, node: &Node, width: usize) -> Tile {
     );
     for (bytes, fill) in [(taken, ARENA.stroke), (tasks, CHARGED)] {
         let filled = (length as f64 * bytes as f64 / total.max(taken) as f64).ceil() as usize;
-        meter.rect(
-            Area::new(0, 3, filled, 6),
-            0,
-            Paint {
-                fill,
-                stroke: "none",
-            },
-        );
+        usage_bar.rect(Area::new(0, 3, filled, 6), 0, Paint::new(fill, "none"));
     }
-    meter.put(length + 6, 0, label);
-    meter
+    usage_bar.put(length + 6, 0, label);
+    usage_bar
 }
 
 /// The arenas and payload banks on a node.
-pub(super) fn chips(scene: &Scene, node: &Node) -> Vec<Tile> {
+pub(super) fn badges(scene: &Scene, node: &Node) -> Vec<Tile> {
     let Some((pattern, layout)) = scene
         .pattern
         .and_then(|pattern| Some((pattern, pattern.layout?)))
@@ -116,21 +93,21 @@ pub(super) fn chips(scene: &Scene, node: &Node) -> Vec<Tile> {
         } else {
             "Arena"
         };
-        chip(
+        badge(
             &format!("{noun} {}", size(here(arena))),
-            &users(pattern, &arena.tasks),
+            &rank_list(pattern, &arena.tasks),
             None,
             ARENA,
         )
     };
-    let mut chips: Vec<Tile> = if arenas.len() <= LISTED {
+    let mut badges: Vec<Tile> = if arenas.len() <= MAX_LISTED {
         arenas.iter().map(one).collect()
     } else {
         let bytes = arenas
             .iter()
             .map(|arena| here(arena))
             .fold(0, u64::saturating_add);
-        vec![chip(
+        vec![badge(
             &counted(arenas.len(), "arena"),
             &format!("{} in all", size(bytes)),
             None,
@@ -148,21 +125,21 @@ pub(super) fn chips(scene: &Scene, node: &Node) -> Vec<Tile> {
             .map(|set| set.bytes())
             .fold(0, u64::saturating_add);
         let tasks = Vec::from_iter(banks.iter().flat_map(|set| &set.tasks).copied());
-        chips.push(chip(
+        badges.push(badge(
             &format!("Banks {}", size(bytes)),
-            &users(pattern, &tasks),
+            &rank_list(pattern, &tasks),
             None,
             ARENA,
         ));
     }
-    chips
+    badges
 }
 
-fn users(pattern: &Pattern, local_ranks: &[u32]) -> String {
+fn rank_list(pattern: &Pattern, local_ranks: &[u32]) -> String {
     let tasks = local_ranks
         .iter()
         .filter_map(|&rank| pattern.tasks.get(rank as usize).copied());
-    Takers::new(tasks)
-        .map(|takers| ranks(&takers.ranks))
+    Owners::new(tasks)
+        .map(|owners| ranks(&owners.ranks))
         .unwrap_or_default()
 }

@@ -11,16 +11,16 @@ mod tile;
 use pinfold_placement::{Overview, Pattern};
 use pinfold_topo_model::Topology;
 
-use self::tile::{Font, GREY, INK, Paint, Tile};
+use self::tile::{Font, GREY, Paint, TEXT_COLOUR, Tile};
 use crate::gpus::Gpus;
+use crate::occupancy::{self, CpuState, Owners};
 use crate::report::{self, Report};
-use crate::seats::{self, Seat, Takers};
 use crate::words::{counted, ranks, totals};
 
-const TITLE: Font = Font::bold(17, INK);
-const HEADING: Font = Font::bold(13, INK);
+const TITLE: Font = Font::bold(17, TEXT_COLOUR);
+const HEADING: Font = Font::bold(13, TEXT_COLOUR);
 const PROSE: Font = Font::plain(12, GREY);
-const NAME: Font = Font::bold(11, INK);
+const NAME: Font = Font::bold(11, TEXT_COLOUR);
 const DETAIL: Font = Font::plain(11, GREY);
 const GAP: usize = 8;
 
@@ -42,8 +42,8 @@ pub fn machine_svg(topology: &Topology) -> String {
     Tile::column(parts, 12).document(&title, cores::HATCHING)
 }
 
-/// A plan on its machine: who has each CPU and device, what is reserved or idle, the arenas, and a
-/// table of the tasks. Hosts that are filled alike are drawn once.
+/// A plan on its machine: which task has each CPU and device, which CPUs are reserved or idle, the
+/// arenas, and a table of the tasks. Hosts that are filled alike are drawn once.
 pub fn plan_svg(overview: &Overview) -> String {
     let report = Report::new(overview);
     let mut title = counted(report::tasks(&overview.patterns), "task");
@@ -85,29 +85,32 @@ struct Scene<'a> {
     topology: &'a Topology,
     pattern: Option<&'a Pattern<'a>>,
     gpus: Gpus<'a>,
-    seats: Vec<Seat>,
+    states: Vec<CpuState>,
     cells: cores::Cells,
 }
 
 impl<'a> Scene<'a> {
     fn new(topology: &'a Topology, pattern: Option<&'a Pattern>) -> Self {
-        let seats = pattern.map_or_else(|| seats::of_machine(topology), seats::of_pattern);
+        let states = pattern.map_or_else(|| occupancy::of_machine(topology), occupancy::of_pattern);
         Self {
             topology,
             pattern,
             gpus: Gpus::new(topology),
-            cells: cores::Cells::new(topology, pattern, &seats),
-            seats,
+            cells: cores::Cells::new(topology, pattern, &states),
+            states,
         }
     }
 }
 
-/// A small box for a device or an arena, in the colour of the tasks that have it or else in `paint`.
-fn chip(name: &str, detail: &str, takers: Option<&Takers>, paint: Paint) -> Tile {
-    let (paint, owners) = match takers {
-        Some(takers) => (cores::paint_of(takers.hue()), ranks(&takers.ranks)),
+/// A small box for a device or an arena, in its owners' colour or else in `paint`.
+fn badge(name: &str, detail: &str, owners: Option<&Owners>, paint: Paint) -> Tile {
+    let (paint, ranks) = match owners {
+        Some(owners) => (cores::paint_of(owners.hue()), ranks(&owners.ranks)),
         None => (paint, String::new()),
     };
-    let name = Tile::line(&[(Font::bold(10, INK), name), (Font::plain(10, INK), &owners)]);
+    let name = Tile::line(&[
+        (Font::bold(10, TEXT_COLOUR), name),
+        (Font::plain(10, TEXT_COLOUR), &ranks),
+    ]);
     Tile::column([name, Tile::text(Font::plain(9, GREY), detail)], 0).framed(paint, 5)
 }

@@ -5,30 +5,30 @@ use std::collections::BTreeSet;
 use pinfold_topo_model::{DeviceId, Node, Topology};
 
 use super::cores::solid;
-use super::tile::{Area, Font, GREY, INK, Paint, Tile, WHITE};
+use super::tile::{Area, Font, GREY, Paint, TEXT_COLOUR, Tile, WHITE};
 use super::{DETAIL, NAME, Scene};
 use crate::gpus::gb_per_s;
 use crate::table::{Row, Table};
 use crate::words::wrap;
 
-const CELL: Font = Font::plain(11, INK);
-/// The letters in a line of a cell.
-const LETTERS: usize = 44;
-/// The distances of more nodes are left out.
-const NODES: usize = 32;
-/// The links of more GPUs are put in words.
-const GPUS: usize = 16;
+const CELL: Font = Font::plain(11, TEXT_COLOUR);
+/// The most characters in one line of a cell.
+const CELL_CHARS: usize = 44;
+/// The most nodes whose distances are drawn.
+const MAX_NODES: usize = 32;
+/// The most GPUs whose links are drawn as a matrix. Those of more are described in words.
+const MAX_GPUS: usize = 16;
 
 /// A table, in several parts side by side if it is long and `width` has room.
 pub(super) fn draw(table: &Table, width: usize) -> Tile {
-    const APART: usize = 40;
-    const SHORT: usize = 4;
+    const GAP: usize = 40;
+    const MIN_ROWS: usize = 4;
 
     let whole = part(table, &table.rows);
-    let parts = ((width + APART) / (whole.width + APART)).max(1);
-    let length = table.rows.len().div_ceil(parts).max(SHORT);
+    let parts = ((width + GAP) / (whole.width + GAP)).max(1);
+    let length = table.rows.len().div_ceil(parts).max(MIN_ROWS);
     let parts = table.rows.chunks(length).map(|rows| part(table, rows));
-    Tile::flow(parts, usize::MAX, APART)
+    Tile::flow(parts, usize::MAX, GAP)
 }
 
 fn part(table: &Table, rows: &[Row]) -> Tile {
@@ -46,7 +46,7 @@ fn part(table: &Table, rows: &[Row]) -> Tile {
                     badge
                 }
                 _ => Tile::column(
-                    wrap(cell, LETTERS)
+                    wrap(cell, CELL_CHARS)
                         .iter()
                         .map(|line| Tile::text(CELL, line)),
                     0,
@@ -54,23 +54,14 @@ fn part(table: &Table, rows: &[Row]) -> Tile {
             }
         }));
     }
-    let columns = table.headings.len();
-    let widest = |column| {
-        cells
-            .iter()
-            .skip(column)
-            .step_by(columns)
-            .map(|cell| cell.width)
-            .max()
-    };
-    let widths = Vec::from_iter((0..columns).filter_map(widest));
+    let widths = Tile::column_widths(&cells, table.headings.len());
     Tile::table(cells, &widths, 18, 3)
 }
 
 /// The latency between nodes.
 pub(super) fn distances(topology: &Topology) -> Tile {
     let nodes = topology.nodes();
-    if !(2..=NODES).contains(&nodes.len()) {
+    if !(2..=MAX_NODES).contains(&nodes.len()) {
         return Tile::default();
     }
     let from = |from: &Node| {
@@ -88,7 +79,7 @@ pub(super) fn distances(topology: &Topology) -> Tile {
 
 /// The bandwidth between GPUs: in words where all pairs are alike, or too many for a matrix.
 pub(super) fn links(scene: &Scene) -> Tile {
-    const MOST_LINES: usize = 8;
+    const MAX_LINES: usize = 8;
 
     let links = scene.topology.links();
     let Some(first) = links.first() else {
@@ -97,11 +88,11 @@ pub(super) fn links(scene: &Scene) -> Tile {
     let linked = BTreeSet::from_iter(links.iter().flat_map(|link| link.between));
     let are_alike = links.len() == linked.len() * (linked.len() - 1) / 2
         && links.iter().all(|link| link.mb_per_s == first.mb_per_s);
-    if are_alike || linked.len() > GPUS {
+    if are_alike || linked.len() > MAX_GPUS {
         let speeds = scene.gpus.links();
-        let mut lines = Vec::from_iter(speeds.iter().flat_map(|speed| wrap(speed, 2 * LETTERS)));
-        if lines.len() > MOST_LINES {
-            lines.splice(MOST_LINES - 1.., ["and more".to_owned()]);
+        let mut lines = Vec::from_iter(speeds.iter().flat_map(|speed| wrap(speed, 2 * CELL_CHARS)));
+        if lines.len() > MAX_LINES {
+            lines.splice(MAX_LINES - 1.., ["and more".to_owned()]);
         }
         let lines = lines.iter().map(|line| Tile::text(CELL, line));
         return Tile::column([Tile::text(NAME, "Links")].into_iter().chain(lines), 2);
@@ -139,7 +130,7 @@ fn matrix(labels: &[String], rows: Vec<Vec<u64>>, show: impl Fn(u64) -> String) 
     steps.sort_unstable();
     steps.dedup();
 
-    let (font, heading) = (Font::plain(10, INK), Font::bold(10, GREY));
+    let (font, heading) = (Font::plain(10, TEXT_COLOUR), Font::bold(10, GREY));
     let widths = steps.iter().map(|&step| font.width(&show(step)));
     let widths = widths.chain(labels.iter().map(|label| heading.width(label)));
     let (width, height) = (widths.fold(24, usize::max) + 6, 17);

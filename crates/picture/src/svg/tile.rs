@@ -1,10 +1,10 @@
-//! Rectangles of SVG, and ways to put them together.
+//! Rectangular pieces of SVG, and their layout in rows, columns and grids.
 
 use std::fmt::Write;
 
 use quick_xml::escape::escape;
 
-pub(super) const INK: &str = "#1f2937";
+pub(super) const TEXT_COLOUR: &str = "#1f2937";
 pub(super) const GREY: &str = "#5b6573";
 pub(super) const WHITE: &str = "#fff";
 
@@ -15,7 +15,13 @@ pub(super) struct Paint {
     pub(super) stroke: &'static str,
 }
 
-/// How text is set.
+impl Paint {
+    pub(super) const fn new(fill: &'static str, stroke: &'static str) -> Self {
+        Self { fill, stroke }
+    }
+}
+
+/// The size, weight and colour of text.
 #[derive(Clone, Copy)]
 pub(super) struct Font {
     pub(super) size: usize,
@@ -40,8 +46,8 @@ impl Font {
         }
     }
 
-    /// The viewer chooses the typeface, so this is the width in DejaVu Sans, the widest of the
-    /// usual ones, and a little more.
+    /// An estimate of the text's width in pixels. The viewer chooses the typeface, so this is a
+    /// little more than the width in DejaVu Sans, the widest of the usual ones.
     pub(super) fn width(self, text: &str) -> usize {
         let hundredths = |letter| match letter {
             'i' | 'j' | 'l' | 'I' | '\'' => 30,
@@ -69,7 +75,7 @@ impl Font {
     }
 }
 
-/// A place and a size, in pixels.
+/// A position and a size, in pixels.
 #[derive(Clone, Copy)]
 pub(super) struct Area {
     pub(super) x: usize,
@@ -94,7 +100,7 @@ impl Area {
 pub(super) struct Tile {
     pub(super) width: usize,
     pub(super) height: usize,
-    /// The box around it, which is drawn last of all so that it can grow to match its neighbours.
+    /// The box around it. Only `put` draws it, so until then a grid can stretch the tile.
     frame: Option<Paint>,
     body: String,
 }
@@ -108,7 +114,7 @@ impl Tile {
         }
     }
 
-    /// One line of text in several fonts. All text enters a picture here or in [`Self::centre`].
+    /// One line of text in several fonts. Text is escaped here and in [`Self::centre`].
     pub(super) fn line(spans: &[(Font, &str)]) -> Self {
         let spans = || spans.iter().filter(|(_, text)| !text.is_empty());
         let Some(size) = spans().map(|(font, _)| font.size).max() else {
@@ -209,7 +215,7 @@ impl Tile {
         column
     }
 
-    /// Tiles side by side, going on below like words at the width `limit`.
+    /// Tiles side by side. Like words, they wrap to a new row at the width `limit`.
     pub(super) fn flow(tiles: impl IntoIterator<Item = Self>, limit: usize, gap: usize) -> Self {
         let mut rows: Vec<Self> = Vec::new();
         for tile in tiles.into_iter().filter(|tile| !tile.is_empty()) {
@@ -223,31 +229,26 @@ impl Tile {
         Self::column(rows, gap / 4)
     }
 
-    /// Tiles in as few even rows as the width `limit` allows, grown to fill their places.
-    pub(super) fn grid(tiles: Vec<Self>, limit: usize, gap: usize) -> Self {
-        let widths = |columns: usize| -> Vec<usize> {
-            let widest = |column| {
-                tiles
-                    .iter()
-                    .skip(column)
-                    .step_by(columns)
-                    .map(|tile| tile.width)
-                    .max()
-            };
-            (0..columns).filter_map(widest).collect()
+    /// The width of each column if `tiles` are set in rows of `columns`.
+    pub(super) fn column_widths(tiles: &[Self], columns: usize) -> Vec<usize> {
+        let widest = |column| {
+            let cells = tiles.iter().skip(column).step_by(columns);
+            cells.map(|tile| tile.width).max()
         };
+        (0..columns).filter_map(widest).collect()
+    }
+
+    /// Tiles in as few even rows as the width `limit` allows, each stretched to fill its cell.
+    pub(super) fn grid(tiles: Vec<Self>, limit: usize, gap: usize) -> Self {
         let fits = |&columns: &usize| {
-            widths(columns)
-                .iter()
-                .map(|width| width + gap)
-                .sum::<usize>()
-                <= limit + gap
+            let widths = Self::column_widths(&tiles, columns);
+            widths.iter().map(|width| width + gap).sum::<usize>() <= limit + gap
         };
         let count = tiles.len();
         let even = (1..=count.min(limit / gap))
             .filter(|&columns| count.div_ceil(count.div_ceil(columns)) == columns);
         let columns = even.rev().find(fits).unwrap_or(1);
-        let widths = widths(columns);
+        let widths = Self::column_widths(&tiles, columns);
         Self::table(tiles, &widths, gap, gap)
     }
 
@@ -279,7 +280,7 @@ impl Tile {
     pub(super) fn document(self, title: &str, definitions: &str) -> String {
         const MARGIN: usize = 16;
         let (width, height) = (self.width + 2 * MARGIN, self.height + 2 * MARGIN);
-        // Half a pixel puts thin lines on whole ones.
+        // The offset of half a pixel keeps lines that are one pixel wide sharp.
         format!(
             r#"<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" font-family="-apple-system, 'Segoe UI', Helvetica, Arial, sans-serif" role="img">
 <title>{}</title>

@@ -8,7 +8,7 @@ use crate::table::{Row, Table};
 use crate::words::{cpu_list, size};
 
 /// The most arenas or sets of banks that are listed.
-const LISTED: usize = 32;
+const MAX_LISTED: usize = 32;
 
 /// A block of lines for the arenas and one for the banks, each empty if there are none.
 pub(super) fn blocks(layout: &Layout, ink: Ink) -> [Vec<String>; 2] {
@@ -91,10 +91,10 @@ fn list<const N: usize>(
     };
     let table = Table {
         headings: headings.map(str::to_owned).into(),
-        rows: rows.take(LISTED).map(row).collect(),
+        rows: rows.take(MAX_LISTED).map(row).collect(),
     };
     let mut lines = grid::lines(&table, ink);
-    lines.extend((count > LISTED).then(|| format!("... and {} more", count - LISTED)));
+    lines.extend((count > MAX_LISTED).then(|| format!("... and {} more", count - MAX_LISTED)));
     lines
 }
 

@@ -10,30 +10,32 @@ use pinfold_topo_model::{CpuId, Level, Topology};
 
 use super::{BOLD, FAINT, Ink, WIDTH, on};
 use crate::numbers::NumberList;
-use crate::seats::{self, Seat, balanced};
+use crate::occupancy::{self, CpuState, even_rows};
 use crate::words::{counted, ranks, wrap};
 
-/// A longer map folds what repeats, and is cut if that does not help.
-const LINES: usize = 40;
+/// In a map of more lines, repeated nodes are folded. If it is still too long, it is cut off.
+const MAX_LINES: usize = 40;
 const DIVIDER: &str = " |";
 
-/// The cores of one line, by L3. Each is a run of the logical order.
+/// The cores of one line, grouped by L3. Each core is a range of the logical order.
 type Line = Vec<Vec<Range<usize>>>;
 
 pub(super) fn lines(pattern: &Pattern, ink: Ink) -> Vec<String> {
     let map = Map::new(pattern, ink);
-    let all = 0..map.seats.len();
-    let places = seats::runs(map.topology, all, |cpu| map.place(cpu));
+    let all = 0..map.states.len();
+    let places = occupancy::runs(map.topology, all, |cpu| map.package_and_node(cpu));
     let mut lines: Vec<String> = places.iter().flat_map(|place| map.draw(place)).collect();
-    if lines.len() > LINES {
+    if lines.len() > MAX_LINES {
         lines.clear();
-        for alike in places.chunk_by(|a, b| map.filling(a) == map.filling(b)) {
+        for alike in
+            places.chunk_by(|a, b| map.occupancy_without_ranks(a) == map.occupancy_without_ranks(b))
+        {
             lines.extend(map.draw(&alike[0]));
-            lines.extend(map.sum_up(&alike[1..]));
+            lines.extend(map.summarize(&alike[1..]));
         }
     }
-    if lines.len() > LINES + 1 {
-        let more = lines.split_off(LINES).len();
+    if lines.len() > MAX_LINES + 1 {
+        let more = lines.split_off(MAX_LINES).len();
         lines.push(format!("... and {}", counted(more, "more line")));
     }
     let heading = map.margin("PACKAGE", "NODE") + " RANK ON EACH CORE";
@@ -45,37 +47,41 @@ pub(super) fn lines(pattern: &Pattern, ink: Ink) -> Vec<String> {
 
 struct Map<'a> {
     topology: &'a Topology,
-    seats: Vec<Seat>,
+    states: Vec<CpuState>,
     ink: Ink,
-    /// The columns that a core takes.
+    /// The width of one core in columns.
     cell: usize,
     by_package: bool,
-    /// Whether the threads of some core differ, so that each needs a line.
+    /// Whether some core's threads have different states, so that each thread needs its own line.
     by_thread: bool,
 }
 
 impl<'a> Map<'a> {
     fn new(pattern: &Pattern<'a>, ink: Ink) -> Self {
-        let (topology, seats) = (pattern.topology, seats::of_pattern(pattern));
-        let cores = seats::cores(topology, 0..seats.len());
+        let (topology, states) = (pattern.topology, occupancy::of_pattern(pattern));
+        let cores = occupancy::cores(topology, 0..states.len());
         let differ = |core: &Range<usize>| {
-            seats[core.clone()]
+            states[core.clone()]
                 .windows(2)
                 .any(|pair| pair[0] != pair[1])
         };
         Self {
             topology,
             ink,
-            cell: 1 + seats.iter().map(|seat| mark(seat).len()).max().unwrap_or(0),
-            // A package for each core, as some guests report, would only make a line for each.
+            cell: 1 + states
+                .iter()
+                .map(|state| mark(state).len())
+                .max()
+                .unwrap_or(0),
+            // Some virtual machines report a package per core, which would give a line per core.
             by_package: (2..cores.len()).contains(&topology.domains(Level::Package).len()),
             by_thread: cores.iter().any(differ),
-            seats,
+            states,
         }
     }
 
     /// A CPU's package and node.
-    fn place(&self, cpu: CpuId) -> (Option<u32>, Option<u32>) {
+    fn package_and_node(&self, cpu: CpuId) -> (Option<u32>, Option<u32>) {
         let package = self
             .topology
             .index_of(Level::Package, cpu)
@@ -94,14 +100,14 @@ impl<'a> Map<'a> {
         }
     }
 
-    /// The lines of CPUs that are in one place.
+    /// The lines for a range of CPUs that are all in one package and node.
     fn draw(&self, run: &Range<usize>) -> Vec<String> {
-        let (package, node) = self.place(self.topology.order()[run.start]);
+        let (package, node) = self.package_and_node(self.topology.order()[run.start]);
         let [package, node] =
             [package, node].map(|id| id.map_or("-".to_owned(), |id| id.to_string()));
         let mut label = Some(self.margin(&package, &node));
         let mut lines = Vec::new();
-        for line in self.break_up(run.clone()) {
+        for line in self.split_into_lines(run.clone()) {
             let threads = line.iter().flatten().map(ExactSizeIterator::len).max();
             for thread in 0..threads.filter(|_| self.by_thread).unwrap_or(1) {
                 let blank = || self.margin("", if thread > 0 { "   +" } else { "" });
@@ -111,26 +117,30 @@ impl<'a> Map<'a> {
         lines
     }
 
-    /// How a run is filled, whichever ranks fill it.
-    fn filling(&self, run: &Range<usize>) -> Vec<(Discriminant<Seat>, usize)> {
+    /// Describes how a range of CPUs is occupied, without the actual ranks. So a node with ranks
+    /// `0 0 1 1` gives the same value as one with `2 2 3 3`.
+    fn occupancy_without_ranks(&self, run: &Range<usize>) -> Vec<(Discriminant<CpuState>, usize)> {
         let mut first_seen = HashMap::new();
-        let seats = self.seats[run.clone()].iter().enumerate();
-        seats
-            .map(|(index, seat)| {
-                let rank = seat.takers().map(|takers| takers.first());
-                (discriminant(seat), *first_seen.entry(rank).or_insert(index))
+        let states = self.states[run.clone()].iter().enumerate();
+        states
+            .map(|(index, state)| {
+                let rank = state.owners().map(|owners| owners.first());
+                (
+                    discriminant(state),
+                    *first_seen.entry(rank).or_insert(index),
+                )
             })
             .collect()
     }
 
-    /// Stands for places that are filled as the one before them.
-    fn sum_up(&self, runs: &[Range<usize>]) -> Vec<String> {
+    /// A sentence in place of nodes that are occupied like the one before. A single node is drawn.
+    fn summarize(&self, runs: &[Range<usize>]) -> Vec<String> {
         let [first, .., last] = runs else {
             return runs.iter().flat_map(|run| self.draw(run)).collect();
         };
         let places = runs
             .iter()
-            .map(|run| self.place(self.topology.order()[run.start]));
+            .map(|run| self.package_and_node(self.topology.order()[run.start]));
         let (packages, nodes): (Vec<_>, Vec<_>) = places.unzip();
         let [packages, nodes] =
             [packages, nodes].map(|ids| NumberList::from_iter(ids.into_iter().flatten()));
@@ -138,10 +148,10 @@ impl<'a> Map<'a> {
             true => format!("likewise on nodes {nodes:.24}"),
             false => format!("likewise on packages {packages:.24}"),
         };
-        let seats = self.seats[first.start..last.end].chunk_by(PartialEq::eq);
-        let takers = seats.filter_map(|seats| seats[0].takers());
-        let all: NumberList = takers
-            .flat_map(|takers| takers.ranks.as_slice())
+        let states = self.states[first.start..last.end].chunk_by(PartialEq::eq);
+        let owners = states.filter_map(|states| states[0].owners());
+        let all: NumberList = owners
+            .flat_map(|owners| owners.ranks.as_slice())
             .copied()
             .collect();
         if !all.as_slice().is_empty() {
@@ -152,46 +162,46 @@ impl<'a> Map<'a> {
         lines.iter().map(|line| format!("{margin}{line}")).collect()
     }
 
-    /// Breaks a run into lines, between L3s where it can.
-    fn break_up(&self, run: Range<usize>) -> Vec<Line> {
+    /// Breaks a range of CPUs into lines, between L3s if they fit on a line.
+    fn split_into_lines(&self, run: Range<usize>) -> Vec<Line> {
         let room = WIDTH - self.margin("", "").len();
-        let l3s = seats::runs(self.topology, run, |cpu| {
+        let l3s = occupancy::runs(self.topology, run, |cpu| {
             self.topology.index_of(Level::L3, cpu)
         });
         let l3s: Vec<_> = l3s
             .into_iter()
-            .map(|l3| seats::cores(self.topology, l3))
+            .map(|l3| occupancy::cores(self.topology, l3))
             .collect();
         let widest = l3s.iter().map(Vec::len).max().unwrap_or(1) * self.cell;
         if widest <= room {
             let most = (room + DIVIDER.len()) / (widest + DIVIDER.len());
-            return balanced(&l3s, most).map(<[_]>::to_vec).collect();
+            return even_rows(&l3s, most).map(<[_]>::to_vec).collect();
         }
-        // Rows of 8, 16 or 32 keep the usual shares in line.
+        // With 8, 16 or 32 cores to a line, tasks of the usual sizes line up below each other.
         let most = 1 << (room / self.cell).ilog2();
-        let lines = l3s.iter().flat_map(|cores| balanced(cores, most));
+        let lines = l3s.iter().flat_map(|cores| even_rows(cores, most));
         lines.map(|cores| vec![cores.to_vec()]).collect()
     }
 
     /// One thread of each core of a line. A task's neighbouring cores make one bar of colour.
     fn row(&self, line: &Line, thread: usize) -> String {
-        let bar = |seats: &[Option<&Seat>]| {
-            let mark = seats[0].map(mark).unwrap_or_default();
-            let text = format!("{mark:>0$}", self.cell).repeat(seats.len());
-            let style = match seats[0] {
-                Some(Seat::Taken(takers)) => on(takers.hue()),
-                Some(Seat::Reserved) => Style::new(),
+        let bar = |states: &[Option<&CpuState>]| {
+            let mark = states[0].map(mark).unwrap_or_default();
+            let text = format!("{mark:>0$}", self.cell).repeat(states.len());
+            let style = match states[0] {
+                Some(CpuState::Assigned(owners)) => on(owners.hue()),
+                Some(CpuState::Reserved) => Style::new(),
                 Some(_) => FAINT,
                 None => return text,
             };
             format!(" {}", self.ink.paint(style, &text[1..]))
         };
         let l3 = |cores: &Vec<Range<usize>>| {
-            let seats: Vec<_> = cores
+            let states: Vec<_> = cores
                 .iter()
-                .map(|core| self.seats[core.clone()].get(thread))
+                .map(|core| self.states[core.clone()].get(thread))
                 .collect();
-            seats.chunk_by(PartialEq::eq).map(bar).collect::<String>()
+            states.chunk_by(PartialEq::eq).map(bar).collect::<String>()
         };
         Vec::from_iter(line.iter().map(l3))
             .join(DIVIDER)
@@ -201,12 +211,12 @@ impl<'a> Map<'a> {
 
     /// What the marks on these lines mean.
     fn legend(&self, lines: &[String]) -> Option<String> {
-        let mut takers = self.seats.iter().filter_map(Seat::takers);
+        let mut owners = self.states.iter().filter_map(CpuState::owners);
         let entries = [
-            (takers.any(|takers| takers.are_several()), "N+ shared"),
-            (self.seats.contains(&Seat::Idle), ". idle"),
-            (self.seats.contains(&Seat::Reserved), "r reserved"),
-            (self.seats.contains(&Seat::Barred), "x not allowed"),
+            (owners.any(|owners| owners.are_several()), "N+ shared"),
+            (self.states.contains(&CpuState::Idle), ". idle"),
+            (self.states.contains(&CpuState::Reserved), "r reserved"),
+            (self.states.contains(&CpuState::NotAllowed), "x not allowed"),
             (lines.iter().any(|line| line.contains(DIVIDER)), "| next L3"),
             (self.by_thread, "+ next thread"),
         ];
@@ -218,11 +228,11 @@ impl<'a> Map<'a> {
     }
 }
 
-fn mark(seat: &Seat) -> String {
-    match seat {
-        Seat::Idle => ".".to_owned(),
-        Seat::Reserved => "r".to_owned(),
-        Seat::Barred | Seat::Isolated => "x".to_owned(),
-        Seat::Taken(takers) => takers.mark(),
+fn mark(state: &CpuState) -> String {
+    match state {
+        CpuState::Idle => ".".to_owned(),
+        CpuState::Reserved => "r".to_owned(),
+        CpuState::NotAllowed | CpuState::Isolated => "x".to_owned(),
+        CpuState::Assigned(owners) => owners.label(),
     }
 }

@@ -20,7 +20,7 @@ const WIDTH: usize = 80;
 const BOLD: Style = Style::new().bold();
 const FAINT: Style = Style::new().dimmed();
 
-/// Whether text has colour. Colour adds nothing that the letters do not say.
+/// Whether text has colour. The plain text has all the same information.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ink {
     /// Letters only.
@@ -89,7 +89,7 @@ pub fn map_text(overview: &Overview, ink: Ink) -> String {
 
 /// Why the planner chose as it did, and what in the plan usually costs speed.
 ///
-/// What holds for an earlier pattern of hosts too is not said again.
+/// A reason that was given for an earlier pattern of hosts is not repeated. Warnings are.
 pub fn explanation_text(overview: &Overview, ink: Ink) -> String {
     let (patterns, _) = report::split(overview);
     let (mut said, mut blocks) = (Vec::new(), Vec::new());
@@ -128,7 +128,7 @@ pub fn explanation_text(overview: &Overview, ink: Ink) -> String {
     join(blocks)
 }
 
-/// Reasons that the planner cannot know, such as a launcher's, set like [`explanation_text`].
+/// Formats further reasons, such as a launcher's, in the style of [`explanation_text`].
 pub fn reasons_text(reasons: &[String], ink: Ink) -> String {
     let label = ink.paint(BOLD, "why:");
     let lines = reasons
@@ -137,7 +137,7 @@ pub fn reasons_text(reasons: &[String], ink: Ink) -> String {
     join(vec![lines.collect()])
 }
 
-/// A sentence that hangs beside a label of `length` columns.
+/// A wrapped sentence with a hanging indent. `length` is the label's visible width.
 fn labelled(label: &str, length: usize, sentence: &str) -> Vec<String> {
     const INDENT: usize = "warning: ".len();
     let lines = wrap(sentence, WIDTH - INDENT).into_iter().enumerate();

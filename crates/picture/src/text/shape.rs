@@ -26,7 +26,7 @@ pub(super) fn lines(topology: &Topology) -> Vec<String> {
     lines
 }
 
-/// The domains that cover the same CPUs, and how many of each shape lie inside them.
+/// The labels of domains with the same CPUs, and the distinct shapes inside them with their counts.
 #[derive(PartialEq)]
 struct Shape {
     labels: Vec<String>,
@@ -35,7 +35,7 @@ struct Shape {
 
 type Part = (Range<usize>, String);
 
-/// Takes the parts that start before `end`.
+/// Consumes the parts that start before `end`, and counts those of equal shape.
 fn fold(parts: &mut Peekable<impl Iterator<Item = Part>>, end: usize) -> Vec<(usize, Shape)> {
     let mut shapes: Vec<(usize, Shape)> = Vec::new();
     while let Some((span, label)) = parts.next_if(|(span, _)| span.start < end) {
