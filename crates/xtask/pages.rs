@@ -1,4 +1,4 @@
-//! Which files are pages of the manual. The build script and the tests of `tests/cli/docs` share it.
+//! Lists the pages of the manual, for the build script, the C tests and `tests/cli/docs`.
 
 use std::io;
 use std::path::{Path, PathBuf};

@@ -4,8 +4,8 @@
 
 use std::io::Write;
 
-/// Makes the checksums right, so that damaged headers get past them.
-fn sign(archive: &mut [u8]) {
+/// Recomputes the checksum of each tar header, so that a mutated header reaches the parser.
+fn fix_checksums(archive: &mut [u8]) {
     let blocks = archive.chunks_exact_mut(512);
     for header in blocks.filter(|block| block[257..].starts_with(b"ustar")) {
         header[148..156].fill(b' ');
@@ -16,7 +16,7 @@ fn sign(archive: &mut [u8]) {
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let mut archive = bytes.to_vec();
-    sign(&mut archive);
+    fix_checksums(&mut archive);
     let mut file = tempfile::NamedTempFile::new().unwrap();
     file.write_all(&archive).unwrap();
     if let Ok(machine) = pinfold::load(file.path(), pinfold::Devices::Read) {

@@ -1,4 +1,5 @@
-//! An entry of a ledger, which any user may have written. It must stop no job but by holding CPUs.
+//! An entry of a ledger, which any user may have written. It may hold CPUs, but must not make
+//! another job's admission fail in any other way.
 
 #![no_main]
 

@@ -39,11 +39,11 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let socket = Socket(bytes, &mut sent);
     let Err(_) = serve(socket, &node, &|_| CpuSet::new(), || answers += 1);
 
-    // The registration and each answer read back.
+    // The plugin's registration and each of its answers must parse.
     let mut link = Link::new(io::Cursor::new(sent));
     (0..=answers).for_each(|_| drop(link.receive().unwrap()));
 
-    // Two containers have the same CPUs, as the shared ones do, or none in common.
+    // Any two containers have the same CPUs (shared containers) or disjoint ones.
     let node = node.into_inner().unwrap();
     let containers = node.cgroups().into_iter().flat_map(|pod| pod.containers);
     let sets = Vec::from_iter(containers.map(|(_, setting)| setting.cpus));

@@ -1,4 +1,4 @@
-//! `PINFOLD_SHARED`, where `BANK` and `REPLICA` stand for descriptors of real ones.
+//! `PINFOLD_SHARED`. The words `BANK` and `REPLICA` are replaced by valid file descriptors.
 
 #![no_main]
 
@@ -17,7 +17,7 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     job.banks = Some(BankSpec::default());
     let plan = pinfold::plan(&backend.topology(Devices::Skip).unwrap(), &job).unwrap();
 
-    // The command never starts, and keeps the descriptors open in this process.
+    // The command is never started. It only keeps the descriptors open in this process.
     let mut command = Command::new("true");
     let shared = SharedMemory::new(backend.clone(), &plan, 0).unwrap();
     shared.pass_to(&mut command, &plan.tasks[0]).unwrap();

@@ -1,4 +1,4 @@
-//! What the fuzz targets require of whatever a parser accepts.
+//! The checks that the fuzz targets run on each input that a parser accepts.
 
 use std::sync::LazyLock;
 
@@ -6,7 +6,7 @@ use pinfold::launchers::ExportFormat;
 use pinfold::{Cluster, Host, JobSpec, Launch, Level, Plan, Topology, check, plan};
 
 /// Larger machines and jobs are legal, but would take all of the fuzzer's time.
-const MOST_CPUS: u32 = 1024;
+const MAX_CPUS: u32 = 1024;
 
 /// Machines with GPUs, core kinds, odd memory and a cgroup's limits.
 pub static MACHINES: LazyLock<[Topology; 4]> = LazyLock::new(|| {
@@ -21,7 +21,7 @@ pub static MACHINES: LazyLock<[Topology; 4]> = LazyLock::new(|| {
 
 /// A machine can be saved, read again and planned on.
 pub fn exercise_machine(machine: &Topology) {
-    if machine.cpus().last().is_some_and(|cpu| cpu.0 >= MOST_CPUS) {
+    if machine.cpus().last().is_some_and(|cpu| cpu.0 >= MAX_CPUS) {
         return;
     }
     assert_eq!(
@@ -51,7 +51,7 @@ pub fn exercise_launch(launch: &Launch) {
         let hosts = Host::parse_file("n0\nn1\nn2 machine=1").unwrap();
         Cluster::new(MACHINES[..2].to_vec(), hosts).unwrap()
     });
-    if launch.tasks().is_some_and(|tasks| tasks > MOST_CPUS) {
+    if launch.tasks().is_some_and(|tasks| tasks > MAX_CPUS) {
         return;
     }
     if let Ok(job) = launch.job(&*CLUSTER)
@@ -70,7 +70,7 @@ pub fn exercise_job(machine: &Topology, job: &JobSpec) {
         .tasks
         .into_iter()
         .chain(job.tasks_per_host.iter().take(1));
-    if counts.any(|count| count > MOST_CPUS) {
+    if counts.any(|count| count > MAX_CPUS) {
         return;
     }
     match plan(machine, job) {

@@ -6,7 +6,7 @@ use std::process::{ExitCode, Stdio};
 use anyhow::Result;
 use serde_json::Value;
 
-/// What tells cargo which binary to build, and how.
+/// cargo's arguments for the pool's benchmark, and for all the others.
 const POOL: &[&str] = &["--profile=plain", "--package=pool-bench"];
 const OTHERS: &[&str] = &[
     "--release",

@@ -56,7 +56,7 @@ fn cargo() -> Command {
     cargo
 }
 
-/// What a command prints, if it succeeds.
+/// Runs a command and returns its standard output. It is an error if the command fails.
 fn output(command: &mut Command) -> Result<String> {
     let output = command.stderr(Stdio::inherit()).output();
     let output = output.with_context(|| format!("cannot start {command:?}"))?;

@@ -49,7 +49,7 @@ fn add_hyphenated_keys(schema: &mut Schema) {
     }
 }
 
-/// After its first paragraph, rustdoc speaks of Rust.
+/// Keeps only the first paragraph of a doc comment. The rest is about the Rust API.
 fn shorten_description(schema: &mut Schema) {
     if let Some(Value::String(text)) = schema.get_mut("description") {
         *text = text

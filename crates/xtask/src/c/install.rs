@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use crate::cargo;
 
-/// Its number goes up when a program that was linked to an earlier release would no longer work.
+/// Raise its number when a program that was linked against an earlier release would no longer work.
 pub(super) const SONAME: &str = "libpinfold.so.0";
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -62,7 +62,7 @@ impl Args {
         }
         for (name, target) in [(SONAME, &*versioned), ("libpinfold.so", SONAME)] {
             let path = lib.join(name);
-            // If one is there and stays, `symlink` says so.
+            // If an old link cannot be removed, `symlink` reports the error.
             let _ = fs::remove_file(&path);
             symlink(target, &path).with_context(|| failed(&path))?;
             installed.push(path);

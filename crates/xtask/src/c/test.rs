@@ -56,7 +56,7 @@ pub(super) fn run(profile: String) -> Result<()> {
 impl Staged<'_> {
     fn shell(&self, script: &str) -> Result<String> {
         let mut shell = Command::new("sh");
-        // Inherited GPU lists and jobs would change what the programs get.
+        // Variables such as CUDA_VISIBLE_DEVICES or PINFOLD_* would change the programs' plans.
         shell
             .env_clear()
             .envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
@@ -94,8 +94,11 @@ impl Staged<'_> {
             .collect();
         let symbols = self.shell("nm -Dj --defined-only \"$LD_LIBRARY_PATH/libpinfold.so\"")?;
         let exported: BTreeSet<_> = symbols.lines().collect();
-        let odd: Vec<_> = exported.symmetric_difference(&declared).collect();
-        ensure!(odd.is_empty(), "only exported or only declared: {odd:?}");
+        let mismatched: Vec<_> = exported.symmetric_difference(&declared).collect();
+        ensure!(
+            mismatched.is_empty(),
+            "only exported or only declared: {mismatched:?}"
+        );
         Ok(())
     }
 

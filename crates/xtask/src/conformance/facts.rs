@@ -43,21 +43,21 @@ pub(super) fn of(topology: &Topology) -> Value {
     })
 }
 
-/// Compares every key but those that are null and have a note, which are quirks of hwloc's.
+/// Compares every key, except those that are null and have a note: these mark quirks of hwloc.
 pub(super) fn compare(found: &Value, expected: &Value) -> Result<()> {
-    let mut faults = Vec::new();
+    let mut differences = Vec::new();
     for (key, wanted) in expected
         .as_object()
         .context("the facts are not an object")?
     {
         let waived = key == "notes" || wanted.is_null() && !expected["notes"][key].is_null();
         if !waived && found.get(key) != Some(wanted) {
-            faults.push(format!(
+            differences.push(format!(
                 "\n  {key} is {}\n  and should be {wanted}",
                 found[key]
             ));
         }
     }
-    ensure!(faults.is_empty(), "{}", faults.concat());
+    ensure!(differences.is_empty(), "{}", differences.concat());
     Ok(())
 }

@@ -32,7 +32,7 @@ impl Args {
         machines.sort();
         let machines = machines
             .iter()
-            .map(|(source, facts)| (source.clone(), machine(Path::new(source), facts)));
+            .map(|(source, facts)| (source.clone(), check_machine(Path::new(source), facts)));
         let machines_pass = tally("machines", machines);
 
         let reference = self.shared.join("reference");
@@ -51,7 +51,7 @@ impl Args {
     }
 }
 
-/// Prints each failure and the score, and says whether there were cases and all passed.
+/// Prints each failure and the score. Returns true if there were cases and all passed.
 fn tally(what: &str, results: impl Iterator<Item = (String, Result<()>)>) -> bool {
     let (mut passed, mut total) = (0, 0);
     for (name, result) in results {
@@ -65,7 +65,7 @@ fn tally(what: &str, results: impl Iterator<Item = (String, Result<()>)>) -> boo
     total > 0 && passed == total
 }
 
-fn machine(source: &Path, expected: &Path) -> Result<()> {
+fn check_machine(source: &Path, expected: &Path) -> Result<()> {
     let topology = pinfold::load(source, Devices::Read)?;
     facts::compare(
         &facts::of(&topology),
@@ -75,20 +75,20 @@ fn machine(source: &Path, expected: &Path) -> Result<()> {
         Topology::from_json(&topology.to_json())?.description() == topology.description(),
         "its JSON reads back as another machine"
     );
-    plans(&topology)?;
+    check_plans(&topology)?;
     let scratch = tempfile::tempdir()?;
-    lstopo_agrees(&topology, scratch.path()).context("as lstopo reads our XML")?;
+    check_lstopo_round_trip(&topology, scratch.path()).context("as lstopo reads our XML")?;
     if source
         .extension()
         .is_some_and(|extension| extension == "gz")
     {
-        unpacked_and_captured(source, &topology, scratch.path())?;
+        check_unpacked_and_captured(source, &topology, scratch.path())?;
     }
     Ok(())
 }
 
 /// Jobs that fit any machine must be placed, and every plan must pass the checker.
-fn plans(topology: &Topology) -> Result<()> {
+fn check_plans(topology: &Topology) -> Result<()> {
     let cpus = topology.inherited_cpus().len() as u32;
     let mut jobs = Vec::from([1, 2, 3, 7, cpus].map(|tasks| JobSpec::tasks(tasks.min(cpus))));
     jobs.push(
@@ -105,9 +105,9 @@ fn plans(topology: &Topology) -> Result<()> {
     spread.distribute = "spread".parse()?;
     let mut wide = JobSpec::tasks(cpus.min(2));
     wide.bind = Some(Binding::To(Level::Numa));
-    let mut crowded = JobSpec::tasks(2 * cpus + 1);
-    crowded.oversubscribe = true;
-    jobs.extend([spread, wide, crowded]);
+    let mut oversubscribed = JobSpec::tasks(2 * cpus + 1);
+    oversubscribed.oversubscribe = true;
+    jobs.extend([spread, wide, oversubscribed]);
     for job in jobs {
         let named = || serde_json::to_string(&job).unwrap_or_default();
         let plan = pinfold::plan(topology, &job).with_context(named)?;
@@ -117,7 +117,7 @@ fn plans(topology: &Topology) -> Result<()> {
 }
 
 /// Has `lstopo` load our XML and write its own, which must hold the same facts.
-fn lstopo_agrees(topology: &Topology, scratch: &Path) -> Result<()> {
+fn check_lstopo_round_trip(topology: &Topology, scratch: &Path) -> Result<()> {
     let file = scratch.join("machine.xml");
     fs::write(&file, topology.to_xml())?;
     let output = Command::new("lstopo-no-graphics")
@@ -126,11 +126,8 @@ fn lstopo_agrees(topology: &Topology, scratch: &Path) -> Result<()> {
         .env("HWLOC_DEBUG_CHECK", "1")
         .output()
         .context("cannot run lstopo-no-graphics")?;
-    let complaint = String::from_utf8_lossy(&output.stderr);
-    ensure!(
-        output.status.success() && complaint.is_empty(),
-        "{complaint}"
-    );
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success() && stderr.is_empty(), "{stderr}");
     let theirs = Topology::from_xml(str::from_utf8(&output.stdout)?)?;
     let (theirs, mut ours) = (facts::of(&theirs), facts::of(topology));
     // hwloc sorts siblings by their lowest CPU, even where the source had another order.
@@ -144,7 +141,7 @@ fn lstopo_agrees(topology: &Topology, scratch: &Path) -> Result<()> {
     facts::compare(&theirs, &ours)
 }
 
-fn unpacked_and_captured(archive: &Path, topology: &Topology, scratch: &Path) -> Result<()> {
+fn check_unpacked_and_captured(archive: &Path, topology: &Topology, scratch: &Path) -> Result<()> {
     let mut tar = Command::new("tar");
     tar.args(["--strip-components=1", "-xzf"])
         .arg(archive)

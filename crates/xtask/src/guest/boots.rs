@@ -14,7 +14,7 @@ pub(super) const BOOTS: &[Boot] = &[
             ..Machine::DEFAULT
         },
         modules: &[
-            // One a line.
+            // This comment makes rustfmt keep one module on each line.
             "agent",
             "audit",
             "backend::contract",
@@ -40,7 +40,7 @@ pub(super) const BOOTS: &[Boot] = &[
             ..Machine::DEFAULT
         },
         modules: &[
-            // One a line.
+            // This comment makes rustfmt keep one module on each line.
             "agent",
             "audit",
             "backend::contract",
@@ -61,7 +61,7 @@ pub(super) const BOOTS: &[Boot] = &[
             ..Machine::DEFAULT
         },
         modules: &[
-            // One a line.
+            // This comment makes rustfmt keep one module on each line.
             "backend::systemd",
             "run_cgroup::everywhere",
             "run_cgroup::systemd",
@@ -176,7 +176,7 @@ const KUBERNETES_NODE: Machine = Machine {
     ..Machine::DEFAULT
 };
 
-/// Each behind an expander bridge. The order of their buses is not that of their nodes.
+/// Two NICs, each behind an expander bridge. Their PCI order differs from the order of their nodes.
 const NICS_ON_NODES_3_AND_1: &[&str] = &[
     "-device",
     "pxb-pcie,id=bridge3,bus=pcie.0,bus_nr=32,numa_node=3",
@@ -192,7 +192,7 @@ const NICS_ON_NODES_3_AND_1: &[&str] = &[
     "e1000e,bus=port1,romfile=",
 ];
 
-/// `start-slurm` makes GPUs of them.
+/// Four display adapters, which `start-slurm` presents to Slurm as NVIDIA GPUs.
 #[rustfmt::skip]
 const DISPLAYS_ON_NODES_2_3_0_AND_1: &[&str] = &[
     "-device", "pxb-pcie,id=bridge2,bus=pcie.0,bus_nr=32,numa_node=2",
@@ -227,11 +227,11 @@ pub(super) enum Set {
 
 impl Boot {
     pub(super) fn runs(&self, test: &str) -> bool {
-        self.modules.iter().any(|module| holds(module, test))
+        self.modules.iter().any(|module| is_in_module(module, test))
     }
 }
 
-fn holds(module: &str, test: &str) -> bool {
+fn is_in_module(module: &str, test: &str) -> bool {
     test.strip_prefix(module)
         .is_some_and(|rest| rest.starts_with("::"))
 }
@@ -245,7 +245,9 @@ pub(super) fn check_table(boots: &[Boot], tests: &[&str]) -> Result<()> {
         bail!("{test} runs on no boot: list its module in {}", file!());
     }
     let mut modules = boots.iter().flat_map(|boot| boot.modules);
-    if let Some(module) = modules.find(|module| !tests.iter().any(|test| holds(module, test))) {
+    if let Some(module) =
+        modules.find(|module| !tests.iter().any(|test| is_in_module(module, test)))
+    {
         bail!("{} lists the module {module}, which has no test", file!());
     }
     Ok(())
@@ -264,17 +266,17 @@ mod tests {
             machine: Machine::DEFAULT,
             modules,
         }];
-        let fault = |tests| {
+        let error = |tests| {
             check_table(&boots, tests)
                 .err()
                 .map(|error| error.to_string())
         };
-        assert_eq!(fault(&["run::a", "cgroups::v2::b"]), None);
+        assert_eq!(error(&["run::a", "cgroups::v2::b"]), None);
         assert!(
-            fault(&["run::a", "cgroups::v2::b", "runs::c"])
+            error(&["run::a", "cgroups::v2::b", "runs::c"])
                 .unwrap()
                 .starts_with("runs::c")
         );
-        assert!(fault(&["run::a"]).unwrap().contains("cgroups::v2"));
+        assert!(error(&["run::a"]).unwrap().contains("cgroups::v2"));
     }
 }

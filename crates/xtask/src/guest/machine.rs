@@ -1,7 +1,7 @@
 //! A throw-away Linux guest under QEMU.
 //!
-//! The guest sees this machine's files under a private overlay, so programs built here run as they
-//! are and nothing that they write comes back. It has no network.
+//! The guest sees the host's files under a private overlay. So programs built on the host run
+//! unchanged, and nothing that they write reaches the host. The guest has no network.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
@@ -19,7 +19,8 @@ pub(super) struct Machine {
     pub(super) nodes_per_package: usize,
     pub(super) cores_per_node: usize,
     pub(super) threads_per_core: usize,
-    /// They come last. The first is near node 0, the second near node 1, and so on.
+    /// These nodes have the highest ids. The first is near node 0, the second near node 1, and so
+    /// on.
     pub(super) nodes_without_cpus: usize,
     pub(super) mib_per_node: usize,
     pub(super) system: System,
@@ -27,11 +28,11 @@ pub(super) struct Machine {
     pub(super) kernel_args: &'static str,
     /// More of QEMU's command line, such as devices.
     pub(super) qemu_args: &'static [&'static str],
-    /// A directory of the cache, and the packages of conda-forge to install there. It is on nobody's
-    /// `PATH`: the command finds it in `GUEST_PACKAGES`.
+    /// The name of a directory in the cache, and the conda-forge packages to install there. It is
+    /// not added to `PATH`: the command finds it in `GUEST_PACKAGES`.
     pub(super) conda: Option<(&'static str, &'static [&'static str])>,
-    /// Debian releases, such as `trixie`, each with packages to unpack with all that they depend on.
-    /// The command finds the root of those files in a variable such as `GUEST_TRIXIE`.
+    /// Debian releases, such as `trixie`, each with packages to unpack with all that they depend
+    /// on. The command finds the root of those files in a variable such as `GUEST_TRIXIE`.
     pub(super) debian: &'static [(&'static str, &'static [&'static str])],
     /// Whether the Python package is built first. The command finds it in `target/python`.
     pub(super) python_package: bool,
@@ -134,7 +135,7 @@ impl Machine {
         loop {
             let ended = qemu.try_wait()?.is_some();
             let is_late = start.elapsed() > self.time_limit;
-            // Whole lines only, since other guests print too.
+            // Print only whole lines, since other guests print to the same terminal.
             while log.read_until(b'\n', &mut line)? > 0 || ((ended || is_late) && !line.is_empty())
             {
                 if ended || is_late || line.ends_with(b"\n") {
@@ -218,7 +219,8 @@ fn script(name: &str) -> PathBuf {
     crate::root().join("crates/xtask/guest").join(name)
 }
 
-/// The directory that a script gives: it downloads and makes the contents on first use.
+/// Runs a script of `guest/` and returns the cache directory that it prints. The script downloads
+/// the contents on first use.
 fn cached(name: &str, args: &[&str]) -> Result<PathBuf> {
     let made = Command::new("bash")
         .arg(script(name))
@@ -233,13 +235,13 @@ fn cached(name: &str, args: &[&str]) -> Result<PathBuf> {
     Ok(OsStr::from_bytes(made.stdout.trim_ascii_end()).into())
 }
 
-/// The words that `start` runs, each ended by a NUL so that none needs quoting.
+/// The command that `guest/start` runs. Each word ends in a NUL, so none needs quoting.
 fn command_line<'a>(
     command: impl IntoIterator<Item = &'a OsStr>,
     packages: Vec<(String, PathBuf)>,
 ) -> Result<Vec<u8>> {
     let mut path = OsString::from("PATH=");
-    path.push(super::binaries()?);
+    path.push(super::binary_directory()?);
     path.push(":/usr/sbin:/usr/bin:/sbin:/bin");
     let mut words: Vec<OsString> = vec!["env".into(), "-C".into(), crate::root().into(), path];
     words.push("HOME=/root".into());

@@ -124,13 +124,13 @@ impl Args {
 fn passes(boot: &Boot, binary: &Path, tests: &[&str]) -> bool {
     eprintln!("guest {}: booting for {} tests", boot.name, tests.len());
     let start = Instant::now();
-    let verdict = run_on(boot, binary, tests);
+    let result = run_on(boot, binary, tests);
     let seconds = start.elapsed().as_secs();
-    match &verdict {
+    match &result {
         Ok(()) => eprintln!("guest {}: passed in {seconds} s", boot.name),
         Err(error) => eprintln!("guest {}: failed after {seconds} s: {error:#}", boot.name),
     }
-    verdict.is_ok()
+    result.is_ok()
 }
 
 fn run_on(boot: &Boot, binary: &Path, tests: &[&str]) -> Result<()> {
@@ -148,13 +148,13 @@ fn run_on(boot: &Boot, binary: &Path, tests: &[&str]) -> Result<()> {
 }
 
 /// The directory that holds this program and the `pinfold` binary.
-fn binaries() -> Result<PathBuf> {
+fn binary_directory() -> Result<PathBuf> {
     Ok(std::env::current_exe()?.with_file_name(""))
 }
 
 /// A link to the test binary, whose own name holds a hash.
 fn last_built() -> Result<PathBuf> {
-    Ok(binaries()?.join("guest-tests"))
+    Ok(binary_directory()?.join("guest-tests"))
 }
 
 fn build(python_package: bool) -> Result<()> {
@@ -170,7 +170,7 @@ fn build(python_package: bool) -> Result<()> {
             "--workspace",
             "--test",
             "guest",
-            // With its tests, cargo builds `pinfold-nri`.
+            // Building the nri tests makes cargo build `pinfold-nri`, which the guest tests run.
             "--test",
             "nri",
             "--message-format=json-render-diagnostics",

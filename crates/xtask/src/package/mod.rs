@@ -1,4 +1,5 @@
-//! `cargo xtask package`: packages the workspace, and uses the result as a stranger would.
+//! `cargo xtask package`: packages the workspace, and builds and runs the result outside the
+//! checkout.
 
 mod rules;
 
@@ -14,7 +15,8 @@ use rules::Package;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// Also build each package by itself, and install the last commit from its git URL, as a release build
+    /// Also build each package by itself, and install the last commit from its git URL, as a
+    /// release build
     #[arg(long)]
     git: bool,
 }
@@ -45,7 +47,8 @@ impl Args {
     }
 }
 
-/// Cargo in `directory`. All builds share a fresh directory, where nothing stale can hide a fault.
+/// Cargo in `directory`. All builds share a fresh target directory, so no stale file hides an
+/// error.
 fn cargo(scratch: &Path, directory: &Path) -> Command {
     let mut cargo = crate::cargo();
     cargo
@@ -55,7 +58,7 @@ fn cargo(scratch: &Path, directory: &Path) -> Command {
     cargo
 }
 
-/// Leaves the packaged crates in `scratch`, where they stand in for the registry's.
+/// Unpacks the packaged crates in `scratch`, and patches them in for those of the registry.
 fn unpack(packages: &[Package], scratch: &Path, verify: bool) -> Result<()> {
     let package = "package --locked --allow-dirty";
     let each = packages

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use super::output;
 
 /// A package, and a crate that it must not depend on, however indirectly.
-const KEPT_APART: [(&str, &str); 4] = [
+const FORBIDDEN_DEPENDENCIES: [(&str, &str); 4] = [
     ("pinfold", "clap"),
     ("pinfold-topo-model", "libc"),
     ("pinfold-placement", "libc"),
@@ -39,13 +39,13 @@ pub(super) fn packages() -> Result<Vec<Package>> {
     let Workspace { mut packages } = serde_json::from_str(&metadata)?;
     packages.retain(|package| package.publish.is_none());
 
-    let mut faults: Vec<_> = packages.iter().flat_map(Package::faults).collect();
-    for (package, unwanted) in KEPT_APART {
+    let mut violations: Vec<_> = packages.iter().flat_map(Package::violations).collect();
+    for (package, unwanted) in FORBIDDEN_DEPENDENCIES {
         if depends_on(package, unwanted)? {
-            faults.push(format!("{package} pulls in {unwanted}"));
+            violations.push(format!("{package} pulls in {unwanted}"));
         }
     }
-    ensure!(faults.is_empty(), "{}", faults.join("\n"));
+    ensure!(violations.is_empty(), "{}", violations.join("\n"));
     Ok(packages)
 }
 
@@ -77,7 +77,7 @@ impl Package {
         self.manifest_path.with_file_name("").join(path)
     }
 
-    fn faults(&self) -> impl Iterator<Item = String> {
+    fn violations(&self) -> impl Iterator<Item = String> {
         let front_page = fs::read_to_string(self.file("src/lib.rs"));
         let has_example = front_page.map_or(true, |text| text.contains("\n//! ```\n"));
         let needs = [
