@@ -6,7 +6,7 @@ use pinfold_launchers::gpu_indexes;
 use pinfold_topo_model::{Device, DeviceId, Topology};
 
 use crate::numbers::NumberList;
-use crate::words::{self, address, sequence};
+use crate::words::{self, address, join_abridged};
 
 /// Such as `GPU 2 (NVIDIA H200, 0000:93:00.0)`, or only the id if the machine has no such GPU.
 pub fn gpu_name(topology: &Topology, id: DeviceId) -> String {
@@ -86,7 +86,7 @@ impl<'a> Gpus<'a> {
     }
 
     /// Such as `2=93:00.0`.
-    pub(crate) fn short(&self, id: DeviceId) -> String {
+    pub(crate) fn short_name(&self, id: DeviceId) -> String {
         let address = address(self.topology, id);
         match self.index(id) {
             Some(index) => format!("{index}={address}"),
@@ -94,8 +94,8 @@ impl<'a> Gpus<'a> {
         }
     }
 
-    /// As [`short`](Self::short) for all of a device's partitions, such as `0-5=01:00.0`.
-    pub(crate) fn whole(&self, device: &Device) -> String {
+    /// As [`Self::short_name`] for all of a device's partitions, such as `0-5=01:00.0`.
+    pub(crate) fn short_device_name(&self, device: &Device) -> String {
         let indexes = device.ids().filter_map(|id| self.indexes.get(&id).copied());
         let indexes: NumberList = indexes.collect();
         format!(
@@ -115,7 +115,7 @@ impl<'a> Gpus<'a> {
         let numbers = ids.iter().map(|&id| self.label(id).parse::<u32>().ok());
         match numbers.collect::<Option<NumberList>>() {
             Some(numbers) => format!("{numbers:.24}"),
-            None => sequence(&Vec::from_iter(ids), ",", |&&id| self.label(id)),
+            None => join_abridged(&Vec::from_iter(ids), ",", |&&id| self.label(id)),
         }
     }
 

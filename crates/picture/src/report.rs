@@ -5,7 +5,7 @@ use pinfold_placement::{Overview, Pattern};
 use crate::gpus::Gpus;
 use crate::numbers::NumberList;
 use crate::table::Table;
-use crate::words::{counted, name, ranks, sequence};
+use crate::words::{counted, join_abridged, name, ranks};
 
 /// A plan of up to this many tasks has a table with a row for each.
 const MAX_LISTED: usize = 64;
@@ -60,7 +60,7 @@ impl<'a> Report<'a> {
                 models: Gpus::new(pattern.topology).models(devices.map(|device| device.id())),
                 pattern,
                 hosts: named.then_some(hosts),
-                ranks: (several && !listed).then(|| sequence(&pattern.hosts, "; ", ranks_of)),
+                ranks: (several && !listed).then(|| join_abridged(&pattern.hosts, "; ", ranks_of)),
                 table: (!listed).then(|| Table::folded(pattern, MAX_LISTED_ON_A_HOST)),
             }
         };
@@ -128,7 +128,7 @@ pub(crate) fn host_list(overview: &Overview, hosts: &[u32]) -> String {
             _ => runs.push((prefix, number, number)),
         }
     }
-    let list = sequence(&runs, ",", |&(prefix, first, last)| match first == last {
+    let list = join_abridged(&runs, ",", |&(prefix, first, last)| match first == last {
         true => name(&format!("{prefix}{first}")),
         false => format!("{}[{}-{}]", name(prefix), name(first), name(last)),
     });

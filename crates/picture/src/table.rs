@@ -9,7 +9,7 @@ use pinfold_topo_model::{CpuSet, Level, NodeSet, Topology};
 use crate::gpus::Gpus;
 use crate::numbers::NumberList;
 use crate::palette::Hue;
-use crate::words::{address, cpu_list, name, sequence, size};
+use crate::words::{address, cpu_list, join_abridged, name, size};
 
 /// The most rows that tasks fold into.
 const FOLDED_ROWS: usize = 32;
@@ -131,7 +131,7 @@ fn row(topology: &Topology, ranks: String, host: Option<&Host>, tasks: &[&Task])
         if tasks.windows(2).all(same) {
             first
         } else {
-            sequence(tasks, " / ", |task| of(topology, task))
+            join_abridged(tasks, " / ", |task| of(topology, task))
         }
     };
     let host = host.map(|host| name(&host.name)).unwrap_or_default();
@@ -187,7 +187,7 @@ fn devices(topology: &Topology, task: &Task, class: DeviceClass) -> String {
     let names = own.map(|own| {
         let index = present.binary_search_by_key(&own.pci, |device| device.pci);
         match index.ok().and_then(|index| present[index].names.first()) {
-            _ if class == DeviceClass::Gpu => gpus.short(own.id()),
+            _ if class == DeviceClass::Gpu => gpus.short_name(own.id()),
             Some(first) => name(first),
             None => address(topology, own.id()),
         }

@@ -73,7 +73,7 @@ pub(crate) fn totals(topology: &Topology) -> String {
 }
 
 /// Joins up to three items. Of more, it shows the first two, `...` and the last.
-pub(crate) fn sequence<T>(items: &[T], between: &str, show: impl Fn(&T) -> String) -> String {
+pub(crate) fn join_abridged<T>(items: &[T], between: &str, show: impl Fn(&T) -> String) -> String {
     match items {
         [first, second, _, .., last] => {
             [show(first), show(second), "...".to_owned(), show(last)].join(between)

@@ -10,7 +10,7 @@ use super::tile::{Area, Paint, Tile};
 use super::{DETAIL, Scene, memory};
 use crate::occupancy::CpuState;
 use crate::palette::Hue;
-use crate::words::{name, sequence, size};
+use crate::words::{join_abridged, name, size};
 
 pub(super) fn draw(scene: &Scene, width: usize) -> Tile {
     let entries = swatches(scene).into_iter().chain(remarks(scene));
@@ -35,7 +35,7 @@ fn swatches(scene: &Scene) -> Vec<Tile> {
             .roles
             .keys()
             .filter(|role| *role != JobSpec::MAIN_ROLE);
-        let roles = sequence(&Vec::from_iter(roles), ", ", |role| name(role));
+        let roles = join_abridged(&Vec::from_iter(roles), ", ", |role| name(role));
         add(
             !roles.is_empty(),
             solid(Hue::of(0).strong),
@@ -110,8 +110,12 @@ fn private_caches(scene: &Scene) -> Option<String> {
                 .filter_map(|cache| cache.bytes)
                 .collect::<BTreeSet<_>>(),
         );
-        (!sizes.is_empty())
-            .then(|| format!("{label} {}", sequence(&sizes, " or ", |&bytes| size(bytes))))
+        (!sizes.is_empty()).then(|| {
+            format!(
+                "{label} {}",
+                join_abridged(&sizes, " or ", |&bytes| size(bytes))
+            )
+        })
     };
     let caches = Vec::from_iter(
         [(Level::L2, "L2"), (Level::L1, "L1")]

@@ -1,6 +1,6 @@
 //! Sets a table in 80 columns. Cells wrap, and nothing is cut.
 
-use super::{BOLD, Ink, WIDTH, on};
+use super::{BOLD, Ink, WIDTH, task_style};
 use crate::table::{ROLES, Table};
 use crate::words::wrap;
 
@@ -22,7 +22,7 @@ pub(super) fn lines(table: &Table, ink: Ink) -> Vec<String> {
         let mut set = set(&row.cells, &widths);
         if let Some(hue) = row.hue {
             let (rank, rest) = set[0].split_at(widths[0].min(set[0].len()));
-            set[0] = ink.paint(on(hue), rank) + rest;
+            set[0] = ink.paint(task_style(hue), rank) + rest;
         }
         lines.append(&mut set);
         for cell in &row.cells[widths.len()..] {

@@ -8,7 +8,7 @@ use anstyle::Style;
 use pinfold_placement::Pattern;
 use pinfold_topo_model::{CpuId, Level, Topology};
 
-use super::{BOLD, FAINT, Ink, WIDTH, on};
+use super::{BOLD, FAINT, Ink, WIDTH, task_style};
 use crate::numbers::NumberList;
 use crate::occupancy::{self, CpuState, even_rows};
 use crate::words::{counted, ranks, wrap};
@@ -189,7 +189,7 @@ impl<'a> Map<'a> {
             let mark = states[0].map(mark).unwrap_or_default();
             let text = format!("{mark:>0$}", self.cell).repeat(states.len());
             let style = match states[0] {
-                Some(CpuState::Assigned(owners)) => on(owners.hue()),
+                Some(CpuState::Assigned(owners)) => task_style(owners.hue()),
                 Some(CpuState::Reserved) => Style::new(),
                 Some(_) => FAINT,
                 None => return text,

@@ -39,7 +39,7 @@ impl Ink {
 }
 
 /// Black on the task's colour, which reads on dark and light terminals alike.
-fn on(hue: Hue) -> Style {
+fn task_style(hue: Hue) -> Style {
     Ansi256Color(16).on(Ansi256Color(hue.terminal))
 }
 

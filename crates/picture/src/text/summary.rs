@@ -309,7 +309,7 @@ fn places(topology: &Topology, gpus: &Gpus, devices: &[&Device]) -> Vec<String> 
 
 fn name(topology: &Topology, gpus: &Gpus, device: &Device) -> String {
     match device.names.first() {
-        _ if device.computes() => gpus.whole(device),
+        _ if device.computes() => gpus.short_device_name(device),
         Some(name) if matches!(device.kind, DeviceKind::Nic | DeviceKind::Storage) => {
             words::name(name)
         }
