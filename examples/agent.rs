@@ -27,7 +27,7 @@ type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 const USER: &str = "agent";
 const GRACE: Duration = Duration::from_secs(5);
 
-/// What the next agent must know. The rest it reads from the cgroups.
+/// The state that survives a restart. A new agent reads everything else from the cgroups.
 #[derive(Clone, Default, Serialize, Deserialize)]
 struct State {
     ledger: Ledger,
@@ -47,7 +47,7 @@ struct Agent<'a> {
 }
 
 impl<'a> Agent<'a> {
-    /// Takes over from the agent that last wrote `file`, wherever that one was killed.
+    /// Takes over from the agent that last wrote `file`, at whatever point that agent was killed.
     async fn open(backend: Arc<dyn Backend>, file: &Path, log: &'a mut dyn Write) -> Result<Self> {
         let mut agent = Self {
             machine: backend.topology(Devices::Read)?,
@@ -79,12 +79,12 @@ impl<'a> Agent<'a> {
                 agent.jobs.insert(found.name, (job, steps));
             }
         }
-        agent.sweep().await?;
+        agent.release_ended().await?;
         Ok(agent)
     }
 
     /// Accounts for the jobs that have ended by themselves, and frees what they held.
-    async fn sweep(&mut self) -> Result {
+    async fn release_ended(&mut self) -> Result {
         for name in Vec::from_iter(self.state.priorities.keys().cloned()) {
             let job = self.jobs.get(&name);
             if !job.map_or(Ok(false), |(job, _)| job.has_processes())? {
@@ -96,7 +96,7 @@ impl<'a> Agent<'a> {
 
     /// Runs a job. To make room it stops jobs of lower priority, the lowest first.
     async fn start(&mut self, name: &str, priority: u32, job: JobSpec) -> Result {
-        self.sweep().await?;
+        self.release_ended().await?;
         if self.jobs.contains_key(name) {
             return Err(format!("{name} is running already").into());
         }
@@ -145,21 +145,24 @@ impl<'a> Agent<'a> {
                 .or_default()
                 .push(child);
         }
-        // Up to here a failure or a crash takes the job with it, so no half of one is adopted.
+        // Until `persist`, a failure or a crash ends the job. So no half-started job is ever
+        // adopted.
         job.persist()?;
         writeln!(self.log, "{name}: started on CPUs {}", grant.cpus)?;
         self.jobs.insert(name.to_owned(), (job, vec![step]));
         Ok(())
     }
 
-    /// Asks a job to end, kills it after the grace period, and gives its part to the others.
+    /// Asks a job to end, kills it after the grace period, and releases its grant.
     async fn stop(&mut self, name: &str) -> Result {
         if let Some((job, _)) = self.jobs.get(name) {
             job.signal(Signal::TERMINATE)?;
-            timeout(GRACE, self.emptied(job)).await.unwrap_or(Ok(()))?;
+            timeout(GRACE, self.wait_until_empty(job))
+                .await
+                .unwrap_or(Ok(()))?;
             job.signal(Signal::KILL)?;
         }
-        // Nothing of it runs any more, so its part is free even if the rest fails.
+        // All of its processes are killed, so forget the job even if the clean-up below fails.
         if let Some((job, steps)) = self.jobs.remove(name) {
             for step in steps {
                 let mut ending = step.begin_end(Leftovers::Kill);
@@ -184,7 +187,7 @@ impl<'a> Agent<'a> {
     }
 
     /// Waits for a job's last process, also if an earlier agent started it.
-    async fn emptied(&self, job: &Job) -> Result {
+    async fn wait_until_empty(&self, job: &Job) -> Result {
         while let Some(&process) = job.processes()?.first() {
             match self.backend.watch(process) {
                 Ok(watch) => ended(watch).await?,
@@ -205,9 +208,9 @@ impl<'a> Agent<'a> {
                 writeln!(self.log, "{name}: moved to CPUs {}", job.granted()?.cpus)?;
             }
         }
-        let draft = self.file.with_extension("new");
-        fs::write(&draft, serde_json::to_vec(&self.state)?)?;
-        Ok(fs::rename(draft, &self.file)?)
+        let temporary = self.file.with_extension("new");
+        fs::write(&temporary, serde_json::to_vec(&self.state)?)?;
+        Ok(fs::rename(temporary, &self.file)?)
     }
 }
 
@@ -216,7 +219,7 @@ async fn ended(watch: OwnedFd) -> io::Result<()> {
     Receiver::from_owned_fd_unchecked(watch)?.readable().await
 }
 
-/// Fills the node and goes away. Its jobs run on.
+/// The first agent fills the node and exits. Its jobs keep running.
 pub(crate) async fn first(backend: Arc<dyn Backend>, file: &Path, log: &mut dyn Write) -> Result {
     let mut agent = Agent::open(backend, file, log).await?;
     let web = JobSpec::tasks(2).millicpus(250).max_millicpus(500);
@@ -228,7 +231,7 @@ pub(crate) async fn first(backend: Arc<dyn Backend>, file: &Path, log: &mut dyn 
     agent.start("idle", 0, JobSpec::tasks(1).cpus(1)).await
 }
 
-/// Adopts the jobs, makes room for an urgent one, and empties the node.
+/// The second agent adopts those jobs, preempts one for an urgent job, and then stops them all.
 pub(crate) async fn second(backend: Arc<dyn Backend>, file: &Path, log: &mut dyn Write) -> Result {
     let mut agent = Agent::open(backend, file, log).await?;
     agent.start("urgent", 3, JobSpec::tasks(1).cpus(1)).await?;

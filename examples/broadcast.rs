@@ -36,7 +36,7 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-/// Gives what this rank received. Only rank 0 reads its `message`.
+/// Returns what this rank received. Only rank 0 uses `message`.
 pub(crate) fn broadcast(directory: &Path, message: &[u8]) -> Result<Vec<u8>> {
     let (bank, rank) = (pinfold::task_bank()?, variable("PINFOLD_LOCAL_RANK")?);
     let group = bank.tasks();
@@ -89,7 +89,7 @@ struct Chain<'a> {
 }
 
 impl Chain<'_> {
-    /// Reads a fragment into a buffer, waiting while all are on their way down the chain.
+    /// Reads a fragment into a buffer of the bank and passes it on. Waits if no buffer is free.
     fn stage(&mut self, len: usize, mut source: impl Read) -> Result<bool> {
         let mut buffer = loop {
             match self.bank.take() {

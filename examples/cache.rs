@@ -93,7 +93,7 @@ struct Shard {
 }
 
 impl Shard {
-    /// `None` if other workers have the whole budget.
+    /// The key's value, made if it is missing. `None` if other workers have used the whole budget.
     fn get(&mut self, pool: &Pool, key: u32) -> Option<&[u8]> {
         if self.values.contains_key(&key) {
             self.tally.hits += 1;

@@ -21,7 +21,7 @@ static struct job { const char *name, *spec; size_t tasks; pid_t pids[MAX_TASKS]
 };
 static pinfold_error *error;
 static void check(bool ok) { if (!ok) errx(1, "%s", pinfold_error_message(error)); }
-static void *made(void *handle) { check(handle != NULL); return handle; }
+static void *checked(void *handle) { check(handle != NULL); return handle; }
 
 static pid_t start(const pinfold_backend *backend, const pinfold_plan *plan, const char *name, size_t rank) {
     char cpus[4096], variables[65536];
@@ -47,10 +47,10 @@ static void finish(pinfold_ledger *ledger, const struct job *job) {
 }
 
 int main(int argc, char **argv) {
-    pinfold_topology *other = argc > 1 ? made(pinfold_topology_load(argv[1], &error)) : NULL;
-    pinfold_backend *backend = made(other ? pinfold_backend_simulated(other, &error) : pinfold_backend_native(&error));
-    pinfold_topology *machine = made(pinfold_topology_read(backend, false, &error));
-    pinfold_ledger *ledger = made(pinfold_ledger_new(&error));
+    pinfold_topology *other = argc > 1 ? checked(pinfold_topology_load(argv[1], &error)) : NULL;
+    pinfold_backend *backend = checked(other ? pinfold_backend_simulated(other, &error) : pinfold_backend_native(&error));
+    pinfold_topology *machine = checked(pinfold_topology_read(backend, false, &error));
+    pinfold_ledger *ledger = checked(pinfold_ledger_new(&error));
 
     struct job *oldest = queue;
     for (struct job *job = queue; job < queue + JOBS; job++) {

@@ -1,4 +1,5 @@
-//! Reads a caller's arguments, and fills its buffers. All `unsafe` here rests on the crate's contract.
+//! Reading a caller's arguments and filling its buffers. All `unsafe` here relies on the contract
+//! in the crate's `# Safety` section.
 
 use std::ffi::{CStr, OsStr, c_char, c_ulong};
 use std::os::unix::ffi::OsStrExt;
@@ -34,8 +35,8 @@ pub(crate) unsafe fn store<T>(out: *mut T, value: impl FnOnce() -> T) {
     }
 }
 
-/// An entry point that answers with a text.
-pub(crate) unsafe fn give_text<T: AsRef<[u8]>>(
+/// Runs an entry point that writes a NUL-terminated text to the caller's buffer.
+pub(crate) unsafe fn write_text<T: AsRef<[u8]>>(
     buffer: *mut c_char,
     size: usize,
     needed: *mut usize,
@@ -52,8 +53,8 @@ pub(crate) unsafe fn give_text<T: AsRef<[u8]>>(
     }
 }
 
-/// An entry point that answers with a mask, and clears the rest of the buffer.
-pub(crate) unsafe fn give_mask<I: Id>(
+/// Runs an entry point that writes a bit mask to the caller's buffer, and zeroes the rest of it.
+pub(crate) unsafe fn write_mask<I: Id>(
     mask: *mut c_ulong,
     size: usize,
     needed: *mut usize,
@@ -61,7 +62,7 @@ pub(crate) unsafe fn give_mask<I: Id>(
     set: impl FnOnce() -> Result<IdSet<I>>,
 ) -> pinfold_status {
     let buffer = mask.cast::<u8>();
-    // SAFETY: as in `give_text`. Once `copy` has succeeded, `bytes` is no longer than the buffer.
+    // SAFETY: as in `write_text`. Once `copy` has succeeded, `bytes` is no longer than the buffer.
     unsafe {
         store(needed, || 0);
         status(error, || {
@@ -82,7 +83,7 @@ unsafe fn copy(bytes: &[u8], buffer: *mut u8, size: usize, needed: *mut usize) -
     } else if size < length {
         format!("has {size}")
     } else {
-        // SAFETY: the buffer has room, and is the caller's while `bytes` is ours.
+        // SAFETY: the buffer has room, and cannot overlap `bytes`, which this library allocated.
         unsafe { buffer.copy_from_nonoverlapping(bytes.as_ptr(), length) };
         return Ok(());
     };
@@ -90,7 +91,7 @@ unsafe fn copy(bytes: &[u8], buffer: *mut u8, size: usize, needed: *mut usize) -
     Err(pinfold_error::invalid(message))
 }
 
-/// The fewest whole words that hold the set, and at least one.
+/// The set as a kernel bit mask, in the fewest words that hold it, and at least one.
 fn kernel_mask<I: Id>(set: &IdSet<I>) -> Vec<u8> {
     let word_of = |id: I| (id.get() / c_ulong::BITS) as usize;
     let mut words: Vec<c_ulong> = vec![0; set.last().map_or(0, word_of) + 1];

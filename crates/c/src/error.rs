@@ -8,6 +8,7 @@ use pinfold::launchers::VisibilityError;
 use pinfold::ledger::LedgerError;
 use pinfold::ledger_file::LedgerFileError;
 use pinfold::machine::LoadError;
+use pinfold::strings::{panic_message, with_causes};
 use pinfold::{BackendError, ErrorKind, Refusal};
 
 use self::pinfold_status::*;
@@ -22,7 +23,7 @@ pub(crate) type Result<T> = std::result::Result<T, pinfold_error>;
 pub enum pinfold_status {
     /// No error.
     PINFOLD_OK = 0,
-    /// An argument, or a file that it names, makes no sense.
+    /// An argument, or a file that it names, is invalid.
     PINFOLD_INVALID_INPUT = 1,
     /// There are too few CPUs or devices, or too little memory.
     PINFOLD_DOES_NOT_FIT = 2,
@@ -32,7 +33,7 @@ pub enum pinfold_status {
     PINFOLD_ALREADY_EXISTS = 4,
     /// Something else holds it for now.
     PINFOLD_IN_USE = 5,
-    /// The caller lacks the right.
+    /// The caller lacks the permission.
     PINFOLD_PERMISSION_DENIED = 6,
     /// This kernel or machine cannot do it.
     PINFOLD_UNSUPPORTED = 7,
@@ -81,19 +82,13 @@ impl pinfold_error {
     pub(crate) fn invalid(message: impl AsRef<str>) -> Self {
         Self::new(ErrorKind::InvalidInput, message)
     }
-
-    fn with_causes(kind: ErrorKind, error: &dyn std::error::Error) -> Self {
-        let chain = std::iter::successors(Some(error), |error| error.source());
-        let messages: Vec<_> = chain.map(ToString::to_string).collect();
-        Self::new(kind, messages.join(": "))
-    }
 }
 
 macro_rules! convert {
     ($($source:ty),*) => {$(
         impl From<$source> for pinfold_error {
             fn from(error: $source) -> Self {
-                Self::with_causes(error.kind(), &error)
+                Self::new(error.kind(), with_causes(&error))
             }
         }
     )*};
@@ -114,13 +109,10 @@ unsafe fn guard<T>(
     error: *mut *mut pinfold_error,
     body: impl FnOnce() -> Result<T>,
 ) -> std::result::Result<T, pinfold_status> {
-    // Only a ledger or a simulator changes behind a handle, and each is under a lock.
-    let result = catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| {
-        let text = panic.downcast_ref::<String>().map(String::as_str);
-        let text = text.or(panic.downcast_ref().copied()).unwrap_or("a panic");
-        let message = format!("a bug in pinfold: {text}");
-        Err(pinfold_error::new(ErrorKind::System, message))
-    });
+    // Unwinding is safe: the only mutable state behind a handle is a ledger or a simulator, and
+    // each has its own lock.
+    let result = catch_unwind(AssertUnwindSafe(body))
+        .unwrap_or_else(|panic| Err(pinfold_error::new(ErrorKind::System, panic_message(panic))));
     result.map_err(|failure| {
         let kind = failure.kind;
         // SAFETY: the crate's contract.
@@ -129,7 +121,7 @@ unsafe fn guard<T>(
     })
 }
 
-/// An entry point that returns a status.
+/// Runs an entry point that returns a status.
 pub(crate) unsafe fn status(
     error: *mut *mut pinfold_error,
     body: impl FnOnce() -> Result<()>,
@@ -138,7 +130,7 @@ pub(crate) unsafe fn status(
     unsafe { guard(error, body) }.err().unwrap_or(PINFOLD_OK)
 }
 
-/// An entry point that returns a new handle.
+/// Runs an entry point that returns a new handle.
 pub(crate) unsafe fn new_handle<T>(
     error: *mut *mut pinfold_error,
     body: impl FnOnce() -> Result<T>,
@@ -147,7 +139,7 @@ pub(crate) unsafe fn new_handle<T>(
     unsafe { guard(error, body) }.ok().map(Box::new)
 }
 
-/// An entry point that frees a handle, and so has nowhere to report a panic.
+/// Frees a handle. A panic is discarded, since a `_free` function has no way to report it.
 pub(crate) fn free<T>(handle: Option<Box<T>>) {
     let _ = catch_unwind(AssertUnwindSafe(|| drop(handle)));
 }

@@ -14,7 +14,7 @@ use crate::error::{Result, free, new_handle, pinfold_error, pinfold_status, stat
 use crate::machine::{Origin, pinfold_topology};
 use crate::plan::pinfold_plan;
 
-/// Which job holds what of one machine.
+/// The record of which job holds which CPUs, memory and devices of one machine.
 pub struct pinfold_ledger(Mutex<Store>);
 
 enum Store {
@@ -42,7 +42,7 @@ impl Files {
         }
         let mut request = Request::of_this_process();
         request.name = Some(name.to_owned());
-        // No call of this library moves a job, so a fractional one keeps its CPUs in the pool.
+        // This library never moves a job, so a fractional job must keep its CPUs from later grants.
         request.pinned = true;
         let lease = (self.file).admit(&topology.machine, &topology.job(job)?, &request)?;
         let mut plan = pinfold_plan::new(topology, lease.grant().plan.clone());
@@ -71,7 +71,7 @@ fn lock(ledger: Option<&pinfold_ledger>) -> Result<MutexGuard<'_, Store>> {
     })
 }
 
-/// An empty ledger in memory, for a scheduler that alone hands out its machine.
+/// An empty ledger in memory, for a scheduler that is the only one on its machine.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinfold_ledger_new(
     error: *mut *mut pinfold_error,
@@ -84,8 +84,8 @@ pub unsafe extern "C" fn pinfold_ledger_new(
 /// A ledger in files, which other processes and `pinfold run` share: the one at `path`, or for NULL
 /// the machine's.
 ///
-/// Its grants last until they are released, the handle is freed, or the process has ended. A child
-/// of `fork` that frees its copy of the handle, or releases through it, leaves its parent's grants alone.
+/// Its grants last until they are released, the handle is freed, or the process has ended. In a
+/// child of `fork`, freeing the handle or releasing through it does not end the parent's grants.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinfold_ledger_open(
     path: *const c_char,
@@ -94,7 +94,7 @@ pub unsafe extern "C" fn pinfold_ledger_open(
     // SAFETY: the crate's contract.
     unsafe {
         new_handle(error, || {
-            // A daemon changes its directory, and so may a task.
+            // Make the path absolute, since the caller or its tasks may change directory.
             let path = os_str(path).map(path::absolute).transpose();
             let path = path.map_err(|error| {
                 pinfold_error::new(error.kind().into(), format!("the ledger's path: {error}"))
@@ -111,12 +111,12 @@ pub unsafe extern "C" fn pinfold_ledger_open(
     }
 }
 
-/// Plans a job on what no other job holds, and holds that under `name`. `job` and the environment
-/// are read as by `pinfold_plan_new`. A job without a size takes all that is free.
+/// Plans a job on what no other job holds, and enters it in the ledger under `name`. `job` and the
+/// environment are read as by `pinfold_plan_new`. A job without a size takes all that is free.
 ///
-/// It does not wait for room. A job without room is `PINFOLD_DOES_NOT_FIT`, or in a ledger in files
-/// `PINFOLD_IN_USE` if it would fit once others have ended. There the call can take 5 s, while jobs
-/// of `pinfold run` that only share CPUs move off the granted ones.
+/// It does not wait for room. Without room the error is `PINFOLD_DOES_NOT_FIT`. With a ledger in
+/// files it is `PINFOLD_IN_USE` if the job would fit once others have ended, and the call can take
+/// up to 5 s while shared jobs of `pinfold run` move off the granted CPUs.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinfold_ledger_admit(
     ledger: Option<&pinfold_ledger>,
@@ -146,7 +146,7 @@ pub unsafe extern "C" fn pinfold_ledger_admit(
     }
 }
 
-/// Takes back what was admitted through this handle under `name`. Its processes are left alone.
+/// Releases the job that was admitted through this handle under `name`. Its processes keep running.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinfold_ledger_release(
     ledger: Option<&pinfold_ledger>,

@@ -26,7 +26,7 @@ pub(crate) enum Origin {
 }
 
 impl pinfold_topology {
-    /// Reads a job for this machine. The GPU variables of this process say nothing of another one.
+    /// Parses a job. This process's GPU variables apply only to a topology that a backend read.
     pub(crate) fn job(&self, text: &str) -> Result<JobSpec> {
         let mut job = JobSpec::parse(text)?;
         if self.origin != Origin::Description {
@@ -38,8 +38,8 @@ impl pinfold_topology {
 
 /// This system's backend.
 ///
-/// The first call notes the process's affinity, and topologies keep to that. So a process that
-/// places itself can still plan for all the CPUs that it started with.
+/// The first call records the process's affinity, and every later topology uses that. So a process
+/// that places itself can still plan for all the CPUs that it started with.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinfold_backend_native(
     error: *mut *mut pinfold_error,

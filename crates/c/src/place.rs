@@ -4,6 +4,7 @@ use std::ffi::c_int;
 use std::ptr::null_mut;
 
 use pinfold::place::Outcome;
+use pinfold::strings::warnings;
 use pinfold::{Backend, Pid, Place, Placement, Report};
 
 use crate::arguments::{required, store};
@@ -14,9 +15,10 @@ use crate::plan::{pinfold_plan, task};
 /// Gives the calling thread a task's CPUs and memory policy, and reads both back. The threads and
 /// programs that it starts later inherit them, so call it between `fork` and `exec`.
 ///
-/// If the kernel grants less than the plan says, the call undoes everything and fails. With
-/// `dropped`, or the job's `best_effort`, it keeps what was granted and succeeds. It then stores in
-/// `dropped` an error that says what is missing, for the caller to free, or NULL if nothing is.
+/// If the kernel grants less than the plan says, the call undoes everything and fails. If `dropped`
+/// is not NULL, or the job has `best_effort`, the call instead keeps what was granted and succeeds.
+/// `*dropped` then gets an error that says what is missing, which the caller frees, or NULL if
+/// nothing is missing.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinfold_place_thread(
     backend: Option<&pinfold_backend>,
@@ -33,8 +35,8 @@ pub unsafe extern "C" fn pinfold_place_thread(
     }
 }
 
-/// Gives every thread of the running process `pid`, or for 0 of this one, a task's CPUs. `dropped`
-/// is as for `pinfold_place_thread`.
+/// Gives a task's CPUs to every thread of the running process `pid`; 0 means this process.
+/// `dropped` is as for `pinfold_place_thread`.
 ///
 /// Linux cannot set the memory policy of a running process, so a policy that would change anything
 /// is not granted. With `dropped`, the process's pages are moved to the task's nodes instead.
@@ -75,7 +77,7 @@ unsafe fn place(
             let pinfold_backend(backend) = required(backend, "backend")?;
             let best_effort = !dropped.is_null() || required(plan, "plan")?.plan.job.best_effort;
             let placement = Placement::from(task(plan, rank)?).best_effort(best_effort);
-            if let Some(missing) = missing(&apply(&**backend, placement)?) {
+            if let Some(missing) = missing_parts(&apply(&**backend, placement)?) {
                 store(dropped, || Box::into_raw(Box::new(missing)));
             }
             Ok(())
@@ -83,13 +85,12 @@ unsafe fn place(
     }
 }
 
-fn missing(report: &Report) -> Option<pinfold_error> {
+/// The parts that were dropped or could not be verified, as one error.
+fn missing_parts(report: &Report) -> Option<pinfold_error> {
     let kind = report.doubts().find_map(|(_, outcome)| match outcome {
         Outcome::Dropped(shortfall) => Some(shortfall.kind()),
         Outcome::Unverified(error) => Some(error.kind()),
         _ => None,
     })?;
-    let doubts = report.doubts();
-    let lines: Vec<_> = (doubts.map(|(part, outcome)| format!("{part} {outcome}"))).collect();
-    Some(pinfold_error::new(kind, lines.join("\n")))
+    Some(pinfold_error::new(kind, warnings(report).join("\n")))
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use pinfold::{ErrorKind, Plan, Task, Topology};
 
-use crate::arguments::{give_text, required, utf8};
+use crate::arguments::{required, utf8, write_text};
 use crate::error::{Result, free, new_handle, pinfold_error, pinfold_status, status};
 use crate::machine::pinfold_topology;
 
@@ -14,7 +14,7 @@ use crate::machine::pinfold_topology;
 pub struct pinfold_plan {
     pub(crate) machine: Arc<Topology>,
     pub(crate) plan: Plan,
-    /// The variables that lead a task to its job in a ledger file.
+    /// `PINFOLD_JOB` and `PINFOLD_LEDGER`, if a ledger in files granted the plan.
     pub(crate) ledger_variables: Vec<(&'static str, OsString)>,
 }
 
@@ -75,7 +75,8 @@ pub unsafe extern "C" fn pinfold_plan_task_count(
     }
 }
 
-/// What the job named and does not get, a line for each. Show these to the user. Usually empty.
+/// The plan's notes, one on each line: where it departs from what the job asked for. Show them to
+/// the user. Usually there are none.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinfold_plan_notes(
     plan: Option<&pinfold_plan>,
@@ -89,7 +90,7 @@ pub unsafe extern "C" fn pinfold_plan_notes(
         Ok(notes.map(|note| format!("{note}\n")).collect::<String>())
     };
     // SAFETY: the crate's contract.
-    unsafe { give_text(buffer, size, needed, error, text) }
+    unsafe { write_text(buffer, size, needed, error, text) }
 }
 
 /// The whole plan as JSON, with memory policies, roles and arenas. `pinfold check` reads it.
@@ -106,7 +107,7 @@ pub unsafe extern "C" fn pinfold_plan_json(
             .map_err(|error| pinfold_error::new(ErrorKind::System, error.to_string()))
     };
     // SAFETY: the crate's contract.
-    unsafe { give_text(buffer, size, needed, error, text) }
+    unsafe { write_text(buffer, size, needed, error, text) }
 }
 
 /// Frees a plan. If a ledger granted it, the job stays in the ledger.

@@ -5,9 +5,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::process::Command;
 
 use pinfold::plan::DeviceClass;
+use pinfold::strings::device_ids;
 use pinfold::{CpuSet, Task};
 
-use crate::arguments::{give_mask, give_text, required};
+use crate::arguments::{required, write_mask, write_text};
 use crate::error::{pinfold_error, pinfold_status};
 use crate::plan::{pinfold_plan, task};
 
@@ -23,7 +24,7 @@ pub unsafe extern "C" fn pinfold_task_cpulist(
 ) -> pinfold_status {
     let text = || Ok(cpus(task(plan, rank)?).to_string());
     // SAFETY: the crate's contract.
-    unsafe { give_text(buffer, size, needed, error, text) }
+    unsafe { write_text(buffer, size, needed, error, text) }
 }
 
 /// A task's CPUs as a mask for `sched_setaffinity`, which may be a `cpu_set_t`. All `size` bytes are
@@ -39,7 +40,7 @@ pub unsafe extern "C" fn pinfold_task_cpumask(
 ) -> pinfold_status {
     let set = || Ok(cpus(task(plan, rank)?));
     // SAFETY: the crate's contract.
-    unsafe { give_mask(mask, size, needed, error, set) }
+    unsafe { write_mask(mask, size, needed, error, set) }
 }
 
 /// The NUMA nodes that a task's memory should come from, as a list such as `"0-1"`.
@@ -54,7 +55,7 @@ pub unsafe extern "C" fn pinfold_task_nodelist(
 ) -> pinfold_status {
     let text = || Ok(task(plan, rank)?.memory.nodes.to_string());
     // SAFETY: the crate's contract.
-    unsafe { give_text(buffer, size, needed, error, text) }
+    unsafe { write_text(buffer, size, needed, error, text) }
 }
 
 /// The same nodes as a mask for `mbind` and `set_mempolicy`. All `size` bytes are written. Give those
@@ -70,7 +71,7 @@ pub unsafe extern "C" fn pinfold_task_nodemask(
 ) -> pinfold_status {
     let set = || Ok(task(plan, rank)?.memory.nodes.clone());
     // SAFETY: the crate's contract.
-    unsafe { give_mask(mask, size, needed, error, set) }
+    unsafe { write_mask(mask, size, needed, error, set) }
 }
 
 /// A task's GPUs as PCI addresses with commas between them, such as `"0000:13:00.0,0000:53:00.0"`.
@@ -84,9 +85,9 @@ pub unsafe extern "C" fn pinfold_task_gpus(
     needed: *mut usize,
     error: *mut *mut pinfold_error,
 ) -> pinfold_status {
-    let text = || Ok(devices(task(plan, rank)?, DeviceClass::Gpu));
+    let text = || Ok(device_ids(task(plan, rank)?, DeviceClass::Gpu).join(","));
     // SAFETY: the crate's contract.
-    unsafe { give_text(buffer, size, needed, error, text) }
+    unsafe { write_text(buffer, size, needed, error, text) }
 }
 
 /// A task's NICs, in the form of `pinfold_task_gpus`.
@@ -99,9 +100,9 @@ pub unsafe extern "C" fn pinfold_task_nics(
     needed: *mut usize,
     error: *mut *mut pinfold_error,
 ) -> pinfold_status {
-    let text = || Ok(devices(task(plan, rank)?, DeviceClass::Nic));
+    let text = || Ok(device_ids(task(plan, rank)?, DeviceClass::Nic).join(","));
     // SAFETY: the crate's contract.
-    unsafe { give_text(buffer, size, needed, error, text) }
+    unsafe { write_text(buffer, size, needed, error, text) }
 }
 
 /// The changes to make to this process's environment for a task, as strings one after another. Each
@@ -118,17 +119,11 @@ pub unsafe extern "C" fn pinfold_task_variables(
 ) -> pinfold_status {
     let text = || Ok(variables(required(plan, "plan")?, task(plan, rank)?));
     // SAFETY: the crate's contract.
-    unsafe { give_text(buffer, size, needed, error, text) }
+    unsafe { write_text(buffer, size, needed, error, text) }
 }
 
 fn cpus(task: &Task) -> CpuSet {
     task.cpus.clone().unwrap_or_default()
-}
-
-fn devices(task: &Task, class: DeviceClass) -> String {
-    let devices = task.devices.iter().filter(|device| device.class() == class);
-    let ids: Vec<_> = devices.map(|device| device.id().to_string()).collect();
-    ids.join(",")
 }
 
 fn variables(plan: &pinfold_plan, task: &Task) -> Vec<u8> {

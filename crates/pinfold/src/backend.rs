@@ -1,4 +1,4 @@
-//! Choosing a backend, and one-line helpers on the chosen one.
+//! Choosing the process's backend, and shortcuts that use it.
 
 use std::env;
 use std::sync::{Arc, LazyLock};

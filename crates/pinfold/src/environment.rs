@@ -1,4 +1,4 @@
-//! What a task is told about its place.
+//! The environment variables that tell a task its CPUs, memory and devices.
 
 use std::collections::BTreeMap;
 use std::env;
@@ -33,9 +33,9 @@ pub(crate) type Lookup<'a> = &'a dyn Fn(&str) -> Option<String>;
 /// | `PINFOLD_LAYOUT` | its arenas and banks, for [`task_layout`](crate::pool::task_layout); empty without any, so that an outer job's are not inherited |
 /// | `OMP_NUM_THREADS` | its [`thread_count`](crate::launchers::thread_count), with roles, under a CPU quota, or in place of an outer job's |
 ///
-/// A job with devices or roles adds those of [`resource_variables`], for a task that inherits this
-/// process's environment. An inherited variable that would best be removed gets a value that changes
-/// nothing; [`set_environment`] removes it.
+/// A job with devices or roles also gets those of [`resource_variables`], assuming that the task
+/// inherits this process's environment. A map cannot remove an inherited variable, so such a
+/// variable gets a value that has no effect. [`set_environment`] removes it instead.
 ///
 /// [`Command::envs`]: std::process::Command::envs
 pub fn environment(topology: &Topology, plan: &Plan, task: &Task) -> BTreeMap<String, String> {
@@ -49,8 +49,8 @@ pub fn environment(topology: &Topology, plan: &Plan, task: &Task) -> BTreeMap<St
     set
 }
 
-/// Gives a command a task's [`environment`], and removes the GPU variables that some frameworks
-/// refuse beside it.
+/// Sets a task's [`environment`] on a command, and removes the inherited GPU variables that some
+/// frameworks reject beside the new ones.
 pub fn set_environment(command: &mut Command, topology: &Topology, plan: &Plan, task: &Task) {
     task_variables(topology, plan, task, inherited).apply(command);
 }
@@ -59,7 +59,8 @@ pub(crate) fn inherited(name: &str) -> Option<String> {
     env::var(name).ok()
 }
 
-/// What [`set_environment`] sets and removes, for a task whose environment `inherited` looks up.
+/// The variables that [`set_environment`] sets and removes. `inherited` looks up a variable in the
+/// environment that the task starts from.
 pub fn task_variables(
     topology: &Topology,
     plan: &Plan,
@@ -71,7 +72,7 @@ pub fn task_variables(
         topology,
         &plan.job,
         task,
-        beside(plan, task),
+        host_tasks(plan, task),
         OpenMp::AsNeeded,
         inherited,
     ));
@@ -79,11 +80,11 @@ pub fn task_variables(
 }
 
 /// The tasks of `task`'s host.
-fn beside<'a>(plan: &'a Plan, task: &'a Task) -> impl Iterator<Item = &'a Task> {
+fn host_tasks<'a>(plan: &'a Plan, task: &'a Task) -> impl Iterator<Item = &'a Task> {
     plan.tasks.iter().filter(|other| other.host == task.host)
 }
 
-/// A task's thread count, and the user's `templates`, which win over all else.
+/// A task's OpenMP variables and the user's `templates`. A template overrides any other value.
 pub(crate) fn chosen_variables(
     (topology, plan, task): (&Topology, &Plan, &Task),
     openmp: OpenMp,
@@ -99,7 +100,7 @@ pub(crate) fn chosen_variables(
         topology,
         &plan.job,
         task,
-        beside(plan, task),
+        host_tasks(plan, task),
         openmp,
         |name| chosen.set.get(name).cloned().or_else(|| inherited(name)),
     );
@@ -107,7 +108,7 @@ pub(crate) fn chosen_variables(
     variables
 }
 
-/// What a task is told of its CPUs, memory and devices. `job` says which GPUs it sees.
+/// The variables for a task's CPUs, memory and devices. `job` decides which GPUs it sees.
 pub(crate) fn place_variables(
     topology: &Topology,
     plan: &Plan,
@@ -126,7 +127,7 @@ pub(crate) fn place_variables(
         ("PINFOLD_TASK_NODES", task.memory.nodes.to_string()),
         (LAYOUT, layout.unwrap_or_default()),
     ];
-    let mut variables = resource_variables(topology, job, task, beside(plan, task), inherited);
+    let mut variables = resource_variables(topology, job, task, host_tasks(plan, task), inherited);
     variables
         .set
         .extend(place.map(|(name, value)| (name.to_owned(), value)));

@@ -1,4 +1,4 @@
-//! The error of calls that plan, admit and place in one go.
+//! The error of `run` and `pin`, which plan, admit and place in one call.
 
 use std::io;
 
@@ -15,7 +15,7 @@ pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// The job makes no sense.
+    /// The job is invalid.
     #[error(transparent)]
     Job(#[from] JobError),
     /// The job does not fit the machine.
@@ -24,7 +24,7 @@ pub enum Error {
     /// The ledger has no room, or cannot be used.
     #[error(transparent)]
     Ledger(#[from] LedgerFileError),
-    /// The kernel does not grant a place, or a program cannot be run.
+    /// The kernel refused a placement, or a program cannot be run.
     #[error(transparent)]
     Backend(#[from] BackendError),
     /// The banks or replicas that the tasks share cannot be made.
@@ -37,7 +37,7 @@ pub enum Error {
     /// The job has this limit, which only a cgroup enforces, and has no cgroup.
     #[error("{0} needs a cgroup to enforce it")]
     Unconfined(JobKey),
-    /// The task is of another plan.
+    /// The task belongs to another plan.
     #[error("the job has no task {0}")]
     NoSuchTask(u32),
     /// The command is empty.

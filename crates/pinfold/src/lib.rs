@@ -54,6 +54,8 @@ pub mod run;
 #[cfg(feature = "settings")]
 pub mod settings;
 mod source;
+#[doc(hidden)]
+pub mod strings;
 mod supervisor;
 mod words;
 mod workers;
@@ -131,7 +133,7 @@ pub mod plan {
     };
 }
 
-/// What a [`Ledger`] answers.
+/// The results and errors of a [`Ledger`].
 pub mod ledger {
     pub use pinfold_placement::{
         Availability, Fit, Free, Gang, GangError, LedgerError, Repair, SharedJob,
@@ -140,7 +142,7 @@ pub mod ledger {
     pub use crate::replay::{Replay, ReplayedGrant, replay};
 }
 
-/// What comes of [placing](Place) a thread or a process, and of [supervising](Supervisor) tasks.
+/// The results of [placing](Place) a thread or a process, and of [supervising](Supervisor) tasks.
 pub mod place {
     pub use pinfold_backend::{Capabilities, Outcome, Part, Placed, Shortfall, Unsupported};
     #[cfg(feature = "sim")]
@@ -149,7 +151,7 @@ pub mod place {
     pub use crate::supervisor::Failure;
 }
 
-/// Other tools' words: their flags, their variables, and plans as they take them.
+/// Working with other launchers: their flags, their variables, and plans in their formats.
 pub mod launchers {
     #[cfg(feature = "launchers")]
     pub use pinfold_launchers::{

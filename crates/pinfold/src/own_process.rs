@@ -1,4 +1,4 @@
-//! Placing the calling process after it has started threads, and taking that back.
+//! Placing the calling process after it has started threads, and undoing that.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -8,12 +8,13 @@ use pinfold_backend::{Backend, BackendError, Outcome, Pid, Place, Placement, Rep
 use pinfold_placement::{Memory, MemoryPolicy};
 use pinfold_topo_model::{CpuSet, NodeSet};
 
-const MOST_PASSES: u32 = 64;
+/// The most passes over a set of threads that keeps growing while it is being moved.
+pub(crate) const MAX_PASSES: u32 = 64;
 
 /// A placement in force on every thread of the calling process. Dropping it leaves them placed.
 ///
-/// No call sets another thread's memory policy, so only the calling thread gets it, and the
-/// threads that it starts later. Pages stay where they are.
+/// Linux has no call that sets another thread's memory policy. So only the calling thread, and the
+/// threads that it starts later, get the policy. Existing pages are not moved.
 ///
 /// ```
 /// use pinfold::kernel::Threads;
@@ -37,9 +38,9 @@ pub struct OwnProcess {
     report: Report,
     process: Pid,
     caller: Pid,
-    /// What each thread had.
+    /// Each thread's affinity before the placement.
     affinities: BTreeMap<Pid, CpuSet>,
-    /// What the caller had, if it was replaced.
+    /// The calling thread's memory policy before the placement, if that replaced it.
     policy: Option<Memory>,
 }
 
@@ -55,7 +56,7 @@ impl OwnProcess {
     ) -> Result<Self, BackendError> {
         let placement = placement.into();
         let (process, caller) = (backend.current_process(), backend.current_thread());
-        // What cannot be read here cannot be set below either, which says why.
+        // Ignore errors here: placing will fail for the same reason, and report it.
         let threads = backend.threads(process).unwrap_or_default().into_iter();
         let affinities = threads
             .filter_map(|thread| Some((thread, backend.affinity(thread).ok()?)))
@@ -75,7 +76,8 @@ impl OwnProcess {
         let without_policy = placement.memory(MemoryPolicy::FirstTouch, NodeSet::new());
         match backend.place_process(process, without_policy) {
             Ok(all) => own.report.cpus = all.cpus,
-            // Threads that started meanwhile have the new CPUs, which no journal knows.
+            // `place_process` has undone its own changes, but threads that started meanwhile have
+            // inherited the new CPUs. `own.undo` restores those too.
             Err(error) => return placed.undo().and(own.undo()).and(Err(error)),
         }
         Ok(own)
@@ -94,13 +96,14 @@ impl OwnProcess {
         }
     }
 
-    /// Gives each thread the CPUs that it had, and those that have started since the CPUs of the
-    /// thread that placed them. Only that thread can take back its policy.
+    /// Restores each thread's affinity. A thread that started after the placement gets the old
+    /// affinity of the thread that called [`place`](Self::place). The memory policy is restored
+    /// only if that same thread calls this.
     ///
     /// In a forked child it restores the child, and leaves the parent alone.
     ///
     /// # Errors
-    /// If the kernel no longer grants them. It restores what it can all the same.
+    /// If the kernel no longer grants the old CPUs or policy. The rest is still restored.
     pub fn undo(self) -> Result<(), BackendError> {
         let backend = &*self.backend;
         let has_the_policy =
@@ -118,15 +121,15 @@ impl OwnProcess {
 
     fn restore_affinities(&self) -> OsResult<()> {
         let backend = &*self.backend;
-        let Some(callers) = self.affinities.get(&self.caller) else {
+        let Some(of_caller) = self.affinities.get(&self.caller) else {
             return Ok(());
         };
         let mut outcome = Ok(());
         // Each pass finds the threads that started during the one before.
-        for _ in 0..MOST_PASSES {
+        for _ in 0..MAX_PASSES {
             let mut changed = false;
             for thread in backend.threads(backend.current_process())? {
-                let cpus = self.affinities.get(&thread).unwrap_or(callers);
+                let cpus = self.affinities.get(&thread).unwrap_or(of_caller);
                 if cpus.is_empty() || backend.affinity(thread).as_ref() == Ok(cpus) {
                     continue;
                 }

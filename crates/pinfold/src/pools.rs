@@ -1,12 +1,12 @@
-//! One-line pools and buffers on the chosen backend.
+//! Shortcuts for pools and buffers on the process's backend.
 
 use std::env;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use pinfold_arena::{Buffer, Pool, PoolError};
 #[cfg(target_os = "linux")]
 use pinfold_arena::{SharedBank, SharedReplica};
-use pinfold_backend::BackendError;
+use pinfold_backend::{Backend, BackendError};
 use pinfold_placement::{ArenaSpec, Layout};
 use pinfold_topo_model::NodeId;
 
@@ -41,7 +41,7 @@ pub fn buffer_on(node: NodeId, len: usize) -> Result<Buffer, PoolError> {
 /// # Errors
 /// If its job asked for neither, or something else started it.
 pub fn task_layout() -> Result<Layout, BackendError> {
-    let fault = |problem| BackendError::Environment {
+    let invalid = |problem| BackendError::Environment {
         variable: LAYOUT,
         problem,
     };
@@ -49,19 +49,27 @@ pub fn task_layout() -> Result<Layout, BackendError> {
         .ok()
         .filter(|text| !text.is_empty())
         .ok_or_else(|| {
-            fault("it is not set; start this program with `pinfold run --arenas SIZE`".into())
+            invalid("it is not set; start this program with `pinfold run --arenas SIZE`".into())
         })?;
-    serde_json::from_str(&text).map_err(|error| fault(error.to_string()))
+    serde_json::from_str(&text).map_err(|error| invalid(error.to_string()))
 }
 
 /// The pool of [`task_layout`]. Each call makes a pool of its own, so call it once and clone that.
 ///
 /// # Errors
-/// As [`task_layout`] and [`Pool::with_layout`], and if the arenas hold a shared replica.
+/// As [`task_layout`] and [`Pool::with_layout`]. Also if the job has no arenas, or [`task_replica`]
+/// has used them.
 pub fn task_pool() -> Result<Pool, PoolError> {
-    spend_arenas_on(Purpose::Pool, || {
-        Pool::with_layout(backend()?, &task_layout()?)
-    })
+    use_arenas_for(Purpose::Pool, || pool_of(backend()?, &task_layout()?))
+}
+
+fn pool_of(backend: Arc<dyn Backend>, layout: &Layout) -> Result<Pool, PoolError> {
+    if layout.arenas.is_empty() {
+        return Err(PoolError::Invalid(
+            "a pool needs arenas, and this task has none (banks are not arenas): add `--arenas SIZE` to `pinfold run`",
+        ));
+    }
+    Pool::with_layout(backend, layout)
 }
 
 /// The banks that this task shares with its locality group under `pinfold run --banks`: see
@@ -74,17 +82,18 @@ pub fn task_bank() -> Result<SharedBank, PoolError> {
     SharedBank::inherited(backend()?)
 }
 
-/// The read-only bytes that the tasks on this node share under `pinfold run --arena-per replica`.
-/// One of them is asked to `fill` them: see [`SharedReplica::inherited`].
+/// The read-only bytes that the tasks on this NUMA node share under
+/// `pinfold run --arena-per replica`. One of the tasks is asked to `fill` them: see
+/// [`SharedReplica::inherited`].
 ///
 /// # Errors
-/// As that, and if the arenas are this process's [`task_pool`].
+/// As [`SharedReplica::inherited`], and if [`task_pool`] has used the arenas.
 #[cfg(target_os = "linux")]
 pub fn task_replica<E: From<PoolError>>(
     len: usize,
     fill: impl FnOnce(&mut [u8]) -> Result<(), E>,
 ) -> Result<SharedReplica, E> {
-    spend_arenas_on(Purpose::Replica, || {
+    use_arenas_for(Purpose::Replica, || {
         SharedReplica::inherited(backend().map_err(PoolError::from)?, len, fill)
     })
 }
@@ -96,20 +105,40 @@ enum Purpose {
     Replica,
 }
 
-/// Both together would take twice the budget, so the second is refused before it takes a page. One
-/// that fails spends nothing.
-fn spend_arenas_on<T, E: From<PoolError>>(
+/// A pool and a replica together would take twice the task's budget, so whichever comes second is
+/// refused before it takes a page. A call that fails does not use up the arenas.
+fn use_arenas_for<T, E: From<PoolError>>(
     purpose: Purpose,
     make: impl FnOnce() -> Result<T, E>,
 ) -> Result<T, E> {
-    static SPENT_ON: OnceLock<Purpose> = OnceLock::new();
+    static USED_FOR: OnceLock<Purpose> = OnceLock::new();
 
-    if SPENT_ON.get().is_none_or(|&spent_on| spent_on == purpose) {
+    if USED_FOR.get().is_none_or(|&used_for| used_for == purpose) {
         let made = make()?;
-        if *SPENT_ON.get_or_init(|| purpose) == purpose {
+        if *USED_FOR.get_or_init(|| purpose) == purpose {
             return Ok(made);
         }
     }
-    let fault = "a task's arenas hold either its pool or a shared replica: give the pool a budget of its own with `pinfold::pool`";
-    Err(PoolError::Invalid(fault).into())
+    let problem = "a task's arenas hold either its pool or a shared replica: give the pool a budget of its own with `pinfold::pool`";
+    Err(PoolError::Invalid(problem).into())
+}
+
+#[cfg(all(test, feature = "sim"))]
+mod tests {
+    use super::*;
+    use crate::{ByteSize, JobSpec, Sim, Topology};
+
+    #[test]
+    fn a_task_with_only_banks_is_told_the_flag_that_gives_it_a_pool() {
+        let machine: Topology = "numa:1(memory=1GiB) core:2 pu:1".parse().unwrap();
+        let pool = |job: &JobSpec| {
+            let plan = crate::plan(&machine, job).unwrap();
+            let part = plan.layout(0).unwrap().part_of(&plan.tasks[0]);
+            pool_of(Arc::new(Sim::new(machine.clone())), &part)
+        };
+        let job = JobSpec::parse(r#"{"tasks": 2, "banks": {}}"#).unwrap();
+        let message = pool(&job).unwrap_err().to_string();
+        assert!(message.contains("`--arenas SIZE`"), "{message}");
+        pool(&job.arenas(ByteSize::mib(16))).unwrap();
+    }
 }

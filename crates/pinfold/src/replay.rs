@@ -6,7 +6,7 @@ use pinfold_placement::{FileError, Fit, JobSpec, Ledger, LedgerError, Reason};
 use pinfold_topo_model::wire::{Deserialize, Serialize};
 use pinfold_topo_model::{CpuSet, Topology};
 
-/// What came of a trace. Each share is a fraction of the grants; lower is better.
+/// The result of replaying a trace. Each ratio is a fraction of the grants; lower is better.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Replay {
@@ -56,31 +56,31 @@ pub fn replay(topology: &Topology, rules: &JobSpec, trace: &str) -> Result<Repla
             problem: "the file is empty".to_owned(),
         });
     }
-    let mut run = Run {
+    let mut replayer = Replayer {
         topology,
         rules,
         ledger: Ledger::default(),
-        turned_away: BTreeSet::new(),
+        refused_names: BTreeSet::new(),
         refused: 0,
-        faults: [0; 4],
+        counts: [0; 4],
         grants: Vec::new(),
     };
     for (text, line) in trace.lines().zip(1..) {
         if !text.trim().is_empty() {
-            run.event(text).map_err(|problem| FileError {
+            replayer.event(text).map_err(|problem| FileError {
                 line: Some(line),
                 problem,
             })?;
         }
     }
-    let Run {
+    let Replayer {
         refused,
-        faults,
+        counts,
         grants,
         ..
-    } = run;
+    } = replayer;
     let [package_split, numa_split, l3_split, shared_core] =
-        faults.map(|count| count as f64 / grants.len().max(1) as f64);
+        counts.map(|count| count as f64 / grants.len().max(1) as f64);
     Ok(Replay {
         admitted: grants.len(),
         refused,
@@ -92,19 +92,19 @@ pub fn replay(topology: &Topology, rules: &JobSpec, trace: &str) -> Result<Repla
     })
 }
 
-struct Run<'a> {
+struct Replayer<'a> {
     topology: &'a Topology,
     rules: &'a JobSpec,
     ledger: Ledger,
     /// Refused jobs whose release is still to come.
-    turned_away: BTreeSet<String>,
+    refused_names: BTreeSet<String>,
     refused: usize,
-    /// The counts behind the four shares of a [`Replay`].
-    faults: [usize; 4],
+    /// The numerators of the four ratios of a [`Replay`], in the order of its fields.
+    counts: [usize; 4],
     grants: Vec<ReplayedGrant>,
 }
 
-impl Run<'_> {
+impl Replayer<'_> {
     fn event(&mut self, text: &str) -> Result<(), String> {
         match serde_json::from_str(text) {
             Ok(Event::Admit { admit, cpus }) => {
@@ -112,7 +112,7 @@ impl Run<'_> {
             }
             Ok(Event::Release { release }) => {
                 let known =
-                    self.ledger.release(&release).is_some() || self.turned_away.remove(&release);
+                    self.ledger.release(&release).is_some() || self.refused_names.remove(&release);
                 known
                     .then_some(())
                     .ok_or_else(|| LedgerError::NoSuchJob(release).to_string())
@@ -133,15 +133,15 @@ impl Run<'_> {
                 ..
             }) => {
                 self.ledger.admit(self.topology, &name, &job)?;
-                let faults = [
+                let flags = [
                     span.packages > least.packages,
                     span.nodes > least.nodes,
                     span.l3s > least.l3s,
                     shares_core,
                 ];
-                self.faults
+                self.counts
                     .iter_mut()
-                    .zip(faults)
+                    .zip(flags)
                     .for_each(|(count, found)| *count += usize::from(found));
                 let cpus = grant
                     .plan
@@ -161,7 +161,7 @@ impl Run<'_> {
             }
             Err(_) => {
                 self.refused += 1;
-                self.turned_away.insert(name);
+                self.refused_names.insert(name);
             }
         }
         Ok(())

@@ -1,4 +1,4 @@
-//! Watching over the running tasks of one job.
+//! Waiting for a job's tasks, and ending them all when one fails.
 
 use std::fmt;
 use std::sync::{Arc, mpsc};
@@ -10,7 +10,7 @@ use pinfold_topo_model::ErrorKind;
 use pinfold_topo_model::wire::{Deserialize, Serialize};
 
 /// How long dropping a supervisor waits for the tasks that it has killed.
-const DYING: Duration = Duration::from_secs(1);
+const KILL_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// The tasks of one job, which succeed or fail together.
 ///
@@ -18,9 +18,9 @@ const DYING: Duration = Duration::from_secs(1);
 /// `SIGKILL`. Dropping the supervisor kills and reaps the tasks that still run. Any that take more
 /// than a second to die are left to a thread that reaps them.
 ///
-/// [`wait`](Self::wait) does all of it. A program with an event loop calls [`poll`](Self::poll)
-/// instead: at the [`deadline`](Self::deadline), and whenever a task ends. `SIGCHLD` tells of that,
-/// and so does a descriptor that `Child::watch` gave before the task was added.
+/// [`wait`](Self::wait) blocks until the job has ended. A program with an event loop calls
+/// [`poll`](Self::poll) instead: at the [`deadline`](Self::deadline), and whenever a task ends. To
+/// learn of that, handle `SIGCHLD`, or get a descriptor from `Child::watch` before adding the task.
 #[derive(Debug)]
 pub struct Supervisor {
     running: Vec<(u32, Arc<Child>)>,
@@ -63,7 +63,7 @@ impl Failure {
         }
     }
 
-    /// Whether the task died of `signal`, or says so as a shell would.
+    /// Whether the task was killed by `signal`, or exited with 128 plus its number as a shell does.
     pub fn is_due_to(&self, signal: Signal) -> bool {
         i32::from(self.status()) - 128 == signal.0
     }
@@ -89,7 +89,7 @@ impl Supervisor {
         }
     }
 
-    /// Takes charge of a task.
+    /// Adds a running task.
     pub fn add(&mut self, rank: u32, child: Child) {
         self.running.push((rank, Arc::new(child)));
     }
@@ -114,8 +114,8 @@ impl Supervisor {
         self.deadline
     }
 
-    /// Sends `signal` to every task but those that `has_it` already, as a terminal's foreground
-    /// processes have its Ctrl-C.
+    /// Sends `signal` to every task, except those for which `has_it` returns true. For example, the
+    /// terminal has already sent Ctrl-C to its foreground processes.
     ///
     /// # Errors
     /// If a task cannot be signalled. The others still are.
@@ -136,8 +136,8 @@ impl Supervisor {
             .fold(Ok(()), Result::and)
     }
 
-    /// Ends the job as a failure does: `SIGTERM` now, `SIGKILL` after the grace period. How tasks
-    /// end from now on is no failure.
+    /// Ends the job as a failure does: `SIGTERM` now, `SIGKILL` after the grace period. Later exits
+    /// do not count as failures.
     ///
     /// # Errors
     /// If a task cannot be signalled.
@@ -146,7 +146,8 @@ impl Supervisor {
             return Ok(());
         }
         self.deadline = Instant::now().checked_add(self.grace);
-        // Tasks that were all told to stop are cleaning up, and a second signal would cut in.
+        // If every task has already had a signal to stop, they are cleaning up, and a second signal
+        // would interrupt that.
         let stopped = |&signal: &Signal| {
             signal == Signal::TERMINATE
                 || self
@@ -189,7 +190,7 @@ impl Supervisor {
         Ok(())
     }
 
-    /// Blocks until every task has ended, and gives the first failure. It uses a thread for each.
+    /// Blocks until every task has ended, and returns the first failure. It uses a thread per task.
     ///
     /// # Errors
     /// As [`poll`](Self::poll), or if no thread can be started.
@@ -203,8 +204,8 @@ impl Supervisor {
         }
         while !self.running.is_empty() {
             let deadline = self.deadline.filter(|_| !self.sent.contains(&Signal::KILL));
-            let patience = deadline.map(|at| at.saturating_duration_since(Instant::now()));
-            let _ = wakeups.recv_timeout(patience.unwrap_or(Duration::MAX));
+            let timeout = deadline.map(|at| at.saturating_duration_since(Instant::now()));
+            let _ = wakeups.recv_timeout(timeout.unwrap_or(Duration::MAX));
             wakeups.try_iter().for_each(drop);
             self.poll()?;
         }
@@ -223,7 +224,7 @@ impl Drop for Supervisor {
                 .retain(|(_, child)| matches!(child.try_wait(), Ok(None)));
             if self.running.is_empty() {
                 return;
-            } else if killed.elapsed() >= DYING {
+            } else if killed.elapsed() >= KILL_TIMEOUT {
                 break;
             }
             std::thread::sleep(pause);

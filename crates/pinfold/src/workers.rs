@@ -8,8 +8,8 @@ use pinfold_topo_model::{CpuId, CpuSet, Devices, Level};
 
 /// The CPUs of a thread pool, and hooks that put its threads on them.
 ///
-/// A hook cannot fail, so the CPUs are tried when this is made, and [`check`](Self::check) tells
-/// if the kernel has changed its mind since.
+/// A hook cannot return an error. So [`new`](Self::new) tries the CPUs once, and
+/// [`check`](Self::check) reports any later failure.
 ///
 /// ```
 /// # let machine = pinfold::backend()?.topology(pinfold::Devices::Skip)?;
@@ -25,7 +25,7 @@ pub struct Workers(Arc<Shared>);
 #[derive(Debug)]
 struct Shared {
     backend: Arc<dyn Backend>,
-    /// One thread of each core before the second of any.
+    /// The CPUs, with the first hardware thread of every core before the second of any.
     order: Vec<CpuId>,
     failure: OnceLock<BackendError>,
 }
@@ -65,19 +65,19 @@ impl Workers {
     /// If the job has no such role, or the kernel does not grant its CPUs.
     pub fn of_role(role: &str) -> Result<Self, BackendError> {
         let backend = crate::backend()?;
-        let fault = |problem| BackendError::Environment {
+        let invalid = |problem| BackendError::Environment {
             variable: "PINFOLD_ROLE_*",
             problem,
         };
         let cpus = match env::var(format!("PINFOLD_ROLE_{}", role.to_ascii_uppercase())) {
             Ok(cpus) => cpus
                 .parse()
-                .map_err(|error| fault(format!("the role {role}: {error}")))?,
+                .map_err(|error| invalid(format!("the role {role}: {error}")))?,
             Err(_) if role == pinfold_placement::JobSpec::MAIN_ROLE => {
                 backend.topology(Devices::Skip)?.inherited_cpus().clone()
             }
             Err(_) => {
-                return Err(fault(format!(
+                return Err(invalid(format!(
                     "the task has no role {role:?}; start it with `pinfold run --role {role}=1`"
                 )));
             }
@@ -85,13 +85,13 @@ impl Workers {
         Self::new(backend, &cpus)
     }
 
-    /// How many threads give each CPU one.
+    /// The number of CPUs, which is how many threads the pool should have.
     pub fn count(&self) -> usize {
         self.0.order.len()
     }
 
-    /// A hook that pins thread number `n` to a CPU of its own, whole cores first, starting over
-    /// when they run out: rayon's `start_handler`.
+    /// A hook for rayon's `start_handler` that pins thread `n` to one CPU. Every core gets a thread
+    /// before any core gets two, and with more threads than CPUs the order repeats.
     pub fn pin_each(&self) -> impl Fn(usize) + Send + Sync + use<> {
         let shared = self.0.clone();
         move |thread| shared.pin(shared.order[thread % shared.order.len()].into())
@@ -107,7 +107,7 @@ impl Workers {
     /// Whether every thread that has started so far was pinned.
     ///
     /// # Errors
-    /// Why the first that was not, was not.
+    /// The error of the first thread that could not be pinned.
     pub fn check(&self) -> Result<(), BackendError> {
         self.0.failure.get().cloned().map_or(Ok(()), Err)
     }

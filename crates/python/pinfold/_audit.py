@@ -30,7 +30,8 @@ class Finding:
 class Audit:
     """What `audit` saw. `findings` is empty if all is well.
 
-    `processes` are as `pinfold audit --format json` has them, and `gone` have ended meanwhile.
+    `processes` has the same entries as `pinfold audit --format json`. `gone` has the ids of the
+    processes that ended during the audit.
     """
 
     __module__ = "pinfold"
@@ -48,8 +49,9 @@ class Audit:
 
 
 def audit(*pids: int, plan: Plan | None = None) -> Audit:
-    """Watches these processes and their descendants, or all the user's others, for 0.2 s.
+    """Watches these processes and their descendants for 0.2 s.
 
+    Without `pids` it watches all of the user's other processes.
     With a `plan`, any drift from it is a finding too.
     """
     return Audit(*_host.host().audit(pids, plan))

@@ -1,4 +1,4 @@
-"""Changes to `os.environ`, and what it was before them."""
+"""Changing `os.environ`, and remembering the original values."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ import os
 # A value of None stands for a variable that is not set.
 Variables = dict[str, str | None]
 
-# For each variable that a pin has changed: what it was, and what the pin made it.
+# For each variable that a pin has changed: its original value, and the value that the pin set.
 _changed: dict[str, tuple[str | None, str | None]] = {}
 
 
 def originals() -> Variables:
-    """What the variables were before any pin, unless the program has set them since.
+    """The values from before any pin, except of variables that the program has set since.
 
     Plans start from these. Otherwise a process pinned to one GPU could never take another.
     """
@@ -20,13 +20,13 @@ def originals() -> Variables:
     return {name: old for name, (old, new) in changed if os.environ.get(name) == new}
 
 
-def adopt() -> None:
-    """Makes the present environment the original one."""
+def forget_changes() -> None:
+    """Treats the present environment as the original one from now on."""
     _changed.clear()
 
 
 def change(variables: Variables) -> Variables:
-    """Sets and removes variables, and gives the values that they had."""
+    """Sets and removes variables, and returns the values that they had."""
     first, before = originals(), {}
     for name, value in variables.items():
         before[name] = os.environ.get(name)

@@ -28,8 +28,8 @@ class Error(Exception):
 class Refusal(Error):
     """A job that does not fit.
 
-    `reason` names what is lacking, as in `too_few_cpus`, and `details` has its numbers. Each of
-    `suggestions` has the keywords to change for a job that does fit.
+    `reason` names what is lacking, as in `too_few_cpus`, and `details` has its numbers. Each item
+    of `suggestions` is a dict of keywords to change, with which the job would fit.
     """
 
     __module__ = "pinfold"
@@ -48,7 +48,7 @@ class Refusal(Error):
 
 
 def _keywords(suggestion: dict[str, Any]) -> dict[str, Any]:
-    """A change of `arenas.budget` becomes a whole new `arenas`, since that is the keyword."""
+    """A suggestion as keywords. A nested key, as in `arenas.budget`, gives the whole `arenas`."""
     keywords = {}
     for change in suggestion["changes"]:
         key, inner, _ = change["key"].partition(".")

@@ -19,62 +19,67 @@ if TYPE_CHECKING:
 Source = Topology | str | os.PathLike[str]
 
 # The simulators whose `with` blocks are open, innermost last.
-_entered: list[Simulator] = []
-# Those that PINFOLD_BACKEND=sim has asked for, by PINFOLD_TOPOLOGY.
-_of_settings: dict[os.PathLike[str] | None, Simulator] = {}
+_open_simulators: list[Simulator] = []
+# The simulators made for PINFOLD_BACKEND=sim, keyed by PINFOLD_TOPOLOGY.
+_default_simulators: dict[os.PathLike[str] | None, Simulator] = {}
 
 
 def simulator(settings: _native.Settings) -> Simulator | None:
-    if _entered:
-        return _entered[-1]
+    if _open_simulators:
+        return _open_simulators[-1]
     if not settings.simulates:
         return None
     source = settings.topology
-    if source not in _of_settings:
+    if source not in _default_simulators:
         machine = source or _native.Host(settings, None, {}).topology()
-        _of_settings.setdefault(source, Simulator(machine))
-    return _of_settings[source]
+        _default_simulators.setdefault(source, Simulator(machine))
+    return _default_simulators[source]
 
 
-class Confinement:
+class GrantPin:
     """A pin to a grant. Until that is released, later plans and pins stay inside it."""
 
     def __init__(self, cpus: frozenset[int], variables: _environment.Variables) -> None:
         self.cpus, self.variables, self.process = cpus, variables, os.getpid()
 
 
-# Those of the pins in force, innermost last, and the names of the grants that are held.
-confinements: list[Confinement] = []
-held: set[str] = set()
+# The active pins to grants, innermost last, and the names of the grants not yet released.
+grant_pins: list[GrantPin] = []
+held_grants: set[str] = set()
 
 
-def _confinement() -> Confinement | None:
-    live = (one for one in reversed(confinements) if one.variables.get("PINFOLD_JOB") in held)
+def _current_grant_pin() -> GrantPin | None:
+    live = (pin for pin in reversed(grant_pins) if pin.variables.get("PINFOLD_JOB") in held_grants)
     return next(live, None)
 
 
 def starting_variables() -> _environment.Variables:
-    """What the variables that pins have changed count as, for the next plan or pin."""
-    confinement = _confinement()
-    return _environment.originals() | (confinement.variables if confinement else {})
+    """The values that the next plan or pin sees for the variables that pins have changed."""
+    grant_pin = _current_grant_pin()
+    return _environment.originals() | (grant_pin.variables if grant_pin else {})
 
 
-def confined(job: Mapping[str, object]) -> Mapping[str, object]:
-    confinement = _confinement()
-    if confinement is None or job.get("within") is not None:
+def within_grant(job: Mapping[str, object]) -> Mapping[str, object]:
+    """Limits a job without `within` to the CPUs of the pin to a grant, if there is one."""
+    grant_pin = _current_grant_pin()
+    if grant_pin is None or job.get("within") is not None:
         return job
-    return {**job, "within": confinement.cpus}
+    return {**job, "within": grant_pin.cpus}
 
 
 def admitting_variables() -> _environment.Variables:
-    """A grant's own process can take another beside it. A forked child divides it."""
-    confinement = _confinement()
-    is_inherited = confinement and confinement.process != os.getpid()
+    """The values that `admit` sees.
+
+    In the process that pinned itself to a grant, `admit` takes a second grant beside it. In a
+    forked child it divides that grant.
+    """
+    grant_pin = _current_grant_pin()
+    is_inherited = grant_pin and grant_pin.process != os.getpid()
     return starting_variables() if is_inherited else _environment.originals()
 
 
 def host(variables: _environment.Variables | None = None) -> _native.Host:
-    """It sees `variables`, by default the starting ones, in place of those in `os.environ`."""
+    """The native context for one call, in which `variables` override `os.environ`."""
     settings = _native.Settings()
     sim = simulator(settings)
     originals = starting_variables() if variables is None else variables
@@ -84,7 +89,7 @@ def host(variables: _environment.Variables | None = None) -> _native.Host:
 def topology(source: Source | None = None) -> Topology:
     """This machine, or the one that `source` describes.
 
-    That is a directory that holds `sys/`, an archive of one, hwloc's XML, pinfold's JSON, or a
+    `source` is a directory that holds `sys/`, an archive of one, hwloc's XML, pinfold's JSON, or a
     description such as `pack:2 numa:2 core:8 pu:2`.
     """
     if source is None:
@@ -95,12 +100,12 @@ def topology(source: Source | None = None) -> Topology:
 
 
 def plan(machine: Source | None = None, **job: Unpack[Job]) -> Plan:
-    """Plans a job on a machine, by default this one. It takes no notice of other jobs.
+    """Plans a job on a machine, by default this one. It ignores other jobs.
 
     Raises `Refusal` if the job does not fit.
     """
     if machine is None:
-        return host().plan(None, confined(job))
+        return host().plan(None, within_grant(job))
     return host().plan(topology(machine), job)
 
 
@@ -119,11 +124,11 @@ class Simulator:
         self._directory: str | None = None
 
     def __enter__(self) -> Simulator:
-        _entered.append(self)
+        _open_simulators.append(self)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        _entered.remove(self)
+        _open_simulators.remove(self)
 
     def __repr__(self) -> str:
         return f"<Simulator of {self.topology!r}>"
@@ -141,11 +146,11 @@ class Simulator:
         return self._sim.take_calls()
 
     def start_thread(self) -> int:
-        """Starts a simulated thread, which inherits the caller's place, and gives its id."""
+        """Starts a simulated thread, which inherits the caller's placement, and returns its id."""
         return self._sim.start_thread()
 
     def spawn(self, task: Task) -> int:
-        """Starts a simulated process in a task's place, and gives its id."""
+        """Starts a simulated process with a task's placement, and returns its id."""
         return self._sim.spawn(task)
 
     def set_online(self, cpu: int, online: bool) -> None:

@@ -33,15 +33,15 @@ class Grant:
         self.cpus: frozenset[int] = lease.cpus
         self.plan: Plan = lease.plan
         self.tasks: tuple[Task, ...] = lease.plan.tasks
-        _host.held.add(self.name)
+        _host.held_grants.add(self.name)
         atexit.register(self.release)
 
     def release(self) -> None:
-        """Gives it back, and leaves the process where it is. In a forked child it does nothing."""
+        """Releases the grant, but undoes no pin. In a forked child it does nothing."""
         import atexit
 
         if not self._released:
-            _host.held.discard(self.name)
+            _host.held_grants.discard(self.name)
         self._released = True
         self._lease.release()
         atexit.unregister(self.release)
@@ -73,7 +73,7 @@ def tasks_of(place: Plan | Grant) -> tuple[Task, ...]:
 def admit(
     *, wait: bool = False, timeout: float | None = None, name: str | None = None, **job: Unpack[Job]
 ) -> Grant:
-    """Takes a job's share of what other jobs leave free. It pins nothing: see `pin`.
+    """Admits a job to the ledger, on what other jobs leave free. It pins nothing: see `pin`.
 
     The job has one task unless it says otherwise. Where there is no room, it raises `Refusal` or,
     with `wait` or `timeout`, queues for at most `timeout` seconds. `name` is the job's name in

@@ -11,17 +11,17 @@ if TYPE_CHECKING:
     from ctypes import CDLL
     from typing import Any
 
-COUNT = "OMP_NUM_THREADS"
+OMP_THREADS = "OMP_NUM_THREADS"
 
-# LLVM's and Intel's runtimes remember the CPUs that the process had when they started. They put
-# their new threads there, and every forked child.
-_REMEMBERING = ("libomp", "libiomp")
-_OPENMP = ("libgomp", *_REMEMBERING)
+# LLVM's and Intel's runtimes save the process's affinity when they start. They apply it to their
+# new threads, and to every forked child.
+_LLVM_AND_INTEL = ("libomp", "libiomp")
+_OPENMP = ("libgomp", *_LLVM_AND_INTEL)
 # NumPy's and SciPy's wheels rename the functions of their OpenBLAS.
 _OPENBLAS = [f"{a}openblas_%s_num_threads{b}" for a in ("", "scipy_") for b in ("", "64_", "_64")]
-# How a library's file name starts, its own variable, and the functions that get and set.
+# For each kind of pool: its libraries' name prefixes, its variable, and its getters and setters.
 _POOLS: list[tuple[tuple[str, ...], str, list[tuple[str, str]]]] = [
-    (_OPENMP, COUNT, [("omp_get_max_threads", "omp_set_num_threads")]),
+    (_OPENMP, OMP_THREADS, [("omp_get_max_threads", "omp_set_num_threads")]),
     (
         ("libopenblas", "libscipy_openblas", "libblas"),
         "OPENBLAS_NUM_THREADS",
@@ -40,11 +40,11 @@ _POOLS: list[tuple[tuple[str, ...], str, list[tuple[str, str]]]] = [
 ]
 _CUDA = ("libcuda.so",)
 _CUDA_ERROR_NOT_INITIALIZED = 3
-_WANTED = _CUDA + tuple(start for starts, _, _ in _POOLS for start in starts)
+_WANTED = _CUDA + tuple(prefix for prefixes, _, _ in _POOLS for prefix in prefixes)
 
 
 class Libraries:
-    """Those that are loaded now."""
+    """The shared libraries that are loaded when this is made."""
 
     def __init__(self) -> None:
         try:
@@ -53,13 +53,13 @@ class Libraries:
         except OSError:
             maps = ""
         self._paths: list[str] = []
-        if any(f"/{start}" in maps for start in _WANTED):
+        if any(f"/{prefix}" in maps for prefix in _WANTED):
             paths = {line[line.find("/") :] for line in maps.split("\n") if "/lib" in line}
             self._paths = sorted(paths)
 
-    def _open(self, starts: tuple[str, ...]) -> Iterator[CDLL]:
+    def _open(self, prefixes: tuple[str, ...]) -> Iterator[CDLL]:
         for path in self._paths:
-            if path.rpartition("/")[2].startswith(starts):
+            if path.rpartition("/")[2].startswith(prefixes):
                 try:
                     import ctypes
 
@@ -68,22 +68,22 @@ class Libraries:
                     continue
                 yield library
 
-    def resize_pools(self, threads: int, users: Iterable[str]) -> Callable[[], None]:
-        """Resizes each pool that none of the variables `users` sizes. The result undoes that."""
-        users = set(users)
+    def resize_pools(self, threads: int, user_set: Iterable[str]) -> Callable[[], None]:
+        """Resizes each pool, unless a variable in `user_set` sizes it. Returns an undo function."""
+        user_set = set(user_set)
         pools: list[tuple[Callable[[], int], Callable[[int], object]]] = []
         torch: Any = sys.modules.get("torch")
         # A module that is still being imported lacks the function.
         has_torch = hasattr(torch, "set_num_threads")
         # torch's pool is OpenMP's, and takes its size from MKL's variable first.
-        is_openmp_sized = has_torch and "MKL_NUM_THREADS" in users
-        if COUNT not in users:
+        is_openmp_sized = has_torch and "MKL_NUM_THREADS" in user_set
+        if OMP_THREADS not in user_set:
             if has_torch and not is_openmp_sized:
                 pools.append((torch.get_num_threads, torch.set_num_threads))
-            for starts, variable, functions in _POOLS:
-                if variable in users or (starts is _OPENMP and is_openmp_sized):
+            for prefixes, variable, functions in _POOLS:
+                if variable in user_set or (prefixes is _OPENMP and is_openmp_sized):
                     continue
-                for library in self._open(starts):
+                for library in self._open(prefixes):
                     found = (pair for pair in functions if hasattr(library, pair[1]))
                     pools += [(library[get], library[put]) for get, put in found]
         # Resizing one pool can resize another, so all are read first.
@@ -103,8 +103,8 @@ class Libraries:
         return undo
 
     def _start_openmp_on(self, cpus: set[int]) -> None:
-        """Starts the pool's threads now, by an empty parallel region, so that they can be moved."""
-        for runtime in self._open(_REMEMBERING):
+        """Starts OpenMP's threads with an empty parallel region, and moves them to `cpus`."""
+        for runtime in self._open(_LLVM_AND_INTEL):
             if hasattr(runtime, "GOMP_parallel") and not self.openmp_binds():
                 older = set(os.listdir("/proc/self/task"))
                 runtime.GOMP_parallel(runtime.omp_get_thread_num, None, 0, 0)
@@ -116,9 +116,9 @@ class Libraries:
 
     def openmp_binds(self) -> bool:
         """Whether an OpenMP runtime will move its threads to places that it has chosen already."""
-        asks = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
-        # Asking starts Intel's runtime, so it is asked only where the answer can be yes.
-        return any(name in os.environ for name in asks) and any(
+        binding_variables = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
+        # The call initialises Intel's runtime, so make it only if a variable asks for binding.
+        return any(name in os.environ for name in binding_variables) and any(
             hasattr(library, "omp_get_proc_bind") and library.omp_get_proc_bind()
             for library in self._open(_OPENMP)
         )
@@ -134,7 +134,7 @@ class Libraries:
         return None
 
     def _has_cuda_started(self) -> bool:
-        # `torch.cuda.is_available()` starts the driver, and torch does not count that.
+        # Ask the driver: `torch.cuda.is_available()` starts it without marking torch initialised.
         for driver in self._open(_CUDA):
             import ctypes
 
@@ -144,8 +144,8 @@ class Libraries:
         return _has_torch_started("cuda")
 
 
-def users_counts(ours: Iterable[str]) -> list[str]:
-    """The variables by which the user has sized a pool."""
+def user_thread_variables(ours: Iterable[str]) -> list[str]:
+    """The variables that size a pool and that the user has set, as opposed to `ours`."""
     names = (variable for _, variable, _ in _POOLS if variable not in ours)
     return [name for name in names if os.environ.get(name, "").strip()]
 

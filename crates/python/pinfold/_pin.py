@@ -9,7 +9,7 @@ from _thread import get_ident
 from . import _environment, _host, _native
 from ._errors import Error, warn
 from ._ledger import Grant, tasks_of
-from ._libraries import COUNT, Libraries, users_counts
+from ._libraries import OMP_THREADS, Libraries, user_thread_variables
 from ._native import Plan, Task
 
 TYPE_CHECKING = False
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class Pin:
-    """This process in the place of `task`. It stays there until its `with` block ends, if any."""
+    """This process, pinned to `task` until the `with` block ends or `undo` is called."""
 
     __module__ = "pinfold"
 
@@ -30,7 +30,7 @@ class Pin:
         self.task: Task = placed.task
         self._host = host
         self._undos: list[Callable[[], object]] = [placed.undo]
-        _in_force.append(self)
+        _active_pins.append(self)
         try:
             self._finish(placed)
         except BaseException:
@@ -45,52 +45,52 @@ class Pin:
                 "pin before importing torch or NumPy, or unset OMP_PROC_BIND and OMP_PLACES"
             )
 
-        # What an earlier pin set and this one does not would describe the wrong task.
+        # Reset the variables that only an earlier pin set, since they describe another task.
         variables = _host.starting_variables() | ours
         before = _environment.change(variables)
         self._undos.append(lambda: _environment.change(before))
         if ours.get("PINFOLD_JOB"):
-            confinement = _host.Confinement(self.task.cpus, variables)
-            _host.confinements.append(confinement)
-            self._undos.append(lambda: _host.confinements.remove(confinement))
-        unread: dict[str, list[str]] = {}
+            grant_pin = _host.GrantPin(self.task.cpus, variables)
+            _host.grant_pins.append(grant_pin)
+            self._undos.append(lambda: _host.grant_pins.remove(grant_pin))
+        already_read: dict[str, list[str]] = {}
         for name, value in variables.items():
             if value != before[name] and (runtime := libraries.has_read(name)):
-                unread.setdefault(runtime, []).append(name)
+                already_read.setdefault(runtime, []).append(name)
         notes += [
             f"{runtime} has already read {' and '.join(names)}, so this process keeps the GPUs "
             "and the numbers that it had: pin before the first call that uses or counts GPUs"
-            for runtime, names in unread.items()
+            for runtime, names in already_read.items()
         ]
 
-        threads = int(ours.get(COUNT) or placed.threads)
-        self._undos.append(libraries.resize_pools(threads, users_counts(ours)))
+        threads = int(ours.get(OMP_THREADS) or placed.threads)
+        self._undos.append(libraries.resize_pools(threads, user_thread_variables(ours)))
         for note in notes + _forkserver_notes():
             warn(note)
 
     @property
     def stray_bytes(self) -> int:
-        """How much of the process's memory is on other nodes than the task's. Pins move no page."""
+        """The process's memory on NUMA nodes other than the task's. A pin moves no pages."""
         return self._host.stray_bytes(self.task)
 
     def undo(self) -> None:
         """Restores the threads' CPUs, the memory policy, the variables and the pools' sizes.
 
-        Later pins that are still in force end with it.
+        Any later pins that are still in force are undone too.
         """
-        if self in _in_force:
+        if self in _active_pins:
             self._end()
             for note in _forkserver_notes():
                 warn(note)
 
     def _end(self) -> None:
-        while self in _in_force:
-            _in_force.pop()._restore()
+        while self in _active_pins:
+            _active_pins.pop()._restore()
 
     def _restore(self) -> None:
         undos, self._undos = self._undos, []
         try:
-            # First, so that a pool that grows starts its threads on the old CPUs.
+            # Restore the CPUs first, so that a pool that grows starts its threads on the old ones.
             for undo in undos[:1]:
                 undo()
         finally:
@@ -110,19 +110,19 @@ class Pin:
         return self.task._repr_svg_()
 
 
-# Innermost last.
-_in_force: list[Pin] = []
-# The CPUs of each thread that is forking under a pin.
+# The pins that have not been undone, innermost last.
+_active_pins: list[Pin] = []
+# The affinity of each thread that is in the middle of a fork under a pin.
 _forking: dict[int, set[int]] = {}
 
 
 def _before_fork() -> None:
-    if _in_force:
+    if _active_pins:
         _forking[get_ident()] = os.sched_getaffinity(0)
 
 
 def _after_fork_in_child() -> None:
-    """LLVM's and Intel's OpenMP have just given the child the CPUs from before the pin."""
+    """Pins the child again, since LLVM's and Intel's OpenMP reset its affinity at a fork."""
     if cpus := _forking.pop(get_ident(), None):
         os.sched_setaffinity(0, cpus)
 
@@ -145,7 +145,7 @@ def _forkserver_notes() -> list[str]:
 
 
 def pin(place: Task | Plan | Grant) -> Pin:
-    """Puts this process in the place of a task, or of the only task of a plan or a grant.
+    """Pins this process to a task, or to the only task of a plan or a grant.
 
     It moves every thread, sets the memory policy and the task's variables, and resizes the thread
     pools that are loaded. If the kernel grants less, it changes nothing and raises `Error`.
@@ -161,9 +161,9 @@ def pin(place: Task | Plan | Grant) -> Pin:
 
 
 def pin_rank(**job: Unpack[Job]) -> Pin:
-    """Puts this process in its share of the host, as `pinfold exec` does under a launcher.
+    """Pins this process to its share of the host, as `pinfold exec` does under a launcher.
 
     All ranks of a host must give the same keywords. Without a launcher it is the only rank.
     """
     host = _host.host()
-    return Pin(host, host.pin_rank(_host.confined(job)))
+    return Pin(host, host.pin_rank(_host.within_grant(job)))

@@ -7,7 +7,7 @@ import os
 from . import _environment, _host, _native
 from ._errors import Error, warn
 from ._ledger import Grant, tasks_of
-from ._libraries import Libraries, users_counts
+from ._libraries import Libraries, user_thread_variables
 from ._native import Plan, Task, Topology
 from ._pin import pin
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
     from ._job import Job
 
-_PAUSE = 0.05
+_RETRY_SECONDS = 0.05
 
 
 def worker_initializer(
@@ -29,28 +29,29 @@ def worker_initializer(
 ) -> Callable[[], Task]:
     """An `initializer` for a pool of processes or threads that pins each worker to its own task.
 
-    The tasks are those of a plan or a grant. Keywords in its place share out the CPUs and GPUs that
-    this process has now. A worker that replaces another gets the task that the other had.
+    The tasks are those of a plan or a grant. With a job's keywords instead, the tasks divide the
+    CPUs and GPUs that this process has now. A worker that replaces another gets the same task.
     """
     if place is None:
         if all(job.get(key) is None for key in ("tasks", "gpus", "cpu_list")):
             raise Error("say how many workers there are, as in `tasks=4`", "invalid_input")
         host = _host.host(variables={})
-        place = host.plan(host.own_part(), job)
+        place = host.plan(host.topology_within_affinity(), job)
     elif job:
         raise TypeError("give either a plan or a job's keywords")
-    # A `Pool` answers an error in a worker by starting the next one, without end.
+    # Check here: if a worker's initializer raises, a `Pool` starts new workers for ever.
     lacking = set().union(*(task.cpus for task in tasks_of(place))) - _host.topology().allowed_cpus
     plan = place.plan if isinstance(place, Grant) else place
     if lacking and not plan.job.get("best_effort"):
         raise Error(f"the plan has CPU {min(lacking)}, which is not allowed here", "does_not_fit")
-    return _Shares(plan)
+    return _TaskInitializer(plan)
 
 
-class _Shares:
-    """A process holds task n by a lock on byte n of a nameless file.
+class _TaskInitializer:
+    """Gives each worker a task that no other worker has.
 
-    The kernel frees that lock however the worker ends, and the worker's children do not inherit it.
+    A worker process holds task n by locking byte n of an unlinked file. The kernel frees that lock
+    however the worker ends, and the worker's children do not inherit it.
     """
 
     def __init__(self, plan: Plan) -> None:
@@ -86,24 +87,24 @@ class _Shares:
                 warn(note)
             return task
         task = self._claim(self._take_for_process)
-        # A forked worker starts from its parent's pin, as a spawned one does.
-        _environment.adopt()
-        _host.confinements.clear()
+        # Treat the parent's pin as the starting state, as it is for a spawned worker.
+        _environment.forget_changes()
+        _host.grant_pins.clear()
         return pin(task).task
 
     def _claim(self, take: Callable[[int], bool]) -> Task:
         import time
 
-        tasks, told = self._plan.tasks, False
+        tasks, warned = self._plan.tasks, False
         while True:
             for index, task in enumerate(tasks):
                 if take(index):
                     return task
-            # An error would only make a `Pool` start the next worker, without end.
-            if not told:
+            # Wait instead of raising, which would make a `Pool` start new workers for ever.
+            if not warned:
                 warn(f"the pool has more workers than its {len(tasks)} tasks, so this one is idle")
-            told = True
-            time.sleep(_PAUSE)
+            warned = True
+            time.sleep(_RETRY_SECONDS)
 
     def _take_for_process(self, index: int) -> bool:
         import fcntl
@@ -126,7 +127,7 @@ class _Shares:
 
 
 def _close(file: int, owner: int) -> None:
-    """In a worker, closing the file would free its lock."""
+    """Closes the file only in the process that made it, since a worker would lose its lock."""
     if os.getpid() == owner:
         os.close(file)
 
@@ -143,14 +144,14 @@ def worker_init_fn(role: str = "loader") -> Callable[[int], None]:
             f"or start it with `--role {role}=1`",
             "not_found",
         )
-    return _OnRole(sorted(_native.cpu_set(cpus)))
+    return _RoleInitializer(sorted(_native.cpu_set(cpus)))
 
 
-class _OnRole:
+class _RoleInitializer:
     def __init__(self, cpus: list[int]) -> None:
         self._cpus = cpus
 
     def __call__(self, worker: int) -> None:
         _host.host().pin_cpus(self._cpus)
         # The workers share the role, so each gets one thread, as in torch's own pool.
-        Libraries().resize_pools(1, users_counts(ours=["OMP_NUM_THREADS"]))
+        Libraries().resize_pools(1, user_thread_variables(ours=["OMP_NUM_THREADS"]))

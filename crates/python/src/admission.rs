@@ -20,7 +20,7 @@ use crate::host::Host;
 use crate::plan::{Plan, Planned};
 use crate::values;
 
-/// A grant, held until `release` or the end of the process, even if this is collected.
+/// A grant. It is held until `release` or the end of the process, even if Python collects this.
 #[pyclass(frozen, module = "pinfold._native")]
 pub(crate) struct Lease {
     #[pyo3(get)]
@@ -40,7 +40,7 @@ struct Keeper {
     thread: JoinHandle<()>,
 }
 
-/// How many keepers run. They are none of the user's threads.
+/// How many keeper threads run. The warning about earlier threads leaves them out of its count.
 pub(crate) static KEEPERS: AtomicUsize = AtomicUsize::new(0);
 
 impl Keeper {
@@ -79,7 +79,8 @@ impl Lease {
     }
 }
 
-/// Without `ledger` it is that of the settings. `wait` is the longest time in the queue.
+/// Admits a job to `ledger`, by default the one in the settings. `wait` is the longest time that it
+/// may queue.
 pub(crate) fn admit(
     host: &Host,
     keywords: &Bound<PyDict>,
@@ -103,14 +104,14 @@ pub(crate) fn admit(
     let mut request = Request::default();
     (request.name, request.program) = (name, program);
     request.inside = host.variable(JOB_VARIABLE);
-    // The keeper moves no thread, so a fractional job keeps its CPUs in the pool.
+    // The keeper never moves the job, so a fractional job must keep its CPUs from later grants.
     request.pinned = true;
     let (lease, topology) = match wait {
         None => (
             py.detach(|| file.admit(&topology, &job, &request))?,
             topology,
         ),
-        Some(longest) => queue(py, host, &file, &job, request, longest)?,
+        Some(timeout) => wait_in_queue(py, host, &file, &job, request, timeout)?,
     };
 
     if let [first, rest @ ..] = lease.damaged() {
@@ -139,22 +140,23 @@ pub(crate) fn admit(
     })
 }
 
-fn queue(
+/// Waits for a grant without holding the GIL, until `timeout` has passed or Python raises.
+fn wait_in_queue(
     py: Python,
     host: &Host,
     file: &LedgerFile,
     job: &JobSpec,
     mut request: Request,
-    longest: Duration,
+    timeout: Duration,
 ) -> Result<(ledger_file::Lease, Topology)> {
-    // What a signal's handler or a warning raised.
+    // An exception from a signal handler, such as KeyboardInterrupt, or from a warning filter.
     let raised = Arc::new(OnceLock::<PyErr>::new());
-    let (start, seen) = (Instant::now(), raised.clone());
+    let (start, exception) = (Instant::now(), raised.clone());
     request.cancel = Cancel::when(move || {
         if let Err(error) = Python::attach(|py| py.check_signals()) {
-            let _ = seen.set(error);
+            let _ = exception.set(error);
         }
-        seen.get().is_some() || start.elapsed() >= longest
+        exception.get().is_some() || start.elapsed() >= timeout
     });
     let mut cause = String::new();
     let waiting = |why: &LedgerFileError| {

@@ -5,6 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use pinfold::ledger::LedgerError;
 use pinfold::ledger_file::LedgerFileError;
+use pinfold::strings::{panic_message, with_causes};
 use pinfold::{ErrorKind, Refusal, rank};
 use pyo3::prelude::*;
 
@@ -27,11 +28,9 @@ impl Failure {
     }
 
     fn of(error: &dyn std::error::Error, kind: ErrorKind, refusal: Option<&Refusal>) -> Self {
-        let causes = std::iter::successors(Some(error), |error| error.source());
-        let message = Vec::from_iter(causes.map(ToString::to_string)).join(": ");
-        // A job that makes no sense has no numbers and no suggestions.
+        // An invalid job has no details or suggestions, so it raises a plain `Error`.
         let refusal = refusal.filter(|_| kind != ErrorKind::InvalidInput);
-        Self::raise(kind, message, refusal)
+        Self::raise(kind, with_causes(error), refusal)
     }
 
     fn raise(kind: ErrorKind, message: String, refusal: Option<&Refusal>) -> Self {
@@ -118,24 +117,20 @@ plain_errors! {
     pinfold::settings::SettingsError,
 }
 
-/// Runs a call into the library. PyO3 would make a panic a `BaseException`, which passes through
-/// `except Exception` and kills a pool's worker.
+/// Runs a call into the library, and turns a panic into `pinfold.Error`. PyO3 would raise a
+/// `BaseException`, which passes through `except Exception` and kills a pool's worker.
 pub(crate) fn guarded<T>(call: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|panic| {
-        let text = panic.downcast_ref::<String>().map(String::as_str);
-        let text = text.or_else(|| panic.downcast_ref::<&str>().copied());
-        let message = format!("a bug in pinfold: {}", text.unwrap_or("it panicked"));
-        Err(Failure::new(ErrorKind::System, message))
-    })
+    catch_unwind(AssertUnwindSafe(call))
+        .unwrap_or_else(|panic| Err(Failure::new(ErrorKind::System, panic_message(panic))))
 }
 
-/// Panics, to show that this build unwinds.
+/// Panics, so that a test can check that this build unwinds.
 #[pyfunction]
 pub(crate) fn panic(message: &str) -> Result<()> {
     guarded(|| panic!("{message}"))
 }
 
-/// Fails if the program has made warnings errors.
+/// Issues a `PlacementWarning`. Fails if the program has turned warnings into errors.
 pub(crate) fn warn(py: Python, note: impl Display) -> PyResult<()> {
     let classes = py.import(CLASSES)?;
     classes.call_method1("warn", (note.to_string(),)).map(drop)

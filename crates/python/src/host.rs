@@ -9,9 +9,8 @@ use std::time::Duration;
 use pinfold::launchers::{Variables, thread_count};
 use pinfold::ledger_file::JOB_VARIABLE;
 use pinfold::settings::BackendChoice;
-use pinfold::{
-    Backend, CpuId, Devices, JobSpec, OwnProcess, Pid, Place, Placement, Report, SeeGpus, rank,
-};
+use pinfold::strings::warnings;
+use pinfold::{Backend, CpuId, Devices, JobSpec, OwnProcess, Pid, Place, Placement, SeeGpus, rank};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
@@ -48,11 +47,12 @@ impl Settings {
     }
 }
 
+/// The backend, settings and environment that one call from Python works with.
 #[pyclass(frozen, module = "pinfold._native")]
 pub(crate) struct Host {
     pub(crate) backend: Arc<dyn Backend>,
     pub(crate) settings: pinfold::settings::Settings,
-    /// What the variables that pinning has changed were before.
+    /// The original values of the variables that pins have changed. They override the environment.
     pub(crate) originals: Environment,
 }
 
@@ -79,7 +79,7 @@ impl Host {
         let task = Python::attach(|py| Py::new(py, task))?;
 
         let process = OwnProcess::place(self.backend.clone(), placement)?;
-        let mut notes = doubts(process.report());
+        let mut notes = warnings(process.report());
         let keepers = admission::KEEPERS.load(Ordering::Relaxed);
         if let earlier @ 1.. = process.threads_without_the_policy().saturating_sub(keepers) {
             notes.push(format!(
@@ -94,11 +94,6 @@ impl Host {
             notes,
         })
     }
-}
-
-fn doubts(report: &Report) -> Vec<String> {
-    let doubts = report.doubts();
-    (doubts.map(|(part, outcome)| format!("{part} {outcome}"))).collect()
 }
 
 fn placement(task: &Task) -> Placement {
@@ -123,7 +118,7 @@ impl Host {
     }
 
     /// The machine with the caller's present affinity as the inherited one.
-    fn own_part(&self) -> Result<Topology> {
+    fn topology_within_affinity(&self) -> Result<Topology> {
         guarded(|| {
             let mut machine = self.backend.topology(Devices::Read)?.description();
             machine.inherited_cpus = Some(self.backend.affinity(self.backend.current_thread())?);
@@ -185,12 +180,16 @@ impl Host {
         })
     }
 
-    /// Places the calling thread alone, for good, and gives what it did not get.
+    /// Places only the calling thread, with no undo. Returns a warning for each part that failed.
     fn pin_thread(&self, task: &Task) -> Result<Vec<String>> {
-        guarded(|| Ok(doubts(self.backend.place_thread(placement(task))?.report())))
+        guarded(|| {
+            Ok(warnings(
+                self.backend.place_thread(placement(task))?.report(),
+            ))
+        })
     }
 
-    /// Binds every thread, for good.
+    /// Sets the affinity of every thread, with no undo.
     fn pin_cpus(&self, cpus: Vec<u32>) -> Result<()> {
         guarded(|| {
             let placement = Placement::new().cpus(cpus.into_iter().map(CpuId).collect());
@@ -226,7 +225,7 @@ impl Host {
         })
     }
 
-    /// The audit as its JSON has it, and the line of each finding.
+    /// The audit as dicts and lists, and the message of each finding.
     fn audit<'py>(
         &self,
         py: Python<'py>,
@@ -244,7 +243,7 @@ impl Host {
     }
 }
 
-/// The kernel's part of a pin, and what Python has left to do.
+/// A placement that is in force, with the variables and thread count that Python must still set.
 #[pyclass(module = "pinfold._native")]
 pub(crate) struct Placed {
     process: Option<OwnProcess>,

@@ -1,4 +1,4 @@
-//! Keyword arguments as a job. The library's reader knows the keys, and nothing here does.
+//! Converting keyword arguments to a job by way of JSON, so that only the library knows the keys.
 
 use pinfold::JobSpec;
 use pyo3::prelude::*;
@@ -9,16 +9,16 @@ use serde_json::{Map, Value, json};
 
 use crate::error::{Failure, Result};
 
-/// Also stops a list that holds itself, and an iterator without end.
-const DEEPEST: usize = 8;
-const MOST_VALUES: usize = 1 << 20;
+/// These limits also stop a list that contains itself, and an endless iterator.
+const MAX_DEPTH: usize = 8;
+const MAX_VALUES: usize = 1 << 20;
 
 pub(crate) fn job(keywords: &Bound<PyDict>) -> Result<JobSpec> {
     let mut keys = Map::new();
     for (key, value) in keywords.iter().filter(|(_, value)| !value.is_none()) {
         let key = key.str()?.to_string();
         let value = Reader { key: &key, read: 0 }.value(&value, 0)?;
-        let value = readable_form(&key, value)?;
+        let value = accepted_form(&key, value)?;
         keys.insert(key, value);
     }
     read(&keys.into()).map_err(Failure::input)
@@ -28,8 +28,9 @@ fn read(job: &Value) -> std::result::Result<JobSpec, String> {
     JobSpec::parse(&job.to_string()).map_err(|error| error.problem)
 }
 
-/// `[0, 1]` is one set to `within` and two entries to `cpu_list`, so each form is tried in turn.
-fn readable_form(key: &str, value: Value) -> Result<Value> {
+/// Converts a value to a form that `key` accepts. `[0, 1]` is one set for `within` but two entries
+/// for `cpu_list`, so each form is tried in turn.
+fn accepted_form(key: &str, value: Value) -> Result<Value> {
     let problem = match read(&json!({key: value})) {
         Ok(_) => return Ok(value),
         Err(problem) => problem,
@@ -83,9 +84,9 @@ struct Reader<'a> {
 impl Reader<'_> {
     fn value(&mut self, value: &Bound<PyAny>, depth: usize) -> Result<Value> {
         self.read += 1;
-        if depth > DEEPEST || self.read > MOST_VALUES {
-            return Err(self.fault(&format!(
-                "it is past the limit of {MOST_VALUES} values or {DEEPEST} levels"
+        if depth > MAX_DEPTH || self.read > MAX_VALUES {
+            return Err(self.invalid(&format!(
+                "it is past the limit of {MAX_VALUES} values or {MAX_DEPTH} levels"
             )));
         }
         if let Ok(text) = value.cast::<PyString>() {
@@ -99,14 +100,14 @@ impl Reader<'_> {
             return Ok(number.into());
         }
         if value.is_instance_of::<PyInt>() {
-            return Err(self.fault("it is too large"));
+            return Err(self.invalid("it is too large"));
         }
         if let Ok(number) = value.cast::<PyFloat>().map(PyFloatMethods::value) {
             // A size such as `8e9`.
             let whole = number as u64;
             return match whole as f64 == number {
                 true => Ok(whole.into()),
-                false => Err(self.fault(&format!("expected a whole number, not {number}"))),
+                false => Err(self.invalid(&format!("expected a whole number, not {number}"))),
             };
         }
         if let Ok(mapping) = value.cast::<PyMapping>() {
@@ -122,20 +123,21 @@ impl Reader<'_> {
         let is_bytes = value.is_instance_of::<PyBytes>() || value.is_instance_of::<PyByteArray>();
         let (Ok(iterator), false) = (value.try_iter(), is_bytes) else {
             let kind = value.get_type().name()?;
-            return Err(self.fault(&format!("a job cannot hold this {kind}")));
+            return Err(self.invalid(&format!("a job cannot hold this {kind}")));
         };
         let mut items = Vec::new();
         for item in iterator {
             items.push(self.value(&item?, depth + 1)?);
         }
-        // Each rank must read the same job, and a set of strings has its own order in each process.
+        // Sort sets: every rank must get the same job, and a set of strings iterates in a different
+        // order in each process.
         if value.is_instance_of::<PySet>() || value.is_instance_of::<PyFrozenSet>() {
             items.sort_by_cached_key(|item| (item.as_u64(), item.to_string()));
         }
         Ok(items.into())
     }
 
-    fn fault(&self, problem: &str) -> Failure {
+    fn invalid(&self, problem: &str) -> Failure {
         Failure::input(format!("`{}`: {problem}", self.key))
     }
 }

@@ -1,8 +1,8 @@
 //! `pinfold._native`: the library's calls and values for the Python package in `../pinfold`, which
 //! adds what only Python can do, such as changing `os.environ`.
 //!
-//! Every call holds the GIL unless it sleeps. Python forks only while it holds the GIL, so a child
-//! inherits none of our locks taken.
+//! Every call holds the GIL unless it sleeps. Python forks only while it holds the GIL, so no child
+//! inherits one of our mutexes in a locked state.
 
 mod admission;
 mod error;

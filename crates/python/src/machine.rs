@@ -23,7 +23,7 @@ pub(crate) fn load(source: PathBuf) -> Result<Topology> {
     guarded(|| Ok(Topology(pinfold::load(source, Devices::Read)?.into())))
 }
 
-/// Reads a cpulist.
+/// Parses a cpulist, such as `0-3,8`.
 #[pyfunction]
 pub(crate) fn cpu_set<'py>(py: Python<'py>, text: &str) -> Result<Bound<'py, PyFrozenSet>> {
     let cpus: CpuSet = guarded(|| text.parse().map_err(Failure::input))?;
@@ -37,7 +37,9 @@ impl Topology {
         level: Level,
     ) -> PyResult<Vec<Bound<'py, PyFrozenSet>>> {
         let domains = self.0.domains(level).iter();
-        domains.map(|one| values::cpus(py, &one.cpus)).collect()
+        domains
+            .map(|domain| values::cpus(py, &domain.cpus))
+            .collect()
     }
 }
 
@@ -55,7 +57,7 @@ impl Topology {
         values::cpus(py, self.0.allowed_cpus())
     }
 
-    /// The CPUs that the process had before it pinned itself. Plans stay inside them.
+    /// The process's affinity before any pin. Plans stay inside these CPUs.
     #[getter]
     fn inherited_cpus<'py>(&self, py: Python<'py>) -> Set<'py> {
         values::cpus(py, self.0.inherited_cpus())

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use pinfold::picture::{self, Ink};
 use pinfold::plan::DeviceClass;
+use pinfold::strings::device_ids;
 use pinfold::{CpuSet, Overview};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -15,7 +16,7 @@ use crate::error::{Failure, Result, guarded};
 use crate::machine::Topology;
 use crate::values::{self, Set, to_json, to_python};
 
-/// A plan with all that its tasks need to be drawn or pinned, also in another process.
+/// A plan with its machine, which is all that drawing or pinning a task needs, even after pickling.
 #[derive(PartialEq)]
 pub(crate) struct Planned {
     pub(crate) topology: Arc<pinfold::Topology>,
@@ -84,7 +85,7 @@ impl Plan {
         guarded(|| Ok(to_python(py, &self.planned.plan.job)?))
     }
 
-    /// What the job named and does not get.
+    /// Remarks on where the plan departs from what the job asked for.
     #[getter]
     fn notes(&self) -> Result<Vec<String>> {
         let notes = self.planned.plan.notes.iter();
@@ -149,7 +150,8 @@ impl Plan {
 #[derive(PartialEq)]
 pub(crate) struct Task {
     pub(crate) planned: Arc<Planned>,
-    /// Under a launcher it has the launcher's rank, where the plan is of one host.
+    /// A copy of the plan's task. Under a launcher it has the launcher's rank, although the plan
+    /// covers only this host.
     pub(crate) task: pinfold::Task,
 }
 
@@ -157,11 +159,6 @@ impl Task {
     pub(crate) fn cpu_set(&self) -> &CpuSet {
         let own = self.task.cpus.as_ref();
         own.unwrap_or(self.planned.topology.inherited_cpus())
-    }
-
-    fn devices(&self, class: DeviceClass) -> Vec<String> {
-        let devices = (self.task.devices.iter()).filter(|device| device.class() == class);
-        devices.map(|device| device.id().to_string()).collect()
     }
 }
 
@@ -200,13 +197,13 @@ impl Task {
     /// The addresses of its GPUs.
     #[getter]
     fn gpus(&self) -> Vec<String> {
-        self.devices(DeviceClass::Gpu)
+        device_ids(&self.task, DeviceClass::Gpu)
     }
 
     /// The addresses of its NICs.
     #[getter]
     fn nics(&self) -> Vec<String> {
-        self.devices(DeviceClass::Nic)
+        device_ids(&self.task, DeviceClass::Nic)
     }
 
     /// The CPUs of each of the job's roles, and of `main` for the rest. Empty without roles.
@@ -262,7 +259,7 @@ impl Task {
 }
 
 impl Task {
-    /// One object for all tasks of a plan that are pickled together, so that it is written once.
+    /// The same `Plan` object for all tasks of a plan, so that pickle writes the plan only once.
     fn plan<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyAny>> {
         static PLANS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
         let make = || {
@@ -272,7 +269,7 @@ impl Task {
                     .unbind(),
             )
         };
-        // A plan keeps its address while the entry lives.
+        // The cached `Plan` holds this `Arc`, so the address is not reused while the entry lives.
         let address = Arc::as_ptr(&self.planned).addr();
         let plans = PLANS.get_or_try_init(py, make)?.bind(py);
         if let Ok(plan) = plans.get_item(address) {

@@ -16,8 +16,8 @@ KEPT = ("PATH", "HOME", "LANG", "TMPDIR", "LD_LIBRARY_PATH", "PYTEST_CURRENT_TES
 
 
 @pytest.fixture(autouse=True)
-def _apart(tmp_path):
-    """Keeps a test from the machine's ledger, the user's settings and any launcher's variables."""
+def _isolate(tmp_path):
+    """Hides the machine's ledger, the user's settings and any launcher's variables from a test."""
     saved = dict(os.environ)
     os.environ.clear()
     os.environ.update({name: saved[name] for name in KEPT if name in saved})
@@ -57,7 +57,7 @@ def start(tmp_path):
 
 @pytest.fixture
 def script(start):
-    """Runs a script to its end, and gives what it printed."""
+    """Runs a script to its end, and returns what it printed."""
 
     def script(code, *arguments, **variables):
         process = start(code, *arguments, **variables)

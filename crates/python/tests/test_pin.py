@@ -45,7 +45,7 @@ def test_every_thread_moves_and_gets_its_own_cpus_back():
         assert os.environ == variables
 
 
-def test_without_with_it_stays(script):
+def test_a_pin_without_a_with_block_stays(script):
     script(f"""
         import gc, os, pinfold
         pinfold.pin(pinfold.plan(within={LAST}))

@@ -50,7 +50,7 @@ def test_keywords_plan_as_the_commands_flags(keywords, flags):
     assert pinfold.plan(GPU_HOST, **plan.job) == plan
 
 
-def endless():
+def list_in_itself():
     inside = []
     inside.append(inside)
     return inside
@@ -73,7 +73,7 @@ def endless():
         ({"within": b"0"}, "`within`: a job cannot hold this bytes"),
         ({"within": object()}, "`within`: a job cannot hold this object"),
         ({"within": "package:7"}, "`within`"),
-        ({"within": endless()}, "past the limit"),
+        ({"within": list_in_itself()}, "past the limit"),
         ({"within": itertools.count()}, "past the limit"),
     ],
 )

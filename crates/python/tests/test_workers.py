@@ -133,7 +133,7 @@ def test_a_plan_for_another_machine_is_refused_before_any_worker_starts():
         pinfold.worker_initializer(pinfold.plan("core:4096 pu:1", tasks=2))
 
 
-def test_a_simulator_reaches_spawned_workers_and_a_fork_server_is_told_of(script):
+def test_a_simulator_reaches_spawned_workers_and_a_fork_server_gives_a_warning(script):
     script("""
         import multiprocessing, os, pinfold
         if __name__ == "__main__":

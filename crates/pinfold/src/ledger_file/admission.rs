@@ -1,7 +1,4 @@
-//! Getting a grant without a lock, which a stopped process could keep from everyone.
-//!
-//! A job reads the entries, plans, writes its claim, and reads them again. Of two jobs that came at
-//! the same time, at least one then sees the other. It withdraws, and tries again after a pause.
+//! Admitting one job: scan, plan, claim, scan again. The parent module describes the protocol.
 
 use std::time::{Duration, Instant};
 
@@ -11,33 +8,35 @@ use pinfold_topo_model::{CpuSet, Topology};
 
 use super::directory::Directory;
 use super::holder::{Holder, pid_namespace};
-use super::post::{Heard, Post};
+use super::own_files::{OwnFiles, Wakeup};
 use super::queue::Wants;
-use super::record::{Id, LONGEST_NAME, Record, Sharing, Stake, State, VERSION, random};
-use super::snapshot::{Seen, Snapshot};
+use super::record::{Id, MAX_NAME_BYTES, Record, Resources, Sharing, State, VERSION, random};
+use super::snapshot::{LiveEntry, Snapshot};
 use super::{Lease, LedgerFileError, Request, Result, Tenure};
 
-const MOST_ATTEMPTS: u32 = 1000;
-/// For so many attempts, a job that finds no room waits to see if a fresh claim is withdrawn.
-const PATIENT_ATTEMPTS: u32 = 6;
-const LONGEST_PAUSE: Duration = Duration::from_millis(250);
-/// How long a newcomer gives shared jobs to leave its CPUs before it starts. On a busy machine
-/// it takes a while to learn that one cannot. One that is stopped is given up on sooner.
-const MOVING_TIME: Duration = Duration::from_secs(5);
+const MAX_ATTEMPTS: u32 = 1000;
+/// Until this attempt, a job that finds no room retries while any job has an unconfirmed claim,
+/// since that claim may be withdrawn.
+const ATTEMPTS_WHILE_CLAIMED: u32 = 6;
+const MAX_BACKOFF: Duration = Duration::from_millis(250);
+/// How long a new job waits for shared jobs to leave its CPUs. On a busy machine, a shared job can
+/// take seconds to report that it cannot move. A stopped job is not waited for.
+const MOVE_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) struct Admission<'a> {
     job: &'a JobSpec,
     request: &'a Request,
     holder: Holder,
-    post: Post,
-    /// It leaves to older waiters what they want.
-    queues: bool,
+    files: OwnFiles,
+    /// Whether the job is in the queue, and so leaves to older waiters what they want.
+    is_queued: bool,
 }
 
 /// Why a job gets nothing now, and what it must wait for.
-struct Obstacle(LedgerFileError, Wants);
+struct Blocked(LedgerFileError, Wants);
 
-type Answer<T> = Result<Result<T, Obstacle>>;
+/// The outer error is final. The inner one means that waiting can help.
+type MaybeBlocked<T> = Result<Result<T, Blocked>>;
 
 impl<'a> Admission<'a> {
     pub(super) fn new(
@@ -56,56 +55,57 @@ impl<'a> Admission<'a> {
         if request
             .name
             .as_ref()
-            .is_some_and(|name| name.len() > LONGEST_NAME)
+            .is_some_and(|name| name.len() > MAX_NAME_BYTES)
         {
             return Err(LedgerFileError::LongName);
         }
         let shortened = |name: &String| {
-            let start = (0..=LONGEST_NAME).rev().find_map(|len| name.get(..len));
+            let start = (0..=MAX_NAME_BYTES).rev().find_map(|len| name.get(..len));
             start.unwrap_or_default().to_owned()
         };
         let record = Record {
             version: VERSION,
             id: Id::new(),
-            bell: Id::new(),
+            fifo: Id::new(),
             host: directory.host.clone(),
             boot: directory.boot.clone(),
             name: String::new(),
             program: request.program.as_ref().map(shortened),
             inside: Vec::new(),
             holder: Holder::Lease,
-            state: State::Wants(Wants::default()),
+            state: State::Waiting(Wants::default()),
         };
-        let post = Post::new(directory, record);
+        let files = OwnFiles::new(directory, record);
         Ok(Self {
             job,
             request,
             holder,
-            post,
-            queues: false,
+            files,
+            is_queued: false,
         })
     }
 
-    pub(super) fn now(mut self, topology: &Topology) -> Result<Lease> {
-        match self.attempt(topology)? {
+    pub(super) fn admit_now(mut self, topology: &Topology) -> Result<Lease> {
+        match self.try_admit(topology)? {
             Ok(granted) => Ok(self.into_lease(granted)),
-            Err(Obstacle(error, _)) => Err(error),
+            Err(Blocked(error, _)) => Err(error),
         }
     }
 
-    pub(super) fn wait(
+    pub(super) fn admit_or_wait(
         mut self,
         mut machine: impl FnMut() -> Result<Topology, BackendError>,
         waiting: impl FnOnce(&LedgerFileError),
     ) -> Result<(Lease, Topology)> {
-        self.queues = true;
+        self.is_queued = true;
         let mut waiting = Some(waiting);
         let mut topology = machine()?;
         loop {
-            let Obstacle(why, wants) = match self.attempt(&topology) {
+            let Blocked(why, wants) = match self.try_admit(&topology) {
                 Ok(Ok(granted)) => return Ok((self.into_lease(granted), topology)),
-                Ok(Err(obstacle)) => obstacle,
-                // CPUs may have come back between the look at the machine and that at the ledger.
+                Ok(Err(blocked)) => blocked,
+                // A partition may have ended between reading the machine and scanning the ledger.
+                // So the error is final only if the machine is still the same.
                 Err(refusal) => match machine()? {
                     now if now.allowed_cpus() == topology.allowed_cpus()
                         && now.inherited_cpus() == topology.inherited_cpus() =>
@@ -118,22 +118,23 @@ impl<'a> Admission<'a> {
                     }
                 },
             };
-            let state = State::Wants(wants);
-            if self.post.is_published() && self.post.record.state == state {
-                while self.post.listen(None, self.request.cancel.interval()) == Heard::Nothing {
+            let state = State::Waiting(wants);
+            if self.files.is_published() && self.files.record.state == state {
+                while self.files.sleep(None, self.request.cancel.interval()) == Wakeup::Timeout {
                     self.request.cancel.check()?;
                     self.require_holder()?;
                 }
-                if self.post.is_released() {
-                    return Err(LedgerError::NoSuchJob(self.post.record.name.clone()).into());
+                if self.files.is_released() {
+                    return Err(LedgerError::NoSuchJob(self.files.record.name.clone()).into());
                 }
             } else {
-                // Nobody rang for what changed before this, so it looks again before it sleeps.
-                self.post.record.state = state;
-                self.post.publish(None)?;
+                // Nobody woke this job for changes before this entry was written, so it tries once
+                // more before it sleeps.
+                self.files.record.state = state;
+                self.files.publish(None)?;
                 match waiting.take() {
-                    Some(tell) => tell(&why),
-                    None => self.post.directory.announce(),
+                    Some(notify) => notify(&why),
+                    None => self.files.directory.scan_and_wake(),
                 }
             }
             self.request.cancel.check()?;
@@ -142,49 +143,53 @@ impl<'a> Admission<'a> {
         }
     }
 
-    /// A grant for a process that has ended would be free for others from the start.
+    /// Fails if the holder has ended, since other jobs would treat its grant as free at once.
     fn require_holder(&self) -> Result<()> {
         let ended = self.holder.ended_process();
         ended.map_or(Ok(()), |pid| Err(LedgerFileError::NoSuchProcess(pid)))
     }
 
     fn into_lease(self, (grant, snapshot): (Grant, Snapshot)) -> Lease {
-        let post = (self.request.tenure != Tenure::None).then_some(self.post);
-        Lease::new(grant, post, snapshot)
+        let files = (self.request.tenure != Tenure::None).then_some(self.files);
+        Lease::new(grant, files, snapshot)
     }
 
-    fn attempt(&mut self, topology: &Topology) -> Answer<(Grant, Snapshot)> {
-        for attempt in 1..=MOST_ATTEMPTS {
-            let before = self.post.directory.look_for_all()?;
+    /// Runs the protocol until a claim is confirmed or the job is blocked.
+    fn try_admit(&mut self, topology: &Topology) -> MaybeBlocked<(Grant, Snapshot)> {
+        for attempt in 1..=MAX_ATTEMPTS {
+            let before = self.files.directory.scan_after_repairs()?;
             let start = Instant::now();
-            self.post.follow(&before);
-            self.introduce(&before)?;
-            let is_fresh_claim =
-                |other: &Seen| other.awake && matches!(other.record.state, State::Claims(_));
-            match self.offer(&before, topology)? {
+            self.files.choose_watcher(&before);
+            self.resolve_names(&before)?;
+            let is_fresh_claim = |other: &LiveEntry| {
+                other.responsive && matches!(other.record.state, State::Claimed(_))
+            };
+            match self.plan_or_block(&before, topology)? {
                 Err(_)
-                    if attempt < PATIENT_ATTEMPTS && before.entries.iter().any(is_fresh_claim) => {}
-                Err(obstacle) => return Ok(Err(obstacle)),
+                    if attempt < ATTEMPTS_WHILE_CLAIMED
+                        && before.entries.iter().any(is_fresh_claim) => {}
+                Err(blocked) => return Ok(Err(blocked)),
                 Ok((grant, _)) if self.request.tenure == Tenure::None => {
                     return Ok(Ok((grant, before)));
                 }
-                Ok((grant, stake)) => {
-                    if let Some(after) = self.claim(&before, &grant, stake)? {
+                Ok((grant, resources)) => {
+                    if let Some(after) = self.claim(&before, &grant, resources)? {
                         return Ok(Ok((grant, after)));
                     }
                 }
             }
-            let longest = LONGEST_PAUSE.min(start.elapsed().saturating_mul(1 << attempt.min(10)));
+            // Random exponential backoff, so that two jobs do not keep colliding.
+            let longest = MAX_BACKOFF.min(start.elapsed().saturating_mul(1 << attempt.min(10)));
             std::thread::sleep(longest * (random() % 1024) as u32 / 1024);
         }
         Err(LedgerFileError::Contended)
     }
 
     /// Chooses the job's name, and finds the jobs that it is inside.
-    fn introduce(&mut self, snapshot: &Snapshot) -> Result<(), LedgerError> {
-        let own = &mut self.post.record;
+    fn resolve_names(&mut self, snapshot: &Snapshot) -> Result<(), LedgerError> {
+        let own = &mut self.files.record;
         if let (Some(outer), true) = (&self.request.inside, own.name.is_empty()) {
-            own.inside = snapshot.lineage(outer);
+            own.inside = snapshot.ancestry(outer);
         }
         let is_taken = |name: &String| {
             let mut jobs = snapshot.jobs();
@@ -202,64 +207,74 @@ impl<'a> Admission<'a> {
         Ok(())
     }
 
-    /// What the job would get, or why it must wait. It is an error if waiting would be in vain.
-    fn offer(&self, snapshot: &Snapshot, topology: &Topology) -> Answer<(Grant, Stake)> {
-        let own = &self.post.record;
+    /// What the job would get, or why it must wait. Fails if waiting could never help.
+    fn plan_or_block(
+        &self,
+        snapshot: &Snapshot,
+        topology: &Topology,
+    ) -> MaybeBlocked<(Grant, Resources)> {
+        let own = &self.files.record;
         let pinning = self.request.pinning.as_ref();
-        let discounted = pinning.map(|it| it.discount(&self.post.directory, snapshot, topology));
-        let snapshot = discounted.as_ref().unwrap_or(snapshot);
-        let ahead: Vec<_> = snapshot.ahead_of(own).filter(|_| self.queues).collect();
+        let adjusted =
+            pinning.map(|it| it.without_earlier_grants(&self.files.directory, snapshot, topology));
+        let snapshot = adjusted.as_ref().unwrap_or(snapshot);
+        let ahead: Vec<_> = snapshot.ahead_of(own).filter(|_| self.is_queued).collect();
         let mut wanted = Wants::default();
         ahead.iter().for_each(|wants| wanted.add(wants));
 
         let mut ledger = snapshot.ledger(topology, own);
-        wanted.keep_from(self.job, &mut ledger);
+        wanted.withhold_from(self.job, &mut ledger);
         let refusal = match self.plan(ledger, topology) {
             Ok(granted) => return Ok(Ok(granted)),
             Err(LedgerError::Refused(refusal)) => refusal,
             Err(error) => return Err(error.into()),
         };
-        let whole = &*snapshot.undisturbed(topology, &own.inside);
-        self.plan(snapshot.empty_ledger(whole, own), whole)?;
-        let around = snapshot.around(own);
-        if around.rivals(own).next().is_some()
-            && let Err(LedgerError::Refused(refusal)) = self.plan(around.ledger(whole, own), whole)
+        // Waiting is useless unless the job fits the idle machine, and also fits beside the shared
+        // jobs that it was started in.
+        let idle = &*snapshot.idle_machine(topology, &own.inside);
+        self.plan(snapshot.empty_ledger(idle, own), idle)?;
+        let only_ancestors = snapshot.only_ancestors(own);
+        if only_ancestors.siblings(own).next().is_some()
+            && let Err(LedgerError::Refused(refusal)) =
+                self.plan(only_ancestors.ledger(idle, own), idle)
         {
-            let outers = around.holders(own);
+            let outers = only_ancestors.holders(own);
             return Err(LedgerFileError::KeptByOuter { refusal, outers });
         }
 
         let wants = Wants::lacking(
-            whole,
-            &self.request.translation.unlisted(self.job),
+            idle,
+            &self.request.translation.without_lists(self.job),
             &refusal.reason,
         );
-        if !ahead.is_empty() {
-            return Ok(Err(Obstacle(
-                LedgerFileError::Queued { jobs: ahead.len() },
-                wants,
-            )));
-        }
-        let holders = snapshot.holders(own);
-        Ok(Err(Obstacle(
-            LedgerFileError::NoRoom { refusal, holders },
-            wants,
-        )))
+        let why = match ahead.len() {
+            0 => LedgerFileError::NoRoom {
+                refusal,
+                holders: snapshot.holders(own),
+            },
+            jobs => LedgerFileError::Queued { jobs },
+        };
+        Ok(Err(Blocked(why, wants)))
     }
 
-    fn plan(&self, mut ledger: Ledger, topology: &Topology) -> Result<(Grant, Stake), LedgerError> {
+    /// Plans the job on `ledger`, as a shared job or an exclusive one.
+    fn plan(
+        &self,
+        mut ledger: Ledger,
+        topology: &Topology,
+    ) -> Result<(Grant, Resources), LedgerError> {
         let Request {
             shared,
             pinned,
             partition,
             ..
         } = *self.request;
-        let beside =
-            |held: &CpuSet| (self.request.translation).beside(topology, self.job, held, &ledger);
+        let translated =
+            |held: &CpuSet| (self.request.translation).apply(topology, self.job, held, &ledger);
         let (grant, pool) = if shared || self.job.millicpus.is_some() {
-            let job = beside(ledger.held_cpus());
+            let job = translated(ledger.held_cpus());
             let job = ledger.join(topology, "", &job)?.clone();
-            // Its processes are found through /proc.
+            // Moving a job means finding its processes, which needs this pid namespace's /proc.
             let movable = job.movable && !pinned && pid_namespace().is_some();
             (
                 job.grant,
@@ -270,74 +285,81 @@ impl<'a> Admission<'a> {
             )
         } else {
             let taken = ledger.held_cpus() | &ledger.kept(topology, &CpuSet::new());
-            let job = beside(&taken);
+            let job = translated(&taken);
             (ledger.admit(topology, "", &job)?.clone(), None)
         };
-        let stake = Stake {
+        let resources = Resources {
             pool,
             partition,
-            ..Stake::of(&grant)
+            ..Resources::of(&grant)
         };
-        Ok((grant, stake))
+        Ok((grant, resources))
     }
 
-    /// Claims what was planned on `before`. Gives the ledger as it is then, unless the job lost.
+    /// Claims a grant that was planned on `before`, and confirms it if there is no conflict.
+    /// Returns the second scan, or `None` if the claim was withdrawn.
     fn claim(
         &mut self,
         before: &Snapshot,
         grant: &Grant,
-        stake: Stake,
+        resources: Resources,
     ) -> Result<Option<Snapshot>> {
-        let waited = self.post.is_published();
-        let earlier = std::mem::replace(&mut self.post.record.state, State::Claims(stake.clone()));
-        self.post.publish(None)?;
-        let after = self.post.directory.look_again(before)?;
-        if !(stands(&self.post.record, &stake, before, &after)
-            && self.is_vacated(&after, &stake)?)
+        let waited = self.files.is_published();
+        let earlier = std::mem::replace(
+            &mut self.files.record.state,
+            State::Claimed(resources.clone()),
+        );
+        self.files.publish(None)?;
+        let after = self.files.directory.rescan(before)?;
+        if !(is_uncontested(&self.files.record, &resources, before, &after)
+            && self.wait_for_shared_jobs(&after, &resources)?)
         {
-            self.post.record.state = earlier;
+            self.files.record.state = earlier;
             if waited {
-                self.post.publish(None)?;
+                self.files.publish(None)?;
             } else {
-                self.post.withdraw();
+                self.files.withdraw();
             }
-            after.ring_waiters(&self.post.directory);
-            after.ring_shared(&self.post.directory);
+            after.wake_sleepers(&self.files.directory);
             return Ok(None);
         }
-        self.post.record.holder = self.holder.clone();
-        self.post.record.state = State::Has(stake);
-        self.post.publish(Some(&grant.plan))?;
-        self.post.lasting = self.holder != Holder::Lease;
+        self.files.record.holder = self.holder.clone();
+        self.files.record.state = State::Granted(resources);
+        self.files.publish(Some(&grant.plan))?;
+        self.files.persistent = self.holder != Holder::Lease;
         if waited {
-            after.ring_waiters(&self.post.directory);
+            after.wake_waiters(&self.files.directory);
         }
         Ok(Some(after))
     }
 
-    /// Has shared jobs leave the claimed CPUs. False if one finds that it cannot.
-    fn is_vacated(&self, snapshot: &Snapshot, stake: &Stake) -> Result<bool> {
-        let Post {
+    /// Wakes the shared jobs, and waits until they have left the claimed CPUs or the time is up.
+    /// Returns false if one of them turns out to be unable to move.
+    fn wait_for_shared_jobs(&self, snapshot: &Snapshot, resources: &Resources) -> Result<bool> {
+        let OwnFiles {
             directory, record, ..
-        } = &self.post;
-        let is_in_the_way = |other: &&Seen| {
-            let shared = other.record.stake().filter(|other| other.pool.is_some());
-            other.awake
-                && stake.pool.is_none()
-                && shared.is_some_and(|other| !other.cpus.is_disjoint(&stake.cpus))
+        } = &self.files;
+        let is_in_the_way = |other: &&LiveEntry| {
+            let shared = other
+                .record
+                .resources()
+                .filter(|other| other.pool.is_some());
+            other.responsive
+                && resources.pool.is_none()
+                && shared.is_some_and(|other| !other.cpus.is_disjoint(&resources.cpus))
         };
-        if stake.pool.is_none() {
-            snapshot.ring_shared(directory);
+        if resources.pool.is_none() {
+            snapshot.wake_shared(directory);
         }
         let (start, mut blocked) = (
             Instant::now(),
-            snapshot.rivals(record).any(|other| is_in_the_way(&other)),
+            snapshot.siblings(record).any(|other| is_in_the_way(&other)),
         );
-        while blocked && start.elapsed() < MOVING_TIME {
+        while blocked && start.elapsed() < MOVE_TIMEOUT {
             std::thread::sleep(Duration::from_millis(1).max(start.elapsed() / 4));
-            let now = directory.look_again(snapshot)?;
-            let staying: Vec<_> = now.rivals(record).filter(is_in_the_way).collect();
-            if staying.iter().any(|other| !other.record.listens()) {
+            let now = directory.rescan(snapshot)?;
+            let staying: Vec<_> = now.siblings(record).filter(is_in_the_way).collect();
+            if staying.iter().any(|other| !other.record.needs_wakeups()) {
                 return Ok(false);
             }
             blocked = !staying.is_empty();
@@ -346,17 +368,29 @@ impl<'a> Admission<'a> {
     }
 }
 
-/// Whether others can see the claim, and nothing that it was planned without clashes with it.
-fn stands(own: &Record, stake: &Stake, before: &Snapshot, after: &Snapshot) -> bool {
-    // Two newcomers may each have left a shared job the cores that the other took.
-    let has_pool = after.jobs().any(|(_, other)| other.pool.is_some());
-    let clashes = |(Seen { user, record, .. }, other): (&Seen, &Stake)| {
-        let is_new = || before.get(&record.id).and_then(|old| old.record.stake()) != Some(other);
+/// Whether the claim is visible in `after`, and conflicts with no job that is new or has changed
+/// since `before`.
+fn is_uncontested(
+    own: &Record,
+    resources: &Resources,
+    before: &Snapshot,
+    after: &Snapshot,
+) -> bool {
+    // Two new jobs may each have left a shared job just the cores that the other one took. So while
+    // there is a shared job, any two new exclusive jobs conflict.
+    let has_shared_job = after.jobs().any(|(_, other)| other.pool.is_some());
+    let conflicts = |(LiveEntry { user, record, .. }, other): (&LiveEntry, &Resources)| {
+        let is_new = || {
+            before
+                .get(&record.id)
+                .and_then(|old| old.record.resources())
+                != Some(other)
+        };
         let same_name = *user == after.user && record.name == own.name;
-        let both_hold = stake.pool.is_none() && other.pool.is_none();
+        let both_exclusive = resources.pool.is_none() && other.pool.is_none();
         record.id != own.id
-            && (same_name || stake.may_clash(other) || has_pool && both_hold)
+            && (same_name || resources.may_conflict(other) || has_shared_job && both_exclusive)
             && is_new()
     };
-    after.get(&own.id).is_some() && !after.jobs().any(clashes)
+    after.get(&own.id).is_some() && !after.jobs().any(conflicts)
 }

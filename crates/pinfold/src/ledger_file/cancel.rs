@@ -1,15 +1,15 @@
-//! Giving up a wait.
+//! Cancelling a wait for the ledger.
 
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::post::BEAT;
+use super::own_files::HEARTBEAT;
 use super::{LedgerFileError, Result};
 
-const OFTEN: Duration = Duration::from_millis(50);
+const CHECK_INTERVAL: Duration = Duration::from_millis(50);
 
-/// Lets a job that waits leave the queue. By default it waits for ever.
+/// Lets a waiting job leave the queue. By default it waits for ever.
 ///
 /// ```
 /// use pinfold::ledger_file::{Cancel, LedgerFile, LedgerFileError, Request};
@@ -31,15 +31,19 @@ const OFTEN: Duration = Duration::from_millis(50);
 pub struct Cancel(Option<Arc<dyn Fn() -> bool + Send + Sync>>);
 
 impl Cancel {
-    /// The wait ends with [`LedgerFileError::Cancelled`] once `is_over` says so. The waiting thread
-    /// asks every 50 ms, and when a signal wakes it.
+    /// The wait ends with [`LedgerFileError::Cancelled`] once `is_over` returns true. The waiting
+    /// thread calls it every 50 ms, and whenever a signal wakes the thread.
     pub fn when(is_over: impl Fn() -> bool + Send + Sync + 'static) -> Self {
         Self(Some(Arc::new(is_over)))
     }
 
     /// The longest sleep between two checks.
     pub(super) fn interval(&self) -> Duration {
-        if self.0.is_some() { OFTEN } else { BEAT }
+        if self.0.is_some() {
+            CHECK_INTERVAL
+        } else {
+            HEARTBEAT
+        }
     }
 
     pub(super) fn check(&self) -> Result<()> {

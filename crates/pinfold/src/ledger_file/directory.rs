@@ -1,10 +1,12 @@
-//! The files of a ledger, and reading those that other users have written.
+//! Scanning a ledger's files. Any user may have written them, so they are untrusted input.
 //!
-//! For each job of the ledger `NAME` there is an entry, `NAME.ID.job`, and while it has a launcher
-//! a bell, `NAME.ID.bell`. The bell is a named pipe that only its user can read. Anyone can open it
-//! for writing, which tells whether the launcher lives, and write to it, which wakes the launcher.
+//! | file | what it is |
+//! | --- | --- |
+//! | `NAME.ID.job` | a job's entry |
+//! | `NAME.ID.bell` | a job's FIFO, which only its user can read and anyone can write |
+//! | `NAME.ID.new` | either of those, before it is renamed into place |
 //!
-//! Every file has an id of its own, so no other user can foresee a name and take it first.
+//! Every file has its own random id, so no other user can predict a name and create it first.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File, Metadata};
@@ -20,66 +22,67 @@ use nix::sys::stat::Mode;
 use nix::sys::utsname::uname;
 use pinfold_placement::Plan;
 
-use super::holder::Bell;
-use super::record::{Id, LONGEST_RECORD, Record, VERSION};
-use super::snapshot::{Seen, Snapshot};
+use super::holder::FifoState;
+use super::record::{Id, MAX_RECORD_BYTES, Record, VERSION};
+use super::snapshot::{LiveEntry, Snapshot};
 use super::{Damage, LedgerFile, LedgerFileError, ROOT, Result, version1};
 
-/// A job that listens touches its entry every second. After this long it counts as stopped.
-const SILENCE: Duration = Duration::from_millis(2500);
-/// How much is read of one user's entries. Each counts as at least [`LEAST_ENTRY`].
-const QUOTA: usize = 16 << 20;
-const LEAST_ENTRY: usize = 2 << 10;
+/// A job whose entry has had no heartbeat for this long counts as stopped.
+const HEARTBEAT_TIMEOUT: Duration = Duration::from_millis(2500);
+/// The most bytes read of one user's entries. Each entry counts as at least [`MIN_ENTRY_BYTES`].
+const MAX_BYTES_PER_USER: usize = 16 << 20;
+const MIN_ENTRY_BYTES: usize = 2 << 10;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Part {
+pub(super) enum FileKind {
     Entry,
-    Bell,
-    /// Either of the others, until it is ready.
-    Draft,
+    Fifo,
+    /// An entry or a FIFO that has not been renamed into place yet.
+    Temporary,
 }
 
-impl Part {
-    const ALL: [Self; 3] = [Self::Entry, Self::Bell, Self::Draft];
+impl FileKind {
+    const ALL: [Self; 3] = [Self::Entry, Self::Fifo, Self::Temporary];
 
     fn extension(self) -> &'static str {
         match self {
             Self::Entry => "job",
-            Self::Bell => "bell",
-            Self::Draft => "new",
+            Self::Fifo => "bell",
+            Self::Temporary => "new",
         }
     }
 }
 
 #[derive(Clone, Debug)]
 pub(super) struct Directory {
-    /// Absolute, and no link: all who reach one ledger must find the same entries.
+    /// The ledger's path, absolute and with links resolved, so that all its users find the same
+    /// entries.
     pub(super) path: PathBuf,
-    /// A ledger of one's own also has a file of its name, and may outlast a reboot or be on the
-    /// wrong host.
-    pub(super) own: bool,
+    /// It is not the machine's ledger. It then also has a file at `path` itself, and its files may
+    /// survive a reboot or come from another host.
+    pub(super) is_custom: bool,
     pub(super) user: u32,
     pub(super) host: String,
     pub(super) boot: String,
 }
 
-/// What there is under one id.
-enum Found {
+/// The result of reading one entry.
+enum ReadOutcome {
     Nothing,
-    Job(Box<Seen>),
+    Job(Box<LiveEntry>),
     Damaged { user: u32, problem: String },
 }
 
 impl Directory {
     pub(super) fn of(ledger: &LedgerFile) -> Result<Self> {
-        let (path, own) = (ledger.path(), !ledger.is_machines());
-        let resolved = own.then(|| fs::canonicalize(path).ok()).flatten();
+        let (path, is_custom) = (ledger.path(), !ledger.is_machines());
+        let resolved = is_custom.then(|| fs::canonicalize(path).ok()).flatten();
         let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id");
         let host = uname().map(|names| names.nodename().to_string_lossy().into_owned());
         Ok(Self {
             path: (resolved.map_or_else(|| path::absolute(path), Ok))
                 .map_err(|error| LedgerFileError::io(path, error))?,
-            own,
+            is_custom,
             user: nix::unistd::geteuid().as_raw(),
             host: host.unwrap_or_default(),
             boot: boot.unwrap_or_default().trim().to_owned(),
@@ -90,8 +93,8 @@ impl Directory {
         self.path.parent().unwrap_or(&self.path)
     }
 
-    pub(super) fn file(&self, Id(id): &Id, part: Part) -> PathBuf {
-        self.beside(&format!("{id}.{}", part.extension()))
+    pub(super) fn file(&self, Id(id): &Id, kind: FileKind) -> PathBuf {
+        self.beside(&format!("{id}.{}", kind.extension()))
     }
 
     /// The ledger's path with one more extension.
@@ -101,49 +104,46 @@ impl Directory {
         self.path.with_file_name(name)
     }
 
-    /// Reads the live entries, and removes what it may of the dead.
-    pub(super) fn look(&self) -> Result<Snapshot> {
-        self.look_again(&Snapshot::new(self.user))
+    /// Reads the live entries. Removes the files of dead jobs where the caller is allowed to.
+    pub(super) fn scan(&self) -> Result<Snapshot> {
+        self.rescan(&Snapshot::new(self.user))
     }
 
-    /// As [`look`](Self::look), but the jobs that held CPUs `before` are not read again, since what
-    /// they hold never changes. Some of them may have died meanwhile.
-    pub(super) fn look_again(&self, before: &Snapshot) -> Result<Snapshot> {
-        let settled = before
-            .entries
-            .iter()
-            .filter(|seen| seen.record.is_settled());
-        let settled: BTreeMap<_, _> = settled.map(|seen| (&seen.record.id, seen)).collect();
+    /// As [`scan`](Self::scan), but reuses the confirmed exclusive jobs of `before`, since their
+    /// entries never change. Some of those jobs may have died meanwhile.
+    pub(super) fn rescan(&self, before: &Snapshot) -> Result<Snapshot> {
+        let unchanging = before.entries.iter().filter(|live| live.record.is_final());
+        let unchanging: BTreeMap<_, _> = unchanging.map(|live| (&live.record.id, live)).collect();
         let mut snapshot = Snapshot::new(self.user);
-        if self.own {
+        if self.is_custom {
             snapshot.entries = version1::jobs(self)?;
         }
-        let mut spent = BTreeMap::new();
+        let mut bytes_read = BTreeMap::new();
         let files = self.files();
         let mut files = files.map_err(|error| LedgerFileError::io(self.parent(), error))?;
-        while let Some((part, id)) = files.pop_first() {
-            let path = self.file(&id, part);
-            if part != Part::Entry {
-                self.sweep(part, &path);
+        while let Some((kind, id)) = files.pop_first() {
+            let path = self.file(&id, kind);
+            if kind != FileKind::Entry {
+                self.remove_if_stale(kind, &path);
                 continue;
             }
-            let found = match settled.get(&id) {
-                Some(&seen) => {
-                    *spent.entry(seen.user).or_default() += seen.cost;
-                    Ok(Found::Job(Box::new(seen.clone())))
+            let found = match unchanging.get(&id) {
+                Some(&live) => {
+                    *bytes_read.entry(live.user).or_default() += live.counted_bytes;
+                    Ok(ReadOutcome::Job(Box::new(live.clone())))
                 }
-                None => self.find(&id, &path, &mut spent),
+                None => self.read_entry(&id, &path, &mut bytes_read),
             };
             match found.map_err(|error| LedgerFileError::io(&path, error))? {
-                Found::Nothing => {}
-                Found::Job(seen)
-                    if self.is_of_this_boot(&seen.record.host, &seen.record.boot)? =>
+                ReadOutcome::Nothing => {}
+                ReadOutcome::Job(live)
+                    if self.is_of_this_boot(&live.record.host, &live.record.boot)? =>
                 {
-                    files.remove(&(Part::Bell, seen.record.bell.clone()));
-                    snapshot.entries.push(*seen);
+                    files.remove(&(FileKind::Fifo, live.record.fifo.clone()));
+                    snapshot.entries.push(*live);
                 }
-                Found::Job(seen) => self.remove(&seen.record),
-                Found::Damaged { user, problem } => {
+                ReadOutcome::Job(live) => self.remove(&live.record),
+                ReadOutcome::Damaged { user, problem } => {
                     snapshot.damaged.push(Damage {
                         path,
                         user,
@@ -155,9 +155,10 @@ impl Directory {
         Ok(snapshot)
     }
 
-    /// Containers of one machine differ in name too, so the boot is asked first.
+    /// Whether an entry was written since the last boot. Fails for an entry of another host. The
+    /// boot id is compared first, since containers on one machine have different host names.
     pub(super) fn is_of_this_boot(&self, host: &str, boot: &str) -> Result<bool> {
-        match !self.own || boot == self.boot {
+        match !self.is_custom || boot == self.boot {
             false if host != self.host => Err(LedgerFileError::OtherHost {
                 path: self.path.clone(),
                 host: host.to_owned(),
@@ -167,16 +168,16 @@ impl Directory {
     }
 
     /// The ledger's files, entries first.
-    fn files(&self) -> io::Result<BTreeSet<(Part, Id)>> {
+    fn files(&self) -> io::Result<BTreeSet<(FileKind, Id)>> {
         let stem = self.path.file_name().unwrap_or_default().as_bytes();
         let parse = |name: &[u8]| {
             let (id, extension) = str::from_utf8(name.strip_prefix(stem)?)
                 .ok()?
                 .rsplit_once('.')?;
-            let part = Part::ALL
+            let kind = FileKind::ALL
                 .into_iter()
-                .find(|part| part.extension() == extension)?;
-            Some((part, Id::parse(id.strip_prefix('.')?)?))
+                .find(|kind| kind.extension() == extension)?;
+            Some((kind, Id::parse(id.strip_prefix('.')?)?))
         };
         let mut files = BTreeSet::new();
         match pinfold_os_linux::list_at_once(self.parent(), |name| files.extend(parse(name))) {
@@ -185,9 +186,15 @@ impl Directory {
         }
     }
 
-    fn find(&self, id: &Id, path: &Path, spent: &mut BTreeMap<u32, usize>) -> io::Result<Found> {
+    /// Reads one entry, and adds its size to its user's total in `bytes_read`.
+    fn read_entry(
+        &self,
+        id: &Id,
+        path: &Path,
+        bytes_read: &mut BTreeMap<u32, usize>,
+    ) -> io::Result<ReadOutcome> {
         let damaged = |user, problem: &str| {
-            Ok(Found::Damaged {
+            Ok(ReadOutcome::Damaged {
                 user,
                 problem: problem.to_owned(),
             })
@@ -195,116 +202,119 @@ impl Directory {
         loop {
             let file = match open(path, OFlag::O_RDONLY) {
                 Ok(file) => file,
-                Err(Errno::ENOENT) => return Ok(Found::Nothing),
-                Err(fault) if is_ours(fault) => return Err(fault.into()),
+                Err(Errno::ENOENT) => return Ok(ReadOutcome::Nothing),
+                Err(errno) if is_local_failure(errno) => return Err(errno.into()),
                 Err(_) => match fs::symlink_metadata(path) {
                     Ok(link) => return damaged(link.uid(), "it is not a file that all can read"),
-                    Err(_) => return Ok(Found::Nothing),
+                    Err(_) => return Ok(ReadOutcome::Nothing),
                 },
             };
             let metadata = file.metadata()?;
             let (user, mut line) = (metadata.uid(), Vec::new());
-            let spent = spent.entry(user).or_default();
+            let bytes_read = bytes_read.entry(user).or_default();
             if !metadata.is_file() {
                 return damaged(user, "it is not a file that all can read");
-            } else if *spent >= QUOTA {
+            } else if *bytes_read >= MAX_BYTES_PER_USER {
                 return damaged(user, "its user's entries are past the limit of 16 MiB");
             }
-            BufReader::new((&file).take(LONGEST_RECORD as u64 + 1)).read_until(b'\n', &mut line)?;
-            let cost = line.len().max(LEAST_ENTRY);
-            *spent += cost;
+            BufReader::new((&file).take(MAX_RECORD_BYTES as u64 + 1))
+                .read_until(b'\n', &mut line)?;
+            let counted_bytes = line.len().max(MIN_ENTRY_BYTES);
+            *bytes_read += counted_bytes;
             let record = match Record::parse(&line, id) {
                 Ok(record) => record,
                 Err(problem) => return damaged(user, &problem),
             };
-            if record.holder.is_alive(self.bell(&record.bell, user)?) {
-                let awake = is_fresh(&metadata);
-                return Ok(Found::Job(Box::new(Seen {
+            if record.holder.is_alive(self.fifo_state(&record.fifo, user)?) {
+                let responsive = is_fresh(&metadata);
+                return Ok(ReadOutcome::Job(Box::new(LiveEntry {
                     user,
                     record,
-                    awake,
-                    cost,
+                    responsive,
+                    counted_bytes,
                     plan: None,
                 })));
             }
-            // A job that needs no launcher says so in a new entry, and only then closes its bell.
+            // The job looks dead. But a job that outlives its launcher first replaces its entry and
+            // then closes its FIFO. So if this file has been unlinked, read its replacement.
             if file.metadata()?.nlink() > 0 {
                 self.remove(&record);
-                return Ok(Found::Nothing);
+                return Ok(ReadOutcome::Nothing);
             }
         }
     }
 
-    fn bell(&self, id: &Id, user: u32) -> io::Result<Bell> {
-        match self.open_bell(id, user) {
-            Ok(_) => Ok(Bell::Open),
-            Err(Errno::ENXIO) => Ok(Bell::Abandoned),
-            Err(fault) if is_ours(fault) => Err(fault.into()),
-            Err(_) => Ok(Bell::Missing),
+    fn fifo_state(&self, id: &Id, user: u32) -> io::Result<FifoState> {
+        match self.open_fifo(id, user) {
+            Ok(_) => Ok(FifoState::Open),
+            Err(Errno::ENXIO) => Ok(FifoState::NoReader),
+            Err(errno) if is_local_failure(errno) => Err(errno.into()),
+            Err(_) => Ok(FifoState::Missing),
         }
     }
 
-    fn open_bell(&self, id: &Id, user: u32) -> Result<File, Errno> {
-        let bell = open(&self.file(id, Part::Bell), OFlag::O_WRONLY)?;
-        let is_bell = |file: Metadata| file.file_type().is_fifo() && file.uid() == user;
-        bell.metadata()
-            .is_ok_and(is_bell)
-            .then_some(bell)
+    fn open_fifo(&self, id: &Id, user: u32) -> Result<File, Errno> {
+        let fifo = open(&self.file(id, FileKind::Fifo), OFlag::O_WRONLY)?;
+        let is_fifo = |file: Metadata| file.file_type().is_fifo() && file.uid() == user;
+        fifo.metadata()
+            .is_ok_and(is_fifo)
+            .then_some(fifo)
             .ok_or(Errno::ENOENT)
     }
 
     /// Wakes a job's launcher.
-    pub(super) fn ring(&self, job: &Seen) {
-        // A pipe that is full has woken it already.
+    pub(super) fn wake(&self, job: &LiveEntry) {
+        // If the FIFO is full, the launcher has a wakeup pending already.
         let _ = self
-            .open_bell(&job.record.bell, job.user)
-            .map(|mut bell| bell.write(b"!"));
+            .open_fifo(&job.record.fifo, job.user)
+            .map(|mut fifo| fifo.write(b"!"));
     }
 
-    /// Whether a job that listens has shown a sign of life lately.
-    pub(super) fn is_awake(&self, id: &Id) -> bool {
-        fs::symlink_metadata(self.file(id, Part::Entry)).is_ok_and(|entry| is_fresh(&entry))
+    /// Whether a job's entry has a recent heartbeat.
+    pub(super) fn is_responsive(&self, id: &Id) -> bool {
+        fs::symlink_metadata(self.file(id, FileKind::Entry)).is_ok_and(|entry| is_fresh(&entry))
     }
 
-    /// Removes a bell or a draft that a killed process has left. One that was only slow with its
-    /// draft makes another.
-    fn sweep(&self, part: Part, path: &Path) {
-        let left = match part {
-            Part::Bell => open(path, OFlag::O_WRONLY).is_err_and(|error| error == Errno::ENXIO),
-            _ => fs::symlink_metadata(path).is_ok_and(|draft| !is_fresh(&draft)),
+    /// Removes a FIFO or a temporary file that a killed process left behind. If the process was
+    /// only slow, it makes a new temporary file.
+    fn remove_if_stale(&self, kind: FileKind, path: &Path) {
+        let is_stale = match kind {
+            FileKind::Fifo => open(path, OFlag::O_WRONLY).is_err_and(|error| error == Errno::ENXIO),
+            _ => fs::symlink_metadata(path).is_ok_and(|file| !is_fresh(&file)),
         };
-        if left {
+        if is_stale {
             let _ = fs::remove_file(path);
         }
     }
 
-    /// Another user's files stay, until that user or root comes by.
+    /// Removes a job's files. Those of another user stay until that user or root scans the ledger.
     pub(super) fn remove(&self, record: &Record) {
-        let _ = fs::remove_file(self.file(&record.id, Part::Entry));
-        // An entry may name any bell, so one that is in use stays until it is abandoned.
-        self.sweep(Part::Bell, &self.file(&record.bell, Part::Bell));
+        let _ = fs::remove_file(self.file(&record.id, FileKind::Entry));
+        // A forged entry can name another job's FIFO, so remove the FIFO only if it has no reader.
+        self.remove_if_stale(FileKind::Fifo, &self.file(&record.fifo, FileKind::Fifo));
     }
 
-    /// A job's whole plan. It has no bound on its cost, so only ours and root's are read.
+    /// A job's whole plan. Parsing a plan can take any time, so only our own and root's are read.
     pub(super) fn plan(&self, record: &Record) -> Option<Plan> {
         (record.version == VERSION).then_some(())?;
-        let file = open(&self.file(&record.id, Part::Entry), OFlag::O_RDONLY).ok()?;
+        let file = open(&self.file(&record.id, FileKind::Entry), OFlag::O_RDONLY).ok()?;
         [self.user, ROOT]
             .contains(&file.metadata().ok()?.uid())
             .then_some(())?;
-        let text = io::read_to_string(file.take(version1::LONGEST_FILE.0)).ok()?;
+        let text = io::read_to_string(file.take(version1::MAX_FILE_SIZE.0)).ok()?;
         Plan::from_json(text.split_once('\n')?.1).ok()
     }
 }
 
-/// Never follows a link, and never waits.
+/// Opens a file without following a symbolic link or blocking on a FIFO.
 pub(super) fn open(path: &Path, access: OFlag) -> Result<File, Errno> {
     let flags = access | OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK | OFlag::O_NOCTTY | OFlag::O_CLOEXEC;
     nix::fcntl::open(path, flags, Mode::S_IRUSR | Mode::S_IWUSR).map(File::from)
 }
 
-/// Whether an error comes of our own state. To pass over the file then would grant its CPUs twice.
-fn is_ours(error: Errno) -> bool {
+/// Whether an error is due to this process or the system, and not to the file. Skipping the entry
+/// would then grant its CPUs twice.
+fn is_local_failure(error: Errno) -> bool {
     [Errno::EMFILE, Errno::ENFILE, Errno::ENOMEM, Errno::EIO].contains(&error)
 }
 
@@ -314,5 +324,7 @@ fn is_fresh(entry: &Metadata) -> bool {
             .duration_since(time)
             .unwrap_or_else(|ahead| ahead.duration())
     };
-    entry.modified().is_ok_and(|time| since(time) < SILENCE)
+    entry
+        .modified()
+        .is_ok_and(|time| since(time) < HEARTBEAT_TIMEOUT)
 }

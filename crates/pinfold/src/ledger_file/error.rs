@@ -1,4 +1,4 @@
-//! Why a ledger file gives no grant.
+//! The errors of a ledger file.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -9,14 +9,14 @@ use pinfold_topo_model::ErrorKind;
 
 use super::Entry;
 
-/// Why a call on a [`LedgerFile`](super::LedgerFile) failed. The ledger is as it was.
+/// Why a call on a [`LedgerFile`](super::LedgerFile) failed. The ledger is unchanged.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum LedgerFileError {
     /// The job would not fit even alone, or its name is taken or unknown.
     #[error(transparent)]
     Ledger(#[from] LedgerError),
-    /// The job would fit, were it not for the others.
+    /// The job would fit if the other jobs had ended.
     #[error("{refusal}{}", lines(holders))]
     NoRoom {
         /// What it needs, and what is free.
@@ -24,13 +24,14 @@ pub enum LedgerFileError {
         /// The jobs in its way.
         holders: Vec<Entry>,
     },
-    /// The job lacks what a shared job keeps that it is started in, so it would wait for ever.
+    /// The job was started inside a shared job, and needs resources that the shared job keeps. It
+    /// would wait for ever.
     #[error(
         "{refusal}{}\nit is started inside that job, so waiting would not help",
         lines(outers)
     )]
     KeptByOuter {
-        /// What it needs, and what they leave.
+        /// What it needs, and what the outer jobs leave.
         refusal: Refusal,
         /// The shared jobs that it is started in.
         outers: Vec<Entry>,
@@ -44,10 +45,10 @@ pub enum LedgerFileError {
     /// The request's [`Cancel`](super::Cancel) ended the wait, and the job has left the queue.
     #[error("the job gave up waiting")]
     Cancelled,
-    /// The process that was to hold the grant is not there.
+    /// The process that was to hold the grant does not exist.
     #[error("there is no process {0}")]
     NoSuchProcess(Pid),
-    /// The file that names a ledger of one's own is not a ledger's.
+    /// The file given to [`LedgerFile::at`](super::LedgerFile::at) is not a valid ledger.
     #[error("the ledger {} is damaged ({problem}); remove it once its jobs have ended", path.display())]
     Damaged {
         /// The file.
@@ -71,7 +72,7 @@ pub enum LedgerFileError {
         /// That machine's name.
         host: String,
     },
-    /// The job is another user's, and the caller is not root.
+    /// The job belongs to another user, and the caller is not root.
     #[error("the job {name:?} is of user {user}, and only that user or root can release it")]
     NotYours {
         /// Its name.
@@ -93,7 +94,7 @@ pub enum LedgerFileError {
     /// Other processes kept changing the ledger.
     #[error("the ledger is too busy; try again")]
     Contended,
-    /// A job that waits cannot read the machine again.
+    /// A waiting job could not read the machine again.
     #[error(transparent)]
     Machine(#[from] BackendError),
     /// A file cannot be read or written.

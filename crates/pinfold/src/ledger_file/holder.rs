@@ -1,4 +1,4 @@
-//! How it is known that a job's holder still lives.
+//! Who holds a grant, and how other jobs tell whether that holder is alive.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -12,34 +12,35 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "kebab-case")]
 pub(super) enum Holder {
-    /// Whoever has the job's bell open. The kernel keeps track, in any pid namespace.
+    /// Every process that has the job's FIFO open. The kernel tracks that across pid namespaces.
     #[serde(alias = "lock")]
     Lease,
     /// A process. The start time tells it from a later one with the same id.
     Process {
         pid: u32,
         started: u64,
-        /// 0 where `/proc` showed another one.
+        /// The inode of its pid namespace, or 0 if `/proc` belonged to another namespace.
         namespace: u64,
     },
-    /// The pinned processes, by rank, while any of them lives.
+    /// Pinned processes, by rank. The grant lasts while any of them lives.
     Pinned {
-        processes: Vec<Started>,
+        processes: Vec<ProcessIdentity>,
         namespace: u64,
         /// The pattern, if only some of their threads were pinned.
         threads: Option<String>,
     },
+    /// No process: the grant lasts until it is released.
     Nobody,
 }
 
-/// One of [`Holder::Pinned`], told apart as [`Holder::Process`] is.
+/// A process id with its start time, which tells it from a later process with the same id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Started {
+pub(super) struct ProcessIdentity {
     pub(super) pid: u32,
     started: u64,
 }
 
-impl Started {
+impl ProcessIdentity {
     pub(super) fn of(pid: Pid) -> Option<Self> {
         match Holder::process(pid)? {
             Holder::Process { pid, started, .. } => Some(Self { pid, started }),
@@ -47,7 +48,7 @@ impl Started {
         }
     }
 
-    /// For a process of the caller's pid namespace.
+    /// Valid only for a process in the caller's pid namespace.
     pub(super) fn lives(self) -> bool {
         Self::of(Pid(self.pid)) == Some(self)
     }
@@ -61,11 +62,11 @@ impl Started {
     }
 }
 
-/// What is found of the pipe that a job's launcher keeps open.
+/// What opening a job's FIFO for writing shows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Bell {
+pub(super) enum FifoState {
     Open,
-    Abandoned,
+    NoReader,
     Missing,
 }
 
@@ -74,7 +75,7 @@ impl Holder {
     pub(super) fn process(Pid(pid): Pid) -> Option<Self> {
         let (started, namespace) = match pid_namespace() {
             Some(namespace) => (start_time(Pid(pid))?, namespace),
-            None => (signal_nothing(pid) != Err(Errno::ESRCH)).then_some((0, 0))?,
+            None => (probe(pid) != Err(Errno::ESRCH)).then_some((0, 0))?,
         };
         Some(Self::Process {
             pid,
@@ -83,23 +84,27 @@ impl Holder {
         })
     }
 
-    /// For a holder that the caller has named itself: its id, if it is a process and has ended.
+    /// The holder's process id, if it has ended. For pinned processes, the first id once all have
+    /// ended. Valid only for a holder that the caller made itself.
     pub(super) fn ended_process(&self) -> Option<Pid> {
         match *self {
             Self::Process { pid, .. } => {
                 (Self::process(Pid(pid)).as_ref() != Some(self)).then_some(Pid(pid))
             }
-            Self::Pinned { ref processes, .. } if !processes.iter().any(|one| one.lives()) => {
+            Self::Pinned { ref processes, .. }
+                if !processes.iter().any(|process| process.lives()) =>
+            {
                 Some(Pid(processes.first()?.pid))
             }
             _ => None,
         }
     }
 
-    /// What cannot be told counts as alive: an idle CPU does less harm than one granted twice.
-    pub(super) fn is_alive(&self, bell: Bell) -> bool {
+    /// When in doubt the holder counts as alive, since an idle CPU is better than one granted
+    /// twice.
+    pub(super) fn is_alive(&self, fifo: FifoState) -> bool {
         match *self {
-            Self::Lease => bell == Bell::Open,
+            Self::Lease => fifo == FifoState::Open,
             Self::Process {
                 pid,
                 started,
@@ -107,30 +112,32 @@ impl Holder {
             } if pid_namespace() == Some(namespace) && !is_hidden(pid) => {
                 start_time(Pid(pid)) == Some(started)
             }
-            Self::Process { .. } => bell != Bell::Abandoned,
+            Self::Process { .. } => fifo != FifoState::NoReader,
             Self::Pinned {
                 ref processes,
                 namespace,
                 ..
-            } => (processes.iter()).any(|one| one.as_holder(namespace).is_alive(bell)),
+            } => (processes.iter()).any(|process| process.as_holder(namespace).is_alive(fifo)),
             Self::Nobody => true,
         }
     }
 }
 
-/// Ours, if `/proc` shows it. `unshare --pid` alone leaves the `/proc` of the outer one.
+/// The inode of the caller's pid namespace, or `None` if `/proc` belongs to another namespace, as
+/// it does after a plain `unshare --pid`.
 pub(super) fn pid_namespace() -> Option<u64> {
     let shown = fs::read_link("/proc/self").ok()?;
     (shown == Path::new(&std::process::id().to_string())).then_some(())?;
     Some(fs::metadata("/proc/self/ns/pid").ok()?.ino())
 }
 
-fn signal_nothing(pid: u32) -> Result<(), Errno> {
+/// Sends signal 0, which only checks that the process exists and may be signalled.
+fn probe(pid: u32) -> Result<(), Errno> {
     let id = i32::try_from(pid).ok().filter(|&id| id > 0);
     nix::sys::signal::kill(nix::unistd::Pid::from_raw(id.ok_or(Errno::ESRCH)?), None)
 }
 
 /// Whether it is another user's process that `hidepid` keeps out of /proc.
 fn is_hidden(pid: u32) -> bool {
-    signal_nothing(pid) == Err(Errno::EPERM) && fs::File::open(format!("/proc/{pid}/stat")).is_err()
+    probe(pid) == Err(Errno::EPERM) && fs::File::open(format!("/proc/{pid}/stat")).is_err()
 }

@@ -1,4 +1,4 @@
-//! A grant from a ledger file, held for as long as its tenure says.
+//! Holding a grant from a ledger file, and the keeper's loop that maintains its entry.
 
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
@@ -7,45 +7,45 @@ use pinfold_backend::Backend;
 use pinfold_placement::Grant;
 use pinfold_topo_model::{CpuSet, Devices, Topology};
 
-use super::mark::Mark;
-use super::post::{Heard, Post};
+use super::own_files::{OwnFiles, Wakeup};
+use super::presence::PresenceLock;
 use super::record::{Id, State};
-use super::snapshot::{Seen, Snapshot};
+use super::snapshot::{LiveEntry, Snapshot};
 use super::{Damage, LedgerFileError, Move, ROOT, Result};
 
-/// How soon an entry that has been removed is written again.
-const WATCH: Duration = Duration::from_millis(100);
+/// How often the keeper checks that its entry still exists.
+const REPAIR_INTERVAL: Duration = Duration::from_millis(100);
 
-/// What a [`LedgerFile`](super::LedgerFile) granted. Under
+/// A handle on a grant from a [`LedgerFile`](super::LedgerFile). Under
 /// [`Tenure::Lease`](super::Tenure::Lease), dropping it releases the grant.
 #[derive(Debug)]
 #[must_use]
 pub struct Lease {
     grant: Grant,
-    post: Option<Post>,
+    files: Option<OwnFiles>,
     damaged: Vec<Damage>,
-    /// The jobs that a shared job last made way for.
-    heeded: Vec<Id>,
+    /// Root's exclusive jobs at the last scan. A shared job of root's moves only when these change.
+    root_jobs: Vec<Id>,
 }
 
 impl Lease {
-    pub(super) fn new(grant: Grant, post: Option<Post>, snapshot: Snapshot) -> Self {
-        let heeded = heeded(&snapshot);
+    pub(super) fn new(grant: Grant, files: Option<OwnFiles>, snapshot: Snapshot) -> Self {
+        let root_jobs = root_jobs(&snapshot);
         Self {
             grant,
-            post,
+            files,
             damaged: snapshot.damaged,
-            heeded,
+            root_jobs,
         }
     }
 
     pub(super) fn id(&self) -> Option<&Id> {
-        Some(&self.post.as_ref()?.record.id)
+        Some(&self.files.as_ref()?.record.id)
     }
 
     /// The job's name in the ledger; `None` if it is not in it.
     pub fn name(&self) -> Option<&str> {
-        Some(&self.post.as_ref()?.record.name)
+        Some(&self.files.as_ref()?.record.name)
     }
 
     /// The job's CPUs and its plan.
@@ -53,109 +53,114 @@ impl Lease {
         &self.grant
     }
 
-    /// The entries that the job was planned without. Show them to the user.
+    /// The damaged entries that were skipped when the job was planned. Show them to the user.
     pub fn damaged(&self) -> &[Damage] {
         &self.damaged
     }
 
     /// Ends the grant, whatever its tenure.
     pub fn release(mut self) {
-        self.post.iter_mut().for_each(|post| post.lasting = false);
+        self.files
+            .iter_mut()
+            .for_each(|files| files.persistent = false);
     }
 
-    /// Lets every process that the caller starts from now on inherit the lease, so that if the
-    /// caller is killed the grant lasts until they too have ended or closed it.
+    /// Lets every process that the caller starts from now on inherit the lease. If the caller is
+    /// killed, the grant then lasts until those processes have ended or closed the descriptor.
     ///
     /// # Errors
     /// If the kernel refuses.
     pub fn bequeath(&mut self) -> Result<()> {
-        self.post.iter_mut().try_for_each(|post| {
-            (post.keep_across_exec())
-                .map_err(|error| LedgerFileError::io(&post.directory.path, error))
+        self.files.iter_mut().try_for_each(|files| {
+            (files.keep_across_exec())
+                .map_err(|error| LedgerFileError::io(&files.directory.path, error))
         })
     }
 
-    /// Looks after the grant, and blocks until `stop` is readable or closed, the job is released, or
-    /// the process of [`Tenure::Process`](super::Tenure::Process) has ended.
+    /// Maintains the job's entry. Blocks until `stop` is readable or closed, the job is released,
+    /// or the process of [`Tenure::Process`](super::Tenure::Process) has ended.
     ///
-    /// It writes the entry again if that is removed, which newcomers wait for. It calls `relocate`
-    /// whenever a shared job must move. Each move comes twice, the second time for processes that
-    /// were just being forked.
-    /// If `relocate` says that it failed, the job is moved back and stays there for good.
+    /// If the entry is deleted, this writes it again, and new jobs wait for that. Whenever a shared
+    /// job must move, this calls `relocate`. It repeats each call once, for processes that were
+    /// being forked during the first. If `relocate` returns false, the job is moved back and never
+    /// moved again.
     pub fn keep(
         &mut self,
         backend: &dyn Backend,
         stop: Option<BorrowedFd>,
         mut relocate: impl FnMut(&Move) -> bool,
     ) {
-        let (mut due, mut last, mut mark) = (false, None, None::<Mark>);
-        while let Some(post) = self.post.as_mut().filter(|post| !post.is_released()) {
-            if mark.as_ref().is_none_or(|mark| mark.id != post.record.id) {
-                mark = Some(post.directory.mark(&post.record.id));
+        let (mut must_reshare, mut last, mut presence) = (false, None, None::<PresenceLock>);
+        while let Some(files) = self.files.as_mut().filter(|files| !files.is_released()) {
+            if presence
+                .as_ref()
+                .is_none_or(|presence| presence.id != files.record.id)
+            {
+                presence = Some(files.directory.lock_presence(&files.record.id));
             }
-            match post.listen(stop, WATCH) {
-                Heard::Stop => return,
-                heard => due |= heard == Heard::Bell && post.record.listens(),
+            match files.sleep(stop, REPAIR_INTERVAL) {
+                Wakeup::Stop => return,
+                wakeup => {
+                    must_reshare |= wakeup == Wakeup::Notified && files.record.needs_wakeups()
+                }
             }
-            if post.record.holder.ended_process().is_some() {
-                post.lasting = false;
+            if files.record.holder.ended_process().is_some() {
+                files.persistent = false;
                 return;
             }
-            last.take().inspect(|step| _ = relocate(step));
-            // What fails is tried again next time.
-            while due && let Ok(topology) = backend.topology(Devices::Skip) {
-                match self.share_anew(&topology, last.as_ref(), &mut relocate) {
-                    // It looks again, since a newcomer may just have taken what the job moved to.
-                    Ok(Some(step)) => last = Some(step),
-                    Ok(None) => due = false,
+            last.take().inspect(|change| _ = relocate(change));
+            // After an error `must_reshare` stays set, so the next round tries again.
+            while must_reshare && let Ok(topology) = backend.topology(Devices::Skip) {
+                match self.reshare(&topology, last.as_ref(), &mut relocate) {
+                    // Scan again, since a new job may just have claimed the CPUs moved to.
+                    Ok(Some(change)) => last = Some(change),
+                    Ok(None) => must_reshare = false,
                     Err(_) => break,
                 }
             }
         }
     }
 
-    fn share_anew(
+    /// Works out this shared job's CPUs beside the present jobs, and moves it if they have changed.
+    /// `last` is the move just before this scan, if any.
+    fn reshare(
         &mut self,
         topology: &Topology,
         last: Option<&Move>,
         mut relocate: impl FnMut(&Move) -> bool,
     ) -> Result<Option<Move>> {
-        let Some(post) = &mut self.post else {
+        let Some(files) = &mut self.files else {
             return Ok(None);
         };
-        let mut snapshot = post.directory.look()?;
-        post.follow(&snapshot);
-        let State::Has(mut stake) = post.record.state.clone() else {
+        let mut snapshot = files.directory.scan()?;
+        files.choose_watcher(&snapshot);
+        let State::Granted(mut resources) = files.record.state.clone() else {
             return Ok(None);
         };
-        let Some(pool) = &stake.pool else {
+        let Some(pool) = &resources.pool else {
             return Ok(None);
         };
 
-        let is_inner = |other: &&Seen| other.record.inside.contains(&post.record.id);
+        let is_inner = |other: &&LiveEntry| other.record.inside.contains(&files.record.id);
         let inner = snapshot.entries.iter().filter(is_inner);
         let spared: CpuSet = inner
-            .filter_map(|other| Some(&other.record.held()?.cpus))
+            .filter_map(|other| Some(&other.record.exclusive()?.cpus))
             .collect();
         if snapshot.user == ROOT {
-            let heeded = heeded(&snapshot);
-            let own = last.map_or(stake.cpus.clone(), Move::kept);
-            let trespasses = |other: &Seen| {
-                let held = other.record.held();
-                other.user != ROOT && held.is_some_and(|held| !held.cpus.is_disjoint(&own))
-            };
-            snapshot.entries.retain(|other| !trespasses(other));
-            if std::mem::replace(&mut self.heeded, heeded) == self.heeded && last.is_none() {
+            let now = root_jobs(&snapshot);
+            if std::mem::replace(&mut self.root_jobs, now) == self.root_jobs && last.is_none() {
                 return Ok(None);
             }
+            ignore_users_on(
+                &last.map_or(resources.cpus.clone(), Move::kept),
+                &mut snapshot,
+            );
         }
-        // Where other shared jobs go is for their own launchers to work out.
-        let pools = snapshot
-            .entries
-            .iter_mut()
-            .filter_map(|other| other.record.pool_mut());
-        pools.for_each(|pool| pool.movable = false);
-        let mut ledger = snapshot.ledger(topology, &post.record);
+        // Treat the other shared jobs as fixed, since their own launchers move them.
+        for other in &mut snapshot.entries {
+            other.record.forbid_moves();
+        }
+        let mut ledger = snapshot.ledger(topology, &files.record);
         ledger.rejoin("", pool.with(self.grant.clone()))?;
         if ledger.reshare(topology).is_empty() {
             return Ok(None);
@@ -164,26 +169,31 @@ impl Lease {
             return Ok(None);
         };
 
-        let step = Move::new(&self.grant, &to, topology, spared.clone());
-        if !relocate(&step) {
+        let change = Move::new(&self.grant, &to, topology, spared.clone());
+        if !relocate(&change) {
             relocate(&Move::new(&to, &self.grant, topology, spared));
-            post.record
-                .pool_mut()
-                .into_iter()
-                .for_each(|pool| pool.movable = false);
-            return post.publish(Some(&self.grant.plan)).map(|()| None);
+            files.record.forbid_moves();
+            return files.publish(Some(&self.grant.plan)).map(|()| None);
         }
-        stake.cpus.clone_from(&to.cpus);
-        (post.record.state, self.grant) = (State::Has(stake), to);
-        post.publish(Some(&self.grant.plan))?;
-        snapshot.ring_waiters(&post.directory);
-        Ok(Some(step))
+        resources.cpus.clone_from(&to.cpus);
+        (files.record.state, self.grant) = (State::Granted(resources), to);
+        files.publish(Some(&self.grant.plan))?;
+        snapshot.wake_waiters(&files.directory);
+        Ok(Some(change))
     }
 }
 
-/// Only root's own jobs move a job of root's.
-fn heeded(snapshot: &Snapshot) -> Vec<Id> {
+/// The ids of root's exclusive jobs.
+fn root_jobs(snapshot: &Snapshot) -> Vec<Id> {
     let roots = snapshot.entries.iter().filter(|other| other.user == ROOT);
-    let holders = roots.filter(|other| other.record.held().is_some());
+    let holders = roots.filter(|other| other.record.exclusive().is_some());
     holders.map(|other| other.record.id.clone()).collect()
+}
+
+/// Drops other users' exclusive jobs on `cpus`, so that they cannot push a job of root's off them.
+fn ignore_users_on(cpus: &CpuSet, snapshot: &mut Snapshot) {
+    snapshot.entries.retain(|other| {
+        let held = other.record.exclusive();
+        other.user == ROOT || held.is_none_or(|held| held.cpus.is_disjoint(cpus))
+    });
 }

@@ -1,4 +1,4 @@
-//! What a ledger holds, as callers see it. Each part prints as one line.
+//! The public view of a ledger's contents. Each job, waiter and damaged entry prints as one line.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -9,8 +9,8 @@ use pinfold_topo_model::wire::{Deserialize, Serialize};
 
 use super::directory::Directory;
 use super::holder::Holder;
-use super::record::{Stake, State};
-use super::snapshot::Seen;
+use super::record::{Resources, State};
+use super::snapshot::LiveEntry;
 use super::{Result, Wants};
 
 /// Everything in a ledger at one moment, oldest first.
@@ -19,11 +19,11 @@ use super::{Result, Wants};
 pub struct Listing {
     /// The jobs that hold CPUs.
     pub jobs: Vec<Entry>,
-    /// The jobs that share the rest.
+    /// The shared and fractional jobs, which run on the other CPUs.
     pub shared: Vec<Entry>,
     /// The queue.
     pub waiting: Vec<Waiter>,
-    /// The entries that are passed over.
+    /// The entries that cannot be read.
     pub damaged: Vec<Damage>,
 }
 
@@ -33,17 +33,17 @@ pub struct Listing {
 pub struct Entry {
     /// Its name, which no other job of its user has.
     pub name: String,
-    /// What it runs, if it said.
+    /// The program that it runs, if its request named one.
     pub program: Option<String>,
     /// The id of the user who asked for it.
     pub user: u32,
     /// The job whose grant it divides.
     pub inside: Option<String>,
     pub(super) holder: Holder,
-    /// For a shared job, whether it makes way for newcomers.
+    /// For a shared job, whether it can be moved to make room for new jobs.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub movable: Option<bool>,
-    /// What it has. Unless it is the caller's job or root's, the plan has one task with the totals.
+    /// Its grant. Unless the job is the caller's or root's, the plan has one task with the totals.
     #[serde(flatten)]
     pub grant: Grant,
 }
@@ -54,17 +54,17 @@ pub struct Entry {
 pub struct Waiter {
     /// The name that it will have.
     pub name: String,
-    /// What it will run, if it said.
+    /// The program that it will run, if its request named one.
     pub program: Option<String>,
     /// The id of its user.
     pub user: u32,
     /// What it lacks.
     pub wants: Wants,
-    /// A waiter that is stopped keeps its place, and holds up nobody.
+    /// Whether it is stopped, as by Ctrl-Z. It then keeps its place, but blocks no later waiter.
     pub stopped: bool,
 }
 
-/// An entry that cannot be read. What it may hold counts as free.
+/// An entry that cannot be read. Whatever it may hold counts as free.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Damage {
@@ -78,40 +78,41 @@ pub struct Damage {
 
 impl Listing {
     pub(super) fn read(directory: &Directory) -> Result<Self> {
-        // Entries are read one by one. Those that two looks agree on were all there in between.
-        let (first, mut second) = (directory.look()?, directory.look()?);
+        // A scan is not atomic, so it can show both a job that has ended and the next holder of its
+        // CPUs. Entries that are the same in two scans all existed at one moment between them.
+        let (first, mut second) = (directory.scan()?, directory.scan()?);
         let mut listing = Self {
             damaged: std::mem::take(&mut second.damaged),
             ..Self::default()
         };
-        for seen @ Seen {
+        for live @ LiveEntry {
             user,
             record,
-            awake,
+            responsive,
             ..
         } in &second.entries
         {
-            let steady = first
+            let is_in_both = first
                 .get(&record.id)
                 .is_some_and(|old| old.record == *record);
-            let contested = |claim: &Stake| {
+            let contested = |claim: &Resources| {
                 let mut held = second
-                    .rivals(record)
-                    .filter_map(|other| other.record.held());
+                    .siblings(record)
+                    .filter_map(|other| other.record.exclusive());
                 held.any(|held| !held.cpus.is_disjoint(&claim.cpus))
             };
-            let entry = || second.entry(seen, directory.plan(record));
+            let entry = || second.entry(live, directory.plan(record));
             match &record.state {
-                State::Wants(wants) => listing.waiting.push(Waiter {
+                State::Waiting(wants) => listing.waiting.push(Waiter {
                     name: record.name.clone(),
                     program: record.program.clone(),
                     user: *user,
                     wants: wants.clone(),
-                    stopped: !awake,
+                    stopped: !responsive,
                 }),
-                State::Claims(claim) if contested(claim) => {}
-                _ if record.held().is_none() => listing.shared.extend(entry()),
-                _ if steady => listing.jobs.extend(entry()),
+                State::Claimed(claim) if contested(claim) => {}
+                _ if record.exclusive().is_none() => listing.shared.extend(entry()),
+                _ if is_in_both => listing.jobs.extend(entry()),
                 _ => {}
             }
         }
@@ -119,8 +120,9 @@ impl Listing {
     }
 }
 
-/// Another user may have written the names, and they must do nothing to our terminal.
-fn introduce(
+/// Writes `NAME (PROGRAM, user ID`. The names are escaped, since another user could put terminal
+/// control codes in them.
+fn write_heading(
     f: &mut fmt::Formatter<'_>,
     name: &str,
     program: Option<&str>,
@@ -158,7 +160,7 @@ impl Entry {
         f: &mut fmt::Formatter<'_>,
         name: impl Fn(DeviceId) -> String,
     ) -> fmt::Result {
-        introduce(f, &self.name, self.program.as_deref(), self.user)?;
+        write_heading(f, &self.name, self.program.as_deref(), self.user)?;
         self.inside
             .iter()
             .try_for_each(|outer| write!(f, ", inside {}", outer.escape_debug()))?;
@@ -186,7 +188,10 @@ impl Entry {
                 [only] => write!(f, " while process {} lives", only.pid),
                 _ => {
                     let (shown, rest) = processes.split_at(processes.len().min(8));
-                    let pids: Vec<_> = shown.iter().map(|one| one.pid.to_string()).collect();
+                    let pids: Vec<_> = shown
+                        .iter()
+                        .map(|process| process.pid.to_string())
+                        .collect();
                     let more = if rest.is_empty() { "" } else { ", ..." };
                     write!(f, " while any of processes {}{more} lives", pids.join(", "))
                 }
@@ -198,7 +203,7 @@ impl Entry {
 
 impl fmt::Display for Waiter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        introduce(f, &self.name, self.program.as_deref(), self.user)?;
+        write_heading(f, &self.name, self.program.as_deref(), self.user)?;
         let stopped = if self.stopped { ", and is stopped" } else { "" };
         write!(f, ") waits for {}{stopped}", self.wants)
     }

@@ -1,5 +1,5 @@
-//! A [`Ledger`](crate::Ledger) in files, through which independent processes of any user stay apart
-//! without a daemon.
+//! A [`Ledger`](crate::Ledger) kept in files. Through it, independent processes of any user avoid
+//! each other's CPUs, memory and devices without a daemon.
 //!
 //! ```
 //! use pinfold::ledger_file::{LedgerFile, Request};
@@ -18,6 +18,49 @@
 //! assert_eq!(file.jobs()?.len(), 1);
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
+//!
+//! # How it works
+//!
+//! There is no lock on the ledger, because a process that was stopped while it held one would block
+//! every job on the machine. Instead each job writes only its own *entry*, a small file that it
+//! replaces atomically with `rename`. To *scan* the ledger is to read all entries.
+//!
+//! ## Admission
+//!
+//! 1. Scan, and plan the job on what the other entries leave free.
+//! 2. Write an entry that *claims* the planned resources. Other jobs treat them as taken.
+//! 3. Scan again. If a job that was not in the first scan may conflict with the claim, withdraw the
+//!    claim, sleep for a random time, and go back to step 1.
+//! 4. Wake the shared jobs, and wait up to 5 s for them to leave the claimed CPUs. If one of them
+//!    reports that it cannot move, withdraw as in step 3.
+//! 5. Rewrite the entry as *granted*.
+//!
+//! Suppose that A and B both plan on CPU 0 at the same time. Each writes its claim before its
+//! second scan, so whichever writes last sees the other's claim and withdraws. Both may withdraw,
+//! and the random sleep then separates them. They can never both keep CPU 0.
+//!
+//! ## Dead jobs
+//!
+//! Each launcher keeps a FIFO (a named pipe) open beside its entry. The kernel closes it when the
+//! launcher dies, and a non-blocking open for writing then fails with `ENXIO`. This works across
+//! users and pid namespaces. A scan skips the entries of dead jobs, and removes them if it may. A
+//! grant can also be tied to a process id, or to nothing: see [`Tenure`].
+//!
+//! ## Waiting and waking
+//!
+//! A job that must wait writes an entry that says what it [`Wants`], and sleeps on its FIFO. So
+//! does the keeper of a shared job, which must move that job as others come and go. Whoever changes
+//! the ledger wakes these sleepers by writing a byte to their FIFOs.
+//!
+//! A killed job wakes nobody. So each user's oldest sleeper also scans once a second, and wakes the
+//! others if anything has changed. Every sleeper touches its entry once a second as a heartbeat.
+//! After 2.5 s without one it counts as stopped, and no other job waits for it.
+//!
+//! ## Deleted entries
+//!
+//! A cleaner of `/dev/shm` can delete the entry of a live job. [`Lease::keep`] then writes it
+//! again. It also holds a read lock on one byte of the directory, which cannot be deleted. A new
+//! job that finds such a lock without an entry waits up to a second for the entry to come back.
 
 mod admission;
 mod cancel;
@@ -26,10 +69,10 @@ mod error;
 mod holder;
 mod lease;
 mod listing;
-mod mark;
 mod moving;
+mod own_files;
 mod pinning;
-mod post;
+mod presence;
 mod queue;
 mod record;
 mod snapshot;
@@ -59,45 +102,46 @@ type Result<T, E = LedgerFileError> = std::result::Result<T, E>;
 /// The variable that tells a task which job of the ledger it belongs to.
 pub const JOB_VARIABLE: &str = "PINFOLD_JOB";
 
-const MACHINES: &str = "/dev/shm/pinfold";
+const MACHINE_LEDGER: &str = "/dev/shm/pinfold";
 const ROOT: u32 = 0;
 
-/// Where a ledger is kept. Each job has a file of its own there, which only its user can change.
+/// The location of a ledger. Each job has its own file there, which only its user can change.
 #[derive(Clone, Debug)]
 pub struct LedgerFile {
     path: PathBuf,
 }
 
-/// Who asks for a grant, and for how long.
+/// The options of one admission: who asks for the grant, and for how long.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Request {
     /// The job's name; without one, `job-` and the caller's process id.
     pub name: Option<String>,
-    /// What it runs, for people who find their CPUs taken. Every user can read it.
+    /// The program that it runs, shown to people who find their CPUs taken. Every user can read it.
     pub program: Option<String>,
-    /// The job that this one is started in, whose grant it divides. It is passed over if that job
+    /// The job that this one is started in, and whose grant it divides. It is ignored if that job
     /// has ended.
     pub inside: Option<String>,
     /// When the grant ends by itself.
     pub tenure: Tenure,
-    /// How the job follows what is free, if it lists its CPUs.
+    /// How to adapt a job that lists its CPUs to those that are free.
     pub translation: Translation,
     /// The job holds no CPUs, and [joins](crate::Ledger::join) the pool. Its caller must
     /// [keep](Lease::keep) the lease.
     pub shared: bool,
     /// The shared job pins its own threads, and so cannot be moved.
     pub pinned: bool,
-    /// The job's CPUs will become a cgroup partition, which hides them from those who wait.
+    /// The job's CPUs will become a cgroup partition, which hides them from other processes.
     pub partition: bool,
-    /// The running processes that it is for. They hold the grant, whatever the tenure.
+    /// The running processes that the grant is for. It lasts while they live, whatever `tenure`
+    /// says.
     pub(crate) pinning: Option<Pinning>,
-    /// When a job that waits gives up.
+    /// Tells a waiting job when to give up.
     pub cancel: Cancel,
 }
 
 impl Request {
-    /// A request from inside the job that this process belongs to, if it belongs to one.
+    /// A request with `inside` set to this process's job, if it belongs to one.
     pub fn of_this_process() -> Self {
         Self {
             inside: std::env::var(JOB_VARIABLE).ok(),
@@ -106,44 +150,45 @@ impl Request {
     }
 }
 
-/// How long a grant lasts unless it is released. None outlasts a reboot.
+/// How long a grant lasts unless it is released. No grant survives a reboot.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Tenure {
-    /// Until the [`Lease`] is dropped, or the caller and every process that inherited it have died.
+    /// Until the [`Lease`] is dropped, or the caller and all that inherited the lease have died.
     #[default]
     Lease,
-    /// Until this process ends. Other pid namespaces see that only while the lease is
+    /// Until the given process ends. Other pid namespaces see its end only while the lease is
     /// [kept](Lease::keep).
     Process(Pid),
     /// Until [`LedgerFile::release`].
     UntilReleased,
-    /// Not at all: the job is planned on what is free, and keeps nothing from later ones.
+    /// No time at all: the job is planned on what is free, but is not entered in the ledger.
     None,
 }
 
 impl LedgerFile {
     /// The ledger that all users of the machine share: the files `/dev/shm/pinfold.*`.
     ///
-    /// No variable moves it, since a login, a cron job and a batch job must all find the same one.
+    /// No environment variable changes this path, since a login, a cron job and a batch job must
+    /// all find the same ledger.
     pub fn machine() -> Self {
-        Self::at(MACHINES)
+        Self::at(MACHINE_LEDGER)
     }
 
-    /// A ledger of one's own at `path`, which must be on a local file system. Its jobs' files lie
-    /// beside it, so all who can write to its directory can share it.
+    /// A separate ledger at `path`, which must be on a local file system. Its jobs' files go in the
+    /// same directory, so everyone who can write to that directory can share the ledger.
     pub fn at(path: impl Into<PathBuf>) -> Self {
         Self { path: path.into() }
     }
 
-    /// Where it is.
+    /// The ledger's path.
     pub fn path(&self) -> &Path {
         &self.path
     }
 
     /// Whether it is the [machine's](Self::machine).
     pub fn is_machines(&self) -> bool {
-        self.path == Path::new(MACHINES)
+        self.path == Path::new(MACHINE_LEDGER)
     }
 
     /// The jobs, the queue and the damaged entries.
@@ -162,26 +207,26 @@ impl LedgerFile {
         Ok(self.list()?.jobs)
     }
 
-    /// The machine as it would be without the jobs' partitions, which hide their CPUs from the caller.
+    /// The machine as it would be without the jobs' cgroup partitions, which hide their CPUs from
+    /// the caller.
     ///
     /// # Errors
     /// If the ledger cannot be read.
     pub fn without_partitions(&self, topology: &Topology) -> Result<Topology> {
-        let snapshot = Directory::of(self)?.look()?;
-        Ok(snapshot.undisturbed(topology, &[]).into_owned())
+        let snapshot = Directory::of(self)?.scan()?;
+        Ok(snapshot.idle_machine(topology, &[]).into_owned())
     }
 
-    /// Grants a job its share of what is free now. It gives shared jobs up to 5 s to leave
-    /// those CPUs.
+    /// Admits a job to what is free now. Shared jobs get up to 5 s to leave the granted CPUs.
     ///
     /// # Errors
-    /// [`LedgerFileError::NoRoom`] says who has what, if the job would fit without them.
+    /// [`LedgerFileError::NoRoom`] lists the other jobs, if this job would fit without them.
     pub fn admit(&self, topology: &Topology, job: &JobSpec, request: &Request) -> Result<Lease> {
-        Admission::new(Directory::of(self)?, job, request)?.now(topology)
+        Admission::new(Directory::of(self)?, job, request)?.admit_now(topology)
     }
 
-    /// As [`admit`](Self::admit), but a job that finds no room waits for it, behind those that
-    /// have waited longer for the same things. `waiting` is told why, once.
+    /// As [`admit`](Self::admit), but a job that finds no room waits, behind the jobs that have
+    /// waited longer for the same resources. `waiting` is called once, with the reason.
     ///
     /// It calls `machine` before each plan, and returns the machine that the grant is for.
     ///
@@ -194,7 +239,7 @@ impl LedgerFile {
         request: &Request,
         waiting: impl FnOnce(&LedgerFileError),
     ) -> Result<(Lease, Topology)> {
-        Admission::new(Directory::of(self)?, job, request)?.wait(machine, waiting)
+        Admission::new(Directory::of(self)?, job, request)?.admit_or_wait(machine, waiting)
     }
 
     /// As [`wait_for`](Self::wait_for), on the machine that this process runs on.
@@ -208,7 +253,8 @@ impl LedgerFile {
         waiting: impl FnOnce(&LedgerFileError),
     ) -> Result<(Lease, Topology)> {
         let backend = crate::native_backend();
-        // The caller's affinity is read again too, since a partition narrows it while it lasts.
+        // Read the caller's affinity again too: another job's partition narrows it, but only until
+        // that job ends.
         let machine = || {
             let mut machine = backend.topology(job.devices())?.description();
             machine.inherited_cpus = Some(backend.affinity(backend.current_process())?);
@@ -217,8 +263,8 @@ impl LedgerFile {
         self.wait_for(machine, job, request, waiting)
     }
 
-    /// Takes back the grant of the caller's job of that name or, for root, of anyone's. Its
-    /// processes are left alone.
+    /// Releases the caller's job of that name. Root can release anyone's. The job's processes keep
+    /// running.
     ///
     /// # Errors
     /// If there is no such job, it is another user's, or several other users have one.
@@ -232,7 +278,7 @@ impl LedgerFile {
     /// As for [`release`](Self::release).
     pub fn release_of(&self, user: Option<u32>, name: &str) -> Result<Entry> {
         let directory = Directory::of(self)?;
-        let mut snapshot = directory.look_for_all()?;
+        let mut snapshot = directory.scan_after_repairs()?;
         snapshot
             .entries
             .retain(|job| job.record.name != name || user.is_none_or(|user| user == job.user));
@@ -261,8 +307,8 @@ impl LedgerFile {
                     _ => LedgerFileError::io(&self.path, error),
                 })?,
         }
-        directory.ring(job);
-        directory.announce();
+        directory.wake(job);
+        directory.scan_and_wake();
         Ok(entry)
     }
 }

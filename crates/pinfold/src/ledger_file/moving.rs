@@ -7,12 +7,13 @@ use pinfold_backend::{Backend, BackendError, Pid};
 use pinfold_placement::{Grant, Plan, Task};
 use pinfold_topo_model::{CpuSet, Topology};
 
-/// The name of a process that looks after a job of the ledger. A move passes over all below it.
+use crate::own_process::MAX_PASSES;
+
+/// The name of the process that maintains a job's entry in the ledger. A [`Move`] skips such a
+/// process and its descendants, since they are another job.
 pub const KEEPER: &str = "pf-keeper";
 
-const MOST_PASSES: u32 = 64;
-
-/// A shared job's way from one share of the pool to the next.
+/// A change of a shared job's CPUs, from one share of the pool to another.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Move {
@@ -22,7 +23,8 @@ pub struct Move {
     pub topology: Topology,
     /// Each task's CPUs before and after, by rank.
     shares: Vec<(CpuSet, CpuSet)>,
-    /// What is held by jobs that were admitted from inside this one. Their processes stay there.
+    /// The CPUs held by jobs that were started inside this one. Threads on those CPUs are not
+    /// moved.
     pub spared: CpuSet,
 }
 
@@ -48,8 +50,8 @@ impl Move {
         &before & &self.shares.iter().map(|(_, new)| new).collect()
     }
 
-    /// Moves every thread of the `tasks`, which are given by rank, and of their descendants. A
-    /// `reaper` has adopted the job's orphans, so all processes below it are moved.
+    /// Moves every thread of `tasks`, which are in rank order, and of their descendants. `reaper`
+    /// is the process that adopts the job's orphans, if any: all of its descendants are moved.
     ///
     /// A thread that has narrowed its own affinity keeps as much of it as lies in its task's new
     /// share. A process whose task has ended goes with the task whose CPUs it has.
@@ -62,11 +64,11 @@ impl Move {
         reaper: Option<Pid>,
         tasks: &[Pid],
     ) -> Result<(), BackendError> {
-        // Where each process is headed is settled when it is first met, before it has moved.
-        let mut met: BTreeMap<Pid, usize> = tasks.iter().copied().zip(0..).collect();
+        // A process's rank is fixed when it is first seen, since moving it would change the guess.
+        let mut ranks: BTreeMap<Pid, usize> = tasks.iter().copied().zip(0..).collect();
         let mut failure = None;
-        // A thread that has yet to move can start others, so it ends on a pass that moves none.
-        for _ in 0..MOST_PASSES {
+        // A thread that has not moved yet can start others, so repeat until a pass moves none.
+        for _ in 0..MAX_PASSES {
             let mut children = BTreeMap::<_, Vec<_>>::new();
             for ProcessEntry {
                 pid, parent, name, ..
@@ -85,7 +87,7 @@ impl Move {
                     }
                     let guess =
                         || self.rank_by_cpus(&backend.affinity(process).unwrap_or_default());
-                    let rank = *met
+                    let rank = *ranks
                         .entry(process)
                         .or_insert_with(|| rank.unwrap_or_else(guess));
                     for thread in backend.threads(process).unwrap_or_default() {
@@ -105,6 +107,7 @@ impl Move {
         failure.map_or(Ok(()), |error| Err(error.into()))
     }
 
+    /// Guesses the task of an orphan from its affinity.
     fn rank_by_cpus(&self, cpus: &CpuSet) -> usize {
         let find = |test: &dyn Fn(&(CpuSet, CpuSet)) -> bool| self.shares.iter().position(test);
         find(&|(_, new)| new == cpus)
@@ -112,7 +115,7 @@ impl Move {
             .unwrap_or(0)
     }
 
-    /// Says whether its affinity has changed.
+    /// Returns whether the thread's affinity changed.
     fn move_thread(&self, backend: &dyn Backend, thread: Pid, rank: usize) -> OsResult<bool> {
         let Some((old, new)) = self.shares.get(rank) else {
             return Ok(false);

@@ -1,7 +1,7 @@
 //! The grants of pinned processes, which a later pin of the same processes replaces.
 //!
-//! The earlier grant stays in the ledger until the new pin has succeeded, so a pin that fails loses
-//! nothing. It only does not count against the new one.
+//! The earlier grant stays in the ledger until the new pin has succeeded, so a failed pin loses
+//! nothing. The new pin is planned as if that grant were free.
 
 use std::collections::BTreeSet;
 use std::io::ErrorKind;
@@ -11,10 +11,10 @@ use pinfold_placement::{Grant, JobSpec, Task};
 use pinfold_topo_model::{CpuSet, Level, Topology};
 
 use super::directory::Directory;
-use super::holder::{Holder, Started, pid_namespace};
-use super::post::Post;
-use super::record::{Id, Record, Stake, State};
-use super::snapshot::{Seen, Snapshot};
+use super::holder::{Holder, ProcessIdentity, pid_namespace};
+use super::own_files::OwnFiles;
+use super::record::{Id, Record, Resources, State};
+use super::snapshot::{LiveEntry, Snapshot};
 use super::{Lease, LedgerFile, LedgerFileError, ROOT, Result};
 
 /// The running processes that a request is for.
@@ -22,24 +22,25 @@ use super::{Lease, LedgerFile, LedgerFileError, ROOT, Result};
 pub(crate) struct Pinning {
     /// By rank.
     pub(crate) tasks: Vec<Pid>,
-    /// They and the descendants that move with them.
+    /// The tasks, and the descendants that move with them.
     pub(crate) moved: BTreeSet<Pid>,
     /// The pattern, if only some of their threads move.
     pub(crate) threads: Option<String>,
 }
 
 /// An earlier grant of some of the same processes.
-struct Earlier<'a> {
-    seen: &'a Seen,
-    /// It is for all of their threads, and only some move, so the others still need it.
+struct EarlierGrant<'a> {
+    live: &'a LiveEntry,
+    /// The grant covers all threads and this pin moves only some, so the others still need it.
     stays: bool,
-    /// What its other processes keep of it.
-    rest: Option<(Record, Grant)>,
+    /// The part of the grant that stays with those of its processes that are not pinned again.
+    remainder: Option<(Record, Grant)>,
 }
 
 impl Pinning {
     pub(super) fn holder(&self) -> Result<Holder> {
-        let started = |&pid: &Pid| Started::of(pid).ok_or(LedgerFileError::NoSuchProcess(pid));
+        let started =
+            |&pid: &Pid| ProcessIdentity::of(pid).ok_or(LedgerFileError::NoSuchProcess(pid));
         Ok(Holder::Pinned {
             processes: self.tasks.iter().map(started).collect::<Result<_>>()?,
             namespace: pid_namespace().unwrap_or(0),
@@ -47,35 +48,38 @@ impl Pinning {
         })
     }
 
-    /// `None` also for a grant that the caller may not take back.
-    fn earlier<'a>(
+    /// What this pin does to `live`. `None` if it is not a grant of the same processes and threads,
+    /// or the caller may not release it.
+    fn earlier_grant<'a>(
         &self,
         directory: &Directory,
-        seen: &'a Seen,
+        live: &'a LiveEntry,
         topology: &Topology,
-    ) -> Option<Earlier<'a>> {
+    ) -> Option<EarlierGrant<'a>> {
         let Holder::Pinned {
             processes,
             namespace,
             threads,
-        } = &seen.record.holder
+        } = &live.record.holder
         else {
             return None;
         };
-        let moves = |one: &Started| self.moved.contains(&Pid(one.pid)) && one.lives();
+        let moves =
+            |process: &ProcessIdentity| self.moved.contains(&Pid(process.pid)) && process.lives();
         let other_threads = self.threads.is_some() && self.threads != *threads;
-        if ![seen.user, ROOT].contains(&directory.user)
+        if ![live.user, ROOT].contains(&directory.user)
             || *namespace != pid_namespace().unwrap_or(0)
             || other_threads && threads.is_some()
             || !processes.iter().any(moves)
         {
             return None;
         }
-        let held = seen.record.held()?;
-        let remains = |one: &Started| !moves(one) && one.lives();
-        let rest = processes.iter().any(remains).then(|| {
-            // Root reads no other user's plan, and then cannot tell the tasks apart.
-            let plan = directory.plan(&seen.record);
+        let held = live.record.exclusive()?;
+        let remains = |process: &ProcessIdentity| !moves(process) && process.lives();
+        let remainder = processes.iter().any(remains).then(|| {
+            // Root does not read another user's plan. It then cannot split the grant by task, so
+            // the remaining processes keep all of it.
+            let plan = directory.plan(&live.record);
             let grant = match plan.filter(|plan| plan.tasks.len() == processes.len()) {
                 Some(plan) => {
                     let staying = processes.iter().map(remains);
@@ -89,30 +93,30 @@ impl Pinning {
                     namespace: *namespace,
                     threads: threads.clone(),
                 },
-                state: State::Has(Stake::of(&grant)),
-                ..seen.record.clone()
+                state: State::Granted(Resources::of(&grant)),
+                ..live.record.clone()
             };
             (record, grant)
         });
-        Some(Earlier {
-            seen,
+        Some(EarlierGrant {
+            live,
             stays: other_threads,
-            rest,
+            remainder,
         })
     }
 
-    /// The ledger without what these processes hold.
-    pub(super) fn discount(
+    /// The snapshot without the grants, or parts of grants, that these processes hold already.
+    pub(super) fn without_earlier_grants(
         &self,
         directory: &Directory,
         snapshot: &Snapshot,
         topology: &Topology,
     ) -> Snapshot {
-        let counted = |seen: &Seen| match self.earlier(directory, seen, topology) {
-            None => Some(seen.clone()),
-            Some(earlier) => Some(Seen {
-                record: earlier.rest?.0,
-                ..seen.clone()
+        let counted = |live: &LiveEntry| match self.earlier_grant(directory, live, topology) {
+            None => Some(live.clone()),
+            Some(earlier) => Some(LiveEntry {
+                record: earlier.remainder?.0,
+                ..live.clone()
             }),
         };
         Snapshot {
@@ -124,12 +128,13 @@ impl Pinning {
     /// Whether any of the processes holds a grant that this pin would replace.
     pub(crate) fn replaces_any(&self, file: &LedgerFile, topology: &Topology) -> Result<bool> {
         let directory = Directory::of(file)?;
-        let is_earlier = |seen: &Seen| self.earlier(&directory, seen, topology).is_some();
-        Ok(directory.look()?.entries.iter().any(is_earlier))
+        let is_earlier =
+            |live: &LiveEntry| self.earlier_grant(&directory, live, topology).is_some();
+        Ok(directory.scan()?.entries.iter().any(is_earlier))
     }
 
-    /// Takes back the grants that the processes had before `own`. Gives a lease for the part of each
-    /// that other processes keep.
+    /// Releases the grants that the processes had before `own`. Where other processes keep a part
+    /// of such a grant, returns a lease for that part.
     pub(crate) fn replace(
         &self,
         file: &LedgerFile,
@@ -137,34 +142,47 @@ impl Pinning {
         own: Option<&Lease>,
     ) -> Result<Vec<Lease>> {
         let directory = Directory::of(file)?;
-        let snapshot = directory.look_for_all()?;
+        let snapshot = directory.scan_after_repairs()?;
         let others = snapshot.entries.iter();
-        let others = others.filter(|seen| Some(&seen.record.id) != own.and_then(Lease::id));
-        let earlier = others.filter_map(|seen| self.earlier(&directory, seen, topology));
-        let mut rests = Vec::new();
-        for Earlier { seen, rest, .. } in earlier.filter(|earlier| !earlier.stays) {
-            // What an entry holds never changes, so the rest is a new one, written first.
-            if let Some((record, grant)) = rest {
+        let others = others.filter(|live| Some(&live.record.id) != own.and_then(Lease::id));
+        let earlier = others.filter_map(|live| self.earlier_grant(&directory, live, topology));
+        let mut remainders = Vec::new();
+        for EarlierGrant {
+            live, remainder, ..
+        } in earlier.filter(|earlier| !earlier.stays)
+        {
+            // A confirmed entry must never change, so the remainder gets a new entry. It is written
+            // before the old one is removed, so that its CPUs are never free.
+            if let Some((record, grant)) = remainder {
                 let id = Id::new();
-                let mut post = Post::new(directory.clone(), Record { id, ..record });
-                post.publish(Some(&grant.plan))?;
-                post.lasting = true;
-                rests.push(Lease::new(grant, Some(post), Snapshot::new(directory.user)));
+                let mut files = OwnFiles::new(directory.clone(), Record { id, ..record });
+                files.publish(Some(&grant.plan))?;
+                files.persistent = true;
+                remainders.push(Lease::new(
+                    grant,
+                    Some(files),
+                    Snapshot::new(directory.user),
+                ));
             }
-            match directory.revoke(&seen.record.id) {
+            match directory.revoke(&live.record.id) {
                 Err(error) if error.kind() != ErrorKind::NotFound => {
                     return Err(LedgerFileError::io(&directory.path, error));
                 }
-                _ => directory.ring(seen),
+                _ => directory.wake(live),
             }
-            directory.announce();
+            directory.scan_and_wake();
         }
-        Ok(rests)
+        Ok(remainders)
     }
 }
 
-/// The part of a grant that is for the tasks marked as staying, with the idle threads of their cores.
-fn part_of(held: &Stake, tasks: impl Iterator<Item = (Task, bool)>, topology: &Topology) -> Grant {
+/// The part of a grant for the tasks that are paired with `true`, including the unused hardware
+/// threads of their cores.
+fn part_of(
+    held: &Resources,
+    tasks: impl Iterator<Item = (Task, bool)>,
+    topology: &Topology,
+) -> Grant {
     let (mut staying, mut used, mut left) = (Vec::new(), CpuSet::new(), CpuSet::new());
     for (mut task, stays) in tasks {
         *(if stays { &mut used } else { &mut left }) |= task.cpus.as_ref().unwrap_or(&held.cpus);

@@ -1,4 +1,5 @@
-//! Who waits for what. A waiter holds up only those who want what it lacks.
+//! The queue of waiting jobs. A waiter blocks only those later waiters that want the same
+//! resources.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -8,10 +9,10 @@ use pinfold_topo_model::wire::{Deserialize, Serialize};
 use pinfold_topo_model::{CpuSet, DeviceKind, NodeSet, Topology};
 
 use super::directory::Directory;
-use super::record::{Record, Stake};
+use super::record::{Record, memory_grant};
 use super::snapshot::Snapshot;
 
-/// What a job waits for: any of these that it could use. Later waiters get none of them.
+/// The resources that a waiting job lacks and could use. Later waiters get none of them.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Wants {
@@ -19,12 +20,12 @@ pub struct Wants {
     pub cpus: CpuSet,
     /// GPUs or NICs.
     pub devices: Vec<DeviceId>,
-    /// The memory of nodes.
+    /// The memory of these NUMA nodes.
     pub nodes: NodeSet,
 }
 
 impl Wants {
-    /// What a job lacks that was refused for `reason`.
+    /// What `job` must wait for, given that it was refused for `reason`.
     pub(super) fn lacking(topology: &Topology, job: &JobSpec, reason: &Reason) -> Self {
         let mut wants = Self::default();
         match reason {
@@ -59,8 +60,8 @@ impl Wants {
         wants
     }
 
-    /// Makes these count as held for `job`.
-    pub(super) fn keep_from(&self, job: &JobSpec, ledger: &mut Ledger) {
+    /// Marks these resources as held in `ledger`, so that `job` cannot get them.
+    pub(super) fn withhold_from(&self, job: &JobSpec, ledger: &mut Ledger) {
         ledger.set_aside(&self.cpus, &self.devices);
         let sizes = [None, Some(job.huge_page_size.unwrap_or(ByteSize::mib(2)))];
         let all_of = |node| {
@@ -70,14 +71,7 @@ impl Wants {
                 page_size,
             })
         };
-        let memory = self.nodes.iter().flat_map(all_of).collect();
-        ledger.count(
-            &Stake {
-                memory,
-                ..Stake::default()
-            }
-            .into_grant(),
-        );
+        ledger.count(&memory_grant(self.nodes.iter().flat_map(all_of).collect()));
     }
 
     pub(super) fn add(&mut self, other: &Self) {
@@ -88,7 +82,8 @@ impl Wants {
         self.devices.dedup();
     }
 
-    /// Whether a job that wants `other` can get nothing while these are waited for.
+    /// Whether these include all of `other`, so that a later job that wants `other` can get
+    /// nothing.
     fn covers(&self, other: &Self) -> bool {
         *other != Self::default()
             && other.cpus.is_subset(&self.cpus)
@@ -114,29 +109,29 @@ impl fmt::Display for Wants {
 }
 
 impl Snapshot {
-    /// What those want who have waited longer than `own`, and are not stopped.
+    /// The wants of the jobs that have waited longer than `own` and are not stopped.
     pub(super) fn ahead_of<'a>(&'a self, own: &'a Record) -> impl Iterator<Item = &'a Wants> {
         let ahead = self
-            .rivals(own)
-            .filter(|other| other.awake && other.record.id < own.id);
+            .siblings(own)
+            .filter(|other| other.responsive && other.record.id < own.id);
         ahead.filter_map(|other| other.record.wants())
     }
 
-    /// Wakes the waiters who might now get something, so that a long queue costs no more than a
-    /// short one.
-    pub(super) fn ring_waiters(&self, directory: &Directory) {
+    /// Wakes only the waiters that could now get something, so that a change does not make a whole
+    /// long queue plan again.
+    pub(super) fn wake_waiters(&self, directory: &Directory) {
         let mut queues = BTreeMap::<_, Wants>::new();
-        for seen in &self.entries {
-            let Some(wants) = seen.record.wants() else {
+        for live in &self.entries {
+            let Some(wants) = live.record.wants() else {
                 continue;
             };
             let ahead = queues
-                .entry(self.parent(seen.user, &seen.record))
+                .entry(self.parent(live.user, &live.record))
                 .or_default();
             if !ahead.covers(wants) {
-                directory.ring(seen);
+                directory.wake(live);
             }
-            if seen.awake {
+            if live.responsive {
                 ahead.add(wants);
             }
         }

@@ -1,6 +1,7 @@
-//! What a job says of itself in its file: one line of JSON, and after it the job's plan.
+//! The contents of an entry: a record as one line of JSON, followed by the job's plan.
 //!
-//! Other jobs read only the first line. It is flat, so what it costs to read is bounded by its size.
+//! Other jobs read only the record. It has totals and no tasks, so its size bounds the time that it
+//! takes to read.
 
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
@@ -14,11 +15,12 @@ use super::holder::Holder;
 use super::queue::Wants;
 
 pub(super) const VERSION: u64 = 2;
-pub(super) const LONGEST_RECORD: usize = 64 << 10;
-pub(super) const LONGEST_NAME: usize = 255;
-pub(super) const DEEPEST_NESTING: usize = 32;
+pub(super) const MAX_RECORD_BYTES: usize = 64 << 10;
+pub(super) const MAX_NAME_BYTES: usize = 255;
+pub(super) const MAX_NESTING: usize = 32;
 
-/// Names a file, and so the job whose entry that is. It is the time and a random number, so ids sort by age and never recur.
+/// The id in a file's name. An entry's id also identifies its job. It is the time followed by a
+/// random number, so ids sort by age and never repeat.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(transparent)]
 pub(super) struct Id(pub(super) String);
@@ -42,9 +44,12 @@ pub(super) fn random() -> u64 {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Record {
     pub(super) version: u64,
-    /// Repeated here, so that a copy or a link under another name is no second job.
+    /// The id in the file's name, repeated so that a copy or a hard link is not taken for another
+    /// job.
     pub(super) id: Id,
-    pub(super) bell: Id,
+    /// The id in the name of the job's FIFO.
+    #[serde(rename = "bell")]
+    pub(super) fifo: Id,
     pub(super) host: String,
     pub(super) boot: String,
     pub(super) name: String,
@@ -57,20 +62,24 @@ pub(super) struct Record {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
 pub(super) enum State {
-    Wants(Wants),
-    /// Others must keep off it, but the job has yet to look whether one came at the same time.
-    Claims(Stake),
-    Has(Stake),
+    /// The job is in the queue.
+    #[serde(rename = "wants")]
+    Waiting(Wants),
+    /// Other jobs must avoid these resources, but the job may still withdraw after a conflict.
+    #[serde(rename = "claims")]
+    Claimed(Resources),
+    /// The claim is confirmed.
+    #[serde(rename = "has")]
+    Granted(Resources),
 }
 
 impl Record {
     pub(super) fn parse(line: &[u8], id: &Id) -> Result<Self, String> {
-        // The parser quotes what it rejects, and that is a stranger's text.
+        // serde's message quotes the input, which another user wrote. So give only the position.
         let at = |error: serde_json::Error| format!("it is unreadable at byte {}", error.column());
-        if line.len() > LONGEST_RECORD {
-            return Err(format!("it is past the limit of {LONGEST_RECORD} bytes"));
+        if line.len() > MAX_RECORD_BYTES {
+            return Err(format!("it is past the limit of {MAX_RECORD_BYTES} bytes"));
         }
         let record: Self = serde_json::from_slice(line).map_err(at)?;
         let names = [&record.name, &record.host]
@@ -78,60 +87,66 @@ impl Record {
             .chain(&record.program);
         if record.version != VERSION {
             Err(format!("it has format version {}", record.version))
-        } else if record.inside.len() > DEEPEST_NESTING {
-            Err(format!("it is inside more than {DEEPEST_NESTING} jobs"))
-        } else if Id::parse(&record.bell.0).is_none() {
-            Err("its bell has no valid name".into())
+        } else if record.inside.len() > MAX_NESTING {
+            Err(format!("it is inside more than {MAX_NESTING} jobs"))
+        } else if Id::parse(&record.fifo.0).is_none() {
+            Err("its named pipe has no valid name".into())
         } else if record.id != *id {
             Err("it is a copy of another entry".into())
-        } else if names.into_iter().any(|name| name.len() > LONGEST_NAME) {
-            Err(format!("a name is past the limit of {LONGEST_NAME} bytes"))
+        } else if names.into_iter().any(|name| name.len() > MAX_NAME_BYTES) {
+            Err(format!(
+                "a name is past the limit of {MAX_NAME_BYTES} bytes"
+            ))
         } else {
             Ok(record)
         }
     }
 
-    pub(super) fn stake(&self) -> Option<&Stake> {
+    pub(super) fn resources(&self) -> Option<&Resources> {
         match &self.state {
-            State::Wants(_) => None,
-            State::Claims(stake) | State::Has(stake) => Some(stake),
+            State::Waiting(_) => None,
+            State::Claimed(resources) | State::Granted(resources) => Some(resources),
         }
     }
 
-    /// Its stake, unless it waits or is a shared job.
-    pub(super) fn held(&self) -> Option<&Stake> {
-        self.stake().filter(|stake| stake.pool.is_none())
+    /// The resources of an exclusive job; `None` for a waiting or a shared job.
+    pub(super) fn exclusive(&self) -> Option<&Resources> {
+        self.resources()
+            .filter(|resources| resources.pool.is_none())
     }
 
-    /// Whether it stays as it is until it ends.
-    pub(super) fn is_settled(&self) -> bool {
-        matches!(&self.state, State::Has(stake) if stake.pool.is_none())
+    /// Whether the record will not change again before the job ends.
+    pub(super) fn is_final(&self) -> bool {
+        matches!(&self.state, State::Granted(resources) if resources.pool.is_none())
     }
 
-    pub(super) fn pool_mut(&mut self) -> Option<&mut Sharing> {
-        match &mut self.state {
-            State::Wants(_) => None,
-            State::Claims(stake) | State::Has(stake) => stake.pool.as_mut(),
+    /// Marks a shared job as one that cannot be moved.
+    pub(super) fn forbid_moves(&mut self) {
+        if let State::Claimed(resources) | State::Granted(resources) = &mut self.state
+            && let Some(pool) = &mut resources.pool
+        {
+            pool.movable = false;
         }
     }
 
     pub(super) fn wants(&self) -> Option<&Wants> {
         match &self.state {
-            State::Wants(wants) => Some(wants),
+            State::Waiting(wants) => Some(wants),
             _ => None,
         }
     }
 
-    /// Whether it has to hear of changes, because it waits or may have to move.
-    pub(super) fn listens(&self) -> bool {
-        let movable = |stake: &Stake| stake.pool.as_ref().is_some_and(|pool| pool.movable);
-        self.stake().is_none_or(movable)
+    /// Whether the job must be woken when the ledger changes, because it waits or may have to move.
+    pub(super) fn needs_wakeups(&self) -> bool {
+        let movable =
+            |resources: &Resources| resources.pool.as_ref().is_some_and(|pool| pool.movable);
+        self.resources().is_none_or(movable)
     }
 }
 
-/// The sum of a grant.
+/// A grant's totals over all of its tasks.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Stake {
+pub(super) struct Resources {
     pub(super) cpus: CpuSet,
     pub(super) tasks: u32,
     /// For each task.
@@ -140,13 +155,13 @@ pub(super) struct Stake {
     pub(super) memory: Vec<Charge>,
     pub(super) devices: Vec<AssignedDevice>,
     pub(super) share_devices: bool,
-    /// The kernel hides its CPUs from all other processes.
+    /// Its CPUs are a cgroup partition, so the kernel hides them from all other processes.
     pub(super) partition: bool,
-    /// Only for a shared job.
+    /// Set for a shared or fractional job, and `None` for an exclusive one.
     pub(super) pool: Option<Sharing>,
 }
 
-/// As in [`SharedJob`].
+/// The fields of a [`SharedJob`] other than its grant.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Sharing {
     pub(super) scope: CpuSet,
@@ -163,7 +178,7 @@ impl Sharing {
     }
 }
 
-impl Stake {
+impl Resources {
     pub(super) fn of(grant: &Grant) -> Self {
         let mut memory = BTreeMap::new();
         for charge in grant.charges().filter(|charge| charge.bytes > 0) {
@@ -184,7 +199,7 @@ impl Stake {
         }
     }
 
-    /// The same as a grant, whose one task has everything.
+    /// A grant with one task that has all of these resources.
     pub(super) fn into_grant(self) -> Grant {
         let mut job = JobSpec::tasks(self.tasks);
         (job.millicpus, job.share_devices) = (self.millicpus, self.share_devices);
@@ -193,13 +208,51 @@ impl Stake {
         Grant::new(self.cpus, job, vec![task])
     }
 
-    /// Whether two jobs that were planned without knowing of each other may not both fit.
-    pub(super) fn may_clash(&self, other: &Self) -> bool {
+    /// Whether two jobs that were planned without seeing each other might not fit together. It errs
+    /// towards yes, which only costs a retry.
+    pub(super) fn may_conflict(&self, other: &Self) -> bool {
         let both_shared = self.pool.is_some() && other.pool.is_some();
         let is_others = |own: &AssignedDevice| other.devices.iter().any(|its| its.pci == own.pci);
         !both_shared && !self.cpus.is_disjoint(&other.cpus)
             || self.millicpus.is_some() && other.millicpus.is_some()
             || self.devices.iter().any(is_others)
             || !self.memory.is_empty() && !other.memory.is_empty()
+    }
+}
+
+/// A grant of memory alone.
+pub(super) fn memory_grant(memory: Vec<Charge>) -> Grant {
+    let resources = Resources {
+        memory,
+        ..Resources::default()
+    };
+    resources.into_grant()
+}
+
+/// Jobs of different releases share one ledger, so the keys must never change.
+#[test]
+fn a_record_keeps_its_keys() {
+    use serde_json::{Value, json};
+
+    let id = Id::new();
+    let resources = json!({
+        "cpus": "0-1", "tasks": 1, "millicpus": null, "memory": [], "devices": [],
+        "share_devices": false, "partition": false, "pool": {"scope": "0-3", "movable": true},
+    });
+    let wants = json!({"cpus": "0-1", "devices": [], "nodes": ""});
+    for (state, details) in [
+        ("wants", &wants),
+        ("claims", &resources),
+        ("has", &resources),
+    ] {
+        let line = json!({
+            "version": 2, "id": id, "bell": id, "host": "h", "boot": "b", "name": "n",
+            "program": null, "inside": [], "holder": {"kind": "lease"}, state: details,
+        });
+        let record = Record::parse(line.to_string().as_bytes(), &id).unwrap();
+        assert_eq!(record.wants().is_some(), state == "wants");
+        assert_eq!(matches!(record.state, State::Claimed(_)), state == "claims");
+        let written: Value = serde_json::to_value(&record).unwrap();
+        assert_eq!(written, line);
     }
 }

@@ -1,4 +1,4 @@
-//! Jobs that depend on what is free.
+//! Rebuilding a job that lists its CPUs and GPUs, so that it lists free ones.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -9,15 +9,15 @@ use pinfold_topo_model::{CpuSet, DeviceId, Topology};
 
 type Translate = dyn Fn(&Topology, &JobSpec, &CpuSet, &[DeviceId]) -> Option<JobSpec> + Send + Sync;
 
-/// Makes a job anew at each attempt to admit it. A launcher's job lists its CPUs and GPUs, so
-/// without this it could not move to those that are free. The default leaves the job as it is.
+/// Rebuilds a job at each attempt to admit it. A job made from srun's or mpirun's flags lists its
+/// CPUs and GPUs, so it could not otherwise move to free ones. The default leaves the job as it is.
 #[derive(Clone, Default)]
 pub struct Translation(Option<Arc<Translate>>);
 
 impl Translation {
-    /// `translate` is given the machine, the job as it would be alone there, the CPUs that are held,
-    /// which suit [`Launch::job_beside`](crate::Launch::job_beside), and the GPUs that are free.
-    /// Where it gives no job, the one for the empty machine is tried.
+    /// `translate` gets the machine, the job as built for the empty machine, the held CPUs (to pass
+    /// to [`Launch::job_beside`](crate::Launch::job_beside)) and the free GPUs. If it returns
+    /// `None`, the job is tried unchanged.
     pub fn new(
         translate: impl Fn(&Topology, &JobSpec, &CpuSet, &[DeviceId]) -> Option<JobSpec>
         + Send
@@ -27,8 +27,8 @@ impl Translation {
         Self(Some(Arc::new(translate)))
     }
 
-    /// The job, without the lists of CPUs and GPUs, since it could have others.
-    pub(super) fn unlisted(&self, job: &JobSpec) -> JobSpec {
+    /// The job without its lists of CPUs and GPUs, if rebuilding it could give other lists.
+    pub(super) fn without_lists(&self, job: &JobSpec) -> JobSpec {
         let mut job = job.clone();
         if self.0.is_some() {
             job.cpu_list.clear();
@@ -39,7 +39,7 @@ impl Translation {
         job
     }
 
-    pub(super) fn beside<'a>(
+    pub(super) fn apply<'a>(
         &self,
         topology: &Topology,
         job: &'a JobSpec,

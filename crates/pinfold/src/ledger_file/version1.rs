@@ -1,7 +1,7 @@
-//! The file that names a ledger of one's own. In format version 1 it holds all the jobs.
+//! Ledgers of format version 1, which keep all jobs in the one file at the ledger's path.
 //!
-//! Those are read where they are, since their launchers may still be running and will come back to
-//! the file. Once they have ended, the file only says that the ledger has version 2.
+//! Such jobs are not converted, since their launchers may still be running and will use the file
+//! again. Once they have all ended, the file is replaced with one that only says "version 2".
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
@@ -13,13 +13,13 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::directory::Directory;
-use super::holder::{Bell, Holder};
-use super::record::{Id, Record, Stake, State, VERSION};
-use super::snapshot::Seen;
+use super::holder::{FifoState, Holder};
+use super::record::{Id, Record, Resources, State, VERSION};
+use super::snapshot::LiveEntry;
 use super::{LedgerFileError, Result};
 
-pub(super) const SUCCESSOR: &[u8] = b"{\"version\":2}\n";
-pub(super) const LONGEST_FILE: ByteSize = ByteSize::mib(256);
+pub(super) const VERSION_2_FILE: &[u8] = b"{\"version\":2}\n";
+pub(super) const MAX_FILE_SIZE: ByteSize = ByteSize::mib(256);
 
 #[derive(Deserialize)]
 struct Contents {
@@ -41,7 +41,7 @@ struct Job {
 }
 
 /// The live jobs of the file.
-pub(super) fn jobs(directory: &Directory) -> Result<Vec<Seen>> {
+pub(super) fn jobs(directory: &Directory) -> Result<Vec<LiveEntry>> {
     let Some(file) = read(directory)?.filter(|file| file["version"] == 1) else {
         return Ok(Vec::new());
     };
@@ -62,28 +62,29 @@ pub(super) fn jobs(directory: &Directory) -> Result<Vec<Seen>> {
         let record = Record {
             version: 1,
             id: id(&job.name),
-            bell: id(""),
+            fifo: id(""),
             host: host.clone(),
             boot: boot.clone(),
             name: job.name,
             program: job.program,
             inside: inside.cloned().collect(),
             holder: Holder::deserialize(&job.holder).map_err(|error| damaged(directory, error))?,
-            state: State::Has(Stake::of(&job.grant)),
+            state: State::Granted(Resources::of(&job.grant)),
         };
         all.push(record.clone());
         let locked = job.holder["slot"]
             .as_u64()
             .is_some_and(|slot| is_locked(directory, slot));
-        if record
-            .holder
-            .is_alive(if locked { Bell::Open } else { Bell::Missing })
-        {
-            live.push(Seen {
+        if record.holder.is_alive(if locked {
+            FifoState::Open
+        } else {
+            FifoState::Missing
+        }) {
+            live.push(LiveEntry {
                 user: job.user,
                 record,
-                awake: false,
-                cost: 0,
+                responsive: false,
+                counted_bytes: 0,
                 plan: Some(job.grant.plan),
             });
         }
@@ -91,10 +92,10 @@ pub(super) fn jobs(directory: &Directory) -> Result<Vec<Seen>> {
     Ok(live)
 }
 
-/// Whether the file should now become [`SUCCESSOR`], which a release that reads only it refuses.
-pub(super) fn is_spent(directory: &Directory) -> bool {
+/// Whether the file should now become [`VERSION_2_FILE`], which a version 1 release refuses to use.
+pub(super) fn should_upgrade(directory: &Directory) -> bool {
     let is_old = |file: Option<Value>| file.is_none_or(|file| file["version"] == 1);
-    directory.own
+    directory.is_custom
         && read(directory).is_ok_and(is_old)
         && jobs(directory).is_ok_and(|jobs| jobs.is_empty())
 }
@@ -140,10 +141,10 @@ fn read(directory: &Directory) -> Result<Option<Value>> {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
         Ok(file) if !file.is_file() => Err(io::Error::other("it is not a regular file")),
         Ok(file) if file.len() == 0 => return Ok(None),
-        Ok(file) if file.len() > LONGEST_FILE.0 => {
+        Ok(file) if file.len() > MAX_FILE_SIZE.0 => {
             return Err(damaged(
                 directory,
-                format!("it is past the limit of {LONGEST_FILE}"),
+                format!("it is past the limit of {MAX_FILE_SIZE}"),
             ));
         }
         _ => fs::read(path),
@@ -167,7 +168,7 @@ fn damaged(directory: &Directory, problem: impl ToString) -> LedgerFileError {
     }
 }
 
-/// What cannot be told counts as locked.
+/// Whether a version 1 launcher holds its lock file. When in doubt, it counts as locked.
 fn is_locked(directory: &Directory, slot: u64) -> bool {
     File::open(directory.beside(&format!("{slot}.lock"))).map_or_else(
         |error| error.kind() != ErrorKind::NotFound,

@@ -12,13 +12,13 @@ pub enum PinError {
     /// The list is empty.
     #[error("no process is named")]
     NoProcess,
-    /// It has ended, never was, or is hidden from the caller.
+    /// The process has ended, never existed, or is hidden from the caller.
     #[error("there is no process {0}")]
     NoSuchProcess(Pid),
     /// One process cannot be two tasks.
     #[error("process {0} is named twice")]
     Repeated(Pid),
-    /// The id is of a thread other than its process's first.
+    /// The id is that of a thread other than its process's main thread.
     #[error(
         "{thread} is a thread of process {process}; name the process, and choose threads by their name"
     )]
@@ -28,10 +28,10 @@ pub enum PinError {
         /// Its process.
         process: Pid,
     },
-    /// The id is of one of the kernel's own threads.
+    /// The id is that of a kernel thread.
     #[error("{0} is a kernel thread, which belongs to no job")]
     KernelThread(Pid),
-    /// The caller may not bind it.
+    /// The caller may not change the process's affinity.
     #[error("process {0} is another user's; only that user, or root, can pin it")]
     NotYours(Pid),
     /// The job says how many tasks it has, and there are more or fewer processes.
@@ -44,7 +44,7 @@ pub enum PinError {
         /// The processes.
         processes: usize,
     },
-    /// There is nothing that they could share out.
+    /// The processes' cpusets have no CPU in common, so there is nothing to divide among them.
     #[error(
         "the cpusets of the processes have no CPU in common; pin them separately, or list the CPUs of each"
     )]
@@ -73,7 +73,7 @@ pub enum PinError {
         /// What is wrong with it.
         problem: &'static str,
     },
-    /// A task would have no thread.
+    /// No thread of a task matches the pattern.
     #[error(
         "no thread of process {process} is named {pattern:?}; their names are {}",
         list(names)
@@ -83,7 +83,7 @@ pub enum PinError {
         process: Pid,
         /// The pattern.
         pattern: String,
-        /// The names that there are.
+        /// The names of its threads.
         names: Vec<String>,
     },
     /// A process's variables do not tell which GPUs it sees.
@@ -96,7 +96,7 @@ pub enum PinError {
     },
 }
 
-/// A thread chooses its own name, so each is quoted.
+/// Each name is quoted and escaped, since a thread can put any bytes in its name.
 fn list(names: &[String]) -> String {
     let (shown, rest) = names.split_at(names.len().min(40));
     let shown: Vec<_> = shown.iter().map(|name| format!("{name:?}")).collect();

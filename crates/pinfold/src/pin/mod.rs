@@ -25,7 +25,7 @@ use std::sync::Arc;
 
 use pinfold_backend::audit::{Audit, Remedy};
 use pinfold_backend::running::{self, Reach};
-use pinfold_backend::{Backend, Pid, Placement};
+use pinfold_backend::{Backend, BackendError, Pid, Placement};
 use pinfold_placement::{JobSpec, Plan};
 use pinfold_topo_model::{Devices, Topology};
 
@@ -36,26 +36,25 @@ use crate::error::Result;
 use crate::ledger_file::{Lease, LedgerFile, Request, Tenure, Translation};
 use crate::run::{Event, holds_cpus};
 
-/// What of the processes is pinned, and how they treat other jobs.
+/// Which parts of the processes are pinned, and how they treat other jobs.
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct Options {
-    /// Each process takes its descendants along, apart from those that are tasks themselves.
+    /// Also pins each process's descendants, except those that are named as tasks themselves.
     pub descendants: bool,
     /// Only the threads whose name matches this pattern, with `*`, `?` and `[...]` as in a shell.
     pub threads: Option<String>,
-    /// Their memory moves to their tasks' nodes.
+    /// Also moves their existing pages to their tasks' NUMA nodes.
     pub move_pages: bool,
-    /// The ledger that keeps them apart from other jobs: by default the machine's. Simulated
-    /// processes are in none.
+    /// The ledger to admit them to: by default the machine's. Simulated processes are in none.
     pub ledger: LedgerFile,
-    /// They take no notice of other jobs, and hold nothing from now on.
+    /// Ignores other jobs. The processes hold nothing afterwards, even if they held a grant before.
     pub share: bool,
     /// Whether they queue if other jobs leave no room.
     pub wait: bool,
-    /// How the job follows what is free, if it lists its CPUs.
+    /// How to adapt a job that lists its CPUs to those that are free.
     pub translation: Translation,
-    /// Is given what the user may want to know meanwhile. By default it does nothing.
+    /// Called with each [`Event`], to show it to the user. By default it does nothing.
     pub tell: Arc<dyn Fn(Event) + Send + Sync>,
 }
 
@@ -93,10 +92,10 @@ pub fn machine(backend: &dyn Backend, processes: &[Pid], devices: Devices) -> Re
     Ok(running::machine(backend, processes, devices)?)
 }
 
-/// Places `processes` as the tasks of `job`, in order, and reads each thread back.
+/// Places `processes` as the tasks of `job`, in order, and reads back each thread's affinity.
 ///
-/// A job with a size is held in the ledger while any of the processes lives, in place of what they
-/// held before. A job without one shares out what is free now, and holds nothing.
+/// A job with a size holds its grant while any of the processes lives. That grant replaces any that
+/// they held before. A job without a size divides up what is free now, and holds nothing.
 ///
 /// # Errors
 /// If the processes do not match the job, the job does not fit, or the kernel grants less than the
@@ -116,7 +115,7 @@ pub fn pin(
     let holds = holds_cpus(&job);
     let (topology, plan, lease) = admit(backend, &targets, job, options, holds)?;
 
-    // A task that the plan leaves unbound has a binding to lose.
+    // An unbound task gets all inherited CPUs, which clears any affinity that its process has.
     let cpus = plan.tasks.iter().map(|task| task.cpus.as_ref());
     let cpus: Vec<_> =
         (cpus.map(|cpus| cpus.unwrap_or(topology.inherited_cpus()).clone())).collect();
@@ -142,11 +141,11 @@ pub fn pin(
     let mut leases = Vec::new();
     if !backend.is_simulated() {
         match (targets.pinning).replace(&options.ledger, &topology, lease.as_ref()) {
-            Ok(rests) => leases = rests,
+            Ok(remainders) => leases = remainders,
             Err(error) if lease.is_some() => {
                 notes.push(format!("an earlier grant may stay: {error}"))
             }
-            // The job has needed no ledger, and one that cannot be used is no news.
+            // The job has no lease, so it did not need the ledger to be usable.
             Err(_) => {}
         }
     }
@@ -162,7 +161,7 @@ pub fn pin(
     })
 }
 
-/// Plans the job beside those of the ledger and, if it is to `hold` that, enters it there.
+/// Plans the job on what the ledger's jobs leave free. With `hold`, also enters it in the ledger.
 fn admit(
     backend: &dyn Backend,
     targets: &Targets,
@@ -171,11 +170,11 @@ fn admit(
     hold: bool,
 ) -> Result<(Topology, Plan, Option<Lease>)> {
     let processes = &targets.pinning.tasks;
-    let require = |tasks: usize| match processes.len() {
+    let require_task_count = |tasks: usize| match processes.len() {
         processes if processes == tasks => Ok(()),
         processes => Err(PinError::TaskCount { tasks, processes }),
     };
-    require(*job.tasks.get_or_insert(processes.len() as u32) as usize)?;
+    require_task_count(*job.tasks.get_or_insert(processes.len() as u32) as usize)?;
     let devices = job.devices();
     let machine = || running::machine(backend, processes, devices);
     let mut topology = machine()?;
@@ -189,41 +188,10 @@ fn admit(
 
     let mut lease = None;
     if !options.share && !backend.is_simulated() {
-        let holders = options.ledger.jobs().unwrap_or_default();
-        targets.require_one_job(backend, &holders)?;
-        let outer = targets.outer_job();
-        if job.within.is_none()
-            && holders
-                .iter()
-                .any(|holder| Some(&holder.name) == outer.as_ref())
-        {
+        if targets.is_inside_a_grant(backend, &options.ledger)? && job.within.is_none() {
             job.within = targets.given_cpus().map(Into::into);
         }
-        let request = Request {
-            program: Some(targets.tasks[0].name.clone()),
-            inside: outer,
-            tenure: if hold { Tenure::Lease } else { Tenure::None },
-            translation: options.translation.clone(),
-            shared: !holds_cpus(&job),
-            pinning: Some(targets.pinning.clone()),
-            ..Request::default()
-        };
-        let entered = if options.wait {
-            let waiting = |why: &_| (options.tell)(Event::Waiting(why));
-            let granted = options.ledger.wait_for(machine, &job, &request, waiting);
-            granted.map(|(lease, now)| {
-                topology = now;
-                lease
-            })
-        } else {
-            options.ledger.admit(&topology, &job, &request)
-        };
-        match entered {
-            Err(error) if request.shared && error.is_of_the_files() => {
-                (options.tell)(Event::Unlisted(&error));
-            }
-            entered => lease = Some(entered?),
-        }
+        lease = acquire_lease(machine, &mut topology, targets, &job, options, hold)?;
     }
     let plan = match &lease {
         Some(lease) => lease.grant().plan.clone(),
@@ -232,14 +200,52 @@ fn admit(
     if let Some(lease) = lease.as_ref().filter(|lease| !lease.damaged().is_empty()) {
         (options.tell)(Event::Damaged(lease.damaged()));
     }
-    if let Err(error) = require(plan.tasks.len()) {
+    if let Err(error) = require_task_count(plan.tasks.len()) {
         lease.into_iter().for_each(Lease::release);
         return Err(error.into());
     }
     Ok((topology, plan, lease.filter(|_| hold)))
 }
 
-/// The pin that would mend the most of an audit's findings, if one mends any. It changes nothing.
+/// Admits the job to the ledger. After a wait, `topology` is replaced with the machine that the
+/// grant is for. Returns `None` if the ledger cannot be used and the job is a shared one.
+fn acquire_lease(
+    machine: impl FnMut() -> Result<Topology, BackendError>,
+    topology: &mut Topology,
+    targets: &Targets,
+    job: &JobSpec,
+    options: &Options,
+    hold: bool,
+) -> Result<Option<Lease>> {
+    let request = Request {
+        program: Some(targets.tasks[0].name.clone()),
+        inside: targets.outer_job(),
+        tenure: if hold { Tenure::Lease } else { Tenure::None },
+        translation: options.translation.clone(),
+        shared: !holds_cpus(job),
+        pinning: Some(targets.pinning.clone()),
+        ..Request::default()
+    };
+    let admitted = if options.wait {
+        let waiting = |why: &_| (options.tell)(Event::Waiting(why));
+        let granted = options.ledger.wait_for(machine, job, &request, waiting);
+        granted.map(|(lease, now)| {
+            *topology = now;
+            lease
+        })
+    } else {
+        options.ledger.admit(topology, job, &request)
+    };
+    match admitted {
+        Err(error) if request.shared && error.is_of_the_files() => {
+            (options.tell)(Event::Unlisted(&error));
+            Ok(None)
+        }
+        admitted => Ok(Some(admitted?)),
+    }
+}
+
+/// The pin that would fix the most of an audit's findings, if any would. This changes nothing.
 ///
 /// `plan` is the one that the audit was given. Each candidate is planned as [`pin`] would plan it
 /// now, beside the jobs of `ledger`, after `defaults` has filled in its job.

@@ -11,8 +11,9 @@ use serde::Serialize;
 use super::PinError;
 use super::targets::Targets;
 use crate::ledger_file::Lease;
+use crate::strings;
 
-/// Processes that have been pinned. They stay so, and keep their grant, when this is dropped.
+/// The result of a pin. Dropping it leaves the processes pinned, and their grant in the ledger.
 #[derive(Debug, Serialize)]
 #[non_exhaustive]
 pub struct Pinned {
@@ -22,11 +23,12 @@ pub struct Pinned {
     pub grant: Option<String>,
     /// Every process that had a thread bound, by rank.
     pub processes: Vec<PinnedProcess>,
-    /// What could not be done, a sentence each. Show them to the user.
+    /// A sentence for each thing that could not be done. Show them to the user.
     pub notes: Vec<String>,
     /// Their plan.
     pub plan: Plan,
-    /// Their own, and what other processes keep of their earlier grants.
+    /// The pin's own lease, and one for each remainder of an earlier grant that other processes
+    /// keep.
     #[serde(skip)]
     pub(super) leases: Vec<Lease>,
 }
@@ -59,21 +61,21 @@ impl Pinned {
         !self.leases.is_empty()
     }
 
-    /// Looks after the grant as [`Lease::keep`] does, which other pid namespaces need in order to see
-    /// it end. It blocks until the processes have ended or been pinned again, or `stop` is readable
-    /// or closed.
+    /// Maintains the grant as [`Lease::keep`] does. Without this, other pid namespaces do not see
+    /// the grant end. It blocks until the processes have ended or been pinned again, or `stop` is
+    /// readable or closed.
     pub fn keep(&mut self, backend: &dyn Backend, stop: Option<BorrowedFd>) {
         std::thread::scope(|scope| {
             for lease in &mut self.leases {
                 let keep = move || lease.keep(backend, stop, |_| true);
-                // Without a keeper, the grant still ends for this pid namespace.
+                // If no thread can start, the grant still ends for jobs in this pid namespace.
                 let _ = std::thread::Builder::new().spawn_scoped(scope, keep);
             }
         });
     }
 }
 
-/// The members as callers see them. `cpus` are the tasks', by rank.
+/// Converts the members to their public form. `cpus` has each task's CPUs, by rank.
 pub(super) fn processes(members: Vec<Member>, plan: &Plan, cpus: &[CpuSet]) -> Vec<PinnedProcess> {
     let process = |member: Member| PinnedProcess {
         pid: member.process.pid,
@@ -88,7 +90,7 @@ pub(super) fn processes(members: Vec<Member>, plan: &Plan, cpus: &[CpuSet]) -> V
     members.into_iter().map(process).collect()
 }
 
-/// What of the plan is not in force.
+/// A note for each part of the plan that is not in force.
 pub(super) fn notes(
     backend: &dyn Backend,
     topology: &Topology,
@@ -99,8 +101,8 @@ pub(super) fn notes(
     let mut notes = Vec::new();
     for member in members {
         let pid = member.process.pid;
-        let doubts = member.report.doubts();
-        notes.extend(doubts.map(|(part, outcome)| format!("process {pid}: {part} {outcome}")));
+        let warnings = strings::warnings(&member.report).into_iter();
+        notes.extend(warnings.map(|warning| format!("process {pid}: {warning}")));
         let immovable = member.immovable.iter();
         notes.extend(immovable.map(|error| format!("process {pid}: no page was moved: {error}")));
     }
@@ -127,12 +129,12 @@ pub(super) fn notes(
     }
     let job = &plan.job;
     notes.extend(job.max_millicpus.map(|_| PinError::Quota.to_string()));
-    let told_by_variables = [
+    let needing_variables = [
         (JobKey::from("roles"), !job.roles.is_empty()),
         (JobKey::from("arenas"), job.arenas.is_some()),
         (JobKey::from("banks"), job.banks.is_some()),
     ];
-    for (key, _) in told_by_variables.into_iter().filter(|(_, asked)| *asked) {
+    for (key, _) in needing_variables.into_iter().filter(|(_, asked)| *asked) {
         notes.push(format!(
             "the processes do not learn of {key}, since the variables of a running process cannot be set"
         ));

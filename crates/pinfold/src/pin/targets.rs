@@ -1,5 +1,6 @@
-//! The processes to pin: whether they can be, and what their environment says of them.
+//! The processes to pin: checking them, and reading their jobs and GPUs from their environments.
 
+use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 
@@ -14,7 +15,7 @@ use pinfold_topo_model::{CpuSet, Topology};
 use super::{Options, PinError};
 use crate::environment::TASK_CPUS;
 use crate::error::Result;
-use crate::ledger_file::{Entry, JOB_VARIABLE, Pinning};
+use crate::ledger_file::{JOB_VARIABLE, LedgerFile, Pinning};
 
 /// Processes that exist, each with a thread to pin.
 pub(super) struct Targets {
@@ -22,11 +23,11 @@ pub(super) struct Targets {
     pub(super) tasks: Vec<ProcessEntry>,
     pub(super) pinning: Pinning,
     pub(super) pattern: Option<Pattern>,
-    /// By rank, and empty where it cannot be read.
-    environments: Vec<BTreeMap<String, String>>,
+    /// The environment of each task's process; empty if it cannot be read.
+    environments: BTreeMap<Pid, BTreeMap<String, String>>,
 }
 
-/// The entry of each of `named`.
+/// Looks up each of `named` in the process table. The error says what a wrong id refers to.
 pub(super) fn identify(backend: &dyn Backend, named: &[Pid]) -> Result<Vec<ProcessEntry>> {
     named.first().ok_or(PinError::NoProcess)?;
     let table = backend.process_table().map_err(BackendError::from)?;
@@ -44,7 +45,7 @@ pub(super) fn identify(backend: &dyn Backend, named: &[Pid]) -> Result<Vec<Proce
                 thread: pid,
                 process,
             },
-            // Of all that lives, the table leaves out only these.
+            // Kernel threads are the only live processes that the table leaves out.
             None if backend.activity(pid, pid).is_ok() => PinError::KernelThread(pid),
             None => PinError::NoSuchProcess(pid),
         })
@@ -69,7 +70,7 @@ impl Targets {
                 require_a_thread(backend, named[family[0].0], family, pattern)?;
             }
         }
-        let environment = |&pid: &Pid| backend.environment(pid).unwrap_or_default();
+        let environment = |&pid: &Pid| (pid, backend.environment(pid).unwrap_or_default());
         Ok(Self {
             tasks,
             pinning: Pinning {
@@ -82,7 +83,8 @@ impl Targets {
         })
     }
 
-    /// Asking for no CPU changes nothing, and the kernel checks the permission first.
+    /// Checks that the caller may pin the tasks, by setting an empty affinity. That always fails,
+    /// but the kernel checks the permission first.
     pub(super) fn require_permission(&self, backend: &dyn Backend) -> Result<(), PinError> {
         let is_denied = |task: &&ProcessEntry| {
             let asked = backend.set_affinity(task.pid, &CpuSet::new());
@@ -92,42 +94,50 @@ impl Targets {
         (others.find(is_denied)).map_or(Ok(()), |task| Err(PinError::NotYours(task.pid)))
     }
 
-    /// The job of the ledger that all of them were started in.
+    /// The job that all of the tasks were started in, if they agree on one.
     pub(super) fn outer_job(&self) -> Option<String> {
-        let mut jobs = self.environments.iter().map(|it| it.get(JOB_VARIABLE));
+        let mut jobs = self.environments.values().map(|it| it.get(JOB_VARIABLE));
         let first = jobs.next()??;
         jobs.all(|job| job == Some(first)).then(|| first.clone())
     }
 
-    /// What `run` gave these tasks, if it started all of them. Their siblings have the rest.
+    /// The CPUs that `run` gave these tasks, if it started all of them. The rest of that job's CPUs
+    /// belong to its other tasks.
     pub(super) fn given_cpus(&self) -> Option<CpuSet> {
         let given = |variables: &BTreeMap<_, String>| variables.get(TASK_CPUS)?.parse().ok();
-        let lists: Vec<CpuSet> = self.environments.iter().map(given).collect::<Option<_>>()?;
+        let lists: Vec<CpuSet> = self
+            .environments
+            .values()
+            .map(given)
+            .collect::<Option<_>>()?;
         (!lists.iter().any(CpuSet::is_empty)).then(|| lists.iter().collect())
     }
 
-    /// Refuses to move a process of any job that holds CPUs, other than the outer one.
-    pub(super) fn require_one_job(
+    /// Whether the [outer job](Self::outer_job) holds CPUs. Fails if a process to be moved was
+    /// started in any other job that holds CPUs, since it would leave them.
+    pub(super) fn is_inside_a_grant(
         &self,
         backend: &dyn Backend,
-        holders: &[Entry],
-    ) -> Result<(), PinError> {
+        ledger: &LedgerFile,
+    ) -> Result<bool, PinError> {
+        // Most processes are in no job, and then the ledger is not read.
+        let holders = LazyCell::new(|| ledger.jobs().unwrap_or_default());
+        let holds_cpus = |job: &String| holders.iter().any(|holder| holder.name == *job);
         let outer = self.outer_job();
         for &process in &self.pinning.moved {
-            let job = backend
-                .environment(process)
-                .unwrap_or_default()
-                .remove(JOB_VARIABLE);
-            let holds = |job: &String| holders.iter().any(|holder| holder.name == *job);
-            if let Some(job) = job.filter(|job| Some(job) != outer.as_ref() && holds(job)) {
+            let job = match self.environments.get(&process) {
+                Some(of_task) => of_task.get(JOB_VARIABLE).cloned(),
+                None => (backend.environment(process).unwrap_or_default()).remove(JOB_VARIABLE),
+            };
+            if let Some(job) = job.filter(|job| Some(job) != outer.as_ref() && holds_cpus(job)) {
                 return Err(PinError::InOtherJob { process, job });
             }
         }
-        Ok(())
+        Ok(outer.as_ref().is_some_and(holds_cpus))
     }
 
-    /// Waits for other pins of these processes, each of which would take back the other's grant.
-    /// The file is one that only a process's own user can open.
+    /// Locks the processes against concurrent pins, which would release each other's grants. The
+    /// lock is on `environ`, which other users cannot open, so they cannot block a pin.
     pub(super) fn lock(&self) -> Vec<Flock<File>> {
         let lock = |pid| {
             let file = File::open(format!("/proc/{pid}/environ")).ok()?;
@@ -145,13 +155,15 @@ impl Targets {
         topology: &Topology,
     ) -> Result<Option<Vec<DeviceId>>, PinError> {
         let (mut job, process) = (job.clone(), self.tasks[rank].pid);
-        (job.see_gpus(topology, |name| self.environments[rank].get(name).cloned()))
-            .map_err(|cause| PinError::Gpus { process, cause })?;
+        (job.see_gpus(topology, |name| {
+            self.environments[&process].get(name).cloned()
+        }))
+        .map_err(|cause| PinError::Gpus { process, cause })?;
         Ok(job.gpu_list)
     }
 
-    /// Limits the job to the GPUs that the tasks see, in their order, so that a task that sees only
-    /// its own sits beside those.
+    /// Limits the job to the GPUs that the tasks see, in rank order. A task that sees only its own
+    /// GPUs is then placed near those.
     pub(super) fn see_gpus(&self, job: &mut JobSpec, topology: &Topology) -> Result<(), PinError> {
         let lists = (0..self.tasks.len()).map(|rank| self.gpus(rank, job, topology));
         if let Some(lists) = lists.collect::<Result<Option<Vec<_>>, _>>()? {

@@ -18,7 +18,7 @@ pub enum Error {
         "the job has {asked} tasks, but no launcher started this process: use `pinfold run`, or set LOCAL_RANK and LOCAL_WORLD_SIZE"
     )]
     NoLauncher { asked: u32 },
-    /// The job names another number of tasks than the launcher started.
+    /// The job's number of tasks differs from the number that the launcher started.
     #[error("the job has {asked} tasks, but {launcher} started {started}: leave the number out")]
     OtherCount {
         asked: u32,
@@ -41,13 +41,13 @@ pub enum Error {
         JobKey::from("within")
     )]
     UnknownCpus { own: CpuSet, launcher: Launcher },
-    /// An OpenMP runtime has narrowed the affinity that was to be shared out.
+    /// An OpenMP runtime has narrowed the affinity that the ranks were to divide.
     #[error(
         "OpenMP has pinned {program} to CPUs {cpus}, so those of the job cannot be known: start it without OMP_PROC_BIND, OMP_PLACES, GOMP_CPU_AFFINITY and KMP_AFFINITY, or name the CPUs with {}",
         JobKey::from("within")
     )]
     PinnedByOpenMp { program: String, cpus: CpuSet },
-    /// The ranks run several programs, and so perhaps with different jobs.
+    /// The ranks run several programs, which may ask for different jobs.
     #[error(
         "{0} started several programs, and ranks with different jobs would overlap: start one, such as a script that picks the program by PINFOLD_RANK"
     )]
@@ -55,7 +55,7 @@ pub enum Error {
     /// Flux did not say how many tasks this host has.
     #[error("`flux job taskmap` gives no map of this job's tasks: {0}")]
     TaskMap(String),
-    /// The launcher shows each rank other GPUs, and does not say which.
+    /// The launcher shows each rank different GPUs, and does not say which the other ranks have.
     #[error(
         "{0} shows each rank other GPUs, and those of this host's other ranks cannot be known: {advice}",
         advice = match .0 {
@@ -64,7 +64,7 @@ pub enum Error {
         }
     )]
     UnknownGpus(Launcher),
-    /// Slurm gave the rank another number of GPUs than the job asks for.
+    /// Slurm gave the rank more or fewer GPUs than the job asks for.
     #[error(
         "srun shows this rank {given} GPUs of its own, and the job asks for {asked}: ask for those, or give srun --gpu-bind=none"
     )]
@@ -75,13 +75,13 @@ pub enum Error {
     /// The machine cannot be read.
     #[error(transparent)]
     Backend(#[from] BackendError),
-    /// The launcher's CPUs are none of this machine's.
+    /// The CPUs that the launcher names do not exist on this machine.
     #[error(transparent)]
     Topology(#[from] TopologyError),
     /// The GPU variables cannot be matched to the machine.
     #[error(transparent)]
     Visibility(#[from] VisibilityError),
-    /// The launcher whose flags stand for the job would refuse them.
+    /// srun or mpirun would refuse the flags that describe the job.
     #[error(transparent)]
     Launch(#[from] LaunchRefusal),
     /// The job does not fit the host.

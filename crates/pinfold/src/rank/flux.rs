@@ -1,4 +1,4 @@
-//! Finds out what Flux's variables leave out.
+//! Finding the facts about a Flux job that its variables leave out.
 
 use std::io::ErrorKind;
 use std::process::{Command, Stdio};
@@ -25,8 +25,8 @@ pub(super) fn job(variable: Lookup, notes: &mut Vec<Note>) -> Result<FluxJob, Er
     Ok(job)
 }
 
-/// Whether the task that Flux started had this process's MPI variables from its start. `None` if
-/// that task is not to be found.
+/// Whether the task that Flux started already had this process's MPI variables, so that Flux runs
+/// inside the MPI job. `None` if that task is not an ancestor.
 fn started_with_mpi_rank(variable: Lookup) -> Option<bool> {
     let mut task = None;
     for process in Process::ancestors() {
@@ -40,8 +40,9 @@ fn started_with_mpi_rank(variable: Lookup) -> Option<bool> {
     None
 }
 
-/// No variable holds the map. Where there is no `flux` to ask, as in a container, all ranks of the
-/// host do without alike. Any other failure may be this rank's alone.
+/// Asks `flux` for the task map, which no variable holds. If there is no `flux`, as in a container,
+/// every rank of the host goes without the map and they still agree. Any other failure may hit only
+/// this rank, so it is an error.
 fn task_map(variable: Lookup) -> Result<Option<TaskMap>, Error> {
     let Some(job) = variable("FLUX_JOB_ID") else {
         return Ok(None);
@@ -54,9 +55,9 @@ fn task_map(variable: Lookup) -> Result<Option<TaskMap>, Error> {
         output => output.map_err(|error| Error::TaskMap(error.to_string()))?,
     };
     let map = TaskMap::parse(&String::from_utf8_lossy(&output.stdout));
-    let said = || match String::from_utf8_lossy(&output.stderr).trim() {
+    let failure = || match String::from_utf8_lossy(&output.stderr).trim() {
         "" => "it printed none".to_owned(),
-        complaint => complaint.to_owned(),
+        message => message.to_owned(),
     };
-    map.map(Some).ok_or_else(|| Error::TaskMap(said()))
+    map.map(Some).ok_or_else(|| Error::TaskMap(failure()))
 }

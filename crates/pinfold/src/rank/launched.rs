@@ -1,18 +1,16 @@
 //! The steps from a launcher's variables to a share.
 
 use std::cell::OnceCell;
-use std::fs;
 use std::num::NonZeroU16;
-use std::path::Path;
 
 use pinfold_backend::Backend;
-use pinfold_launchers::{Launcher, OpenMp, Placeholders, Rank, SeeGpus};
-use pinfold_placement::{DeviceId, GpuVisibility, JobSpec};
+use pinfold_launchers::{Launcher, OpenMp, Placeholders, Rank, SeeGpus, Variables};
+use pinfold_placement::{GpuVisibility, JobSpec};
 use pinfold_topo_model::Topology;
 
-use super::gpus::Agreed;
+use super::gpus::HostPlan;
 use super::process::{self, Process};
-use super::{Error, Note, Share, flux};
+use super::{Error, Note, Share, flux, gpus, hydra};
 use crate::environment::{LOCAL_RANK, Lookup, TASKS, THREADS, place_variables};
 
 /// This process, as its launchers describe it.
@@ -26,8 +24,8 @@ pub(super) struct Launched<'a> {
 }
 
 impl<'a> Launched<'a> {
-    /// The launcher decides how many ranks there are, so a job that has `asked` for another number
-    /// is a mistake.
+    /// Reads the launchers' variables. `asked` is the job's own number of tasks, which must match
+    /// the number that the launcher started, in all or on this host.
     pub(super) fn new(
         backend: &'a dyn Backend,
         variable: Lookup<'a>,
@@ -35,7 +33,8 @@ impl<'a> Launched<'a> {
     ) -> Result<Self, Error> {
         let mut notes = Vec::new();
         let mut ranks = Rank::from_variables_and(&flux::job(variable, &mut notes)?, variable)?;
-        // Launchers can be nested in any order. One that started with a rank is inside that rank.
+        // Launchers can be nested in any order. A launcher whose own process started with another
+        // launcher's rank variables is the inner one.
         for next in 1..ranks.len() {
             let launcher = Process::of_launcher(ranks[next].launcher, variable);
             if launcher.is_some_and(|launcher| launcher.is_rank(ranks[0].launcher, variable)) {
@@ -69,13 +68,14 @@ impl<'a> Launched<'a> {
         }
     }
 
-    /// How many ranks share out this process's CPUs.
+    /// How many ranks divide this process's CPUs. It is 1 if `run --torch` has divided them
+    /// already.
     pub(super) fn local_tasks(&self) -> NonZeroU16 {
         let rank = self.ranks.first().filter(|rank| !rank.is_placed);
         rank.map_or(NonZeroU16::MIN, |rank| rank.local_tasks)
     }
 
-    /// The innermost launcher's process. Slurm's variables say all that is needed of its own.
+    /// The innermost launcher's process. It is not looked up for Slurm, whose variables say enough.
     pub(super) fn launcher(&self) -> Option<&Process> {
         let launcher = self.ranks.first()?.launcher;
         let find =
@@ -83,33 +83,22 @@ impl<'a> Launched<'a> {
         self.launcher.get_or_init(|| find().flatten()).as_ref()
     }
 
-    /// Hydra has no variable for it, but on the host where `mpiexec` runs, its arguments show it.
+    /// Whether the ranks run different programs, as with `mpirun A : B`.
     fn has_several_programs(&self, rank: &Rank) -> bool {
-        let by_arguments = || {
-            let mpiexec = process::parent(self.launcher()?.pid)?;
-            let command = process::read(mpiexec, "cmdline");
-            let mut words = command.split('\0');
-            let program = words.next()?.rsplit('/').next()?;
-            let is_mpiexec = program.starts_with("mpiexec") || program.starts_with("mpirun");
-            let by_file = || {
-                let mut rest = words
-                    .clone()
-                    .skip_while(|word| !["-configfile", "--configfile"].contains(word));
-                let path = Path::new(&format!("/proc/{mpiexec}/cwd")).join(rest.nth(1)?);
-                let text = fs::read_to_string(Some(path).filter(|path| path.is_file())?).ok()?;
-                let lines = text.lines().filter_map(|line| line.split('#').next());
-                let programs = lines.flat_map(|line| line.split(" : "));
-                Some(
-                    programs
-                        .filter(|program| !program.trim().is_empty())
-                        .count()
-                        > 1,
-                )
-            };
-            Some(is_mpiexec && (by_file() == Some(true) || words.any(|word| word == ":")))
-        };
+        // Hydra's launcher process is a proxy. On the host where `mpiexec` runs, it is the parent.
+        let mpiexec = || process::parent(self.launcher()?.pid);
         rank.has_several_programs
-            || (rank.launcher == Launcher::Hydra && by_arguments() == Some(true))
+            || (rank.launcher == Launcher::Hydra
+                && mpiexec().is_some_and(hydra::starts_several_programs))
+    }
+
+    /// Whether the program will use GPU number `LOCAL_RANK`, as under torchrun, and so must see all
+    /// GPUs. A script that gives each of several ranks `LOCAL_WORLD_SIZE=1` wants each to see only
+    /// its own. `LOCAL_RANK=0` alone does not tell: rank 0 has that either way, and all must agree.
+    fn indexes_gpus_by_local_rank(&self) -> bool {
+        let poses_as_only_rank = self.local_tasks().get() > 1
+            && (self.variable)("LOCAL_WORLD_SIZE").is_some_and(|count| count == "1");
+        (self.variable)("LOCAL_RANK").is_some() && !poses_as_only_rank
     }
 
     /// torchrun gives its workers `OMP_NUM_THREADS=1` if it was started without that variable.
@@ -122,45 +111,50 @@ impl<'a> Launched<'a> {
             && self.launcher().is_some_and(is_set_by)
     }
 
-    fn plan(&self, topology: &Topology, mut job: JobSpec) -> Result<Agreed, Error> {
-        if let Some(agreed) = self.around_own_gpus(topology, &job)? {
-            return Ok(agreed);
+    /// MVAPICH would bind the rank again in `MPI_Init`. A value that the user has set is kept.
+    fn disable_mvapich_binding(&self, variables: &mut Variables) {
+        for prefix in ["MV2", "MVP"] {
+            let [local_rank, switch] =
+                ["COMM_WORLD_LOCAL_RANK", "ENABLE_AFFINITY"].map(|name| format!("{prefix}_{name}"));
+            if (self.variable)(&local_rank).is_some() && (self.variable)(&switch).is_none() {
+                variables.set.insert(switch, "0".to_owned());
+            }
         }
-        // Under torchrun a program takes GPU number LOCAL_RANK, so it must see them all.
-        let rank = self.ranks.first();
-        let mut index = rank.map_or(0, |rank| rank.local_rank as usize);
-        // A script that sets it to 0 for all of several ranks expects each to see only its own.
-        let is_constant = self.local_tasks().get() > 1
-            && (self.variable)("LOCAL_WORLD_SIZE").is_some_and(|count| count == "1");
-        if job.gpus.is_some() && (self.variable)("LOCAL_RANK").is_some() && !is_constant {
+    }
+
+    fn plan(&self, topology: &Topology, mut job: JobSpec) -> Result<HostPlan, Error> {
+        if let Some(planned) = self.plan_around_own_gpus(topology, &job)? {
+            return Ok(planned);
+        }
+        if job.gpus.is_some() && self.indexes_gpus_by_local_rank() {
             job.gpu_visibility.get_or_insert(GpuVisibility::All);
         }
         job.see_gpus(topology, self.variable)?;
         let seen = job.gpu_list.clone();
+        let rank = self.ranks.first();
+        let mut index = rank.map_or(0, |rank| rank.local_rank as usize);
+        // `run --torch` has placed this rank, so it plans one task around its own GPUs.
         if rank.is_some_and(|rank| rank.is_placed) {
-            job.gpu_list = job.gpus.map(|each| {
-                let all = || DeviceId::gpus(topology).map(|(id, _)| id).collect();
-                let gpus = seen.clone().unwrap_or_else(all).into_iter();
-                gpus.skip(index * each as usize)
-                    .take(each as usize)
-                    .collect()
-            });
+            let visible = gpus::visible(topology, &job, self.variable)?.into_iter();
+            let each = job.gpus.map(|each| each as usize);
+            job.gpu_list = each.map(|each| visible.skip(index * each).take(each).collect());
             index = 0;
         }
         let mut plan = pinfold_placement::plan(topology, &job)?;
         plan.job.gpu_list = seen;
-        Ok(Agreed {
+        Ok(HostPlan {
             topology: None,
             plan,
             index,
         })
     }
 
+    /// Plans the host, and picks this rank's task and variables.
     pub(super) fn share(self, seen: Topology, job: JobSpec) -> Result<Share, Error> {
         if job.banks.is_some() {
             return Err(Error::Banks);
         }
-        let Agreed {
+        let HostPlan {
             topology,
             plan,
             index,
@@ -176,21 +170,14 @@ impl<'a> Launched<'a> {
             .cloned()
             .ok_or(Error::NoTask(local_rank))?;
         task.rank = rank.and_then(|rank| rank.rank).unwrap_or(local_rank);
-        // Its part of the layout goes by its number in the plan.
+        // The layout is indexed by the plan's local rank, so set the launcher's only afterwards.
         let mut variables = place_variables(&seen, &plan, &plan.job, &task, self.variable);
         task.local_rank = local_rank;
         variables
             .set
             .insert(LOCAL_RANK.to_owned(), local_rank.to_string());
         variables.set.insert(TASKS.to_owned(), tasks.to_string());
-        // MVAPICH would bind the rank again, in MPI_Init.
-        for version in ["MV2", "MVP"] {
-            let [local_rank, switch] = ["COMM_WORLD_LOCAL_RANK", "ENABLE_AFFINITY"]
-                .map(|name| format!("{version}_{name}"));
-            if (self.variable)(&local_rank).is_some() && (self.variable)(&switch).is_none() {
-                variables.set.insert(switch, "0".to_owned());
-            }
-        }
+        self.disable_mvapich_binding(&mut variables);
 
         let replaces_one = self.has_torchruns_one_thread();
         let names = OpenMp::VARIABLES

@@ -1,4 +1,4 @@
-//! Being one rank under a launcher.
+//! Placing one rank that another launcher has started, as `pinfold exec` does.
 //!
 //! Every rank works out the same plan for its host and takes its own task, so ranks need not talk to
 //! each other. Nothing here prints, or changes the process.
@@ -16,10 +16,11 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-mod common;
+mod common_cpus;
 mod error;
 mod flux;
 mod gpus;
+mod hydra;
 mod launched;
 mod process;
 
@@ -41,7 +42,7 @@ use crate::environment::{THREADS, chosen_variables, inherited};
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Share {
-    /// The machine, with the CPUs that the host's ranks share out as its inherited ones.
+    /// The machine. Its inherited CPUs are those that the host's ranks divide among them.
     pub topology: Topology,
     /// The plan of this host alone.
     pub plan: Plan,
@@ -53,14 +54,14 @@ pub struct Share {
     pub launcher: Option<Launcher>,
     /// What the user should know, besides the plan's notes. All ranks of a host get the same.
     pub notes: Vec<Note>,
-    /// Where the task is in the plan.
+    /// The task's index in `plan.tasks`.
     index: usize,
-    /// Those of its place.
+    /// The variables for its CPUs, memory and devices.
     variables: Variables,
     placeholders: Placeholders,
-    /// The least that it needs.
+    /// The OpenMP variables that it gets even if the caller asks for none.
     openmp: OpenMp,
-    /// OpenMP's variables, without torchrun's own.
+    /// The inherited OpenMP variables, without the `OMP_NUM_THREADS=1` that torchrun adds.
     inherited: BTreeMap<&'static str, String>,
 }
 
@@ -68,7 +69,7 @@ impl Share {
     /// What to give [`place_thread`](crate::Place::place_thread), or
     /// [`place_process`](crate::Place::place_process) if threads are running already.
     pub fn placement(&self) -> Placement {
-        // An unbound task still leaves what its launcher bound it to.
+        // An unbound task gets all inherited CPUs, which undoes its launcher's binding.
         let cpus = self.task.cpus.as_ref();
         Placement::from(&self.task)
             .cpus(cpus.unwrap_or(self.topology.inherited_cpus()).clone())
@@ -94,11 +95,12 @@ impl Share {
     }
 
     /// How many threads it should compute on: the user's `OMP_NUM_THREADS`, or else its
-    /// [`thread_count`]. A running process resizes its pools to this, since they read no variable again.
+    /// [`thread_count`]. A running process should resize its thread pools to this, since they do
+    /// not read the variables again.
     pub fn threads(&self) -> u32 {
         let variables = self.variables_with(OpenMp::Count, &[]);
         let counts = variables.set.get(THREADS).or(self.inherited.get(THREADS));
-        // A list gives the counts of nested regions.
+        // The value can be a list for nested regions, such as `4,2`. The first is the outermost.
         let count = counts.and_then(|counts| counts.split(',').next()?.trim().parse().ok());
         count.filter(|&count| count > 0).unwrap_or_else(|| {
             thread_count(
@@ -115,11 +117,11 @@ impl Share {
     }
 }
 
-/// Something doubtful that does not stop a rank.
+/// A warning that does not stop a rank.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Note {
-    /// Several copies of the inner launcher may be sharing out the same CPUs.
+    /// Several copies of the inner launcher may be dividing up the same CPUs.
     NestedOverlap {
         /// The launcher that started them.
         outer: Launcher,
@@ -146,7 +148,7 @@ impl fmt::Display for Note {
     }
 }
 
-/// This process's share of `job`, which all ranks of its host must give alike.
+/// This process's share of `job`. All ranks of a host must pass the same job.
 ///
 /// The launcher decides how many ranks there are. Without one, the process is the only rank.
 ///
@@ -156,7 +158,7 @@ pub fn share(backend: &dyn Backend, job: &JobSpec) -> Result<Share, Error> {
     share_in(backend, job, inherited)
 }
 
-/// As [`share`], for a process in whose environment `variable` looks one up.
+/// As [`share`], but looks up environment variables with `variable`.
 ///
 /// # Errors
 /// As for [`share`].
@@ -174,13 +176,13 @@ pub fn share_in(
     (job.tasks_per_host, job.host_order) = (Runs::default(), HostOrder::Block);
     let mut machine = backend.topology(job.devices())?;
     if job.within.is_none() {
-        machine = launched.widen(machine)?;
+        machine = launched.with_common_cpus(machine)?;
     }
     launched.share(machine, job)
 }
 
-/// As [`share_in`], for the job that another launcher's flags stand for on this host. `amend` may
-/// add to that job what moves no task, such as its memory.
+/// As [`share_in`], for the job that srun's or mpirun's flags describe on this host. `amend` may
+/// add keys that move no task, such as the job's memory.
 ///
 /// # Errors
 /// As for [`share`], and those of `amend`.
@@ -193,8 +195,8 @@ pub fn share_as<E: From<Error>>(
     let mut launched = Launched::new(backend, &variable, launch.tasks())?;
     let mut launch = launch.clone().on_one_host(launched.local_tasks());
     let machine = backend.topology(Devices::read_if(launch.needs_devices()));
-    let machine = launched.widen(machine.map_err(Error::from)?)?;
-    launched.show_gpus(&mut launch, &machine)?;
+    let machine = launched.with_common_cpus(machine.map_err(Error::from)?)?;
+    launched.limit_to_visible_gpus(&mut launch, &machine)?;
     let job = amend(launch.job(&machine).map_err(Error::from)?)?;
     Ok(launched.share(machine, job)?)
 }

@@ -1,4 +1,4 @@
-//! This process's ancestors, among which its launcher is.
+//! Reading this process's ancestors from `/proc`, to find its launcher.
 
 use std::io::ErrorKind;
 use std::{fs, iter};
@@ -16,7 +16,8 @@ pub(super) struct Process {
 }
 
 impl Process {
-    /// Process 0, which stands for a parent outside a container, is not found.
+    /// `None` if there is no such process. A parent outside the pid namespace has id 0, so it is
+    /// `None`.
     fn new(pid: Pid) -> Option<Self> {
         let environment = match fs::read(format!("/proc/{pid}/environ")) {
             Err(error) if error.kind() != ErrorKind::PermissionDenied => return None,
@@ -35,7 +36,8 @@ impl Process {
         })
     }
 
-    /// The nearest ancestor that is not itself this rank, as a wrapper script is.
+    /// The launcher's process: the nearest ancestor that did not start with this rank's variables.
+    /// That skips wrapper scripts.
     pub(super) fn of_launcher(launcher: Launcher, variable: Lookup) -> Option<Self> {
         Self::ancestors().find(|process| !process.is_rank(launcher, variable))
     }
@@ -67,11 +69,13 @@ impl Process {
 
 pub(super) fn parent(process: Pid) -> Option<Pid> {
     let status = read(process, "status");
-    let parent = status.lines().find_map(|line| line.strip_prefix("PPid:"));
+    let parent = status
+        .lines()
+        .find_map(|lineage| lineage.strip_prefix("PPid:"));
     parent?.trim().parse().ok().map(Pid)
 }
 
-/// One of a process's files in /proc, or nothing.
+/// One of a process's files in /proc; empty if it cannot be read.
 pub(super) fn read(process: Pid, file: &str) -> String {
     let bytes = fs::read(format!("/proc/{process}/{file}"));
     String::from_utf8_lossy(&bytes.unwrap_or_default()).into_owned()

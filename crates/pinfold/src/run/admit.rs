@@ -1,4 +1,4 @@
-//! Keeps a run apart from others, through the ledger.
+//! Admitting a run to the ledger.
 
 use std::ffi::{OsStr, OsString};
 use std::path::{self, Path};
@@ -13,7 +13,7 @@ use crate::environment::inherited;
 use crate::error::Result;
 use crate::ledger_file::{JOB_VARIABLE, Lease, LedgerFile, LedgerFileError, Request, Tenure};
 
-/// A job's plan, and its place in the ledger.
+/// A job's plan and, if it is in a ledger, its lease and the variables that name it.
 pub(super) struct Admitted {
     pub(super) plan: Plan,
     pub(super) variables: Vec<(&'static str, OsString)>,
@@ -21,7 +21,7 @@ pub(super) struct Admitted {
 }
 
 impl Admitted {
-    fn outside_the_ledger(plan: Plan) -> Self {
+    fn without_ledger(plan: Plan) -> Self {
         Self {
             plan,
             variables: Vec::new(),
@@ -30,7 +30,8 @@ impl Admitted {
     }
 }
 
-/// `topology` becomes the machine that the plan is for.
+/// Plans the job and enters it in the ledger, if there is one. After a wait, `topology` is replaced
+/// with the machine that the plan is for.
 pub(super) fn admit(
     topology: &mut Topology,
     job: &JobSpec,
@@ -39,7 +40,7 @@ pub(super) fn admit(
 ) -> Result<Admitted> {
     let alone = |topology: &Topology| pinfold_placement::plan(topology, job);
     let Some(file) = &options.ledger else {
-        return Ok(Admitted::outside_the_ledger(alone(topology)?));
+        return Ok(Admitted::without_ledger(alone(topology)?));
     };
     let partition = options.partition != Partition::Shared;
     let mut request = Request {
@@ -50,15 +51,17 @@ pub(super) fn admit(
         partition,
         ..Request::of_this_process()
     };
-    let mut lease = match enter(file, topology, job, &request, options) {
+    let mut lease = match acquire_lease(file, topology, job, &request, options) {
         Err(error) if request.shared && error.is_of_the_files() => {
+            // A shared job holds nothing, so it can run without an entry. It still avoids the other
+            // jobs' CPUs if the ledger can at least be read.
             (options.tell)(Event::Unlisted(&error));
             request.tenure = Tenure::None;
-            let plan = match enter(file, topology, job, &request, options) {
+            let plan = match acquire_lease(file, topology, job, &request, options) {
                 Err(error) if error.is_of_the_files() => alone(topology)?,
                 free => free?.grant().plan.clone(),
             };
-            return Ok(Admitted::outside_the_ledger(plan));
+            return Ok(Admitted::without_ledger(plan));
         }
         lease => lease?,
     };
@@ -75,12 +78,12 @@ pub(super) fn admit(
     })
 }
 
-/// Any other job shares out what these leave.
+/// Whether the job holds CPUs for itself. Any other job is a shared one.
 pub(crate) fn holds_cpus(job: &JobSpec) -> bool {
     job.size().is_some() || !job.cpu_list.is_empty() || job.gpus.or(job.nics).is_some()
 }
 
-fn enter(
+fn acquire_lease(
     file: &LedgerFile,
     topology: &mut Topology,
     job: &JobSpec,
@@ -100,7 +103,8 @@ fn enter(
     Ok(lease)
 }
 
-/// Such a runtime reads its CPUs once, and pins each new thread to one of those.
+/// Whether the tasks' OpenMP runtime will pin its threads. It reads the affinity once and pins
+/// every later thread to those CPUs, so such a job cannot be moved.
 fn openmp_pins_threads(topology: &Topology, options: &Options) -> bool {
     let any_task = Placeholders::new(topology, &Task::default(), 1);
     let chosen = |name: &str| options.env.iter().rfind(|template| template.name() == name);

@@ -1,4 +1,5 @@
-//! A cpuset for each task, which it cannot leave and which nothing outlives.
+//! Confining each task to a cgroup that it cannot leave. Whatever is left there at the end is
+//! killed.
 
 use std::path::Path;
 use std::time::SystemTime;
@@ -13,9 +14,9 @@ use crate::error::{Error, Result};
 use crate::ledger_file::Move;
 
 /// Below this a task is killed before its program has been loaded.
-const LEAST_MEMORY: ByteSize = ByteSize::mib(1);
+const MIN_MEMORY_LIMIT: ByteSize = ByteSize::mib(1);
 
-/// The cgroups of a running job. Dropping them kills what is left, too.
+/// The cgroups of a running job. Dropping this also kills the processes that are left in them.
 pub(super) struct Confinement {
     /// By rank.
     groups: Vec<Cgroup>,
@@ -25,7 +26,7 @@ pub(super) struct Confinement {
 }
 
 /// The first of the job's limits that only a cgroup enforces.
-pub(super) fn needed_for(job: &JobSpec, options: &Options) -> Option<&'static str> {
+pub(super) fn limit_needing_cgroup(job: &JobSpec, options: &Options) -> Option<&'static str> {
     let limits = [
         ("max_millicpus", job.max_millicpus.is_some()),
         ("memory_limit", options.memory_limit.is_some()),
@@ -35,8 +36,9 @@ pub(super) fn needed_for(job: &JobSpec, options: &Options) -> Option<&'static st
     asked.next().map(|(limit, _)| limit)
 }
 
-/// Refuses a job that needs more than its memory limit, and takes a share of memory to be of that.
-pub(super) fn fit_to_limit(
+/// Refuses a job that needs more than its memory limit. An arena budget in percent becomes that
+/// percentage of the limit, in bytes.
+pub(super) fn apply_memory_limit(
     job: &mut JobSpec,
     topology: &Topology,
     options: &Options,
@@ -44,14 +46,14 @@ pub(super) fn fit_to_limit(
     let Some(limit) = options.memory_limit else {
         return Ok(());
     };
-    if limit < LEAST_MEMORY {
+    if limit < MIN_MEMORY_LIMIT {
         return Err(JobError::TooLittle {
             key: "memory_limit".into(),
             size: limit,
         }
         .into());
     }
-    // What is wrong with the ledger, the admission reports.
+    // Ignore a ledger error here, since the admission reports it.
     let whole = (options.ledger.as_ref()).and_then(|file| file.without_partitions(topology).ok());
     let mut machine = whole.as_ref().unwrap_or(topology).description();
     machine.memory_limit = Some(limit.0.min(machine.memory_limit.unwrap_or(u64::MAX)));
@@ -67,8 +69,9 @@ pub(super) fn fit_to_limit(
     Ok(())
 }
 
-/// The names of the user and the job. A process id alone may recur in another pid namespace.
-fn names(backend: &dyn Backend) -> (String, String) {
+/// The user's and the job's names in the cgroup tree. The job's includes the time, since another
+/// pid namespace can have the same process id.
+fn cgroup_names(backend: &dyn Backend) -> (String, String) {
     if backend.is_simulated() {
         return ("UID".into(), "ID".into());
     }
@@ -83,7 +86,7 @@ impl Confinement {
         let (shares, memory_limit) = (covering(&run.plan.tasks), run.options.memory_limit);
         let mut whole = shares.clone().with_partition(run.options.partition);
         whole.memory_bytes = memory_limit.map(|limit| limit.0);
-        let (user, name) = names(&*run.backend);
+        let (user, name) = cgroup_names(&*run.backend);
         let job = hierarchy.start_job(&user, &name, &whole)?;
         let step = job.start_step("0", &shares)?;
         let group = |task: &[Task]| step.add_task(&task[0].rank.to_string(), &covering(task));
@@ -105,11 +108,12 @@ impl Confinement {
         self.job.path()
     }
 
-    /// Gives each task of a shared job its new CPUs. Meanwhile the job has both the old and the new.
-    pub(super) fn follow(&self, step: &Move) -> Result<(), BackendError> {
+    /// Gives each task of a shared job its new CPUs. A cpuset must lie within its parent's, so the
+    /// job's and the step's cgroups have both the old and the new CPUs until the tasks have moved.
+    pub(super) fn apply_move(&self, change: &Move) -> Result<(), BackendError> {
         let covering = |tasks: &[Task]| {
-            let mut limits = Limits::covering(&step.topology, &step.plan, tasks);
-            limits.cpus |= &step.spared;
+            let mut limits = Limits::covering(&change.topology, &change.plan, tasks);
+            limits.cpus |= &change.spared;
             limits
         };
         let of_job = |limits: &Limits| {
@@ -117,11 +121,11 @@ impl Confinement {
             whole.memory_bytes = self.memory_limit.map(|limit| limit.0);
             whole
         };
-        let (new, mut both) = (covering(&step.plan.tasks), covering(&step.plan.tasks));
+        let (new, mut both) = (covering(&change.plan.tasks), covering(&change.plan.tasks));
         both.cpus |= &self.step.granted()?.cpus;
         self.job.resize(&of_job(&both))?;
         self.step.resize(&both)?;
-        for (group, task) in self.groups.iter().zip(step.plan.tasks.chunks(1)) {
+        for (group, task) in self.groups.iter().zip(change.plan.tasks.chunks(1)) {
             group.resize(&covering(task))?;
         }
         self.step.resize(&new)?;
@@ -135,7 +139,7 @@ impl Confinement {
 
     /// Kills what is left, and removes the cgroups.
     pub(super) fn end(self, options: &Options) -> Result<(), BackendError> {
-        // A victim need not be a task, so a job that succeeded may have had one too.
+        // The OOM killer may have chosen a task's child, so check even if the job succeeded.
         let kills = || self.job.usage().ok()?.oom_kills;
         if let Some(limit) = self.memory_limit
             && let Some(kills @ 1..) = kills()

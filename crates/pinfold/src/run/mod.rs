@@ -47,8 +47,8 @@ use crate::error::{Error, Result};
 use crate::ledger_file::{Lease, Move};
 use crate::supervisor::{Failure, Supervisor};
 
-/// A job that has been granted its part of the machine. Dropping it gives that back, and kills what
-/// is left in its cgroups.
+/// A job that has been granted its part of the machine. Dropping it releases the grant, and kills
+/// any processes that are left in its cgroups.
 ///
 /// [`wait`](Self::wait) starts and supervises the tasks. A caller with a loop of its own uses
 /// [`command`](Self::command), [`spawn`](Self::spawn), [`keep`](Self::keep) and [`end`](Self::end).
@@ -58,16 +58,17 @@ pub struct Run {
     plan: Plan,
     /// Never empty.
     command: Vec<OsString>,
-    /// What lets a job that a task starts divide this job's grant.
+    /// `PINFOLD_LEDGER` and `PINFOLD_JOB`, so that a job started by a task divides this job's
+    /// grant.
     variables: Vec<(&'static str, OsString)>,
     /// Where rank 0 listens, under torch.distributed.
     master: Option<SocketAddr>,
     options: Options,
-    /// A simulated job runs no program, and so has none.
+    /// The banks and replicas that the tasks share; `None` for a simulated job, which runs nothing.
     #[cfg(feature = "pool")]
     shared: Option<SharedMemory>,
     confinement: Mutex<Option<Confinement>>,
-    /// Last, so that the grant outlasts the cgroups.
+    /// Declared last, so that the grant is released only after the cgroups have been emptied.
     lease: Option<Mutex<Lease>>,
 }
 
@@ -75,11 +76,12 @@ impl Run {
     /// Plans `job` beside the other jobs of the ledger, and enters it there. Every task will run
     /// `command`, which is a program and its arguments.
     ///
-    /// A job without a size holds no CPUs, and runs outside a ledger whose files cannot be used. A
+    /// A job without a size holds no CPUs, so it still runs if the ledger's files cannot be used. A
     /// simulated job is in no ledger.
     ///
     /// # Errors
-    /// If the job does not fit, the ledger cannot be used, its banks cannot be made, or `command` is empty.
+    /// If the job does not fit, the ledger cannot be used, the job's banks cannot be made, or
+    /// `command` is empty.
     pub fn admit(
         backend: Arc<dyn Backend>,
         mut topology: Topology,
@@ -90,9 +92,10 @@ impl Run {
         let command: Vec<OsString> = command.into_iter().map(Into::into).collect();
         let program = command.first().ok_or(Error::NoProgram)?;
         options.ledger.take_if(|_| backend.is_simulated());
-        confine::fit_to_limit(&mut job, &topology, &options)?;
+        confine::apply_memory_limit(&mut job, &topology, &options)?;
         let admitted = admit::admit(&mut topology, &job, program, &options)?;
-        // Only now, since the job may have waited for long.
+        // Choose the port only now, since it stays reserved for just a minute and the job may have
+        // waited longer.
         let master = (options.torch && !backend.is_simulated()).then(port::free_address);
         Ok(Self {
             master: master.transpose()?,
@@ -111,7 +114,7 @@ impl Run {
         })
     }
 
-    /// The tasks and their places, as they were admitted.
+    /// The plan as it was admitted. It does not follow a shared job's later moves.
     pub fn plan(&self) -> &Plan {
         &self.plan
     }
@@ -121,11 +124,11 @@ impl Run {
         self.lease.is_some()
     }
 
-    /// Makes a cgroup for each task, which it cannot leave and which nothing outlives. Gives the
-    /// job's directory.
+    /// Makes a cgroup for each task, which the task cannot leave. Whatever is still in it when the
+    /// job ends is killed. Returns the directory of the job's cgroup.
     ///
     /// # Errors
-    /// If the limits cannot be had exactly.
+    /// If the kernel does not grant the limits exactly.
     pub fn confine(&mut self, hierarchy: &Hierarchy) -> Result<PathBuf, BackendError> {
         let confinement = Confinement::start(self, hierarchy)?;
         let path = confinement.path().to_owned();
@@ -134,7 +137,7 @@ impl Run {
         Ok(path)
     }
 
-    /// A cpuset promises CPUs, and a quota above it can still take their time away.
+    /// Warns if the CPU quota of an ancestor cgroup gives the job less time than its CPUs have.
     fn warn_of_quota(&self) {
         let cpus: CpuSet = self.plan.tasks.iter().flat_map(|task| &task.cpus).collect();
         let ceilings = Ceilings::of(&*self.backend, self.backend.current_process());
@@ -145,8 +148,8 @@ impl Run {
         }
     }
 
-    /// What a task runs, with its variables. Only rank 0 reads the caller's input, since readers
-    /// would race for it.
+    /// A task's command, with its variables. Only rank 0 gets the caller's standard input, since
+    /// several readers would race for it.
     pub fn command(&self, task: &Task) -> Command {
         let mut command = Command::new(&self.command[0]);
         command.args(&self.command[1..]);
@@ -166,7 +169,7 @@ impl Run {
         if let Some(master) = self.master {
             variables.extend(torch_variables(topology, plan, task, master));
         }
-        let least = if options.torch {
+        let at_least = if options.torch {
             OpenMp::Count
         } else {
             OpenMp::AsNeeded
@@ -174,17 +177,18 @@ impl Run {
         let placeholders = Placeholders::new(topology, task, plan.tasks.len() as u32);
         variables.extend(chosen_variables(
             (topology, plan, task),
-            options.openmp.max(least),
+            options.openmp.max(at_least),
             (&options.env, &placeholders),
             &inherited,
         ));
         variables
     }
 
-    /// Starts a task in its place, with the banks and replicas that it shares. It is killed if the calling process dies.
+    /// Starts a task with its CPUs, memory policy and cgroup, and passes it the shared banks and
+    /// replicas. The task is killed if the calling process dies.
     ///
     /// # Errors
-    /// If the program cannot be run, the kernel does not grant the place, or the job has a limit that
+    /// If the program cannot be run, the kernel refuses the placement, or the job has a limit that
     /// only a cgroup enforces and is not [confined](Self::confine).
     pub fn spawn(&self, task: &Task, command: Command) -> Result<Child> {
         #[cfg(feature = "pool")]
@@ -202,7 +206,7 @@ impl Run {
         let confinement = locked(&self.confinement);
         match (
             confinement.as_ref(),
-            confine::needed_for(job, &self.options),
+            confine::limit_needing_cgroup(job, &self.options),
         ) {
             (Some(confinement), _) => placement = placement.cgroup(confinement.group_of(task)?),
             (None, Some(limit)) if !job.best_effort => return Err(Error::Unconfined(limit.into())),
@@ -211,19 +215,19 @@ impl Run {
         Ok(self.backend.spawn(placement, command)?)
     }
 
-    /// Looks after the job's entry in the ledger, and moves a shared job as others come and go.
-    /// It blocks until `stop` is readable or closed, so give it a thread.
+    /// Maintains the job's entry in the ledger, and moves a shared job as other jobs come and go.
+    /// It blocks until `stop` is readable or closed, so call it on a thread of its own.
     ///
-    /// `tasks` are by rank. A move takes them and their descendants along and, if the caller has
-    /// `adopted` the job's orphans, all of the caller's other children too.
+    /// `tasks` are in rank order. A move applies to them and their descendants. Set `adopted` if
+    /// the caller is the subreaper of the job's orphans: all of its other children then move too.
     pub fn keep(&self, tasks: &[Pid], adopted: bool, stop: BorrowedFd) {
         let Some(lease) = &self.lease else { return };
         let reaper = adopted.then(|| self.backend.current_process());
-        let mut told = false;
-        locked(lease).keep(&*self.backend, Some(stop), |step| {
-            let moved = self.relocate(step, reaper, tasks);
+        let mut warned = false;
+        locked(lease).keep(&*self.backend, Some(stop), |change| {
+            let moved = self.relocate(change, reaper, tasks);
             if let Err(error) = &moved
-                && !std::mem::replace(&mut told, true)
+                && !std::mem::replace(&mut warned, true)
             {
                 (self.options.tell)(Event::Immovable(error));
             }
@@ -233,27 +237,28 @@ impl Run {
 
     fn relocate(
         &self,
-        step: &Move,
+        change: &Move,
         reaper: Option<Pid>,
         tasks: &[Pid],
     ) -> Result<(), BackendError> {
         if let Some(confinement) = &*locked(&self.confinement) {
-            confinement.follow(step)?;
+            confinement.apply_move(change)?;
         }
-        step.apply(&*self.backend, reaper, tasks)
+        change.apply(&*self.backend, reaper, tasks)
     }
 
-    /// Kills what is left in the job's cgroups, and removes them. Call it once the tasks have ended.
+    /// Kills any processes that are left in the job's cgroups, and removes the cgroups. Call it
+    /// once the tasks have ended.
     ///
     /// # Errors
-    /// If processes remain. A later collection tries again.
+    /// If processes remain. A later garbage collection of the cgroups tries again.
     pub fn end(&self) -> Result<(), BackendError> {
         let confinement = locked(&self.confinement).take();
         confinement.map_or(Ok(()), |confinement| confinement.end(&self.options))
     }
 
-    /// Starts every task, blocks until all have ended, and gives the first failure, which ends the
-    /// others as a [`Supervisor`] does.
+    /// Starts every task, blocks until all have ended, and returns the first failure. That failure
+    /// ends the other tasks, as in a [`Supervisor`].
     ///
     /// # Errors
     /// As [`spawn`](Self::spawn) and [`end`](Self::end). The tasks that had started are killed.

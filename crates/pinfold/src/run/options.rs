@@ -1,4 +1,4 @@
-//! How a job is run, and what its user is told on the way.
+//! The options of a run, and the events that it reports.
 
 use std::fmt;
 use std::sync::Arc;
@@ -15,16 +15,16 @@ use crate::ledger_file::{Damage, LedgerFile, LedgerFileError, Translation};
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct Options {
-    /// The ledger that keeps it apart from other jobs: by default the machine's. With `None` it
-    /// takes no notice of them, and keeps nothing from them.
+    /// The ledger to admit the job to: by default the machine's. With `None` the job ignores other
+    /// jobs, and they ignore it.
     pub ledger: Option<LedgerFile>,
     /// Whether it queues if other jobs leave no room.
     pub wait: bool,
-    /// How it follows what is free, if it lists its CPUs.
+    /// How to adapt a job that lists its CPUs to those that are free.
     pub translation: Translation,
     /// The most memory that the whole job may use, once it is [confined](super::Run::confine).
     pub memory_limit: Option<ByteSize>,
-    /// Whether it takes its CPUs from all other processes, once it is confined.
+    /// Whether its cgroup is a cpuset partition, which takes its CPUs from all other processes.
     pub partition: Partition,
     /// How long the other tasks have between `SIGTERM` and `SIGKILL` after one has failed.
     pub grace: Duration,
@@ -34,9 +34,9 @@ pub struct Options {
     /// `LOCAL_WORLD_SIZE`, `MASTER_ADDR`, a free `MASTER_PORT` and a thread count. Each then sees all
     /// of the job's GPUs, in the order of the local ranks.
     pub torch: bool,
-    /// More variables for each task, which win over all others.
+    /// More variables for each task. They override all others.
     pub env: Vec<Template>,
-    /// Is given what the user may want to know. By default it does nothing.
+    /// Called with each [`Event`], to show it to the user. By default it does nothing.
     pub tell: Arc<dyn Fn(Event) + Send + Sync>,
 }
 
@@ -72,11 +72,11 @@ impl fmt::Debug for Options {
 pub enum Event<'a> {
     /// The job queues, for this reason.
     Waiting(&'a LedgerFileError),
-    /// The job was planned without these entries of the ledger.
+    /// These damaged entries of the ledger were skipped when the job was planned.
     Damaged(&'a [Damage]),
-    /// The job has no size, and runs outside a ledger that cannot be used.
+    /// The ledger cannot be used. The job has no size, so it runs without an entry.
     Unlisted(&'a LedgerFileError),
-    /// A cgroup above the job gives it less CPU time than its CPUs have.
+    /// The quota of an ancestor cgroup gives the job less CPU time than its CPUs have.
     Throttled {
         /// How many CPUs it has.
         cpus: usize,

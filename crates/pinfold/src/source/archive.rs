@@ -1,4 +1,4 @@
-//! Tar archives of a machine's `sys/` and `proc/`, which never touch the disk.
+//! Tar archives of a machine's `sys/` and `proc/`. They are unpacked in memory, never on disk.
 
 use std::io::{self, Read};
 
@@ -14,8 +14,8 @@ use super::text::{decode, read_at_most, too_large};
 /// The directory that wraps a capture, so that unpacking one by hand makes no mess.
 const ROOT: &str = "machine";
 const BLOCK: u64 = 512;
-const MOST_BYTES: u64 = limits::ARCHIVE_BYTES as u64;
-const MOST_FILE_BYTES: u64 = limits::SYSFS_FILE_BYTES as u64;
+const MAX_BYTES: u64 = limits::ARCHIVE_BYTES as u64;
+const MAX_FILE_BYTES: u64 = limits::SYSFS_FILE_BYTES as u64;
 
 pub(super) fn is_archive(bytes: &[u8]) -> bool {
     let mut header = [0; 262];
@@ -23,15 +23,17 @@ pub(super) fn is_archive(bytes: &[u8]) -> bool {
 }
 
 fn open(bytes: &[u8]) -> Archive<io::Take<Box<dyn Read + '_>>> {
-    Archive::new(compressed::open(bytes).take(MOST_BYTES + 1))
+    Archive::new(compressed::open(bytes).take(MAX_BYTES + 1))
 }
 
-/// Goes through an archive without keeping any of it, to refuse a bomb or a damaged one cheaply.
-fn survey(bytes: &[u8]) -> io::Result<()> {
-    let past_limit = || too_large("the unpacked archive", MOST_BYTES);
+/// Reads through an archive without keeping any of it, so that a decompression bomb or a damaged
+/// archive is refused before it takes memory.
+fn validate(bytes: &[u8]) -> io::Result<()> {
+    let past_limit = || too_large("the unpacked archive", MAX_BYTES);
     let mut archive = open(bytes);
     let (mut total, mut end) = (0u64, 0);
-    // Raw entries include long names, which would otherwise be read whole before they are seen.
+    // Raw entries include the long-name records. Without `raw`, the tar crate would read such a
+    // record whole before its size could be checked.
     let walk = archive.entries()?.raw(true).try_for_each(|entry| {
         let entry = entry?;
         let sparse = entry.header().entry_type().is_gnu_sparse();
@@ -41,12 +43,12 @@ fn survey(bytes: &[u8]) -> io::Result<()> {
             entry.size()
         };
         total = total.saturating_add(size);
-        if total > MOST_BYTES {
+        if total > MAX_BYTES {
             return Err(past_limit());
         }
-        if size > MOST_FILE_BYTES {
+        if size > MAX_FILE_BYTES {
             let name = decode(&entry.path_bytes()).escape_debug().to_string();
-            return Err(too_large(&name, MOST_FILE_BYTES));
+            return Err(too_large(&name, MAX_FILE_BYTES));
         }
         end = entry.raw_file_position().saturating_add(entry.size());
         Ok(())
@@ -58,8 +60,8 @@ fn survey(bytes: &[u8]) -> io::Result<()> {
         return Err(past_limit());
     }
     walk.map_err(compressed::damaged)?;
-    // Only the block of zeros after the last entry tells a whole archive from one cut between two.
-    let length = MOST_BYTES + 1 - rest.limit();
+    // An archive that was cut between two entries lacks only the final block of zeros.
+    let length = MAX_BYTES + 1 - rest.limit();
     if length < end.saturating_add(BLOCK) {
         return Err(io::Error::other("the archive is cut short"));
     }
@@ -67,7 +69,7 @@ fn survey(bytes: &[u8]) -> io::Result<()> {
 }
 
 pub(super) fn unpack(bytes: &[u8]) -> io::Result<Snapshot> {
-    survey(bytes)?;
+    validate(bytes)?;
     let mut snapshot = Snapshot::default();
     for entry in open(bytes).entries()? {
         let mut entry = entry?;
@@ -78,7 +80,7 @@ pub(super) fn unpack(bytes: &[u8]) -> io::Result<Snapshot> {
             EntryType::Symlink => Entry::Link(target),
             EntryType::Link => Entry::Link(relative(&target, &path)),
             EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => Entry::File(
-                decode(&read_at_most(&mut entry, "a file in it", MOST_FILE_BYTES)?),
+                decode(&read_at_most(&mut entry, "a file in it", MAX_FILE_BYTES)?),
             ),
             _ => continue,
         };
@@ -87,7 +89,8 @@ pub(super) fn unpack(bytes: &[u8]) -> io::Result<Snapshot> {
     Ok(snapshot)
 }
 
-/// A hard link's target, which starts at the top of the archive, as seen from the link.
+/// Converts a hard link's target, which is relative to the archive's root, to a path relative to
+/// the link.
 fn relative(target: &str, link: &str) -> String {
     let [target, link] = [target, link]
         .map(|path| Vec::from_iter(path.split('/').filter(|part| !["", "."].contains(part))));

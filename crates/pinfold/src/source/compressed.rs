@@ -9,7 +9,7 @@ use lzma_rust2::XzReader;
 /// Twice what `xz -9` needs for its dictionary.
 const XZ_MEMORY_KIB: u32 = 128 << 10;
 
-/// The content of a file, decompressed as it is read. The caller bounds how much that is.
+/// The content of a file, decompressed as it is read. The caller must limit how much it reads.
 pub(super) fn open(bytes: &[u8]) -> Box<dyn Read + '_> {
     let decoder: Box<dyn Read> = match bytes {
         [0x1f, 0x8b, ..] => Box::new(MultiGzDecoder::new(bytes)),
@@ -22,7 +22,7 @@ pub(super) fn open(bytes: &[u8]) -> Box<dyn Read + '_> {
     Box::new(BufReader::with_capacity(64 << 10, decoder))
 }
 
-/// Words a decoder's complaint, which seldom says what it is about.
+/// Adds context to a decoder's error, which seldom says that the file is at fault.
 pub(super) fn damaged(error: io::Error) -> io::Error {
     if error.kind() == io::ErrorKind::FileTooLarge {
         return error;

@@ -1,4 +1,4 @@
-//! Loads a machine from anything that can describe one, and saves one for later.
+//! Loading a topology from any supported source, and capturing a machine as an archive.
 
 #[cfg(feature = "archives")]
 mod archive;
@@ -38,7 +38,7 @@ pub enum LoadError {
     /// The source is a synthetic description, and not a valid one.
     #[error("synthetic machine: {0}")]
     Synthetic(ReadError),
-    /// The source is in no format of a machine, as the output of `lscpu` is.
+    /// The source is in no supported format. The output of `lscpu` is an example.
     #[error("{} is in no format of a machine", path.as_ref().map_or("the text".into(), |path| path.to_string_lossy()))]
     UnknownFormat {
         /// The file, unless the source is the text itself.
@@ -50,8 +50,8 @@ pub enum LoadError {
 /// or a synthetic description, in a file or in place of a file's name. A file may be compressed
 /// with gzip, bzip2 or xz.
 ///
-/// The format is told from the content. `devices` matters only to a directory or an archive, which
-/// is read in memory.
+/// The format is detected from the content. `devices` matters only for a directory or an archive.
+/// An archive is read in memory.
 ///
 /// ```
 /// let machine = pinfold::load("pack:2 numa:2 core:8 pu:2", pinfold::Devices::Skip)?;
@@ -107,7 +107,8 @@ fn directory(path: &Path) -> Result<Box<dyn FileTree>, LoadError> {
     Err(LoadError::io(path, cause))
 }
 
-/// Whether a name that no file has was meant as a description, rather than mistyped.
+/// Whether a source that names no file is meant as a synthetic description, and not a mistyped
+/// path.
 fn looks_synthetic(text: &str) -> bool {
     let numbers = text
         .split_whitespace()

@@ -1,4 +1,4 @@
-//! Where the files that users give become text.
+//! Reading users' text files, whatever their encoding and line endings.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -8,8 +8,8 @@ use pinfold_placement::ByteSize;
 
 /// Reads a text file, which may be a pipe, as pinfold reads every file that it is given.
 ///
-/// The file is UTF-8, or UTF-16 with a byte-order mark. Its lines come back ending in `\n`, and
-/// bytes of another encoding as U+FFFD, so that they do no harm in a comment.
+/// The file is UTF-8, or UTF-16 with a byte-order mark. Line endings become `\n`. Invalid bytes
+/// become U+FFFD, so a comment in another encoding is no error.
 ///
 /// # Errors
 /// If the file cannot be read, or is larger than `limit`.
@@ -30,7 +30,7 @@ pub(super) fn decode(bytes: &[u8]) -> String {
     }
 }
 
-/// What is not valid, such as half a code unit at the end, becomes U+FFFD.
+/// Invalid input, such as half a code unit at the end, becomes U+FFFD.
 fn from_utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> String {
     let (pairs, odd) = bytes.as_chunks();
     let units = pairs.iter().copied().map(unit);
@@ -39,7 +39,7 @@ fn from_utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> String {
 
 pub(super) fn read_bytes(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
     let file = File::open(path)?;
-    // A pipe has no length to go by.
+    // Refuse a large file without reading it. A pipe has length 0, so the read is limited too.
     if file.metadata()?.len() > limit {
         return Err(too_large("the file", limit));
     }

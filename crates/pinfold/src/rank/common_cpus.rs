@@ -1,4 +1,5 @@
-//! Finds the CPUs that all ranks of a host share out, whatever the launcher bound each to.
+//! Finding the CPUs that all ranks of a host divide among them, although the launcher may have
+//! bound each rank to only some.
 
 use std::iter;
 
@@ -15,10 +16,10 @@ use crate::environment::TASK_CPUS;
 const OPENMP_RUNTIMES: [&str; 4] = ["/libgomp", "/libomp", "/libiomp", "/libnvomp"];
 
 impl Launched<'_> {
-    /// The machine with those CPUs as the inherited ones.
-    pub(super) fn widen(&mut self, topology: Topology) -> Result<Topology, Error> {
+    /// The machine with the ranks' common CPUs as its inherited ones.
+    pub(super) fn with_common_cpus(&mut self, topology: Topology) -> Result<Topology, Error> {
         let own = topology.inherited_cpus();
-        let (cpus, holder) = match self.ranks.first() {
+        let (cpus, source) = match self.ranks.first() {
             None => (own.clone(), self.backend.current_process()),
             Some(rank) => {
                 let unknown = || Error::UnknownCpus {
@@ -29,8 +30,8 @@ impl Launched<'_> {
                     .ok_or_else(unknown)?
             }
         };
-        let cpus = self.before_openmp(cpus, holder, &topology)?;
-        let note = self.overlap(&cpus, &topology);
+        let cpus = self.cpus_before_openmp(cpus, source, &topology)?;
+        let note = self.overlap_note(&cpus, &topology);
         self.notes.extend(note);
 
         if cpus == *own {
@@ -41,7 +42,7 @@ impl Launched<'_> {
         Ok(Topology::new(description)?)
     }
 
-    /// With the process that they were read from.
+    /// The common CPUs, and the process whose affinity they stand for.
     fn common_cpus(
         &self,
         rank: &Rank,
@@ -63,12 +64,13 @@ impl Launched<'_> {
             .or_else(|| (is_alone || !topology.is_bound(own)).then(|| (own.clone(), this)))
     }
 
-    fn overlap(&self, cpus: &CpuSet, topology: &Topology) -> Option<Note> {
+    /// Notes if an outer launcher started several copies of the inner one on the same CPUs.
+    fn overlap_note(&self, cpus: &CpuSet, topology: &Topology) -> Option<Note> {
         let [inner, outer, ..] = &self.ranks[..] else {
             return None;
         };
         let tasks = Some(outer.local_tasks.get()).filter(|&tasks| tasks > 1)?;
-        // Shares may be uneven, so only twice an even share is taken for an overlap.
+        // Shares may be uneven, so it takes twice an even share to count as an overlap.
         let by_size = || {
             let launcher = Process::of_launcher(outer.launcher, self.variable);
             let all = self.common_cpus(outer, launcher.as_ref(), topology);
@@ -83,18 +85,20 @@ impl Launched<'_> {
         )
     }
 
-    /// What the job had, if `holder` has only `cpus` because an OpenMP runtime has pinned it or an
-    /// ancestor. Importing torch is enough for that, so it happens to torchrun.
-    fn before_openmp(
+    /// Usually `cpus`, the affinity of `source`. But an OpenMP runtime may have pinned `source` or
+    /// an ancestor to one place, and this then recovers the CPUs from before. Importing torch loads
+    /// such a runtime, so it happens to torchrun.
+    fn cpus_before_openmp(
         &self,
         cpus: CpuSet,
-        holder: Pid,
+        source: Pid,
         topology: &Topology,
     ) -> Result<CpuSet, Error> {
-        let Some(pinned) = self.pinned_by_openmp(&cpus, holder, topology) else {
+        let Some(pinned) = self.pinned_by_openmp(&cpus, source, topology) else {
             return Ok(cpus);
         };
-        // The parent's CPUs are no answer, since a `taskset` in between leaves no trace.
+        // A thread that started before the runtime still has the old CPUs. The parent's affinity
+        // cannot be used, since a `taskset` may have come in between.
         let threads = self.backend.threads(pinned).unwrap_or_default().into_iter();
         let affinities = threads.filter_map(|thread| self.backend.affinity(thread).ok());
         let of_older_thread = affinities.filter(|older| cpus.is_subset(older) && *older != cpus);
@@ -104,7 +108,8 @@ impl Launched<'_> {
             .iter()
             .filter_map(|rank| rank.given_cpus(topology));
         let given = given.chain((self.variable)(TASK_CPUS).and_then(|cpus| cpus.parse().ok()));
-        // The main thread goes to the first place, unless something else has narrowed it since.
+        // Otherwise try the CPUs that a launcher says it gave. OpenMP pins the main thread to the
+        // first place, so a set fits only if `cpus` includes its first CPU.
         let starts_here = |given: &CpuSet| {
             let first = given.iter().min_by_key(|&cpu| topology.position(cpu));
             cpus.is_subset(given)
@@ -121,15 +126,16 @@ impl Launched<'_> {
         })
     }
 
-    /// The first process to have only these CPUs, if OpenMP may be why.
-    fn pinned_by_openmp(&self, cpus: &CpuSet, holder: Pid, topology: &Topology) -> Option<Pid> {
+    /// The oldest of `source` and its ancestors to have exactly these CPUs, if an OpenMP runtime
+    /// may have pinned it.
+    fn pinned_by_openmp(&self, cpus: &CpuSet, source: Pid, topology: &Topology) -> Option<Pid> {
         let place = openmp_pins(self.variable)?;
         let is_one_place = place
             .is_none_or(|level| cpus.len() == 1 || topology.indexes_in(level, cpus).len() <= 1);
         if self.backend.is_simulated() || !topology.is_bound(cpus) || !is_one_place {
             return None;
         }
-        let line = iter::successors(Some(holder), |&child| process::parent(child));
+        let lineage = iter::successors(Some(source), |&child| process::parent(child));
         let has_them = |process: &Pid| {
             process.0 > 0
                 && self
@@ -137,7 +143,7 @@ impl Launched<'_> {
                     .affinity(*process)
                     .is_ok_and(|own| own == *cpus)
         };
-        let first = line.take_while(has_them).last()?;
+        let first = lineage.take_while(has_them).last()?;
         let maps = process::read(first, "maps");
         OPENMP_RUNTIMES
             .iter()
