@@ -27,8 +27,8 @@ pub unsafe extern "C" fn pinfold_task_cpulist(
     unsafe { write_text(buffer, size, needed, error, text) }
 }
 
-/// A task's CPUs as a mask for `sched_setaffinity`, which may be a `cpu_set_t`. All `size` bytes are
-/// written. No bit is set for an unbound task.
+/// A task's CPUs as a mask for `sched_setaffinity`. `mask` may point to a `cpu_set_t`. All `size`
+/// bytes are written. No bit is set for an unbound task.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinfold_task_cpumask(
     plan: Option<&pinfold_plan>,
@@ -58,8 +58,8 @@ pub unsafe extern "C" fn pinfold_task_nodelist(
     unsafe { write_text(buffer, size, needed, error, text) }
 }
 
-/// The same nodes as a mask for `mbind` and `set_mempolicy`. All `size` bytes are written. Give those
-/// calls `8 * size + 1` as `maxnode`, since they read one bit fewer.
+/// The same nodes as a mask for `mbind` and `set_mempolicy`. All `size` bytes are written. Pass
+/// those calls `8 * size + 1` as `maxnode`, since they read one bit fewer.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinfold_task_nodemask(
     plan: Option<&pinfold_plan>,

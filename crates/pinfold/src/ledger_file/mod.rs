@@ -35,7 +35,7 @@
 //!    reports that it cannot move, withdraw as in step 3.
 //! 5. Rewrite the entry as *granted*.
 //!
-//! Suppose that A and B both plan on CPU 0 at the same time. Each writes its claim before its
+//! Suppose that A and B both plan to hold CPU 0 at the same time. Each writes its claim before its
 //! second scan, so whichever writes last sees the other's claim and withdraws. Both may withdraw,
 //! and the random sleep then separates them. They can never both keep CPU 0.
 //!
@@ -44,22 +44,24 @@
 //! Each launcher keeps a FIFO (a named pipe) open beside its entry. The kernel closes it when the
 //! launcher dies, and a non-blocking open for writing then fails with `ENXIO`. This works across
 //! users and pid namespaces. A scan skips the entries of dead jobs, and removes them if it may. A
-//! grant can also be tied to a process id, or to nothing: see [`Tenure`].
+//! grant can instead last as long as a given process, or until it is released: see [`Tenure`].
 //!
 //! ## Waiting and waking
 //!
 //! A job that must wait writes an entry that says what it [`Wants`], and sleeps on its FIFO. So
-//! does the keeper of a shared job, which must move that job as others come and go. Whoever changes
-//! the ledger wakes these sleepers by writing a byte to their FIFOs.
+//! does a running job's *keeper*, the thread that is in [`Lease::keep`]: it moves a shared job as
+//! others come and go. Whoever changes the ledger wakes the waiters and the shared jobs by writing
+//! a byte to their FIFOs.
 //!
-//! A killed job wakes nobody. So each user's oldest sleeper also scans once a second, and wakes the
-//! others if anything has changed. Every sleeper touches its entry once a second as a heartbeat.
-//! After 2.5 s without one it counts as stopped, and no other job waits for it.
+//! A killed job wakes nobody. So each user's oldest waiter or movable shared job also scans once a
+//! second, and wakes the others if anything has changed. All such jobs touch their entries once a
+//! second as a heartbeat. After 2.5 s without one a job counts as stopped, and no other waits for
+//! it.
 //!
 //! ## Deleted entries
 //!
-//! A cleaner of `/dev/shm` can delete the entry of a live job. [`Lease::keep`] then writes it
-//! again. It also holds a read lock on one byte of the directory, which cannot be deleted. A new
+//! A cleaner of `/dev/shm` can delete the entry of a live job. The keeper then writes it again. The
+//! keeper also holds a read lock on one byte of the directory, and nobody can delete a lock. A new
 //! job that finds such a lock without an entry waits up to a second for the entry to come back.
 
 mod admission;

@@ -54,7 +54,7 @@ impl Directory {
         }
     }
 
-    /// Asks the kernel for a lock in each gap between the offsets of the known entries.
+    /// Asks the kernel whether anyone holds a lock in a gap between the known entries' offsets.
     fn has_lock_without_entry(&self, snapshot: &Snapshot) -> bool {
         let Ok(directory) = File::open(self.parent()) else {
             return false;
