@@ -1,4 +1,4 @@
-//! What a backend can do, found by trying.
+//! What a backend can do, found by making each call.
 
 use std::{panic, thread};
 
@@ -25,7 +25,7 @@ pub struct Capabilities {
     /// Preferring one node.
     #[serde(with = "result")]
     pub prefer: OsResult<()>,
-    /// Preferring several; `None` where only one is allowed.
+    /// Preferring several nodes; `None` where only one node is allowed.
     #[serde(default, skip_serializing_if = "Option::is_none", with = "if_tried")]
     pub prefer_many: Option<OsResult<()>>,
     /// The interleave policy.
@@ -49,7 +49,7 @@ pub struct Capabilities {
 }
 
 impl Capabilities {
-    /// Probes on a thread of its own, so that nothing needs undoing.
+    /// Makes the calls on a new thread, so that the caller's placement does not change.
     pub(crate) fn probe(backend: &dyn Backend) -> Result<Self, BackendError> {
         thread::scope(|scope| {
             let prober = thread::Builder::new()
@@ -93,7 +93,7 @@ impl Capabilities {
     }
 }
 
-/// As [`result`], for an answer that is left out where no call was made.
+/// As [`result`], for a field that is left out if its call was not made.
 mod if_tried {
     use serde::{Deserializer, Serializer};
 

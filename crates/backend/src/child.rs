@@ -1,77 +1,18 @@
-//! A placed child, and the words for talking about processes.
+//! The handle on a child that has been placed.
 
-use std::fmt;
 use std::io::{PipeReader, PipeWriter};
 
-use pinfold_topo_model::wire::{Deserialize, Serialize};
-
 use crate::kernel::Process;
-use crate::{BackendError, Report};
-
-/// The id of a process or a thread. A process has the id of its first thread.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(transparent)]
-pub struct Pid(pub u32);
-
-impl fmt::Display for Pid {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
-
-/// A signal, by the system's number.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(transparent)]
-pub struct Signal(pub i32);
-
-impl Signal {
-    /// `SIGINT`.
-    pub const INTERRUPT: Self = Self(2);
-    /// `SIGKILL`.
-    pub const KILL: Self = Self(9);
-    /// `SIGTERM`.
-    pub const TERMINATE: Self = Self(15);
-}
-
-impl fmt::Display for Signal {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "signal {}", self.0)
-    }
-}
-
-/// How a process ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(tag = "name", content = "details", rename_all = "snake_case")]
-pub enum Exit {
-    /// It exited with this status.
-    Code(u8),
-    /// This signal killed it.
-    Signal(Signal),
-}
-
-impl Exit {
-    /// Whether it exited with status 0.
-    pub fn success(self) -> bool {
-        self == Self::Code(0)
-    }
-}
-
-impl fmt::Display for Exit {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Code(code) => write!(f, "exit status {code}"),
-            Self::Signal(signal) => signal.fmt(f),
-        }
-    }
-}
+use crate::{BackendError, Exit, Pid, Report, Signal};
 
 /// A process started by [`Place::spawn`](crate::Place::spawn).
 ///
-/// One thread may signal it while another waits. As with [`std::process::Child`], dropping it
-/// neither kills nor reaps the process.
+/// One thread may signal the child while another waits for it. As with [`std::process::Child`],
+/// dropping the handle neither kills nor reaps the process.
 ///
-/// On Unix an event loop can wait for it: its descriptor (`AsFd`, `AsRawFd`) is readable once it
-/// has ended, and [`try_wait`](Self::try_wait) then says how. Its pipes convert to `OwnedFd`.
+/// On Unix an event loop can wait for the child: its descriptor (`AsFd`, `AsRawFd`) becomes
+/// readable when it ends, and [`try_wait`](Self::try_wait) then gives its status. Its pipes convert
+/// to `OwnedFd`.
 #[derive(Debug)]
 pub struct Child {
     process: Box<dyn Process>,
@@ -96,33 +37,33 @@ impl Child {
         })
     }
 
-    /// Its id.
+    /// The child's process id.
     pub fn pid(&self) -> Pid {
         self.process.pid()
     }
 
-    /// What the kernel granted it.
+    /// What the kernel granted the child.
     pub fn report(&self) -> &Report {
         &self.report
     }
 
-    /// Takes the pipe to its input, if the command asked for one. Its input ends when the pipe is
-    /// dropped; waiting does not close it.
+    /// Takes the pipe to the child's standard input, if the command asked for one. The input ends
+    /// when the pipe is dropped; waiting does not close it.
     pub fn take_stdin(&mut self) -> Option<PipeWriter> {
         self.process.pipes().stdin.take()
     }
 
-    /// Takes the pipe from its output, if the command asked for one.
+    /// Takes the pipe from the child's standard output, if the command asked for one.
     pub fn take_stdout(&mut self) -> Option<PipeReader> {
         self.process.pipes().stdout.take()
     }
 
-    /// Takes the pipe from its error output, if the command asked for one.
+    /// Takes the pipe from the child's standard error, if the command asked for one.
     pub fn take_stderr(&mut self) -> Option<PipeReader> {
         self.process.pipes().stderr.take()
     }
 
-    /// Waits until it has ended. Later calls give the same answer.
+    /// Waits until the child has ended. Later calls give the same answer.
     ///
     /// # Errors
     /// If something else has reaped it.
@@ -130,7 +71,7 @@ impl Child {
         Ok(self.process.wait()?)
     }
 
-    /// How it ended, or `None` while it runs.
+    /// How the child ended, or `None` while it runs.
     ///
     /// # Errors
     /// If something else has reaped it.
@@ -138,7 +79,8 @@ impl Child {
         Ok(self.process.try_wait()?)
     }
 
-    /// Sends it a signal. After it has ended this does nothing, even if its id has been reused.
+    /// Sends the child a signal. After the child has ended this does nothing, even if its id has
+    /// been reused.
     ///
     /// # Errors
     /// If there is no such signal.
@@ -157,11 +99,12 @@ mod unix {
     use crate::BackendError;
     use crate::kernel::{Call, Errno, OsError, OsResult};
 
-    /// Opened on first use: a launcher of 2,000 tasks may be allowed only 1,024 open files.
+    /// The descriptor that `as_fd` lends. It is opened on first use, because a launcher of 2,000
+    /// tasks may be allowed only 1,024 open files.
     #[derive(Debug)]
     pub(super) struct Descriptor {
         opened: OnceLock<Option<OwnedFd>>,
-        /// `as_fd` cannot fail, so it has this to fall back on.
+        /// `as_fd` cannot fail, so it returns this if no descriptor can be opened.
         always_ready: BorrowedFd<'static>,
     }
 
@@ -191,8 +134,9 @@ mod unix {
     }
 
     impl Child {
-        /// Opens a descriptor that is readable once it has ended. Unlike the one that `as_fd`
-        /// lends, it can be kept after the child has been given away, as to a supervisor.
+        /// Opens a descriptor that becomes readable when the child ends. Unlike the one that
+        /// `as_fd` lends, it can be kept after the handle has been given away, for example to a
+        /// supervisor.
         ///
         /// # Errors
         /// If the caller has too many open files, or the backend has no such descriptors.
@@ -201,8 +145,9 @@ mod unix {
         }
     }
 
-    /// The first call opens the descriptor. Where [`Child::watch`] would fail, it is one that is
-    /// always readable, so that the caller polls [`Child::try_wait`] and does not wait for ever.
+    /// The first call opens the descriptor. If [`Child::watch`] would fail, the descriptor is
+    /// always readable instead, so that the caller polls [`Child::try_wait`] and does not wait for
+    /// ever.
     impl AsFd for Child {
         fn as_fd(&self) -> BorrowedFd<'_> {
             let opened = self.descriptor.opened.get_or_init(|| self.watch().ok());

@@ -5,9 +5,8 @@ use std::path::PathBuf;
 use pinfold_placement::Memory;
 use pinfold_topo_model::CpuSet;
 
-use crate::cgroup::write_patiently;
 use crate::kernel::{Errno, OsResult, Region, Resident};
-use crate::{Backend, BackendError, Pid};
+use crate::{Backend, BackendError, Pid, retry};
 
 /// How to take back one change.
 #[derive(Debug)]
@@ -49,7 +48,7 @@ impl<'b> Journal<'b> {
         self.undos.push(undo);
     }
 
-    /// Records a change that can only be taken back once all the others have been.
+    /// Records a change that must be undone after all the others.
     pub(crate) fn record_first(&mut self, undo: Undo) {
         self.undos.insert(0, undo);
     }
@@ -67,7 +66,7 @@ impl<'b> Journal<'b> {
         }
     }
 
-    /// Takes back every change, newest first, going on after a failure and returning the first.
+    /// Undoes every change, newest first. It goes on after a failure, and returns the first one.
     pub(crate) fn roll_back(mut self) -> OsResult<()> {
         let mut outcome = Ok(());
         while let Some(undo) = self.undos.pop() {
@@ -82,7 +81,7 @@ impl<'b> Journal<'b> {
     fn undo(&self, undo: Undo) -> OsResult<()> {
         let backend = self.backend;
         match undo {
-            // An empty affinity, which offline CPUs cause, cannot be asked for.
+            // A thread whose CPUs are all offline has an empty affinity, which cannot be set.
             Undo::Affinity(thread, cpus)
                 if cpus.is_empty() || backend.affinity(thread).as_ref() == Ok(&cpus) =>
             {
@@ -93,7 +92,7 @@ impl<'b> Journal<'b> {
             Undo::RangePolicy(region, memory) => {
                 backend.bind_range(region, &memory, Resident::Leave)
             }
-            Undo::Write(file, text) => write_patiently(backend, &file, &text),
+            Undo::Write(file, text) => retry::write(backend, &file, &text, retry::LIMIT),
             Undo::Membership(process, cgroup) => {
                 backend.write_control(&cgroup.join("cgroup.procs"), &process.to_string())
             }

@@ -9,7 +9,8 @@ use crate::{BackendError, Part};
 
 /// What to give a thread or a process, and how strictly. A plan's `&Task` converts into one.
 ///
-/// One with a [`cgroup`](Self::cgroup) cannot be serialised, since that is a handle of this process.
+/// A placement with a [`cgroup`](Self::cgroup) cannot be serialised, since the cgroup's handle is
+/// only valid in this process.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[must_use]
@@ -38,7 +39,7 @@ impl Placement {
         Self::default()
     }
 
-    /// A node's memory, and those of its CPUs that the process started with.
+    /// Binds to a node's memory, and to those of the node's CPUs that the process started with.
     ///
     /// # Errors
     /// If there is no such node, or no such CPU.
@@ -65,22 +66,23 @@ impl Placement {
         self
     }
 
-    /// Confines the whole process to a step or a task group. Without [`cpus`](Self::cpus) it gets
-    /// all of the group's, whatever affinity it inherited.
+    /// Confines the whole process to the cgroup of a step or a task. Without [`cpus`](Self::cpus)
+    /// the process gets all of the cgroup's CPUs, whatever affinity it inherited.
     pub fn cgroup(mut self, cgroup: &Cgroup) -> Self {
         self.cgroup = Some(cgroup.clone());
         self
     }
 
-    /// Goes on with what the kernel grants and reports the rest as dropped, where by default
-    /// anything less than the whole is an error.
+    /// Accepts whatever the kernel grants, and reports the rest as dropped. By default anything
+    /// less than the whole placement is an error.
     pub fn best_effort(mut self, best_effort: bool) -> Self {
         self.best_effort = best_effort;
         self
     }
 
-    /// Has a spawned child killed when this process ends, even by `SIGKILL`. The kernel lifts that
-    /// if the child execs a set-user-id program, and it does not reach the child's own children.
+    /// Has a spawned child killed when this process ends, even if this process is killed by
+    /// `SIGKILL`. It does not apply to the child's own children, and the kernel cancels it if the
+    /// child execs a set-user-id program.
     pub fn die_with_parent(mut self, die_with_parent: bool) -> Self {
         self.die_with_parent = die_with_parent;
         self

@@ -9,7 +9,7 @@ use pinfold_topo_model::{CpuSet, ErrorKind, NodeSet};
 
 use crate::kernel::{Call, Errno, OsError};
 
-/// What came of each part of a [`Placement`](crate::Placement).
+/// The outcome of each part of a [`Placement`](crate::Placement).
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Report {
@@ -22,7 +22,7 @@ pub struct Report {
     /// For a running process, the bytes that it still has on nodes other than the placement's.
     /// `None` where they were not counted.
     pub stray_bytes: Option<u64>,
-    /// Whether all this happened on a simulator.
+    /// Whether the placement was made on a simulator.
     pub simulated: bool,
 }
 
@@ -46,7 +46,7 @@ impl Report {
         ]
     }
 
-    /// The parts that a user should hear about: those dropped or unverified.
+    /// The parts to warn a user about: those that were dropped or are unverified.
     pub fn doubts(&self) -> impl Iterator<Item = (Part, &Outcome)> {
         self.parts()
             .into_iter()
@@ -91,17 +91,17 @@ impl fmt::Display for Part {
     }
 }
 
-/// What came of one part.
+/// The outcome of one part of a placement.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "name", content = "details", rename_all = "snake_case")]
 pub enum Outcome {
-    /// It was set, and read back exactly as asked.
+    /// The part was set, and read back exactly as asked.
     Applied,
-    /// It was not asked for, or could change nothing.
+    /// The part was not asked for, or could change nothing.
     NotNeeded,
-    /// The kernel accepted it, but reading it back failed.
+    /// The kernel accepted the part, but reading it back failed.
     Unverified(OsError),
-    /// It could not be had in full, and best effort went on.
+    /// The part was not granted in full, and best effort went on without it.
     Dropped(Box<Shortfall>),
 }
 
@@ -116,7 +116,7 @@ impl fmt::Display for Outcome {
     }
 }
 
-/// Why a part could not be had.
+/// Why the kernel did not grant a part in full.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 #[serde(tag = "name", content = "details", rename_all = "snake_case")]
 #[non_exhaustive]
@@ -130,9 +130,10 @@ pub enum Shortfall {
     Cpus {
         /// What was asked for.
         asked: CpuSet,
-        /// What the kernel grants of it.
+        /// The CPUs that the kernel grants.
         granted: CpuSet,
-        /// Those asked for that are offline or absent. The other missing ones are outside the cpuset.
+        /// The requested CPUs that are offline or absent. Any other missing CPU is outside the
+        /// cpuset.
         offline: CpuSet,
     },
     /// The kernel gives only some of the nodes, or none.
@@ -143,19 +144,19 @@ pub enum Shortfall {
     Nodes {
         /// What was asked for.
         asked: Memory,
-        /// The nodes that the kernel grants of it.
+        /// The nodes that the kernel grants.
         granted: NodeSet,
     },
     /// The caller lacks the permission.
     #[error("{}{}", .0, remedy(.0))]
     Denied(OsError),
-    /// The system lacks the call, or the kernel the policy.
+    /// The system lacks the call, or the kernel lacks the policy.
     #[error("unsupported here: {0}")]
     Unsupported(OsError),
     /// A call failed for another reason.
     #[error(transparent)]
     Failed(OsError),
-    /// A thread's policy can only be set by that thread.
+    /// The process is already running, and only a thread itself can set its policy.
     #[error(
         "no call sets the policy of a running process; place it as it starts, or confine it to a cgroup with those nodes"
     )]
@@ -163,7 +164,7 @@ pub enum Shortfall {
     /// The process starts threads faster than they can be bound.
     #[error("the process still had unbound new threads after {passes} passes")]
     Unsettled {
-        /// How often its threads were walked.
+        /// How many times its threads were listed and bound.
         passes: u32,
     },
     /// Pages stayed on other nodes.

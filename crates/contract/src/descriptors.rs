@@ -21,10 +21,10 @@ checks! {
     a_childs_pipes_are_real_and_end_with_it,
 }
 
-/// Milliseconds to wait for what must happen.
-const SOON: u16 = 20_000;
+/// How long to wait for an event that must come.
+const TIMEOUT_MS: u16 = 20_000;
 
-/// What `poll` reports of `wanted`, hang-ups and errors within so many milliseconds.
+/// The `wanted` events, hang-ups and errors that `poll` reports within this time.
 fn events(fd: impl AsFd, wanted: PollFlags, milliseconds: u16) -> Checked<PollFlags> {
     let mut fds = [PollFd::new(fd.as_fd(), wanted)];
     loop {
@@ -39,11 +39,12 @@ fn is_readable(fd: impl AsFd, milliseconds: u16) -> Checked<bool> {
     Ok(events(fd, PollFlags::POLLIN, milliseconds)?.contains(PollFlags::POLLIN))
 }
 
-fn is_quiet(fd: impl AsFd) -> Checked<bool> {
+fn has_no_event(fd: impl AsFd) -> Checked<bool> {
     Ok(events(fd, PollFlags::POLLIN, 0)?.is_empty())
 }
 
-/// A simulated child may end as soon as it is polled twice.
+/// Skips the check unless the child keeps running. A simulated child may end when it is polled
+/// twice.
 fn need_running(child: &Child) -> Checked {
     match child.try_wait()?.or(child.try_wait()?) {
         Some(Exit::Code(0)) => Err(Stop::Needs("lasting children")),
@@ -59,15 +60,15 @@ fn a_childs_descriptor_is_readable_once_it_has_ended(rig: &Rig) -> Checked {
         let (child, other) = (rig.child(placement)?, rig.child(Placement::new())?);
         need_running(&child)?;
         let (own, number) = (child.watch()?, child.as_raw_fd());
-        expect_eq!((is_quiet(&child)?, is_quiet(&own)?), (true, true));
+        expect_eq!((has_no_event(&child)?, has_no_event(&own)?), (true, true));
         child.signal(Signal::TERMINATE)?;
-        expect_eq!(is_readable(&child, SOON)?, true);
+        expect_eq!(is_readable(&child, TIMEOUT_MS)?, true);
         expect_eq!(child.try_wait()?, Some(Exit::Signal(Signal::TERMINATE)));
         expect_eq!(
-            (is_readable(&child, 0)?, is_readable(&own, SOON)?),
+            (is_readable(&child, 0)?, is_readable(&own, TIMEOUT_MS)?),
             (true, true)
         );
-        expect_eq!((child.as_raw_fd(), is_quiet(&other)?), (number, true));
+        expect_eq!((child.as_raw_fd(), has_no_event(&other)?), (number, true));
     }
     Ok(())
 }
@@ -88,13 +89,13 @@ fn a_process_is_watched_until_it_is_reaped(rig: &Rig) -> Checked {
     need_running(&child)?;
     let (early, own) = (rig.watch(child.pid())?, rig.watch(rig.current_process())?);
     drop(rig.watch(child.pid())?);
-    expect_eq!(is_quiet(&early)?, true);
+    expect_eq!(has_no_event(&early)?, true);
     rig.signal(child.pid(), Signal::KILL)?;
-    expect_eq!(is_readable(&early, SOON)?, true);
-    expect_eq!(is_readable(rig.watch(child.pid())?, SOON)?, true);
+    expect_eq!(is_readable(&early, TIMEOUT_MS)?, true);
+    expect_eq!(is_readable(rig.watch(child.pid())?, TIMEOUT_MS)?, true);
     expect_eq!(child.wait()?, Exit::Signal(Signal::KILL));
     expect_eq!(errno(rig.watch(child.pid())), Some(Errno::ESRCH));
-    expect_eq!(is_quiet(own)?, true);
+    expect_eq!(has_no_event(own)?, true);
     Ok(())
 }
 
@@ -122,7 +123,7 @@ fn a_childs_pipes_are_real_and_end_with_it(rig: &Rig) -> Checked {
         .map(|pipe| pipe.map(File::from))
     };
     let (pipes, again) = (take(), take());
-    let child = rig.keep(child);
+    let child = rig.kill_on_drop(child);
     expect!(again, [None, None, None]);
     let [Some(mut input), Some(output), Some(errors)] = pipes else {
         return Err(Stop::Failed("a piped stream has no pipe".to_owned()));
@@ -133,14 +134,23 @@ fn a_childs_pipes_are_real_and_end_with_it(rig: &Rig) -> Checked {
     need_running(&child)?;
     expect_eq!(events(&input, PollFlags::POLLOUT, 0)?, PollFlags::POLLOUT);
     input.write_all(b"unread")?;
-    expect_eq!((is_quiet(&output)?, is_quiet(&errors)?), (true, true));
+    expect_eq!(
+        (has_no_event(&output)?, has_no_event(&errors)?),
+        (true, true)
+    );
 
     child.signal(Signal::KILL)?;
     for mut pipe in [output, errors] {
-        expect_eq!(events(&pipe, PollFlags::POLLIN, SOON)?.is_empty(), false);
+        expect_eq!(
+            events(&pipe, PollFlags::POLLIN, TIMEOUT_MS)?.is_empty(),
+            false
+        );
         expect_eq!(pipe.read(&mut [0])?, 0);
     }
-    // Only the loss of its reader is reported to one who asks a pipe's writing end for input.
-    expect_eq!(events(&input, PollFlags::POLLIN, SOON)?.is_empty(), false);
+    // Polling a pipe's writing end for input only returns when the reader has gone.
+    expect_eq!(
+        events(&input, PollFlags::POLLIN, TIMEOUT_MS)?.is_empty(),
+        false
+    );
     Ok(())
 }

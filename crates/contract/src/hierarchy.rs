@@ -1,4 +1,4 @@
-//! Jobs, steps and tasks while they live.
+//! Starting and resizing jobs, steps and tasks.
 
 use std::time::Duration;
 

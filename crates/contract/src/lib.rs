@@ -1,7 +1,8 @@
 //! The contract that every backend keeps, as checks that run against any of them.
 //!
-//! They cover what Linux does with each raw call, silent narrowing included, and what
-//! [`Place`](pinfold_backend::Place) and the [`Hierarchy`](pinfold_backend::cgroup::Hierarchy) must make of that.
+//! They cover how Linux answers each raw call, including where it silently grants less than was
+//! asked. They also cover what [`Place`](pinfold_backend::Place) and the
+//! [`Hierarchy`](pinfold_backend::cgroup::Hierarchy) must do with those answers.
 //!
 //! ```
 //! use std::sync::Arc;
@@ -28,7 +29,7 @@ macro_rules! expect_eq {
     };
 }
 
-/// Fails the check unless a value has this shape.
+/// Fails the check unless a value matches a pattern.
 macro_rules! expect {
     ($actual:expr, $shape:pat $(if $guard:expr)?) => {
         match &$actual {
@@ -63,25 +64,16 @@ use std::thread;
 
 use pinfold_backend::Backend;
 
-use rig::Rig;
+use rig::{Check, Checked, Rig, Stop};
 
-/// What the checks may change.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Reach {
-    /// Only their own threads, memory and children.
-    OwnProcesses,
-    /// Also cgroups: they make groups at the top of the tree, move the calling process and take
-    /// CPUs away from others. Use it as root on a machine that can be thrown away.
-    WholeMachine,
-}
+pub use rig::Reach;
 
-/// What came of one check.
+/// The result of one check.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Verdict {
     /// The backend kept the contract.
     Passed,
-    /// The check needs this, which the machine or the [`Reach`] lacks.
+    /// The check was not run. The text names what the machine or the [`Reach`] lacks.
     Needs(&'static str),
     /// The backend broke the contract in this way.
     Failed(String),
@@ -89,8 +81,8 @@ pub enum Verdict {
 
 /// Runs every check, each on a thread of its own, and returns the verdicts by name.
 ///
-/// Children run `sleep`. Memory comes from the global allocator, which must map a block of 64 MiB
-/// afresh, as the system's does.
+/// Children run `sleep`. Memory comes from the global allocator, which must give a block of 64 MiB
+/// a new mapping, as the system's allocator does.
 pub fn run(backend: Arc<dyn Backend>, reach: Reach) -> Vec<(&'static str, Verdict)> {
     let modules = [
         affinity::CHECKS,
@@ -118,18 +110,4 @@ pub fn run(backend: Arc<dyn Backend>, reach: Reach) -> Vec<(&'static str, Verdic
         .into_iter()
         .map(|(name, check)| (name, verdict(check)))
         .collect()
-}
-
-type Check = fn(&Rig) -> Checked;
-type Checked<T = ()> = Result<T, Stop>;
-
-enum Stop {
-    Needs(&'static str),
-    Failed(String),
-}
-
-impl<E: std::error::Error> From<E> for Stop {
-    fn from(error: E) -> Self {
-        Self::Failed(error.to_string())
-    }
 }

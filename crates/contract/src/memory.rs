@@ -21,7 +21,7 @@ checks! {
     a_bind_that_changes_nothing_succeeds,
     pages_land_where_the_policy_says,
     interleaving_shares_pages_equally,
-    a_policy_is_not_residence,
+    a_new_policy_moves_pages_only_if_asked,
     a_range_is_placed_with_its_pages,
     an_unaligned_range_is_invalid,
 }
@@ -159,7 +159,7 @@ fn pages_land_where_the_policy_says(rig: &Rig) -> Checked {
     rig.set_policy(&memory(Prefer, &second))?;
     rig.bind_range(by_range, &memory(Bind, &first), Resident::Leave)?;
     for (region, nodes) in [(by_thread, second), (by_range, first)] {
-        expect_eq!(rig.residence(region)?, NodeSet::new());
+        expect_eq!(rig.nodes_of_pages(region)?, NodeSet::new());
         rig.populate(region)?;
         expect_eq!(
             rig.locate(region)? == vec![nodes.first(); region.len / rig.page_size()],
@@ -194,7 +194,7 @@ fn resident_region(rig: &Rig) -> Checked<Region> {
     Ok(region)
 }
 
-fn a_policy_is_not_residence(rig: &Rig) -> Checked {
+fn a_new_policy_moves_pages_only_if_asked(rig: &Rig) -> Checked {
     let (here, there) = (
         memory(Bind, &rig.nodes([0])?),
         memory(Bind, &rig.nodes([1])?),
@@ -207,11 +207,14 @@ fn a_policy_is_not_residence(rig: &Rig) -> Checked {
     expect_eq!(rig.range_policy(region.address)?, here);
     rig.bind_range(region, &there, Resident::Leave)?;
     expect_eq!(
-        (rig.range_policy(region.address)?, rig.residence(region)?),
+        (
+            rig.range_policy(region.address)?,
+            rig.nodes_of_pages(region)?
+        ),
         (there.clone(), here.nodes)
     );
     rig.bind_range(region, &there, Resident::MoveOrFail)?;
-    expect_eq!(rig.residence(region)?, there.nodes);
+    expect_eq!(rig.nodes_of_pages(region)?, there.nodes);
     Ok(())
 }
 
@@ -231,7 +234,7 @@ fn a_range_is_placed_with_its_pages(rig: &Rig) -> Checked {
             .memory,
         Outcome::Applied
     );
-    expect_eq!(rig.residence(region)?, there);
+    expect_eq!(rig.nodes_of_pages(region)?, there);
     let resident = rig.resident_bytes(rig.current_process())?;
     expect!(resident.get(&rig.node(1)?), Some(bytes) if **bytes >= region.len as u64);
     Ok(())

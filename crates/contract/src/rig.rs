@@ -1,4 +1,4 @@
-//! What a check works with, and cleans up after it.
+//! The backend that a check runs on, with helpers and with cleanup after the check.
 
 use std::cell::RefCell;
 use std::ops::Deref;
@@ -13,13 +13,38 @@ use pinfold_backend::{Backend, BackendError, Child, Pid, Place, Placement, Short
 use pinfold_placement::{Memory, MemoryPolicy};
 use pinfold_topo_model::{CpuId, CpuSet, Devices, Id, NodeId, NodeSet, Topology};
 
-use super::{Checked, Reach, Stop};
+/// What the checks may change.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Reach {
+    /// Only the checks' own threads, memory and children.
+    OwnProcesses,
+    /// Cgroups too. The checks make cgroups at the top of the tree, move the calling process and
+    /// take CPUs away from other processes. Use this as root on a machine that can be thrown away.
+    WholeMachine,
+}
+
+pub(super) type Check = fn(&Rig) -> Checked;
+pub(super) type Checked<T = ()> = Result<T, Stop>;
+
+/// Why a check did not pass.
+pub(super) enum Stop {
+    Needs(&'static str),
+    Failed(String),
+}
+
+impl<E: std::error::Error> From<E> for Stop {
+    fn from(error: E) -> Self {
+        Self::Failed(error.to_string())
+    }
+}
 
 /// Ids that no machine under test has.
 pub(super) const NO_CPU: CpuId = CpuId(CpuId::LIMIT - 1);
 pub(super) const NO_NODE: NodeId = NodeId(63);
 pub(super) const NO_PROCESS: Pid = Pid(1 << 30);
 
+/// A backend under test, with what one check has made on it.
 pub(super) struct Rig {
     pub(super) backend: Arc<dyn Backend>,
     pub(super) topology: Topology,
@@ -80,25 +105,25 @@ impl Rig {
         })
     }
 
-    /// Some of the usable CPUs, by their places among them.
-    pub(super) fn cpus(&self, places: impl IntoIterator<Item = usize>) -> Checked<CpuSet> {
-        let cpu = |place| self.topology.inherited_cpus().iter().nth(place);
-        places
+    /// Some of the usable CPUs, by index: 0 is the lowest CPU in the inherited affinity.
+    pub(super) fn cpus(&self, indexes: impl IntoIterator<Item = usize>) -> Checked<CpuSet> {
+        let cpu = |index| self.topology.inherited_cpus().iter().nth(index);
+        indexes
             .into_iter()
             .map(cpu)
             .collect::<Option<_>>()
             .ok_or(Stop::Needs("more CPUs"))
     }
 
-    /// Some of the usable nodes, by their places among them.
-    pub(super) fn nodes(&self, places: impl IntoIterator<Item = usize>) -> Checked<NodeSet> {
-        places.into_iter().map(|place| self.node(place)).collect()
+    /// Some of the usable nodes, by index: 0 is the lowest allowed node.
+    pub(super) fn nodes(&self, indexes: impl IntoIterator<Item = usize>) -> Checked<NodeSet> {
+        indexes.into_iter().map(|index| self.node(index)).collect()
     }
 
-    pub(super) fn node(&self, place: usize) -> Checked<NodeId> {
+    pub(super) fn node(&self, index: usize) -> Checked<NodeId> {
         self.allowed_nodes()?
             .iter()
-            .nth(place)
+            .nth(index)
             .ok_or(Stop::Needs("more nodes"))
     }
 
@@ -109,17 +134,17 @@ impl Rig {
             .map_err(|_| Stop::Needs("the memory policy calls"))
     }
 
-    /// CPUs by their places, with the first node.
-    pub(super) fn limits(&self, places: impl IntoIterator<Item = usize>) -> Checked<Limits> {
-        Ok(Limits::new(self.cpus(places)?, self.nodes([0])?))
+    /// Limits with these CPUs, by index, and the first node.
+    pub(super) fn limits(&self, indexes: impl IntoIterator<Item = usize>) -> Checked<Limits> {
+        Ok(Limits::new(self.cpus(indexes)?, self.nodes([0])?))
     }
 
     pub(super) fn child(&self, placement: Placement) -> Result<Arc<Child>, BackendError> {
-        Ok(self.keep(self.spawn(placement, sleeper())?))
+        Ok(self.kill_on_drop(self.spawn(placement, sleeper())?))
     }
 
     /// Has a child killed when the check ends.
-    pub(super) fn keep(&self, child: Child) -> Arc<Child> {
+    pub(super) fn kill_on_drop(&self, child: Child) -> Arc<Child> {
         let child = Arc::new(child);
         self.children.borrow_mut().push(child.clone());
         child
@@ -137,7 +162,7 @@ impl Rig {
     }
 
     /// The nodes that a region's pages are on.
-    pub(super) fn residence(&self, region: Region) -> Checked<NodeSet> {
+    pub(super) fn nodes_of_pages(&self, region: Region) -> Checked<NodeSet> {
         Ok(self.locate(region)?.into_iter().flatten().collect())
     }
 
@@ -164,7 +189,8 @@ impl Rig {
         }
     }
 
-    /// A cpuset file, by its name on version 2 less the prefix.
+    /// A cpuset file, by its name on version 2 without `cpuset.`. This does not use the product's
+    /// table of names, so that the checks test that table.
     fn file(&self, cgroup: &Path, name: &str) -> Checked<PathBuf> {
         let mount = self.mount()?;
         let name = match name.strip_suffix(".effective") {
@@ -204,7 +230,7 @@ impl Rig {
         self.write_control(&cgroup.join("cgroup.procs"), &process.to_string())
     }
 
-    /// Makes a cpuset by hand.
+    /// Makes a cpuset with raw calls.
     pub(super) fn group(&self, path: PathBuf, limits: &Limits, marked: bool) -> Checked<PathBuf> {
         if let (Version::V2, Some(parent)) = (self.mount()?.version, path.parent()) {
             self.write_control(&parent.join("cgroup.subtree_control"), "+cpuset")?;
@@ -247,7 +273,7 @@ impl Rig {
 
 impl Drop for Rig {
     fn drop(&mut self) {
-        // A failure here shows in the next check, which finds its sandbox taken.
+        // A failure here makes the next check fail, since its sandbox then exists already.
         for child in self.children.take() {
             let _ = child.signal(Signal::KILL).and_then(|()| child.wait());
         }
@@ -257,7 +283,8 @@ impl Drop for Rig {
         if let (Some(sandbox), Ok(mount)) = (self.sandbox.take(), self.mount()) {
             let _ = self.attach(&mount.point, self.current_process());
             if self.remove_all(&sandbox).is_ok() {
-                // A removed cpuset lingers for a moment, and could get in the next check's way.
+                // The kernel takes a moment to finish removing a cpuset, which could fail the next
+                // check.
                 self.sleep(Duration::from_millis(50));
             }
         }

@@ -105,7 +105,7 @@ fn a_foreign_group_is_never_removed(rig: &Rig) -> Checked {
     Ok(())
 }
 
-/// What a killed owner leaves: a marked group that nobody has locked.
+/// What a killed owner leaves: a marked cgroup that nobody has locked.
 fn abandoned(rig: &Rig, path: PathBuf) -> Checked<PathBuf> {
     rig.group(path, &rig.limits([0])?, true)
 }

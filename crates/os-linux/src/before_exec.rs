@@ -1,12 +1,14 @@
 //! What a child does between `fork` and `exec`.
 //!
-//! The parent allocates and opens everything. The child sets, reads back, and writes what it found
-//! to a pipe, so it needs nothing that a fork of a threaded process forbids.
+//! The parent allocates all buffers and opens all files. The child only sets its placement, reads
+//! it back, and writes a report to a pipe. So it neither allocates nor locks, which is unsafe after
+//! a fork in a process with threads.
 
 use std::ffi::{c_int, c_ulong};
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::os::unix::process::parent_id;
+use std::os::unix::process::{CommandExt, parent_id};
+use std::process::Command;
 use std::sync::OnceLock;
 
 use nix::fcntl::OFlag;
@@ -15,11 +17,12 @@ use nix::sys::signal::Signal;
 use nix::unistd::{Pid, gettid, pipe2};
 use pinfold_backend::kernel::{Call, Demand, OsError, OsResult, Readback, Setup, Started};
 
-use crate::errno::{During, named, number};
+use crate::errno::{During, from_number, number};
 use crate::policy::{NODE_WORDS, Policy};
-use crate::{cgroup_fs, mask, sys};
+use crate::{files, mask, sys};
 
-/// The words of a report. The affinity takes all from `CPUS` on.
+/// The index of each field in a report, which is an array of words. The affinity mask takes all
+/// words from `CPUS` on.
 mod word {
     pub(super) const GAVE_UP: usize = 0;
     pub(super) const CGROUPS: usize = 1;
@@ -31,15 +34,15 @@ mod word {
     pub(super) const CPUS: usize = NODES + super::NODE_WORDS;
 }
 
-/// The first of a step's two words; the second is its errno.
+/// Each step has two words in the report: one of these states, then its errno.
 mod state {
     pub(super) const FAILED: super::c_ulong = 1;
     pub(super) const UNREAD: super::c_ulong = 2;
     pub(super) const DONE: super::c_ulong = 3;
 }
 
-/// The child's side.
-pub(crate) struct Script {
+/// The steps that the child runs, with the buffers and files that they need.
+pub(crate) struct ChildSteps {
     parent: Option<u32>,
     cgroups: Option<Demand<Vec<Result<File, i32>>>>,
     cpus: Option<Demand<Vec<c_ulong>>>,
@@ -49,14 +52,14 @@ pub(crate) struct Script {
     pipe: File,
 }
 
-/// The parent's side.
-pub(crate) struct Listener {
+/// The parent's end of the pipe.
+pub(crate) struct ReportReader {
     pipe: File,
     child: OnceLock<Pid>,
     words: usize,
 }
 
-pub(crate) fn prepare(setup: &Setup) -> OsResult<(Script, Listener)> {
+pub(crate) fn prepare(setup: &Setup) -> OsResult<(ChildSteps, ReportReader)> {
     fn convert<T, U>(
         demand: &Option<Demand<T>>,
         convert: impl FnOnce(&T) -> U,
@@ -72,9 +75,9 @@ pub(crate) fn prepare(setup: &Setup) -> OsResult<(Script, Listener)> {
     let words = word::CPUS + cpus.as_ref().map_or(0, |cpus| cpus.value.len());
     let (reader, writer) = pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK).during(Call::Fork, "")?;
     let open = |cgroup: &std::path::PathBuf| {
-        cgroup_fs::open_control(&cgroup.join("cgroup.procs")).map_err(|error| number(&error))
+        files::open_control(&cgroup.join("cgroup.procs")).map_err(|error| number(&error))
     };
-    let script = Script {
+    let steps = ChildSteps {
         parent: setup.die_with_parent.then(std::process::id),
         cgroups: convert(&setup.cgroups, |cgroups| cgroups.iter().map(open).collect()),
         cpus,
@@ -86,8 +89,8 @@ pub(crate) fn prepare(setup: &Setup) -> OsResult<(Script, Listener)> {
         pipe: writer.into(),
     };
     Ok((
-        script,
-        Listener {
+        steps,
+        ReportReader {
             pipe: reader.into(),
             child: OnceLock::new(),
             words,
@@ -95,23 +98,32 @@ pub(crate) fn prepare(setup: &Setup) -> OsResult<(Script, Listener)> {
     ))
 }
 
-impl Script {
-    pub(crate) fn run(&mut self) -> io::Result<()> {
+impl ChildSteps {
+    /// Has the child of `command` run these steps between `fork` and `exec`.
+    #[allow(unsafe_code)]
+    pub(crate) fn install(mut self, command: &mut Command) {
+        // SAFETY: `run` only makes system calls on buffers and files that the parent prepared. It
+        // neither allocates, locks nor panics.
+        unsafe { command.pre_exec(move || self.run()) };
+    }
+
+    fn run(&mut self) -> io::Result<()> {
         if let Some(parent) = self.parent {
             set_pdeathsig(Signal::SIGKILL)?;
-            // The parent may have died first. One in another pid namespace shows as 0.
+            // The parent may have died before that call. A parent in another pid namespace shows as
+            // 0.
             if ![parent, 0].contains(&parent_id()) {
                 return Err(nix::Error::ESRCH.into());
             }
         }
         self.pipe.write_all(&gettid().as_raw().to_ne_bytes())?;
-        let goes_on = self.join_cgroups() && self.bind_cpus() && self.bind_memory();
-        self.report[word::GAVE_UP] = (!goes_on).into();
+        let proceeds = self.join_cgroups() && self.bind_cpus() && self.bind_memory();
+        self.report[word::GAVE_UP] = (!proceeds).into();
         for (bytes, word) in self.bytes.as_chunks_mut().0.iter_mut().zip(&self.report) {
             *bytes = word.to_ne_bytes();
         }
         self.pipe.write_all(&self.bytes)?;
-        if goes_on {
+        if proceeds {
             Ok(())
         } else {
             Err(nix::Error::ECANCELED.into())
@@ -132,7 +144,7 @@ impl Script {
                 .map_err(|errno| io::Error::from_raw_os_error(*errno));
             if let Err(error) = opened.and_then(|file| file.write_all(b"0\n")) {
                 self.report[word::FAILED_CGROUP] = index as c_ulong;
-                note(&mut self.report, word::CGROUPS, state::FAILED, &error);
+                record_error(&mut self.report, word::CGROUPS, state::FAILED, &error);
                 return !*required;
             }
         }
@@ -149,11 +161,11 @@ impl Script {
             return true;
         };
         if let Err(error) = sys::sched_setaffinity(0, asked) {
-            note(&mut self.report, word::AFFINITY, state::FAILED, &error);
+            record_error(&mut self.report, word::AFFINITY, state::FAILED, &error);
             return !required;
         }
         if let Err(error) = sys::sched_getaffinity(0, &mut self.report[word::CPUS..]) {
-            note(&mut self.report, word::AFFINITY, state::UNREAD, &error);
+            record_error(&mut self.report, word::AFFINITY, state::UNREAD, &error);
             return true;
         }
         self.report[word::AFFINITY] = state::DONE;
@@ -172,7 +184,7 @@ impl Script {
         if let Err(error) =
             encoded.and_then(|policy| sys::set_mempolicy(policy.mode, &policy.nodes))
         {
-            note(&mut self.report, word::POLICY, state::FAILED, &error);
+            record_error(&mut self.report, word::POLICY, state::FAILED, &error);
             return !required;
         }
         match Policy::read(None) {
@@ -183,20 +195,20 @@ impl Script {
                 !required || asked == Ok(granted)
             }
             Err(error) => {
-                note(&mut self.report, word::POLICY, state::UNREAD, &error);
+                record_error(&mut self.report, word::POLICY, state::UNREAD, &error);
                 true
             }
         }
     }
 }
 
-fn note(report: &mut [c_ulong], step: usize, state: c_ulong, error: &io::Error) {
+fn record_error(report: &mut [c_ulong], step: usize, state: c_ulong, error: &io::Error) {
     report[step] = state;
     report[step + 1] = number(error) as c_ulong;
 }
 
-impl Listener {
-    /// The child's id, once it has sent it. It does so before it joins a cgroup.
+impl ReportReader {
+    /// The child's id, once the child has sent it. It does so before it joins a cgroup.
     pub(crate) fn child(&self) -> Option<Pid> {
         self.child.get().copied().or_else(|| {
             let mut id = [0; size_of::<i32>()];
@@ -209,8 +221,9 @@ impl Listener {
         })
     }
 
-    /// Once the child has exec'd or ended: what it found and whether it gave up, if it got that far.
-    pub(crate) fn hear(mut self, setup: &Setup) -> Option<(Started, bool)> {
+    /// Reads the child's report after it has exec'd or ended, with whether it gave up before
+    /// `exec`. `None` if it died before it could report.
+    pub(crate) fn read_report(mut self, setup: &Setup) -> Option<(Started, bool)> {
         self.child()?;
         let mut bytes = vec![0; self.words * size_of::<c_ulong>()];
         self.pipe.read_exact(&mut bytes).ok()?;
@@ -269,7 +282,7 @@ fn readback<T>(
     subject: impl std::fmt::Display,
     value: impl FnOnce() -> io::Result<T>,
 ) -> Option<Readback<T>> {
-    let errno = named(report[step + 1] as i32);
+    let errno = from_number(report[step + 1] as i32);
     match report[step] {
         state::FAILED => Some(Readback::Failed(OsError::new(set, subject, errno))),
         state::UNREAD => Some(Readback::Unread(OsError::new(get, "", errno))),

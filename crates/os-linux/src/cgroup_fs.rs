@@ -13,26 +13,24 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::statfs::{CGROUP_SUPER_MAGIC, CGROUP2_SUPER_MAGIC, FsType, statfs};
 use pinfold_backend::Pid;
 use pinfold_backend::kernel::{Access, Call, CgroupFs, CgroupLock, Membership, Mount, OsResult};
+use pinfold_topo_model::cgroup::{parse_memberships, parse_mountinfo};
 
-use crate::errno::{During, of_process};
-use crate::{Linux, files, mount_table, systemd};
+use crate::errno::{During, missing_process_is_esrch};
+use crate::{Linux, files, systemd};
 
 /// Our mark is the sticky bit. Unlike an extended attribute it is set by `mkdir` itself, so a
-/// process that is killed cannot leave an unmarked group behind.
+/// process that is killed cannot leave an unmarked cgroup behind.
 const MARK: u32 = 0o1000;
-/// The set-user-ID bit means nothing on a directory, and no child inherits it.
+/// A persistent cgroup has the set-user-ID bit. That bit means nothing on a directory, and no
+/// subdirectory inherits it.
 const PERSISTENT: u32 = 0o4000;
 
 const CGROUP_MAGICS: [FsType; 2] = [CGROUP_SUPER_MAGIC, CGROUP2_SUPER_MAGIC];
 
-pub(crate) fn open_control(file: &Path) -> io::Result<File> {
-    File::options().write(true).open(file)
-}
-
 impl CgroupFs for Linux {
     fn cgroup_mounts(&self) -> OsResult<Vec<Mount>> {
-        let mut mounts = mount_table::cgroup_mounts(&files::read("/proc/self/mountinfo")?);
-        // A mount on a directory further up hides one that the table still lists.
+        let mut mounts = parse_mountinfo(&files::read("/proc/self/mountinfo")?);
+        // The table still lists a mount that is hidden by a mount on a parent directory.
         mounts.retain(|mount| {
             statfs(&mount.point).is_ok_and(|facts| CGROUP_MAGICS.contains(&facts.filesystem_type()))
         });
@@ -40,8 +38,9 @@ impl CgroupFs for Linux {
     }
 
     fn memberships(&self, process: Pid) -> OsResult<Vec<Membership>> {
-        let text = files::read(format!("/proc/{process}/cgroup")).map_err(of_process)?;
-        Ok(mount_table::memberships(&text))
+        let text =
+            files::read(format!("/proc/{process}/cgroup")).map_err(missing_process_is_esrch)?;
+        Ok(parse_memberships(&text))
     }
 
     fn make_cgroup(&self, cgroup: &Path, marked: bool) -> OsResult<()> {
@@ -75,7 +74,7 @@ impl CgroupFs for Linux {
     }
 
     fn child_cgroups(&self, cgroup: &Path) -> OsResult<Vec<PathBuf>> {
-        // A directory has two links and one for each child, which spares listing a leaf's files.
+        // A directory has two links plus one for each subdirectory, so a leaf need not be listed.
         if fs::metadata(cgroup)
             .during(Call::List, cgroup.display())?
             .nlink()
@@ -97,8 +96,8 @@ impl CgroupFs for Linux {
     }
 
     fn write_control(&self, file: &Path, text: &str) -> OsResult<()> {
-        // A write of no bytes would do nothing, where a newline clears a list.
-        open_control(file)
+        // The newline lets empty text clear a list, since a write of no bytes does nothing.
+        files::open_control(file)
             .and_then(|mut control| control.write_all(format!("{text}\n").as_bytes()))
             .during(Call::Write, format_args!("{text:?} to {}", file.display()))
     }
@@ -107,9 +106,9 @@ impl CgroupFs for Linux {
         &self,
         path: &Path,
         access: Access,
-        patience: Duration,
+        timeout: Duration,
     ) -> OsResult<Box<dyn CgroupLock>> {
-        let lock = File::open(path).and_then(|file| lock(file, access, patience));
+        let lock = File::open(path).and_then(|file| lock(file, access, timeout));
         Ok(Box::new(lock.during(Call::Lock, path.display())?))
     }
 
@@ -145,8 +144,8 @@ fn await_change(file: &File, limit: Duration) -> io::Result<()> {
     Ok(())
 }
 
-/// It unlocks when dropped. Closing would not be enough while another thread's child is between
-/// fork and exec.
+/// Unlocks explicitly when dropped. Closing the file is not enough, since another thread's child
+/// has a copy of the descriptor between `fork` and `exec`.
 #[derive(Debug)]
 struct Lock {
     _held: Flock<File>,
@@ -155,7 +154,7 @@ struct Lock {
 impl CgroupLock for Lock {}
 
 /// `flock` has no time limit, so a bounded wait must poll.
-fn lock(mut file: File, access: Access, patience: Duration) -> io::Result<Lock> {
+fn lock(mut file: File, access: Access, timeout: Duration) -> io::Result<Lock> {
     let mut waiting_since = None;
     let mut pause = Duration::from_micros(50);
     let kind = match access {
@@ -166,7 +165,7 @@ fn lock(mut file: File, access: Access, patience: Duration) -> io::Result<Lock> 
         file = match Flock::lock(file, kind) {
             Ok(held) => return Ok(Lock { _held: held }),
             Err((file, nix::Error::EAGAIN))
-                if waiting_since.get_or_insert_with(Instant::now).elapsed() < patience =>
+                if waiting_since.get_or_insert_with(Instant::now).elapsed() < timeout =>
             {
                 file
             }

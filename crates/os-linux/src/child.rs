@@ -13,7 +13,7 @@ use pinfold_backend::kernel::{
 use pinfold_backend::{Exit, Pid, Signal};
 
 use crate::errno::During;
-use crate::threads::exactly;
+use crate::threads::single_pid;
 use crate::{Linux, before_exec, frozen, sys, watch};
 
 impl Processes for Linux {
@@ -27,13 +27,13 @@ impl Processes for Linux {
                 ..Started::default()
             });
         }
-        let (script, listener) = before_exec::prepare(setup)?;
-        sys::run_before_exec(&mut command, script);
+        let (steps, report_reader) = before_exec::prepare(setup)?;
+        steps.install(&mut command);
         let cgroups = setup
             .cgroups
             .as_ref()
             .map_or(&[][..], |demand| &demand.value);
-        let (spawned, frozen) = frozen::guard(cgroups, &listener, || {
+        let (spawned, frozen) = frozen::kill_if_frozen(cgroups, &report_reader, || {
             if setup.die_with_parent && self.current_thread() != self.current_process() {
                 spawn_from_lasting_thread(command)
             } else {
@@ -47,7 +47,7 @@ impl Processes for Linux {
             let subject = format_args!("into frozen {}", cgroup.display());
             return Err(OsError::new(Call::Fork, subject, Errno::EBUSY));
         }
-        match (spawned, listener.hear(setup)) {
+        match (spawned, report_reader.read_report(setup)) {
             (Ok(child), Some((started, false))) => Ok(Started {
                 process: Some(Child::adopt(child)),
                 ..started
@@ -64,14 +64,18 @@ impl Processes for Linux {
     }
 
     fn signal(&self, process: Pid, signal: Signal) -> OsResult<()> {
-        exactly(process)
-            .and_then(|id| sys::kill(id, signal.0))
-            .during(Call::Kill, process)
+        send_signal(process, signal)
     }
 
     fn watch(&self, process: Pid) -> OsResult<OwnedFd> {
         watch::watch(process)
     }
+}
+
+fn send_signal(process: Pid, signal: Signal) -> OsResult<()> {
+    single_pid(process)
+        .and_then(|id| sys::kill(id, signal.0))
+        .during(Call::Kill, process)
 }
 
 /// Blocks until a child has ended, and leaves it to be reaped.
@@ -87,8 +91,9 @@ fn await_exit(child: u32) -> nix::Result<()> {
     }
 }
 
-/// The kernel kills the child when the thread that forked it ends, and a pool's threads come and
-/// go. This thread inherits the caller's placement, and lasts as long as the child.
+/// Spawns from a thread that lives as long as the child. The kernel sends the parent-death signal
+/// when the *thread* that forked ends, and the caller's thread may be a short-lived one. The new
+/// thread inherits the caller's placement.
 fn spawn_from_lasting_thread(mut command: Command) -> io::Result<process::Child> {
     let (sender, receiver) = mpsc::channel();
     thread::Builder::new()
@@ -171,7 +176,7 @@ impl Process for Child {
         let mut child = self.lock();
         match child.try_wait().during(Call::Wait, self.pid)? {
             Some(_) => Ok(()),
-            None => Linux(()).signal(self.pid, signal),
+            None => send_signal(self.pid, signal),
         }
     }
 

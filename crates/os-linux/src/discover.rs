@@ -1,4 +1,4 @@
-//! Reading a machine from its `sys/` and `proc/`, in as few system calls as can be.
+//! Reading a machine from its `sys/` and `proc/`, in as few system calls as possible.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -14,7 +14,8 @@ use pinfold_topo_model::{CpuSet, Devices, Topology, limits};
 
 use crate::listing;
 
-/// Nearly all files lie below this, so the kernel is spared the walk down to it.
+/// Nearly all files lie below this directory. They are opened relative to it, which saves the
+/// kernel four path lookups for each.
 const CPUS: &str = "sys/devices/system/cpu/";
 /// The kernel fills a buffer of this size from sysfs unless the file ends first.
 const PAGE: usize = 4096;
@@ -33,7 +34,7 @@ pub(crate) fn discover(inherited: &CpuSet, devices: Devices) -> Result<Topology,
 pub struct Directory {
     root: OwnedFd,
     cpus: Option<OwnedFd>,
-    /// The library that knows this machine's GPUs. A copy has none.
+    /// The NVML library to ask about the GPUs. A copy of another machine has none.
     nvml: Option<PathBuf>,
 }
 
@@ -50,7 +51,8 @@ impl Directory {
         Ok(Self { root, cpus, nvml })
     }
 
-    /// Asks this build of NVML of the GPUs. Without the feature `nvml`, none is ever loaded.
+    /// Uses this NVML library to ask about the GPUs. Without the feature `nvml`, no library is
+    /// loaded.
     #[must_use]
     pub fn with_nvml(mut self, library: impl Into<PathBuf>) -> Self {
         self.nvml = Some(library.into());
@@ -72,8 +74,9 @@ impl Directory {
     }
 }
 
-/// Drivers and sandboxes say "no such fact" with many errors. Only those that come of our own
-/// state or of a damaged copy are faults: taking them for absence would give a wrong machine.
+/// Treats most errors as an absent file, since drivers and sandboxes report absence with many
+/// errnos. Running out of descriptors or memory, and a loop of links in a damaged copy, stay
+/// errors: ignoring them would give a wrong machine.
 fn present<T>(result: nix::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(fault @ (Errno::EMFILE | Errno::ENFILE | Errno::ENOMEM | Errno::ELOOP)) => {
@@ -135,15 +138,17 @@ impl FileTree for Directory {
         crate::nvml::ask(self.nvml.as_ref()?.as_os_str(), gpus)
     }
 
-    /// Asks without opening, which would wake the GPU. The answer includes the device cgroup's.
+    /// Uses `faccessat`, since opening the file would wake the GPU. The kernel checks the device
+    /// cgroup too.
     fn may_open(&self, path: &str) -> bool {
         let ask = |path, access| faccessat(&self.root, path, access, AtFlags::empty());
         let exists = |path| ask(path, AccessFlags::F_OK).is_ok();
         match ask(path, AccessFlags::R_OK | AccessFlags::W_OK) {
             Ok(()) => true,
             _ if !exists("dev/null") => true,
-            // NVIDIA's files are made on first use, but only in a host's `dev/`, which has the
-            // kernel's log. A container has what it was given.
+            // On a host, NVIDIA's device files are made on first use, so they may be missing until
+            // then. A container has only the files that it was given. `dev/kmsg` tells a host from
+            // a container.
             Err(Errno::ENOENT) if path.starts_with("dev/nvidia") => {
                 exists("dev/kmsg") && !exists("dev/nvidiactl")
             }

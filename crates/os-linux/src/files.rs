@@ -12,7 +12,7 @@ use crate::errno::During;
 /// A file's text, without its last newline.
 pub(crate) fn read(path: impl AsRef<Path>) -> OsResult<String> {
     let path = path.as_ref();
-    // These files have no size to ask for, and `take` keeps the standard library from asking.
+    // These files report no useful size, and `take` keeps the standard library from asking for it.
     let mut bytes = Vec::with_capacity(1024);
     File::open(path)
         .and_then(|file| file.take(u64::MAX).read_to_end(&mut bytes))
@@ -32,4 +32,9 @@ pub(crate) fn list(directory: impl AsRef<Path>) -> OsResult<Vec<DirEntry>> {
     fs::read_dir(directory)
         .and_then(Iterator::collect::<io::Result<_>>)
         .during(Call::List, directory.display())
+}
+
+/// Opens a control file for writing, and never creates one.
+pub(crate) fn open_control(file: &Path) -> io::Result<File> {
+    File::options().write(true).open(file)
 }

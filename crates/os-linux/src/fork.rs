@@ -1,4 +1,4 @@
-//! A second process that carries on the caller's own work.
+//! Forking without `exec`, and detaching the child as a daemon.
 
 use std::fs::{self, File};
 use std::io;
@@ -10,7 +10,7 @@ use pinfold_backend::Pid;
 use crate::Linux;
 
 impl Linux {
-    /// Splits the calling process in two. The parent gets the child's id, and the child `None`.
+    /// Forks the calling process. The parent gets the child's id, and the child gets `None`.
     ///
     /// # Errors
     /// If the caller has another thread, or `/proc` cannot show that it has none, or the kernel
@@ -26,8 +26,9 @@ impl Linux {
         })
     }
 
-    /// Lets go of the caller's session, its directory and the files that it was started with, so that
-    /// nobody who waits for the end of a pipe waits for it. Their numbers become `/dev/null`.
+    /// Detaches the caller from its session, its working directory and the files that it inherited.
+    /// Those descriptors are redirected to `/dev/null`, so that a reader of an inherited pipe does
+    /// not wait for this process.
     ///
     /// # Errors
     /// If the files cannot be listed.

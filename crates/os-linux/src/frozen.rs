@@ -1,4 +1,5 @@
-//! Ending a child that is frozen before it can exec, for which `spawn` would wait until a thaw.
+//! Killing a child that is frozen before it can exec. `spawn` would otherwise block until the
+//! cgroup is thawed.
 
 use std::path::PathBuf;
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -7,15 +8,15 @@ use std::time::Duration;
 
 use nix::sys::signal::{Signal, kill};
 
-use crate::before_exec::Listener;
+use crate::before_exec::ReportReader;
 use crate::files;
 
 const INTERVAL: Duration = Duration::from_millis(100);
 
 /// Runs `spawn`, and kills its child if one of `cgroups` is frozen meanwhile. Returns that cgroup.
-pub(crate) fn guard<'c, T>(
+pub(crate) fn kill_if_frozen<'c, T>(
     cgroups: &'c [PathBuf],
-    listener: &Listener,
+    report_reader: &ReportReader,
     spawn: impl FnOnce() -> T,
 ) -> (T, Option<&'c PathBuf>) {
     if cgroups.is_empty() {
@@ -28,7 +29,7 @@ pub(crate) fn guard<'c, T>(
     let watch = move || {
         while spawned.recv_timeout(INTERVAL) == Err(RecvTimeoutError::Timeout) {
             if let Some(cgroup) = cgroups.iter().find(is_frozen)
-                && let Some(child) = listener.child()
+                && let Some(child) = report_reader.child()
             {
                 return kill(child, Signal::SIGKILL).ok().map(|()| cgroup);
             }
@@ -36,8 +37,8 @@ pub(crate) fn guard<'c, T>(
         None
     };
     thread::scope(|scope| {
-        // A process whose children go to another pid namespace can start no thread, so the id that
-        // a watcher hears is one of ours.
+        // A process whose children go to another pid namespace cannot start threads. So if the
+        // watcher starts, the id that the child reports is valid in our namespace.
         let watcher = thread::Builder::new().spawn_scoped(scope, watch);
         let outcome = spawn();
         drop(spawning);

@@ -10,7 +10,7 @@ use pinfold_backend::kernel::{
 };
 use pinfold_placement::{Memory, MemoryPolicy};
 
-use crate::errno::{During, of_process};
+use crate::errno::{During, missing_process_is_esrch};
 use crate::paging::{bytes_per_node, numa_maps};
 use crate::stat::Stat;
 use crate::{Linux, files};
@@ -20,11 +20,11 @@ impl Inspect for Linux {
         let user = fs::metadata("/proc/self")
             .during(Call::Read, "/proc/self")?
             .uid();
-        // One that cannot be read has ended, or is hidden from us.
+        // A process that cannot be read has ended, or is hidden from us.
         let entry = |directory: fs::DirEntry| {
             let pid = Pid(directory.file_name().to_str()?.parse().ok()?);
             let stat = Stat::of(pid).ok()?;
-            (!stat.process_has_ended() && !stat.of_kernel).then_some(ProcessEntry {
+            (!stat.process_has_ended() && !stat.is_kernel_thread).then_some(ProcessEntry {
                 pid,
                 parent: stat.parent,
                 name: stat.name,
@@ -52,8 +52,8 @@ impl Inspect for Linux {
     }
 
     fn thread_name(&self, process: Pid, thread: Pid) -> OsResult<String> {
-        let line =
-            files::read(format!("/proc/{process}/task/{thread}/comm")).map_err(of_process)?;
+        let line = files::read(format!("/proc/{process}/task/{thread}/comm"))
+            .map_err(missing_process_is_esrch)?;
         Ok(line.strip_suffix('\n').unwrap_or(&line).to_owned())
     }
 
@@ -69,7 +69,8 @@ impl Inspect for Linux {
     }
 
     fn environment(&self, process: Pid) -> OsResult<BTreeMap<String, String>> {
-        let text = files::read(format!("/proc/{process}/environ")).map_err(of_process)?;
+        let text =
+            files::read(format!("/proc/{process}/environ")).map_err(missing_process_is_esrch)?;
         let pairs = text.split('\0').filter_map(|pair| pair.split_once('='));
         Ok(pairs
             .map(|(name, value)| (name.to_owned(), value.to_owned()))
@@ -79,7 +80,8 @@ impl Inspect for Linux {
 
 /// `None` if the maps are empty, as those of an exiting process are, or have an unknown policy.
 fn footprint(numa_maps: &str) -> Option<Footprint> {
-    // A mapping without a policy of its own shows the thread's, and nobody gives a stack one.
+    // A mapping without a policy of its own shows the thread's policy, and a stack has none of its
+    // own in practice.
     let stack = numa_maps
         .lines()
         .find(|line| line.split(' ').any(|field| field == "stack"));

@@ -10,11 +10,11 @@ use nix::sys::stat::Mode;
 
 use crate::sys;
 
-/// In a `linux_dirent64`, where its length and its name are.
+/// The offsets of the length and the name in a `linux_dirent64`.
 const LENGTH: usize = 16;
 const NAME: usize = 19;
 
-/// Gives `visit` each name but `.` and `..`, and returns how many system calls brought any.
+/// Calls `visit` with each name but `.` and `..`, and returns how many system calls gave entries.
 pub(crate) fn list(
     directory: impl AsFd,
     buffer: &mut [u8],
@@ -46,10 +46,11 @@ fn split_first(records: &[u8]) -> Option<(&[u8], &[u8])> {
     Some((name.to_bytes(), rest))
 }
 
-/// Gives `visit` each name in a directory, maybe more than once.
+/// Calls `visit` with each name in a directory, perhaps more than once.
 ///
-/// A listing can miss a file that is being replaced, unless it is read in one system call, during
-/// which the kernel locks the directory. So this lists again, with up to 128 MiB, until one will do.
+/// A listing can miss a file that is being replaced, unless one system call reads it all: the
+/// kernel locks the directory for that call. So this lists again with a larger buffer, of up to 128
+/// MiB, until one call is enough.
 ///
 /// # Errors
 /// If the directory cannot be read.

@@ -39,7 +39,7 @@ pub(crate) fn maxnode(mask: &[c_ulong]) -> c_ulong {
     (bits(mask).len() + 1) as c_ulong
 }
 
-/// Has `fill` fill a CPU mask, which grows for as long as the kernel finds it too short.
+/// Calls `fill` with a CPU mask, and doubles the mask for as long as the kernel finds it too short.
 pub(crate) fn grow_until_filled(
     mut fill: impl FnMut(&mut [c_ulong]) -> std::io::Result<()>,
 ) -> std::io::Result<Vec<c_ulong>> {

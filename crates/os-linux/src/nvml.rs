@@ -1,4 +1,4 @@
-//! Asks NVIDIA's management library, which is loaded for the length of one question.
+//! Queries NVIDIA's management library, which is loaded for one query and then unloaded.
 
 use std::ffi::OsStr;
 
@@ -6,11 +6,11 @@ use nvml_wrapper::{Device, Nvml};
 use pinfold_topo_model::PciAddress;
 use pinfold_topo_model::sysfs::{MigInstance, NvLink, NvmlGpu};
 
-/// Twice the links of a Blackwell GPU. A number that is no link gives an error.
-const MOST_LINKS: u32 = 36;
+/// Twice the links of a Blackwell GPU. NVML gives an error for a link that does not exist.
+const MAX_LINKS: u32 = 36;
 const MIG_ENABLED: u32 = 1;
 
-/// `None` without the library or its driver. A GPU that it refuses is left out.
+/// `None` without the library or its driver. A GPU that NVML does not know is left out.
 pub(crate) fn ask(library: &OsStr, gpus: &[PciAddress]) -> Option<Vec<NvmlGpu>> {
     let nvml = Nvml::builder().lib_path(library).init().ok()?;
     let describe = |&pci: &PciAddress| {
@@ -26,7 +26,7 @@ pub(crate) fn ask(library: &OsStr, gpus: &[PciAddress]) -> Option<Vec<NvmlGpu>> 
 }
 
 fn links(gpu: &Device) -> Vec<NvLink> {
-    let links = (0..MOST_LINKS).map(|number| gpu.link_wrapper_for(number));
+    let links = (0..MAX_LINKS).map(|number| gpu.link_wrapper_for(number));
     let active = links.filter(|link| link.is_active().unwrap_or(false));
     // The wrapper's `remote_device_type` discards NVML's answer, so only the address is asked for.
     active
@@ -41,7 +41,7 @@ fn instances(gpu: &Device) -> Option<Vec<MigInstance>> {
     gpu.mig_mode()
         .ok()
         .filter(|mode| mode.current == MIG_ENABLED)?;
-    // A slot is empty where its instance was destroyed, or is not this process's to use.
+    // A slot is empty if its instance was destroyed, or this process may not use it.
     let instance = |slot| {
         let instance = gpu.mig_device_by_index(slot).ok()?;
         Some(MigInstance {

@@ -12,9 +12,9 @@ use pinfold_backend::kernel::{
 use pinfold_placement::Memory;
 use pinfold_topo_model::{HugePages, NodeId, NodeSet};
 
-use crate::errno::{During, of_process};
+use crate::errno::{During, missing_process_is_esrch};
 use crate::policy::{self, Policy, node_mask};
-use crate::threads::exactly;
+use crate::threads::single_pid;
 use crate::{Linux, files, mask, sys};
 
 const STRICT: c_ulong = 1 << 0;
@@ -23,7 +23,7 @@ const MOVE: c_ulong = 1 << 1;
 /// Pages in one `move_pages` call.
 const BATCH: usize = 4096;
 /// The most pages that one range may have: 16 TiB of ordinary ones.
-const MOST_PAGES: u64 = 1 << 32;
+const MAX_PAGES: u64 = 1 << 32;
 
 impl Paging for Linux {
     fn page_size(&self) -> usize {
@@ -116,7 +116,7 @@ impl Paging for Linux {
     }
 
     fn migrate_pages(&self, process: Pid, from: &NodeSet, to: &NodeSet) -> OsResult<()> {
-        exactly(process)
+        single_pid(process)
             .and_then(|id| sys::migrate_pages(id, &node_mask(from)?, &node_mask(to)?))
             .during(Call::MigratePages, process)
     }
@@ -128,13 +128,14 @@ fn page_size() -> usize {
     bytes.map_or(4096, |bytes| bytes as usize)
 }
 
-/// A range's length in whole pages' bytes, if it starts a page and is not absurdly long.
+/// A range's length in bytes, rounded up to whole pages. The range must start a page and have at
+/// most `MAX_PAGES`.
 fn whole_len(region: Region) -> io::Result<usize> {
     let (base, page) = (page_size(), region.page_bytes(page_size()));
     let len = region.len.checked_next_multiple_of(page).filter(|&len| {
         region.address.is_multiple_of(page)
             && region.address.checked_add(len).is_some()
-            && (len / base) as u64 <= MOST_PAGES
+            && (len / base) as u64 <= MAX_PAGES
     });
     len.ok_or_else(|| nix::Error::EINVAL.into())
 }
@@ -143,7 +144,8 @@ fn populate(region: Region) -> io::Result<()> {
     let len = whole_len(region)?;
     match sys::populate(region.address, len) {
         _ if len == 0 => Ok(()),
-        // A kernel that rejects even an empty range does not know the advice.
+        // A kernel that rejects even an empty range is older than 5.14, and lacks
+        // `MADV_POPULATE_WRITE`.
         Err(_) if sys::populate(page_size(), 0).is_err() => touch_each_page(region, len),
         result => result,
     }
@@ -220,7 +222,7 @@ pub(crate) fn numa_maps(process: Pid) -> OsResult<String> {
         if error.errno == Errno::ENOENT && files::read(format!("/proc/{process}/stat")).is_ok() {
             error.errno = Errno::ENOSYS;
         }
-        of_process(error)
+        missing_process_is_esrch(error)
     })
 }
 

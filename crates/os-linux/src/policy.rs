@@ -81,7 +81,8 @@ impl Policy {
         Ok(policy)
     }
 
-    /// With either flag the kernel echoes the request, whatever it made of it.
+    /// The nodes that a static or relative policy really uses. For those the kernel reports the
+    /// requested nodes instead.
     fn nodes_in_force(&self, allowed: &NodeMask) -> NodeMask {
         let ones = |mask| mask::bits(mask).iter_ones();
         let mut nodes: NodeMask = std::array::from_fn(|word| self.nodes[word] & allowed[word]);

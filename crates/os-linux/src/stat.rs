@@ -4,7 +4,7 @@ use pinfold_backend::Pid;
 use pinfold_backend::kernel::{Call, Errno, OsError, OsResult};
 use pinfold_topo_model::CpuId;
 
-use crate::errno::of_process;
+use crate::errno::missing_process_is_esrch;
 use crate::files;
 
 /// The kernel's `PF_KTHREAD`.
@@ -15,7 +15,7 @@ pub(crate) struct Stat {
     pub(crate) name: String,
     pub(crate) state: char,
     pub(crate) parent: Pid,
-    pub(crate) of_kernel: bool,
+    pub(crate) is_kernel_thread: bool,
     threads: u64,
     /// In ticks since boot.
     pub(crate) started: u64,
@@ -28,7 +28,7 @@ impl Stat {
     }
 
     pub(crate) fn read(path: &str) -> OsResult<Self> {
-        let text = files::read(path).map_err(of_process)?;
+        let text = files::read(path).map_err(missing_process_is_esrch)?;
         Self::parse(&text).ok_or_else(|| OsError::new(Call::Read, path, Errno::EINVAL))
     }
 
@@ -42,7 +42,7 @@ impl Stat {
             name: name.to_owned(),
             state: field(3)?.parse().ok()?,
             parent: Pid(field(4)?.parse().ok()?),
-            of_kernel: number(9)? & KERNEL_THREAD != 0,
+            is_kernel_thread: number(9)? & KERNEL_THREAD != 0,
             threads: number(20)?,
             started: number(22)?,
             cpu: CpuId(field(39).and_then(|cpu| cpu.parse().ok()).unwrap_or(0)),
@@ -59,8 +59,8 @@ impl Stat {
     }
 }
 
-/// When a process started, in ticks since boot, which tells it from a later one with the same id.
-/// `None` if it has ended or `/proc` does not show it.
+/// When a process started, in clock ticks since boot. This tells it from a later process with the
+/// same id. `None` if it has ended or `/proc` does not show it.
 pub fn start_time(process: Pid) -> Option<u64> {
     let stat = Stat::of(process).ok()?;
     (!stat.process_has_ended()).then_some(stat.started)
@@ -79,7 +79,7 @@ mod tests {
                 name: name.to_owned(),
                 state: 'S',
                 parent: Pid(4),
-                of_kernel: false,
+                is_kernel_thread: false,
                 threads: 20,
                 started: 22,
                 cpu: CpuId(39),

@@ -6,14 +6,11 @@
 use std::ffi::{CStr, c_int, c_long, c_ulong};
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
-use std::os::unix::process::CommandExt;
-use std::process::Command;
 use std::ptr::{self, NonNull};
 
 use libc::pid_t;
 use nix::sys::mman::{MmapAdvise, madvise};
 
-use crate::before_exec::Script;
 use crate::mask::maxnode;
 
 fn check(result: impl Into<c_long>) -> io::Result<()> {
@@ -192,16 +189,9 @@ pub(crate) fn getdents<'b>(directory: BorrowedFd, buffer: &'b mut [u8]) -> nix::
 }
 
 /// Whether a file has an extended attribute whose value is `1`.
-pub(crate) fn has_flag(path: &CStr, name: &CStr) -> bool {
+pub(crate) fn xattr_is_set(path: &CStr, name: &CStr) -> bool {
     let mut value = 0u8;
     // SAFETY: both strings end in NUL, and the kernel writes at most the one byte.
     let len = unsafe { libc::getxattr(path.as_ptr(), name.as_ptr(), (&raw mut value).cast(), 1) };
     len == 1 && value == b'1'
-}
-
-/// Has the child of `command` run `script` between `fork` and `exec`.
-pub(crate) fn run_before_exec(command: &mut Command, mut script: Script) {
-    // SAFETY: `Script::run` only makes system calls on buffers and files that the parent prepared.
-    // It neither allocates, locks nor panics.
-    unsafe { command.pre_exec(move || script.run()) };
 }

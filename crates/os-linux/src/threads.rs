@@ -7,11 +7,12 @@ use pinfold_backend::Pid;
 use pinfold_backend::kernel::{Call, OsResult, Threads};
 use pinfold_topo_model::{CpuId, CpuSet};
 
-use crate::errno::{During, of_process};
+use crate::errno::{During, missing_process_is_esrch};
 use crate::{Linux, files, mask, sys};
 
-/// To the kernel, 0 means the caller or its whole group, and a negative id a group or everyone.
-pub(crate) fn exactly(id: Pid) -> io::Result<pid_t> {
+/// Converts an id that names a single process or thread. To the kernel, 0 means the caller or its
+/// process group, and a negative id means a process group or all processes.
+pub(crate) fn single_pid(id: Pid) -> io::Result<pid_t> {
     let single = pid_t::try_from(id.0).ok().filter(|&id| id > 0);
     single.ok_or_else(|| nix::Error::ESRCH.into())
 }
@@ -41,7 +42,8 @@ impl Threads for Linux {
     }
 
     fn threads(&self, process: Pid) -> OsResult<Vec<Pid>> {
-        let entries = files::list(format!("/proc/{process}/task")).map_err(of_process)?;
+        let entries =
+            files::list(format!("/proc/{process}/task")).map_err(missing_process_is_esrch)?;
         let ids = entries
             .iter()
             .filter_map(|entry| entry.file_name().to_str()?.parse().ok());
@@ -51,14 +53,14 @@ impl Threads for Linux {
     }
 
     fn affinity(&self, thread: Pid) -> OsResult<CpuSet> {
-        exactly(thread)
+        single_pid(thread)
             .and_then(|id| mask::grow_until_filled(|mask| sys::sched_getaffinity(id, mask)))
             .map(|mask| mask::to_set(&mask))
             .during(Call::GetAffinity, thread)
     }
 
     fn set_affinity(&self, thread: Pid, cpus: &CpuSet) -> OsResult<()> {
-        exactly(thread)
+        single_pid(thread)
             .and_then(|id| sys::sched_setaffinity(id, &mask::from_set(cpus, 0)))
             .during(Call::SetAffinity, thread)
     }

@@ -10,22 +10,23 @@ use nix::poll::{PollFd, PollFlags, poll};
 use pinfold_backend::Pid;
 use pinfold_backend::kernel::{Call, Errno, OsError, OsResult};
 
-use crate::errno::{During, of_process};
+use crate::errno::{During, missing_process_is_esrch};
 use crate::stat::Stat;
-use crate::threads::exactly;
+use crate::threads::single_pid;
 use crate::{files, sys};
 
-/// Between two looks at `/proc`, in milliseconds.
-const INTERVAL: u8 = 20;
+/// The time between two reads of `/proc`.
+const INTERVAL_MS: u8 = 20;
 
 pub(crate) fn watch(process: Pid) -> OsResult<OwnedFd> {
-    let pidfd = exactly(process).and_then(sys::pidfd_open);
+    let pidfd = single_pid(process).and_then(sys::pidfd_open);
     pidfd
         .during(Call::Watch, process)
         .or_else(|error| match error.errno {
             // An old kernel, or a seccomp filter.
             Errno::ENOSYS | Errno::EPERM | Errno::EACCES | Errno::ENODEV => watch_in_proc(process),
-            // By the kernel's release, one of these is the answer for a thread that is not the first.
+            // For a thread other than the first, the kernel gives one of these, depending on its
+            // release.
             Errno::EINVAL | Errno::ENOENT => Err(OsError::new(Call::Watch, process, Errno::ESRCH)),
             _ => Err(error),
         })
@@ -39,7 +40,8 @@ pub(crate) fn ended() -> io::Result<OwnedFd> {
 
 /// Starts a thread that lasts until the process ends or the descriptor is closed.
 fn watch_in_proc(process: Pid) -> OsResult<OwnedFd> {
-    let status = files::read(format!("/proc/{process}/status")).map_err(of_process)?;
+    let status =
+        files::read(format!("/proc/{process}/status")).map_err(missing_process_is_esrch)?;
     if !status.contains(&format!("\nTgid:\t{process}\n")) {
         return Err(OsError::new(Call::Watch, process, Errno::ESRCH));
     }
@@ -49,14 +51,14 @@ fn watch_in_proc(process: Pid) -> OsResult<OwnedFd> {
         Err(error) => error.errno == Errno::ESRCH,
     };
     let (watched, peer) = UnixStream::pair().during(Call::Watch, process)?;
-    let look = move || {
+    let poll_proc = move || {
         let mut hang_up = [PollFd::new(peer.as_fd(), PollFlags::empty())];
-        while !has_ended() && poll(&mut hang_up, INTERVAL) != Ok(1) {}
-        // Closing is not enough while a child that has been forked holds a copy.
+        while !has_ended() && poll(&mut hang_up, INTERVAL_MS) != Ok(1) {}
+        // Closing is not enough, since a forked child may hold a copy of the socket.
         peer.shutdown(Shutdown::Write)
     };
     let thread = thread::Builder::new().name("pinfold-watch".into());
-    thread.spawn(look).during(Call::Watch, process)?;
+    thread.spawn(poll_proc).during(Call::Watch, process)?;
     Ok(watched.into())
 }
 

@@ -1,140 +1,26 @@
-//! What each node has left, and which node a policy picks.
+//! Allocating and moving pages: which node a memory policy picks.
 
 use std::collections::BTreeMap;
 
 use pinfold_backend::Pid;
 use pinfold_backend::kernel::Errno;
 use pinfold_placement::{Memory, MemoryPolicy};
-use pinfold_topo_model::{HugePages, Id, Node, NodeId, NodeSet, Topology};
+use pinfold_topo_model::{Id, NodeId, NodeSet};
 
 use crate::kernel::Kernel;
-use crate::space::Page;
+use crate::state::memory::{PAGE, StoredPolicy};
+use crate::state::space::Page;
 
-pub(crate) const PAGE: usize = 4096;
-
-/// One node's memory.
-#[derive(Clone, Debug)]
-pub(crate) struct Bank {
-    /// A node of unknown size is never full.
-    pub(crate) available: Option<u64>,
-    pub(crate) pools: Vec<HugePages>,
-    pub(crate) weight: u8,
-    /// Every node, in the order in which an allocation that starts here tries them.
-    fallback: Vec<NodeId>,
-}
-
-impl Bank {
-    /// Linux falls back by distance. Among equals it avoids lower nodes, nodes with CPUs, and
-    /// nodes that others already try first.
-    pub(crate) fn all_of(machine: &Topology) -> BTreeMap<NodeId, Self> {
-        let nodes = machine.nodes();
-        let mut load = vec![0; nodes.len()];
-        let mut banks = BTreeMap::new();
-        for from in nodes {
-            let distance = |to: usize| {
-                machine
-                    .distance(from.id, nodes[to].id)
-                    .unwrap_or(if nodes[to].id == from.id { 10 } else { 20 })
-            };
-            let mut order: Vec<usize> = (0..nodes.len()).collect();
-            order.sort_by_cached_key(|&to| {
-                let penalty =
-                    u64::from(nodes[to].id < from.id) + u64::from(!nodes[to].home_cpus.is_empty());
-                (
-                    nodes[to].id != from.id,
-                    u64::from(distance(to)) + penalty,
-                    load[to],
-                )
-            });
-            for pair in order
-                .windows(2)
-                .filter(|pair| distance(pair[0]) != distance(pair[1]))
-            {
-                load[pair[1]] += 1;
-            }
-            banks.insert(
-                from.id,
-                Self::of(from, order.iter().map(|&to| nodes[to].id).collect()),
-            );
-        }
-        banks
-    }
-
-    fn of(node: &Node, fallback: Vec<NodeId>) -> Self {
-        let pooled: u64 = node
-            .huge_pages
-            .iter()
-            .map(|pool| pool.page_bytes.saturating_mul(pool.total))
-            .fold(0, u64::saturating_add);
-        Self {
-            available: node
-                .available_bytes()
-                .or(node.bytes.map(|bytes| bytes.saturating_sub(pooled))),
-            pools: node.huge_pages.clone(),
-            weight: 1,
-            fallback,
-        }
-    }
-
-    /// Brings the figures that a node has up to date.
-    pub(crate) fn describe(&self, node: &mut Node) {
-        if let Some((free, available)) = node.free_bytes.zip(self.available) {
-            node.free_bytes = Some(free.min(available));
-            node.reclaimable_bytes = node
-                .reclaimable_bytes
-                .map(|_| available.saturating_sub(free));
-        }
-        node.huge_pages.clone_from(&self.pools);
-    }
-
-    /// What is left of ordinary memory or of one pool, and what a page takes of it.
-    fn stock(&mut self, bytes: u64, pooled: bool) -> Option<(&mut u64, u64)> {
-        if pooled {
-            Some((
-                &mut self
-                    .pools
-                    .iter_mut()
-                    .find(|pool| pool.page_bytes == bytes)?
-                    .free,
-                1,
-            ))
-        } else {
-            Some((self.available.as_mut()?, bytes))
-        }
-    }
-}
-
-/// A policy as the kernel keeps it.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Stored {
-    pub(crate) memory: Memory,
-    /// Whether it was asked for as a preference for several nodes, however few were allowed.
-    prefers_many: bool,
-}
-
-impl Stored {
-    /// Gives a bind or an interleave the nodes that have the same positions in `new` as its own
-    /// had in `old`, wrapping around. A preference stays.
-    pub(crate) fn rebind(&mut self, old: &NodeSet, new: &NodeSet) {
-        let Memory { policy, nodes } = &mut self.memory;
-        if *policy != MemoryPolicy::Prefer {
-            let pairs = old.iter().zip(new.iter().cycle());
-            *nodes = pairs
-                .filter_map(|(from, to)| nodes.contains(from).then_some(to))
-                .collect();
-        }
-    }
-}
-
-/// A policy worked out for one thread: for each slot of a cycle, the nodes to try in order.
-pub(crate) struct Route {
+/// The nodes that a policy tries for one thread's pages, in order. An interleave cycles through
+/// several orders, one for each slot.
+pub(crate) struct NodeOrder {
     orders: Vec<Vec<NodeId>>,
     cycle: Vec<usize>,
     /// The bits of a page's number that choose its slot.
     mask: usize,
 }
 
-impl Route {
+impl NodeOrder {
     pub(crate) fn nodes(&self, page_number: usize) -> &[NodeId] {
         let slot = (page_number & self.mask).checked_rem(self.cycle.len());
         slot.map_or(&[], |slot| &self.orders[self.cycle[slot]])
@@ -144,9 +30,9 @@ impl Route {
 impl Kernel {
     pub(crate) fn take(&mut self, node: NodeId, bytes: u64, pooled: bool) -> bool {
         match self
-            .banks
+            .node_states
             .get_mut(&node)
-            .and_then(|bank| bank.stock(bytes, pooled))
+            .and_then(|state| state.free_and_cost(bytes, pooled))
         {
             Some((left, cost)) => left.checked_sub(cost).map(|rest| *left = rest).is_some(),
             None => !pooled,
@@ -155,9 +41,9 @@ impl Kernel {
 
     pub(crate) fn give_back(&mut self, node: NodeId, bytes: u64, pooled: bool) {
         if let Some((left, cost)) = self
-            .banks
+            .node_states
             .get_mut(&node)
-            .and_then(|bank| bank.stock(bytes, pooled))
+            .and_then(|state| state.free_and_cost(bytes, pooled))
         {
             *left += cost;
         }
@@ -204,10 +90,14 @@ impl Kernel {
         }
     }
 
-    /// What the kernel stores of a policy: only the nodes that the thread may use.
-    pub(crate) fn admit(&self, thread: Pid, memory: &Memory) -> Result<Stored, Errno> {
+    /// Checks a policy, and narrows it to the nodes that the thread may use.
+    pub(crate) fn validate_policy(
+        &self,
+        thread: Pid,
+        memory: &Memory,
+    ) -> Result<StoredPolicy, Errno> {
         self.require_policy_support(memory)?;
-        let mut stored = Stored::default();
+        let mut stored = StoredPolicy::default();
         stored.memory.policy = memory.policy;
         if memory.policy.takes_nodes() {
             stored.memory.nodes = &memory.nodes & &self.process_of(thread)?.1.cpuset.nodes;
@@ -224,7 +114,7 @@ impl Kernel {
     }
 
     pub(crate) fn set_policy(&mut self, thread: Pid, memory: &Memory) -> Result<(), Errno> {
-        let stored = self.admit(thread, memory)?;
+        let stored = self.validate_policy(thread, memory)?;
         self.threads
             .entry(thread)
             .and_modify(|thread| thread.policy = stored);
@@ -232,20 +122,24 @@ impl Kernel {
     }
 
     fn by_distance(&self, from: NodeId, nodes: &NodeSet) -> Vec<NodeId> {
-        let order = self.banks[&from].fallback.iter().copied();
+        let order = self.node_states[&from].fallback.iter().copied();
         order.filter(|&node| nodes.contains(node)).collect()
     }
 
-    pub(crate) fn route(&self, thread: Pid, stored: &Stored) -> Result<Route, Errno> {
+    pub(crate) fn node_order(
+        &self,
+        thread: Pid,
+        stored: &StoredPolicy,
+    ) -> Result<NodeOrder, Errno> {
         let Memory { policy, nodes } = stored.memory.clone();
         let allowed = &self.process_of(thread)?.1.cpuset.nodes;
         let cpu = self.cpu_of(thread);
-        let housed = self
+        let local = self
             .machine
             .nodes()
             .iter()
             .find(|node| cpu.is_some_and(|cpu| node.home_cpus.contains(cpu)));
-        let home = housed.unwrap_or(&self.machine.nodes()[0]).id;
+        let home = local.unwrap_or(&self.machine.nodes()[0]).id;
         let orders = match policy {
             MemoryPolicy::Bind => vec![self.by_distance(home, &nodes)],
             MemoryPolicy::Prefer if stored.prefers_many => {
@@ -264,7 +158,9 @@ impl Kernel {
         };
         let cycle = match policy {
             MemoryPolicy::Weighted => {
-                let weights = nodes.iter().map(|node| self.banks[&node].weight.into());
+                let weights = nodes
+                    .iter()
+                    .map(|node| self.node_states[&node].weight.into());
                 weights
                     .enumerate()
                     .flat_map(|(slot, weight)| std::iter::repeat_n(slot, weight))
@@ -277,7 +173,7 @@ impl Kernel {
         } else {
             usize::MAX
         };
-        Ok(Route {
+        Ok(NodeOrder {
             orders,
             cycle,
             mask,
@@ -290,7 +186,7 @@ impl Kernel {
             .get(&process)
             .map(|process| process.resident.clone())
             .unwrap_or_default();
-        if process == self.own {
+        if process == self.real_process {
             for page in self.space.pages.values() {
                 *resident.entry(page.node).or_default() += page.bytes as u64;
             }
@@ -305,7 +201,7 @@ impl Kernel {
         let stays = |node| from.len() != to.len() && to.contains(node);
         let pairs = from.iter().zip(to.iter().cycle());
         let moves = pairs.filter(|&(source, target)| source != target && !stays(source));
-        self.shift(
+        self.move_pages(
             process,
             &moves
                 .map(|(source, target)| (source, vec![target]))
@@ -313,17 +209,17 @@ impl Kernel {
         );
     }
 
-    /// Empties a node that has gone offline into the nearest others.
+    /// Moves the pages of a node that has gone offline to the nearest other nodes.
     pub(crate) fn evacuate(&mut self, node: NodeId) {
         let processes: Vec<Pid> = self.processes.keys().copied().collect();
         for process in processes {
             let targets = self.by_distance(node, &self.processes[&process].cpuset.nodes);
-            self.shift(process, &[(node, targets)].into());
+            self.move_pages(process, &[(node, targets)].into());
         }
     }
 
-    fn shift(&mut self, id: Pid, targets: &BTreeMap<NodeId, Vec<NodeId>>) {
-        if id == self.own {
+    fn move_pages(&mut self, id: Pid, targets: &BTreeMap<NodeId, Vec<NodeId>>) {
+        if id == self.real_process {
             for (address, page) in self.space.pages_in(0..usize::MAX) {
                 targets
                     .get(&page.node)
@@ -346,22 +242,23 @@ impl Kernel {
     }
 
     pub(crate) fn take_up_to(&mut self, node: NodeId, bytes: u64) -> u64 {
-        let taken = self.banks[&node]
+        let taken = self.node_states[&node]
             .available
             .map_or(bytes, |left| bytes.min(left - left % PAGE as u64));
         self.take(node, taken, false);
         taken
     }
 
-    /// Gives a process memory that has no addresses, and returns false if there is too little.
+    /// Allocates memory for a thread's process, counted by node and without addresses. Returns
+    /// false if the nodes or the cgroup's limit are too small.
     pub(crate) fn grow(&mut self, thread: Pid, bytes: u64) -> Result<bool, Errno> {
-        let route = self.route(thread, &self.thread(thread)?.policy)?;
+        let node_order = self.node_order(thread, &self.thread(thread)?.policy)?;
         let (id, _) = self.process_of(thread)?;
-        let (pages, slots) = (bytes.div_ceil(PAGE as u64), route.cycle.len() as u64);
+        let (pages, slots) = (bytes.div_ceil(PAGE as u64), node_order.cycle.len() as u64);
         for slot in 0..slots {
             let mut needed =
                 (pages / slots + u64::from(slot < pages % slots)).saturating_mul(PAGE as u64);
-            for &node in route.nodes(slot as usize) {
+            for &node in node_order.nodes(slot as usize) {
                 let taken = self.take_up_to(node, needed);
                 needed -= taken;
                 self.processes.entry(id).and_modify(|process| {

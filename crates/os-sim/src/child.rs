@@ -13,10 +13,10 @@ use pinfold_backend::{Exit, Pid, Signal};
 
 use crate::Sim;
 use crate::kernel::Kernel;
-use crate::streams::Streams;
+use crate::state::streams::Streams;
 
 /// Signal 0, and those that are ignored or only stop or continue a process.
-const HARMLESS: [i32; 9] = [0, 17, 18, 19, 20, 21, 22, 23, 28];
+const NOT_FATAL: [i32; 9] = [0, 17, 18, 19, 20, 21, 22, 23, 28];
 
 impl Processes for Sim {
     fn start(&self, command: Command, setup: &Setup) -> OsResult<Started> {
@@ -53,7 +53,7 @@ impl Processes for Sim {
                 if process.foreign {
                     return Err(Errno::EPERM);
                 }
-                if !HARMLESS.contains(&signal.0) {
+                if !NOT_FATAL.contains(&signal.0) {
                     kernel.deliver_fatal(id, signal);
                 }
                 Ok(())
@@ -71,8 +71,9 @@ impl Processes for Sim {
 }
 
 impl Kernel {
-    /// Ends a child that is not lasting, because its parent has begun to wait for it.
-    pub(crate) fn finish(&mut self, child: Pid) {
+    /// Called when a parent begins to wait for a child. The child exits with status 0, unless
+    /// children are lasting.
+    pub(crate) fn end_if_not_lasting(&mut self, child: Pid) {
         let is_child = self
             .processes
             .get(&child)
@@ -170,7 +171,7 @@ impl Child {
         }
         self.sim.call(Call::Wait, self.pid, |kernel, _| {
             if finish {
-                kernel.finish(self.pid);
+                kernel.end_if_not_lasting(self.pid);
             }
             if let Some(exit) = kernel
                 .processes
@@ -191,7 +192,8 @@ impl Process for Child {
     }
 
     fn pipes(&mut self) -> &mut Pipes {
-        self.pipes.get_or_insert_with(|| self.streams.claim())
+        self.pipes
+            .get_or_insert_with(|| self.streams.take_parents_ends())
     }
 
     fn wait(&self) -> OsResult<Exit> {
@@ -201,13 +203,13 @@ impl Process for Child {
             }
             let kernel = self.sim.kernel();
             drop(Arc::clone(&kernel.ended).wait_while(kernel, |kernel| {
-                kernel.own == self.sim.process && kernel.is_running(self.pid)
+                kernel.real_process == self.sim.process && kernel.is_running(self.pid)
             }));
         }
     }
 
-    /// One that is not lasting is running when first asked and done when asked again, so that a
-    /// polling loop ends.
+    /// A child that is not lasting is running at the first call and has exited at the second, so
+    /// that a polling loop ends.
     fn try_wait(&self) -> OsResult<Option<Exit>> {
         self.poll(self.polled.swap(true, Ordering::Relaxed))
     }

@@ -1,48 +1,11 @@
 //! Things that go wrong on request.
 
 use pinfold_backend::kernel::{Call, Errno};
-use pinfold_backend::{Exit, Pid, Signal};
-use pinfold_topo_model::{CpuId, NodeId};
+use pinfold_backend::{Exit, Signal};
 
 use crate::Sim;
 use crate::kernel::Kernel;
-
-/// Something that happens to a simulated machine. One that names a CPU, node or process that does
-/// not exist does nothing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum SimFault {
-    /// The next call fails, whatever it is.
-    FailNext(Errno),
-    /// Every call of one kind fails, until [`Sim::heal`].
-    FailEvery(Call, Errno),
-    /// Every call fails, until [`Sim::heal`]. The caller can neither finish nor undo anything, just
-    /// as if it had been killed.
-    FailAll(Errno),
-    /// Policy and page-moving calls are denied, as under Docker's default seccomp profile, until
-    /// [`Sim::heal`].
-    Docker,
-    /// A CPU goes offline, unless it is the last allowed one.
-    CpuOffline(CpuId),
-    /// A CPU comes back.
-    CpuOnline(CpuId),
-    /// A node's memory goes offline and its pages move, unless it is the last allowed one.
-    NodeOffline(NodeId),
-    /// A process other than the caller is killed.
-    Dies(Pid),
-    /// A thread starts another.
-    StartsThread(Pid),
-    /// A process turns out to be another user's: it may not be bound, migrated or signalled.
-    OtherUsers(Pid),
-}
-
-#[derive(Default)]
-pub(crate) struct Faults {
-    next: Option<Errno>,
-    standing: Vec<(Option<Call>, Errno)>,
-    /// Each with the number of calls that are to be made before it happens.
-    scheduled: Vec<(u64, SimFault)>,
-}
+use crate::state::fault::{Faults, SimFault};
 
 impl Sim {
     /// Makes a fault happen now.
@@ -62,30 +25,30 @@ impl Sim {
 }
 
 impl Kernel {
-    pub(crate) fn pass_faults(&mut self, call: Call) -> Result<(), Errno> {
+    pub(crate) fn check_faults(&mut self, call: Call) -> Result<(), Errno> {
         for (calls, fault) in std::mem::take(&mut self.faults.scheduled) {
             match calls.checked_sub(1) {
                 Some(calls) => self.faults.scheduled.push((calls, fault)),
                 None => self.inject(fault),
             }
         }
-        let standing = self
+        let recurring = self
             .faults
-            .standing
+            .recurring
             .iter()
             .find(|(kind, _)| kind.is_none_or(|kind| kind == call));
         self.faults
             .next
             .take()
-            .or(standing.map(|(_, errno)| *errno))
+            .or(recurring.map(|(_, errno)| *errno))
             .map_or(Ok(()), Err)
     }
 
     fn inject(&mut self, fault: SimFault) {
         match fault {
             SimFault::FailNext(errno) => self.faults.next = Some(errno),
-            SimFault::FailEvery(call, errno) => self.faults.standing.push((Some(call), errno)),
-            SimFault::FailAll(errno) => self.faults.standing.push((None, errno)),
+            SimFault::FailEvery(call, errno) => self.faults.recurring.push((Some(call), errno)),
+            SimFault::FailAll(errno) => self.faults.recurring.push((None, errno)),
             SimFault::Docker => {
                 let denied = [
                     Call::GetPolicy,
@@ -95,7 +58,7 @@ impl Kernel {
                     Call::MigratePages,
                 ];
                 self.faults
-                    .standing
+                    .recurring
                     .extend(denied.map(|call| (Some(call), Errno::EPERM)));
             }
             SimFault::CpuOffline(cpu) => {
@@ -121,7 +84,7 @@ impl Kernel {
             SimFault::Dies(process) => self.end_process(process, Exit::Signal(Signal::KILL)),
             SimFault::StartsThread(thread) => drop(self.clone_thread(thread)),
             SimFault::OtherUsers(process) => {
-                let is_own = process == self.own;
+                let is_own = process == self.real_process;
                 if let Some(process) = self.processes.get_mut(&process).filter(|_| !is_own) {
                     process.foreign = true;
                 }
@@ -131,11 +94,12 @@ impl Kernel {
 
     fn after_hotplug(&mut self) {
         self.prune_v1_cpusets();
-        self.refresh_all();
-        // A thread left without a CPU is unpinned for good when it wakes, and ours are awake.
-        let whole = &self.processes[&self.own].cpuset.cpus;
+        self.apply_all_cpusets();
+        // When a thread whose CPUs are all offline wakes, Linux resets its affinity permanently.
+        // The real process's threads count as awake.
+        let whole = &self.processes[&self.real_process].cpuset.cpus;
         for thread in self.threads.values_mut() {
-            if thread.process == self.own && thread.mask.is_disjoint(&self.online) {
+            if thread.process == self.real_process && thread.mask.is_disjoint(&self.online) {
                 (thread.mask, thread.request) = (whole.clone(), None);
             }
         }

@@ -1,8 +1,6 @@
 //! Simulated processes, as an audit sees them.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
-use std::process::Command;
+use std::collections::BTreeMap;
 
 use pinfold_backend::Pid;
 use pinfold_backend::kernel::{Activity, Call, Errno, Footprint, Inspect, OsResult, ProcessEntry};
@@ -10,45 +8,11 @@ use pinfold_topo_model::CpuId;
 
 use crate::Sim;
 use crate::kernel::Kernel;
-use crate::log::Answer;
-use crate::tasks::Process;
-
-/// What a process is known to run.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Program {
-    parent: Option<Pid>,
-    name: String,
-    /// Only what a `Command` set: the real environment stays out of the simulation.
-    environment: BTreeMap<String, String>,
-    busy_threads: BTreeSet<Pid>,
-    thread_names: BTreeMap<Pid, String>,
-}
-
-impl Program {
-    pub(crate) fn forked_by(&self, parent: Pid) -> Self {
-        Self {
-            parent: Some(parent),
-            busy_threads: BTreeSet::new(),
-            ..self.clone()
-        }
-    }
-
-    pub(crate) fn exec(&mut self, command: &Command) {
-        let name = Path::new(command.get_program())
-            .file_name()
-            .unwrap_or_default();
-        self.name = name.display().to_string();
-        let set = command
-            .get_envs()
-            .filter_map(|(name, value)| Some((name.display(), value?.display())));
-        self.environment = set
-            .map(|(name, value)| (name.to_string(), value.to_string()))
-            .collect();
-    }
-}
+use crate::log::Loggable;
+use crate::state::process::Process;
 
 impl Sim {
-    /// Has a thread compute, or sleep as all do at first.
+    /// Makes a thread busy or idle, as an audit sees it. Every thread starts idle.
     ///
     /// # Errors
     /// `ESRCH` if there is no such live thread.
@@ -64,7 +28,7 @@ impl Sim {
         Ok(())
     }
 
-    /// Names a thread. Any other has the name of its program.
+    /// Names a thread. An unnamed thread has the name of its program.
     ///
     /// # Errors
     /// `ESRCH` if there is no such live thread.
@@ -90,8 +54,8 @@ impl Kernel {
             .ok_or(Errno::EACCES)
     }
 
-    /// Where a perfect scheduler runs the busy threads. As on Linux, nothing balances among
-    /// isolated CPUs.
+    /// The CPU on which a perfect scheduler would run each busy thread. As on Linux, load is not
+    /// balanced among isolated CPUs.
     fn schedule(&self) -> BTreeMap<Pid, CpuId> {
         let living = self
             .processes
@@ -184,7 +148,7 @@ impl Inspect for Sim {
     }
 }
 
-impl Answer for Vec<ProcessEntry> {
+impl Loggable for Vec<ProcessEntry> {
     fn show(&self) -> String {
         self.iter()
             .map(|entry| entry.pid)
@@ -193,7 +157,7 @@ impl Answer for Vec<ProcessEntry> {
     }
 }
 
-impl Answer for Activity {
+impl Loggable for Activity {
     fn show(&self) -> String {
         format!(
             "{} on {}",
@@ -203,13 +167,13 @@ impl Answer for Activity {
     }
 }
 
-impl Answer for Footprint {
+impl Loggable for Footprint {
     fn show(&self) -> String {
         format!("{} {}", self.policy, self.bytes.show())
     }
 }
 
-impl Answer for BTreeMap<String, String> {
+impl Loggable for BTreeMap<String, String> {
     fn show(&self) -> String {
         format!("{} variables", self.len())
     }

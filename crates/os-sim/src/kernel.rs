@@ -1,4 +1,4 @@
-//! All simulated state, and the gate that every call goes through.
+//! The simulated kernel's state, and the function that checks faults for each call and logs it.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::fmt;
@@ -8,17 +8,17 @@ use pinfold_backend::Pid;
 use pinfold_backend::kernel::{Call, Errno, OsError, OsResult};
 use pinfold_topo_model::{CpuSet, Devices, NodeId, NodeSet, Topology, TopologyError};
 
-use crate::allocator::Bank;
-use crate::cgroup::Cgroups;
-use crate::fault::Faults;
-use crate::log::Answer;
-use crate::space::AddressSpace;
-use crate::streams::Streams;
-use crate::tasks::{Callers, Process, Thread};
+use crate::log::Loggable;
+use crate::state::cgroup::Cgroups;
+use crate::state::fault::Faults;
+use crate::state::memory::NodeState;
+use crate::state::process::{Callers, Process, Thread};
+use crate::state::space::AddressSpace;
+use crate::state::streams::Streams;
 use crate::{LoggedCall, SimOptions};
 
-/// The real process, until it restarts.
-pub(crate) const FIRST: Pid = Pid(100);
+/// The id of the real process, until it restarts.
+pub(crate) const FIRST_PID: Pid = Pid(100);
 const LOG_LIMIT: usize = 1_000_000;
 
 pub(crate) struct Kernel {
@@ -28,23 +28,23 @@ pub(crate) struct Kernel {
     pub(crate) online: CpuSet,
     /// The nodes that are online and have memory.
     pub(crate) memory_nodes: NodeSet,
-    pub(crate) banks: BTreeMap<NodeId, Bank>,
+    pub(crate) node_states: BTreeMap<NodeId, NodeState>,
     pub(crate) processes: BTreeMap<Pid, Process>,
     pub(crate) threads: BTreeMap<Pid, Thread>,
     pub(crate) callers: Callers,
-    /// The real process.
-    pub(crate) own: Pid,
+    /// The simulated id of the process that the simulator runs in.
+    pub(crate) real_process: Pid,
     /// The ids that it had before its restarts.
     pub(crate) killed: BTreeSet<Pid>,
     pub(crate) last_pid: u32,
     pub(crate) lasting_children: bool,
     /// Notified whenever a process ends.
     pub(crate) ended: Arc<Condvar>,
-    /// Of the children that are running.
+    /// The standard streams of the running children.
     pub(crate) streams: BTreeMap<Pid, Arc<Streams>>,
-    /// Of the running processes that have been watched.
+    /// The sockets of the running processes that have been watched.
     #[cfg(unix)]
-    pub(crate) watches: BTreeMap<Pid, crate::watch::Watch>,
+    pub(crate) watches: BTreeMap<Pid, crate::state::watch::Watch>,
     pub(crate) space: AddressSpace,
     pub(crate) cgroups: Cgroups,
     pub(crate) faults: Faults,
@@ -58,13 +58,13 @@ impl Kernel {
             release: options.release,
             online: machine.cpus().clone(),
             memory_nodes: with_memory.map(|node| node.id).collect(),
-            banks: Bank::all_of(&machine),
+            node_states: NodeState::all_of(&machine),
             processes: BTreeMap::new(),
             threads: BTreeMap::new(),
             callers: Callers::default(),
-            own: FIRST,
+            real_process: FIRST_PID,
             killed: BTreeSet::new(),
-            last_pid: FIRST.0,
+            last_pid: FIRST_PID.0,
             lasting_children: options.lasting_children,
             ended: Arc::default(),
             streams: BTreeMap::new(),
@@ -81,7 +81,7 @@ impl Kernel {
     }
 
     /// Runs `body` unless a fault intervenes, and logs the result. A killed caller makes no call.
-    pub(crate) fn call<T: Answer>(
+    pub(crate) fn call<T: Loggable>(
         &mut self,
         caller: Pid,
         call: Call,
@@ -91,7 +91,7 @@ impl Kernel {
         if self.killed.contains(&caller) {
             return Err(OsError::new(call, arguments, Errno::ESRCH));
         }
-        let result = self.pass_faults(call).and_then(|()| body(self));
+        let result = self.check_faults(call).and_then(|()| body(self));
         let arguments = arguments.to_string();
         if self.log.len() == LOG_LIMIT {
             self.log.pop_front();
@@ -108,7 +108,7 @@ impl Kernel {
     /// The machine as the real process would discover it now.
     pub(crate) fn topology(&self, devices: Devices) -> Result<Topology, TopologyError> {
         let mut machine = self.machine.description();
-        let cpuset = &self.processes[&self.own].cpuset;
+        let cpuset = &self.processes[&self.real_process].cpuset;
         machine.devices.take_if(|_| devices == Devices::Skip);
         machine.cpus = self.online.clone();
         if let Some(order) = &mut machine.order {
@@ -117,7 +117,7 @@ impl Kernel {
         if cpuset.cpus.is_disjoint(self.machine.inherited_cpus()) {
             machine.inherited_cpus = None;
         }
-        let above = self.processes[&self.own]
+        let above = self.processes[&self.real_process]
             .cgroups
             .iter()
             .flat_map(|cgroup| cgroup.ancestors());
@@ -136,7 +136,7 @@ impl Kernel {
             if node.has_memory() && !self.memory_nodes.contains(node.id) {
                 node.bytes = Some(0);
             }
-            self.banks[&node.id].describe(node);
+            self.node_states[&node.id].describe(node);
         }
         Topology::new(machine)
     }

@@ -19,7 +19,7 @@ pub struct LoggedCall {
     pub call: Call,
     /// Its arguments.
     pub arguments: String,
-    /// Its answer, which is empty if it only succeeded.
+    /// Its result. The text is empty for a call that returns nothing.
     pub result: Result<String, Errno>,
 }
 
@@ -38,13 +38,13 @@ impl fmt::Display for LoggedCall {
 }
 
 /// What a call returns, as the log shows it.
-pub(crate) trait Answer {
+pub(crate) trait Loggable {
     fn show(&self) -> String;
 }
 
-macro_rules! answers {
+macro_rules! loggable {
     ($($($kind:ty),+ => |$value:pat_param| $text:expr;)*) => {$($(
-        impl Answer for $kind {
+        impl Loggable for $kind {
             fn show(&self) -> String {
                 let $value = self;
                 $text
@@ -57,7 +57,7 @@ fn spaced(words: impl Iterator<Item = String>) -> String {
     words.collect::<Vec<_>>().join(" ")
 }
 
-answers! {
+loggable! {
     (), u64 => |_| String::new();
     bool, u8, Pid, CpuSet, NodeSet, Memory => |value| value.to_string();
     String => |text| format!("{text:?}");

@@ -1,6 +1,6 @@
 //! Which kernel to simulate.
 
-/// Which kernel a [`Sim`](crate::Sim) plays.
+/// Which kernel a [`Sim`](crate::Sim) simulates.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SimOptions {
     pub(crate) release: (u32, u32),
@@ -20,7 +20,7 @@ pub enum SimCgroups {
     V1,
     /// Version 1 without `cpu` and the freezer, and with the cpuset files named `cpus` and `mems`.
     V1NoPrefix,
-    /// Not at all.
+    /// No cgroups are mounted.
     Unmounted,
 }
 
@@ -37,7 +37,7 @@ impl Default for SimOptions {
 impl SimOptions {
     /// Behaves as this release of Linux, instead of 6.12. What differs: `cgroup.kill` (from 5.14),
     /// preferring several nodes (5.15), `memory.peak` (5.19), an affinity that survives a change of
-    /// cpuset (6.2), partitions below ordinary groups (6.7) and weighted interleave (6.9).
+    /// cpuset (6.2), partitions below ordinary cgroups (6.7) and weighted interleave (6.9).
     #[must_use]
     pub fn release(mut self, major: u32, minor: u32) -> Self {
         self.release = (major, minor);

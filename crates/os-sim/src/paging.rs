@@ -11,12 +11,14 @@ use pinfold_placement::{Memory, MemoryPolicy};
 use pinfold_topo_model::{NodeId, NodeSet};
 
 use crate::Sim;
-use crate::allocator::{PAGE, Route, Stored};
+use crate::allocator::NodeOrder;
 use crate::kernel::Kernel;
-use crate::space::Page;
+use crate::state::memory::{PAGE, StoredPolicy};
+use crate::state::space::Page;
 
-/// The books hold an entry for each page, so one call takes no more: 64 GiB of ordinary ones.
-const MOST_PAGES: usize = 1 << 24;
+/// The simulator stores an entry for each page, so one call takes at most this many: 64 GiB of
+/// ordinary pages.
+const MAX_PAGES: usize = 1 << 24;
 
 fn addresses(region: Region) -> Result<Range<usize>, Errno> {
     let page = region.page_bytes(PAGE);
@@ -31,18 +33,18 @@ fn addresses(region: Region) -> Result<Range<usize>, Errno> {
 
 fn each_page(region: Region) -> Result<impl Iterator<Item = usize>, Errno> {
     let pages = addresses(region)?.step_by(region.page_bytes(PAGE));
-    if pages.len() > MOST_PAGES {
+    if pages.len() > MAX_PAGES {
         Err(Errno::ENOMEM)
     } else {
         Ok(pages)
     }
 }
 
-/// The route of the policy last met, which the next page most likely shares.
+/// The node order of the last policy, which the next page most likely has too.
 #[derive(Default)]
-struct Router(Option<(Stored, Route)>);
+struct NodeOrderCache(Option<(StoredPolicy, NodeOrder)>);
 
-impl Router {
+impl NodeOrderCache {
     fn nodes(
         &mut self,
         kernel: &Kernel,
@@ -56,7 +58,7 @@ impl Router {
             .unwrap_or(&kernel.thread(thread)?.policy);
         let known = match self.0.take().filter(|(known, _)| known == policy) {
             Some(known) => known,
-            None => (policy.clone(), kernel.route(thread, policy)?),
+            None => (policy.clone(), kernel.node_order(thread, policy)?),
         };
         Ok(self.0.insert(known).1.nodes(address / bytes))
     }
@@ -75,7 +77,7 @@ impl Kernel {
         if range.is_empty() {
             return Ok(());
         }
-        let stored = self.admit(thread, memory)?;
+        let stored = self.validate_policy(thread, memory)?;
         let mut misplaced = self.space.pages_in(range.clone());
         misplaced
             .retain(|(_, page)| !(memory.policy.takes_nodes() && memory.nodes.contains(page.node)));
@@ -87,10 +89,10 @@ impl Kernel {
         self.space.set_policy(range.clone(), stored);
         let mut all_moved = true;
         if matches!(resident, Resident::Move | Resident::MoveOrFail) {
-            let mut router = Router::default();
+            let mut cache = NodeOrderCache::default();
             for (address, page) in misplaced {
                 // A huge page moves whole, even if it starts before the range.
-                let nodes = router.nodes(self, thread, address.max(range.start), page.bytes)?;
+                let nodes = cache.nodes(self, thread, address.max(range.start), page.bytes)?;
                 all_moved &= self.relocate(address, page, nodes);
             }
         }
@@ -106,10 +108,10 @@ impl Kernel {
             region.page_bytes(PAGE),
             matches!(region.pages, PageSize::Huge(_)),
         );
-        let mut router = Router::default();
+        let mut cache = NodeOrderCache::default();
         for address in each_page(region)? {
             if self.space.page_at(address).is_none() {
-                let nodes = router.nodes(self, thread, address, bytes)?;
+                let nodes = cache.nodes(self, thread, address, bytes)?;
                 let node = self.take_first(nodes, bytes, pooled).ok_or(if pooled {
                     Errno::EFAULT
                 } else {
@@ -158,14 +160,14 @@ impl Paging for Sim {
             Call::Read,
             format_args!("memory of node {node}"),
             |kernel, _| {
-                let bank = kernel.banks.get(&node).ok_or(Errno::ENOENT)?;
+                let state = kernel.node_states.get(&node).ok_or(Errno::ENOENT)?;
                 Ok(NodeMemory {
                     available_bytes: if kernel.memory_nodes.contains(node) {
-                        bank.available
+                        state.available
                     } else {
                         Some(0)
                     },
-                    huge_pages: bank.pools.clone(),
+                    huge_pages: state.pools.clone(),
                 })
             },
         )
@@ -259,6 +261,6 @@ impl Paging for Sim {
     fn note_unmapped(&self, region: Region) {
         let mut kernel = self.kernel();
         let range = kernel.discard(region);
-        kernel.space.set_policy(range, Stored::default());
+        kernel.space.set_policy(range, StoredPolicy::default());
     }
 }

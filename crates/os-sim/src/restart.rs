@@ -7,12 +7,15 @@ use crate::kernel::Kernel;
 
 impl Sim {
     /// Acts as if the calling process had been killed and started again, and returns the new
-    /// process's backend. That has a new id, and is in the root cgroup with no placement of its own.
+    /// process's backend. The new process has a new id, is in the root cgroup, and has no placement
+    /// of its own.
     ///
     /// The old process's memory is freed and its cgroup locks are released. Its children run on as
-    /// orphans, except those that were to die with it. Every call through `self`, its clones and the
-    /// handles made from them fails with `ESRCH`, so dropping those does nothing. Injected faults
-    /// stay, and the methods that play programs or look inside work on either backend.
+    /// orphans, except those that were to die with it.
+    ///
+    /// Every call through `self`, its clones and the handles made from them fails with `ESRCH`, so
+    /// dropping those does nothing. Injected faults stay. The methods for tests, such as
+    /// [`exit`](Self::exit) and [`state`](Self::state), work on either backend.
     #[must_use = "only the new backend can make calls"]
     pub fn restart(&self) -> Self {
         let process = self.kernel().restart();
@@ -45,10 +48,10 @@ impl Kernel {
         self.release_locks();
 
         self.last_pid += 1;
-        let old = std::mem::replace(&mut self.own, Pid(self.last_pid));
+        let old = std::mem::replace(&mut self.real_process, Pid(self.last_pid));
         self.killed.insert(old);
         self.end_process(old, Exit::Signal(Signal::KILL));
         self.boot();
-        self.own
+        self.real_process
     }
 }

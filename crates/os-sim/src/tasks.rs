@@ -1,54 +1,21 @@
 //! Processes, threads, and how their affinity follows their cpuset.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
-use pinfold_backend::kernel::{Call, Errno, OsResult, Threads};
+use pinfold_backend::kernel::{Call, Errno, OsError, OsResult, Threads};
 use pinfold_backend::{Exit, Pid};
-use pinfold_topo_model::{CpuId, CpuSet, NodeId, NodeSet};
+use pinfold_topo_model::{CpuId, CpuSet, NodeSet};
 
 use crate::Sim;
-use crate::allocator::Stored;
-use crate::cgroup::Cpuset;
-use crate::inspect::Program;
 use crate::kernel::Kernel;
-
-#[derive(Clone, Debug)]
-pub(crate) struct Process {
-    /// Its group in each mounted tree.
-    pub(crate) cgroups: Vec<PathBuf>,
-    /// The cpuset that its threads were last fitted to.
-    pub(crate) cpuset: Cpuset,
-    /// Its bytes on each node. The real process has an address space instead.
-    pub(crate) resident: BTreeMap<NodeId, u64>,
-    /// Set while it is a zombie.
-    pub(crate) exit: Option<Exit>,
-    /// Whether a handle will reap it. Any other is reaped as it ends.
-    pub(crate) awaited: bool,
-    pub(crate) dies_with_parent: bool,
-    pub(crate) foreign: bool,
-    pub(crate) program: Program,
-}
-
-#[derive(Clone, Debug)]
-pub(crate) struct Thread {
-    pub(crate) process: Pid,
-    /// What it last asked for, which Linux remembers from 6.2.
-    pub(crate) request: Option<CpuSet>,
-    /// What it has. In the root cpuset that may include offline CPUs.
-    pub(crate) mask: CpuSet,
-    pub(crate) policy: Stored,
-}
+use crate::state::memory::StoredPolicy;
+use crate::state::process::{Callers, Process, Program, Thread};
 
 thread_local! {
     /// Lives as long as a real thread does.
     static ALIVE: Arc<()> = Arc::default();
 }
-
-/// The real threads that have called, and who they are here.
-#[derive(Default)]
-pub(crate) struct Callers(Vec<(Weak<()>, Pid)>);
 
 impl Kernel {
     /// Makes the real process, with the calling thread as its first.
@@ -70,33 +37,34 @@ impl Kernel {
             .filter(|mask| !mask.is_disjoint(&self.online))
             .unwrap_or_else(|| process.cpuset.cpus.clone());
         let thread = Thread {
-            process: self.own,
+            process: self.real_process,
             request: (inherited != self.machine.allowed_cpus()).then(|| inherited.clone()),
             mask,
-            policy: Stored::default(),
+            policy: StoredPolicy::default(),
         };
-        self.processes.insert(self.own, process);
-        self.threads.insert(self.own, thread);
-        let first = ALIVE.try_with(|alive| (Arc::downgrade(alive), self.own));
+        self.processes.insert(self.real_process, process);
+        self.threads.insert(self.real_process, thread);
+        let first = ALIVE.try_with(|alive| (Arc::downgrade(alive), self.real_process));
         self.callers = Callers(first.into_iter().collect());
     }
 
-    /// The calling thread. One that calls while its thread-locals are being destroyed counts as
-    /// the first, as do all those of a `process` that has been killed.
+    /// The simulated id of the calling thread. A thread that calls while its thread-locals are
+    /// being destroyed counts as the first thread. So does every thread of a `process` that has
+    /// been killed.
     pub(crate) fn caller(&mut self, process: Pid) -> Pid {
-        if process != self.own {
+        if process != self.real_process {
             return process;
         }
         let threads = &mut self.threads;
         self.callers.0.retain(|(alive, thread)| {
-            let ended = alive.strong_count() == 0 && *thread != self.own;
+            let ended = alive.strong_count() == 0 && *thread != self.real_process;
             if ended {
                 threads.remove(thread);
             }
             !ended
         });
         let Ok(alive) = ALIVE.try_with(Arc::downgrade) else {
-            return self.own;
+            return self.real_process;
         };
         if let Some((_, thread)) = self
             .callers
@@ -106,7 +74,9 @@ impl Kernel {
         {
             return *thread;
         }
-        let thread = self.clone_thread(self.own).unwrap_or(self.own);
+        let thread = self
+            .clone_thread(self.real_process)
+            .unwrap_or(self.real_process);
         self.callers.0.push((alive, thread));
         thread
     }
@@ -162,7 +132,7 @@ impl Kernel {
         let Some(process) = self
             .processes
             .get_mut(&id)
-            .filter(|process| id != self.own && process.exit.is_none())
+            .filter(|process| id != self.real_process && process.exit.is_none())
         else {
             return;
         };
@@ -218,11 +188,11 @@ impl Kernel {
         self.affinity(thread).ok()?.first()
     }
 
-    pub(crate) fn refresh_all(&mut self) {
+    pub(crate) fn apply_all_cpusets(&mut self) {
         let processes: Vec<Pid> = self.processes.keys().copied().collect();
         processes
             .into_iter()
-            .for_each(|process| self.refresh(process));
+            .for_each(|process| self.apply_cpuset(process));
     }
 
     fn rebind_policies(&mut self, id: Pid, old: &NodeSet, new: &NodeSet) {
@@ -231,14 +201,14 @@ impl Kernel {
             .values_mut()
             .filter(|thread| thread.process == id);
         threads.for_each(|thread| thread.policy.rebind(old, new));
-        if id == self.own {
+        if id == self.real_process {
             let ranges = self.space.policies.values_mut();
             ranges.for_each(|(_, policy)| policy.rebind(old, new));
         }
     }
 
-    /// Fits a process's threads, policies and pages to its cpuset, if that has changed.
-    pub(crate) fn refresh(&mut self, id: Pid) {
+    /// Applies a process's cpuset to its threads, policies and pages, if the cpuset has changed.
+    pub(crate) fn apply_cpuset(&mut self, id: Pid) {
         let Some(process) = self
             .processes
             .get(&id)
@@ -292,12 +262,12 @@ impl Threads for Sim {
         self.kernel().caller(self.process)
     }
 
-    /// Not logged, as an allocator asks all the time.
+    /// This is not logged, because an allocator calls it very often.
     fn current_cpu(&self) -> OsResult<CpuId> {
         let mut kernel = self.kernel();
         let caller = kernel.caller(self.process);
-        let nowhere = || pinfold_backend::kernel::OsError::new(Call::GetCpu, "", Errno::EINVAL);
-        kernel.cpu_of(caller).ok_or_else(nowhere)
+        let no_cpu = || OsError::new(Call::GetCpu, "", Errno::EINVAL);
+        kernel.cpu_of(caller).ok_or_else(no_cpu)
     }
 
     fn online_cpus(&self) -> OsResult<CpuSet> {

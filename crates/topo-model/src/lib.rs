@@ -23,6 +23,8 @@
 // The derives of `wire` name this crate.
 extern crate self as pinfold_topo_model;
 
+#[doc(hidden)]
+pub mod cgroup;
 mod classify;
 mod cpulist;
 mod description;

@@ -1,4 +1,4 @@
-//! The simulator's story of a CPU that goes and comes back, told by both backends.
+//! A CPU goes offline and comes back. Linux and the simulator must show the same at each step.
 
 use std::fs;
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use pinfold::{Backend, CpuId, Devices, Linux, Place, Placement, Sim, SimFault};
 use super::differential::like_this_kernel;
 use super::{command, limits, set};
 
-fn story(backend: Arc<dyn Backend>, plug: impl Fn(bool)) -> Vec<String> {
+fn run_scenario(backend: Arc<dyn Backend>, plug: impl Fn(bool)) -> Vec<String> {
     let job = Hierarchy::find(backend.clone())
         .unwrap()
         .start_job("ann", "1", &limits("14-15", "3"))
@@ -34,29 +34,29 @@ fn story(backend: Arc<dyn Backend>, plug: impl Fn(bool)) -> Vec<String> {
             emptied.processes().unwrap().len()
         )
     };
-    let mut story = vec![look()];
+    let mut observations = vec![look()];
     plug(false);
-    story.push(look());
-    story.push(
+    observations.push(look());
+    observations.push(
         backend
             .place_thread(Placement::new().cpus(set("14-15")))
             .unwrap_err()
             .to_string(),
     );
     plug(true);
-    story.push(look());
+    observations.push(look());
     job.resize(&limits("14-15", "3")).unwrap();
     emptied.resize(&limits("15", "3")).unwrap();
     backend
         .place_process(children[0].pid(), Placement::new().cgroup(&emptied))
         .unwrap();
-    story.push(look());
-    assert_eq!(story[0], story[4], "the repair is incomplete");
+    observations.push(look());
+    assert_eq!(observations[0], observations[4], "the repair is incomplete");
     drop((emptied, narrowed));
     for child in children {
         child.wait().unwrap();
     }
-    story
+    observations
 }
 
 #[test]
@@ -65,20 +65,20 @@ fn a_cpu_goes_offline_and_comes_back_as_simulated() {
         Linux::new().topology(Devices::Skip).unwrap(),
         like_this_kernel(),
     );
-    let simulated = story(Arc::new(sim.clone()), |online| {
+    let simulated = run_scenario(Arc::new(sim.clone()), |online| {
         sim.inject(if online {
             SimFault::CpuOnline(CpuId(15))
         } else {
             SimFault::CpuOffline(CpuId(15))
         });
     });
-    let real = story(Arc::new(Linux::new()), |online| {
+    let real = run_scenario(Arc::new(Linux::new()), |online| {
         fs::write(
             "/sys/devices/system/cpu/cpu15/online",
             u8::from(online).to_string(),
         )
         .unwrap();
-        // The cpusets follow in a work queue.
+        // The kernel updates the cpusets later, from a work queue.
         std::thread::sleep(std::time::Duration::from_secs(1));
     });
     assert_eq!(simulated, real);

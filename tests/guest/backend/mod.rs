@@ -53,7 +53,8 @@ fn command(words: &[&str]) -> Command {
     command
 }
 
-/// The current test again, in another process behind `wrapper`, where [`role`] gives `role`.
+/// A command that runs the current test in another process, under `wrapper`. [`role`] returns
+/// `role` there.
 pub(crate) fn rerun(wrapper: &[&str], role: &str) -> Command {
     let (binary, test) = (env::current_exe().unwrap(), thread::current());
     let own = [
@@ -71,7 +72,7 @@ pub(crate) fn role() -> Option<String> {
     env::var(ROLE).ok()
 }
 
-/// Runs a [`rerun`] to its end, which must be a pass.
+/// Runs a [`rerun`], and asserts that it passed.
 fn passes(mut rerun: Command) {
     let output = rerun.output().unwrap();
     let (out, err) = (
@@ -92,16 +93,16 @@ fn untouched(len: usize) -> (Vec<u8>, Region) {
 }
 
 /// A value in `/proc` or `/sys` that is set for as long as this lives.
-struct Tuned(&'static str, &'static str);
+struct KernelSetting(&'static str, &'static str);
 
-impl Tuned {
+impl KernelSetting {
     fn new(file: &'static str, value: &str, afterwards: &'static str) -> Self {
         fs::write(file, value).unwrap();
         Self(file, afterwards)
     }
 }
 
-impl Drop for Tuned {
+impl Drop for KernelSetting {
     fn drop(&mut self) {
         fs::write(self.0, self.1).unwrap();
     }

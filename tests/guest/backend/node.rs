@@ -1,4 +1,5 @@
-//! What a node's agent needs: jobs that outlive it, weights, accounting, the freezer and new grants.
+//! What a node's agent needs: jobs that outlive it, weights, accounting, the freezer and new
+//! grants.
 
 use std::process::Stdio;
 use std::time::Duration;
@@ -176,7 +177,7 @@ mod short {
 mod long {
     use super::*;
 
-    /// Each group's CPU time, as a part of the time that passed while the first used two seconds.
+    /// Each cgroup's CPU time, as a part of the time that passed while the first used two seconds.
     fn parts<const N: usize>(groups: [&Cgroup; N]) -> [f64; N] {
         let (start, before) = (std::time::Instant::now(), groups.map(cpu_time));
         while cpu_time(groups[0]) - before[0] < Duration::from_secs(2) {
@@ -188,11 +189,11 @@ mod long {
 
     #[test]
     fn weights_share_out_a_cpu_across_users_and_a_quota_caps_it() {
-        let weighing = |millicpus| limits("5", "0-3").with_millicpus(millicpus);
+        let weighted = |millicpus| limits("5", "0-3").with_millicpus(millicpus);
         let asked = [("ann", 500), ("bob", 100), ("ann", 400)];
         let jobs = asked.map(|(user, millicpus)| {
             hierarchy()
-                .start_job(user, &millicpus.to_string(), &weighing(millicpus))
+                .start_job(user, &millicpus.to_string(), &weighted(millicpus))
                 .unwrap()
         });
         let steps = jobs
@@ -209,7 +210,7 @@ mod long {
             .iter()
             .for_each(|job| job.signal(Signal::KILL).unwrap());
         jobs[0]
-            .resize(&weighing(250).with_max_millicpus(250))
+            .resize(&weighted(250).with_max_millicpus(250))
             .unwrap();
         let [share] = parts([&jobs[0]]);
         assert!(share < 0.3, "{share}");

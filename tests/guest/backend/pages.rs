@@ -10,7 +10,7 @@ use pinfold::place::{Outcome, Shortfall};
 use pinfold::plan::Memory;
 use pinfold::{BackendError, Linux, NodeId, Place, Placement};
 
-use super::{Tuned, command, passes, rerun, role, set, untouched};
+use super::{KernelSetting, command, passes, rerun, role, set, untouched};
 
 #[test]
 fn a_program_finds_its_policy_in_its_own_maps() {
@@ -73,7 +73,7 @@ fn a_relative_policy_reads_back_as_the_nodes_in_force() {
 
 #[test]
 fn weights_share_out_interleaved_pages() {
-    let _weight = Tuned::new(
+    let _weight = KernelSetting::new(
         "/sys/kernel/mm/mempolicy/weighted_interleave/node0",
         "3",
         "1",
@@ -174,7 +174,7 @@ fn pages_that_cannot_move_do_not_pass_for_moved() {
 fn a_nodes_huge_pages_are_read_as_granted() {
     let pool = "/sys/devices/system/node/node2/hugepages/hugepages-2048kB/nr_hugepages";
     let before = Linux::new().node_memory(NodeId(2)).unwrap();
-    let _pool = Tuned::new(pool, "16", "0");
+    let _pool = KernelSetting::new(pool, "16", "0");
     let after = Linux::new().node_memory(NodeId(2)).unwrap();
     assert_eq!(
         (

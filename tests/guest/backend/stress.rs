@@ -15,13 +15,13 @@ use crate::support::eventually;
 
 const STEPS: u64 = 1000;
 /// Grows by a byte for each step that has started and ended.
-const TALLY: &str = "/run/pinfold-stress";
-/// What tells our tasks from any other process.
+const COUNTER: &str = "/run/pinfold-stress";
+/// The argument of `sleep` that tells our tasks from any other process.
 const SECONDS: &str = "86411";
 
 fn work(mut random: fastrand::Rng) -> ! {
     let (linux, hierarchy) = (Linux::new(), hierarchy());
-    let mut tally = File::options().append(true).open(TALLY).unwrap();
+    let mut counter = File::options().append(true).open(COUNTER).unwrap();
     for round in 0.. {
         let node = random.usize(..4);
         // Joining other nodes moves pages, which is slow under emulation, so one job has few.
@@ -56,7 +56,7 @@ fn work(mut random: fastrand::Rng) -> ! {
         step.end(Leftovers::Kill).unwrap();
         job.end().unwrap();
         task.wait().unwrap();
-        tally.write_all(b".").unwrap();
+        counter.write_all(b".").unwrap();
     }
     unreachable!("a worker runs until it is killed")
 }
@@ -78,8 +78,8 @@ fn nothing_is_left_after_owners_are_killed() {
     if let Some(seed) = role() {
         work(fastrand::Rng::with_seed(seed.parse().unwrap()));
     }
-    fs::write(TALLY, "").unwrap();
-    let steps = || fs::metadata(TALLY).unwrap().len();
+    fs::write(COUNTER, "").unwrap();
+    let steps = || fs::metadata(COUNTER).unwrap().len();
     let start = |seed: u64| {
         rerun(&[], &seed.to_string())
             .stdout(Stdio::null())

@@ -19,7 +19,7 @@ const AS_NOBODY: [&str; 4] = [
     "--clear-groups",
 ];
 
-/// Reruns the test behind `wrapper`, in a group with CPUs 4-7 that `prepare` has changed.
+/// Reruns the test behind `wrapper`, in a cgroup with CPUs 4-7 that `prepare` has changed.
 fn in_own_group(prepare: &str, wrapper: &[&str]) {
     hierarchy();
     let script = format!(
@@ -113,7 +113,7 @@ fn a_user_without_a_delegation_is_told_what_to_do() {
 #[test]
 fn a_container_makes_room_at_the_top_of_its_own_tree() {
     if role().is_none() {
-        // The shell stays in the group, as a container's first process does.
+        // The shell stays in the cgroup, as a container's first process does.
         let enter =
             "cd / && umount /sys/fs/cgroup && mount -t cgroup2 none /sys/fs/cgroup && \"$@\"; exit";
         for option in ["nsdelegate", "rw"] {

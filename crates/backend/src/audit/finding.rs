@@ -8,7 +8,7 @@ use pinfold_topo_model::{CpuId, CpuSet, NodeSet};
 
 use crate::Pid;
 
-/// One thing that is wrong. It prints as a line that starts with its kind.
+/// One fault in the placement of running processes. It prints as a line that starts with its kind.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "kebab-case")]
 #[non_exhaustive]
@@ -22,7 +22,7 @@ pub enum Finding {
     },
     /// Bound tasks have CPUs in common.
     Overlap {
-        /// The CPUs that all of them have.
+        /// The CPUs that all of these tasks have.
         cpus: CpuSet,
         /// The first process of each task.
         processes: Vec<Pid>,
@@ -31,13 +31,13 @@ pub enum Finding {
     FarMemory {
         /// The process.
         process: Pid,
-        /// Its CPUs.
+        /// The process's CPUs.
         cpus: CpuSet,
         /// The far nodes.
         nodes: NodeSet,
-        /// Its bytes there.
+        /// The process's bytes on those nodes.
         bytes: u64,
-        /// Its bytes in all.
+        /// The process's bytes on all nodes.
         total_bytes: u64,
     },
     /// A process has more busy threads than CPUs for them.
@@ -46,7 +46,7 @@ pub enum Finding {
         process: Pid,
         /// How many of its threads are busy.
         busy_threads: usize,
-        /// The CPUs that those may run on.
+        /// The CPUs that the busy threads may run on.
         cpus: CpuSet,
     },
     /// A CPU quota stopped a cgroup's processes during the audit.
@@ -60,42 +60,42 @@ pub enum Finding {
     CpuDrift {
         /// The process.
         process: Pid,
-        /// Its rank.
+        /// The process's rank.
         rank: u32,
-        /// What the plan gives it; `None` for an unbound task.
+        /// The CPUs that the plan gives the task; `None` for an unbound task.
         planned: Option<CpuSet>,
-        /// What its threads have, together.
+        /// The CPUs of all the process's threads.
         actual: CpuSet,
     },
     /// A process's memory policy is not that of its task.
     PolicyDrift {
         /// The process.
         process: Pid,
-        /// Its rank.
+        /// The process's rank.
         rank: u32,
-        /// What the plan gives it.
+        /// The policy that the plan gives the task.
         planned: Memory,
-        /// What it has.
+        /// The process's policy.
         actual: Memory,
     },
-    /// Much of a process's data is off the nodes of its task's policy.
+    /// Much of a process's data is outside the nodes of its task's policy.
     PageDrift {
         /// The process.
         process: Pid,
-        /// Its rank.
+        /// The process's rank.
         rank: u32,
-        /// What the plan gives it.
+        /// The policy that the plan gives the task.
         planned: Memory,
         /// The other nodes.
         nodes: NodeSet,
-        /// Its bytes there.
+        /// The process's bytes on those nodes.
         bytes: u64,
     },
     /// A process has a rank that the plan does not.
     Unplanned {
         /// The process.
         process: Pid,
-        /// Its rank.
+        /// The process's rank.
         rank: u32,
     },
 }

@@ -1,18 +1,23 @@
-//! Asks a backend which processes there are and what they do.
+//! Asks a backend which processes exist and what they are doing.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::{AuditError, Process, Thread};
+use pinfold_placement::Memory;
+use pinfold_topo_model::wire::{Deserialize, Serialize};
+use pinfold_topo_model::{CpuId, CpuSet, ErrorKind, NodeId};
+
+use super::finding;
 use crate::kernel::{Activity, Errno, OsResult, ProcessEntry, unless_gone};
-use crate::running::families;
+use crate::running::descendants_of;
 use crate::{Backend, BackendError, Pid};
 
-const LOOKS: usize = 5;
-const BETWEEN_LOOKS: Duration = Duration::from_millis(50);
+const SAMPLES: usize = 5;
+const SAMPLE_INTERVAL: Duration = Duration::from_millis(50);
 
-/// Where launchers put a task's rank. Those that run inside others come first.
-pub(super) const RANK_VARIABLES: [&str; 7] = [
+/// The variables in which launchers put a task's rank. Inner launchers come first, since torchrun,
+/// for example, often runs inside srun.
+const RANK_VARIABLES: [&str; 7] = [
     "PINFOLD_RANK",
     "RANK",
     "OMPI_COMM_WORLD_RANK",
@@ -21,6 +26,78 @@ pub(super) const RANK_VARIABLES: [&str; 7] = [
     "FLUX_TASK_RANK",
     "SLURM_PROCID",
 ];
+
+/// An audited process.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Process {
+    /// Its id.
+    pub pid: Pid,
+    /// Its parent's id.
+    pub parent: Pid,
+    /// Its short name.
+    pub name: String,
+    /// Its rank in a job, where that is known.
+    pub rank: Option<u32>,
+    /// The CPUs of all of its threads.
+    pub cpus: CpuSet,
+    /// Its threads, by ascending id.
+    pub threads: Vec<Thread>,
+    /// The policy of its first thread; `None` where its memory cannot be read.
+    pub memory: Option<Memory>,
+    /// Its bytes of data on each node, as a [`Footprint`](crate::kernel::Footprint) counts them.
+    #[serde(with = "pinfold_topo_model::wire::by_node")]
+    pub bytes_per_node: BTreeMap<NodeId, u64>,
+    /// The CPUs of its parent, which may be outside the audit.
+    #[serde(skip)]
+    pub(super) parent_cpus: Option<CpuSet>,
+}
+
+/// A thread of an audited process.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Thread {
+    /// Its id.
+    pub tid: Pid,
+    /// The CPUs that it may run on.
+    pub cpus: CpuSet,
+    /// Whether it was runnable in at least four of the five samples.
+    pub busy: bool,
+    /// The CPU that it was on in every sample; `None` if it moved.
+    pub stayed_on: Option<CpuId>,
+}
+
+/// Why an audit could not be made.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum AuditError {
+    /// None of the processes asked for existed when the audit began.
+    #[error("no such process: {}", finding::list(.0))]
+    NoSuchProcess(Vec<Pid>),
+    /// No process could be matched to a task of the plan.
+    #[error(
+        "no process has a rank in its environment ({}); name one process for each of the plan's {tasks} tasks, in rank order",
+        RANK_VARIABLES.join(", ")
+    )]
+    NoRanks {
+        /// How many tasks the plan has.
+        tasks: usize,
+    },
+    /// The backend failed.
+    #[error(transparent)]
+    Backend(#[from] BackendError),
+}
+
+impl AuditError {
+    /// What a caller can do about it.
+    pub fn kind(&self) -> ErrorKind {
+        match self {
+            Self::Backend(error) => error.kind(),
+            Self::NoSuchProcess(_) => ErrorKind::NotFound,
+            Self::NoRanks { .. } => ErrorKind::InvalidInput,
+        }
+    }
+}
 
 /// The processes to audit, by ascending id.
 pub(super) fn select(
@@ -31,7 +108,7 @@ pub(super) fn select(
     if named.is_empty() {
         table.retain(|entry| entry.is_users);
     } else {
-        let family = families(table.iter().map(|entry| (entry.pid, entry.parent)), named);
+        let family = descendants_of(table.iter().map(|entry| (entry.pid, entry.parent)), named);
         table.retain(|entry| family.contains_key(&entry.pid));
         if table.is_empty() {
             return Err(AuditError::NoSuchProcess(named.to_vec()));
@@ -44,8 +121,9 @@ pub(super) fn select(
 
 /// The rank of each process that has one.
 ///
-/// All are read from one variable, since a launcher has the rank that an outer launcher gave it.
-/// Without any, a plan's `tasks` are the named processes in order.
+/// All ranks come from the same variable, because an inner launcher itself has a rank from the
+/// outer one. If no variable tells the processes apart and the plan has one task for each named
+/// process, the named processes are ranked in order.
 pub(super) fn ranks(
     backend: &dyn Backend,
     entries: &[ProcessEntry],
@@ -77,67 +155,80 @@ pub(super) fn ranks(
     }
 }
 
-/// Looks at every thread several times, and then at the processes that are left.
+/// The samples of each thread of one process.
+type Samples = BTreeMap<Pid, Vec<Activity>>;
+
+/// Samples every thread several times, and then describes the processes that are still alive.
 pub(super) fn sample(
     backend: &dyn Backend,
     entries: Vec<ProcessEntry>,
     ranks: &BTreeMap<Pid, u32>,
     mut sleep: impl FnMut(Duration),
 ) -> OsResult<Vec<Process>> {
-    let mut histories = vec![BTreeMap::<Pid, Vec<Activity>>::new(); entries.len()];
-    for look in 0..LOOKS {
-        if look > 0 {
-            sleep(BETWEEN_LOOKS);
+    let mut samples = vec![Samples::new(); entries.len()];
+    for round in 0..SAMPLES {
+        if round > 0 {
+            sleep(SAMPLE_INTERVAL);
         }
-        for (entry, history) in entries.iter().zip(&mut histories) {
-            let mut earlier = std::mem::take(history);
-            for tid in unless_gone(backend.threads(entry.pid))?.unwrap_or_default() {
-                if let Some(activity) = unless_gone(backend.activity(entry.pid, tid))? {
-                    let mut looks = earlier.remove(&tid).unwrap_or_default();
-                    looks.push(activity);
-                    history.insert(tid, looks);
-                }
-            }
+        for (entry, samples) in entries.iter().zip(&mut samples) {
+            sample_threads(backend, entry.pid, samples)?;
         }
     }
-
     let mut processes = Vec::new();
-    for (entry, history) in entries.into_iter().zip(histories) {
-        let pid = entry.pid;
-        let mut threads = Vec::new();
-        for (tid, looks) in history {
-            threads.extend(unless_gone(backend.affinity(tid))?.map(|cpus| Thread {
-                tid,
-                cpus,
-                busy: looks.iter().filter(|look| look.runnable).count() >= LOOKS - 1,
-                stayed_on:
-                    Some(looks[0].cpu).filter(|&cpu| looks.iter().all(|look| look.cpu == cpu)),
-            }));
-        }
-        let footprint = match backend.footprint(pid) {
-            Ok(footprint) => Some(footprint),
-            Err(error) if error.errno == Errno::ESRCH => continue,
-            Err(error) if matches!(error.errno, Errno::EACCES | Errno::EPERM | Errno::ENOSYS) => {
-                None
-            }
-            Err(error) => return Err(error),
-        };
-        // A parent in another namespace has the id 0, which would mean the caller.
-        let parent = Some(entry.parent).filter(|&parent| parent != Pid(0));
-        let parent_cpus = parent.and_then(|parent| backend.affinity(parent).ok());
-        if !threads.is_empty() {
-            processes.push(Process {
-                pid,
-                parent: entry.parent,
-                parent_cpus,
-                name: entry.name,
-                rank: ranks.get(&pid).copied(),
-                cpus: threads.iter().map(|thread| &thread.cpus).collect(),
-                threads,
-                memory: footprint.as_ref().map(|footprint| footprint.policy.clone()),
-                bytes_per_node: footprint.unwrap_or_default().bytes,
-            });
-        }
+    for (entry, samples) in entries.into_iter().zip(samples) {
+        let rank = ranks.get(&entry.pid).copied();
+        processes.extend(describe(backend, entry, rank, samples)?);
     }
     Ok(processes)
+}
+
+/// Adds a sample of each live thread, and forgets the threads that have ended.
+fn sample_threads(backend: &dyn Backend, process: Pid, samples: &mut Samples) -> OsResult<()> {
+    let mut earlier = std::mem::take(samples);
+    for tid in unless_gone(backend.threads(process))?.unwrap_or_default() {
+        if let Some(activity) = unless_gone(backend.activity(process, tid))? {
+            let mut own = earlier.remove(&tid).unwrap_or_default();
+            own.push(activity);
+            samples.insert(tid, own);
+        }
+    }
+    Ok(())
+}
+
+/// `None` if the process has ended.
+fn describe(
+    backend: &dyn Backend,
+    entry: ProcessEntry,
+    rank: Option<u32>,
+    samples: Samples,
+) -> OsResult<Option<Process>> {
+    let mut threads = Vec::new();
+    for (tid, own) in samples {
+        threads.extend(unless_gone(backend.affinity(tid))?.map(|cpus| Thread {
+            tid,
+            cpus,
+            busy: own.iter().filter(|sample| sample.runnable).count() >= SAMPLES - 1,
+            stayed_on: Some(own[0].cpu).filter(|&cpu| own.iter().all(|sample| sample.cpu == cpu)),
+        }));
+    }
+    let footprint = match backend.footprint(entry.pid) {
+        Ok(footprint) => Some(footprint),
+        Err(error) if error.errno == Errno::ESRCH => return Ok(None),
+        Err(error) if matches!(error.errno, Errno::EACCES | Errno::EPERM | Errno::ENOSYS) => None,
+        Err(error) => return Err(error),
+    };
+    // A parent in another namespace has the id 0, which would mean the caller.
+    let parent = Some(entry.parent).filter(|&parent| parent != Pid(0));
+    let parent_cpus = parent.and_then(|parent| backend.affinity(parent).ok());
+    Ok((!threads.is_empty()).then(|| Process {
+        pid: entry.pid,
+        parent: entry.parent,
+        parent_cpus,
+        name: entry.name,
+        rank,
+        cpus: threads.iter().map(|thread| &thread.cpus).collect(),
+        threads,
+        memory: footprint.as_ref().map(|footprint| footprint.policy.clone()),
+        bytes_per_node: footprint.unwrap_or_default().bytes,
+    }))
 }

@@ -1,4 +1,4 @@
-//! Finds the CPU quotas that throttle while the audit looks on.
+//! Finds the CPU quotas that throttle processes during the audit.
 
 use std::collections::BTreeMap;
 
@@ -6,10 +6,10 @@ use super::Finding;
 use crate::cgroup::Ceilings;
 use crate::{Backend, Pid};
 
-/// The processes under a quota, by cgroup, and how often each group had been throttled.
-pub(super) struct Watch(Vec<(Vec<Pid>, u64)>);
+/// The processes under a quota, by cgroup, and how often each cgroup had been throttled.
+pub(super) struct ThrottleWatch(Vec<(Vec<Pid>, u64)>);
 
-impl Watch {
+impl ThrottleWatch {
     /// A process whose cgroups cannot be seen has no known quota.
     pub(super) fn start(backend: &dyn Backend, processes: impl Iterator<Item = Pid>) -> Self {
         let mut groups = BTreeMap::<Vec<_>, Vec<Pid>>::new();
@@ -38,7 +38,8 @@ impl Watch {
     }
 }
 
-/// A group's quota and its count of throttled periods, through any process that is still there.
+/// The quota over these processes and its count of throttled periods. The processes share their
+/// cgroups, so any that is still alive can be asked.
 fn quota(backend: &dyn Backend, group: &[Pid]) -> Option<(f64, u64)> {
     let ceilings = group
         .iter()

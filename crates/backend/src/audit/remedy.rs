@@ -1,7 +1,7 @@
-//! The `pin` command that would mend an audit's findings.
+//! Finds the `pin` command that would fix an audit's findings.
 //!
-//! Each candidate is planned, played through on what was observed, and judged again. The first that
-//! clears the most findings, and causes none, is the remedy.
+//! Each candidate is planned, applied to a copy of the observations, and analyzed again. The remedy
+//! is the first candidate that clears the most findings and causes no new one.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fmt;
@@ -11,10 +11,10 @@ use pinfold_placement::{JobSpec, Plan};
 use pinfold_topo_model::{CpuId, CpuSet, Devices, Location, Topology};
 use serde::ser::{Serialize, SerializeStruct, Serializer};
 
-use super::judge::{self, Judge};
+use super::analyze::{self, Analyzer};
 use super::{Audit, Finding, Process};
-use crate::cgroup::Allowance;
-use crate::running::{families, machine};
+use crate::cgroup::Cpuset;
+use crate::running::{descendants_of, machine};
 use crate::{Backend, Pid};
 
 /// A way to pin audited processes. It prints as the command line.
@@ -23,11 +23,11 @@ use crate::{Backend, Pid};
 pub struct Remedy {
     /// The processes, in the order of their tasks.
     pub processes: Vec<Pid>,
-    /// Their job.
+    /// The job that they are pinned as.
     pub job: JobSpec,
-    /// Whether their descendants go with them.
+    /// Whether their descendants are pinned with them.
     pub descendants: bool,
-    /// Whether their pages do.
+    /// Whether their pages move to their new nodes.
     pub move_pages: bool,
     /// The findings that it clears, by their index in the audit.
     pub mends: Vec<usize>,
@@ -67,58 +67,48 @@ impl Serialize for Remedy {
 }
 
 /// A kind of finding, and a process that has it.
-type Ailment = (Discriminant<Finding>, Pid);
+type Symptom = (Discriminant<Finding>, Pid);
 
 impl Audit {
-    /// The pin that would mend the most findings, if one mends any. `plan` is the audit's own, and
-    /// `foresee` gives the plan that a candidate would get. `pinfold::pin::remedy` supplies that.
+    /// The pin that would clear the most findings, if any pin clears one. `plan` is the plan that
+    /// the audit was given. `plan_for` gives the plan that a candidate would get, and
+    /// `pinfold::pin::remedy` supplies it.
     #[doc(hidden)]
     pub fn remedy(
         &self,
         backend: &dyn Backend,
         plan: Option<&Plan>,
-        foresee: impl Fn(&Remedy) -> Option<Plan>,
+        plan_for: impl Fn(&Remedy) -> Option<Plan>,
     ) -> Option<Remedy> {
-        let is_mendable = |(_, finding): &(usize, &Finding)| {
-            use Finding::{PolicyDrift, Throttled, Unplanned};
-            !matches!(
-                finding,
-                Throttled { .. } | PolicyDrift { .. } | Unplanned { .. }
-            )
-        };
-        let mendable: Vec<_> = (self.findings.iter().enumerate().filter(is_mendable))
-            .map(|(index, finding)| (index, self.ailments(finding)))
+        let mendable: Vec<_> = (self.findings.iter().enumerate())
+            .filter(|(_, finding)| can_be_mended(finding))
+            .map(|(index, finding)| (index, self.symptoms(finding)))
             .collect();
-        let ailing = mendable.iter().flat_map(|(_, ailments)| ailments);
-        let ailing: BTreeSet<Pid> = ailing.map(|(_, pid)| *pid).collect();
-        ailing.first()?;
+        let affected = mendable.iter().flat_map(|(_, symptoms)| symptoms);
+        let affected: BTreeSet<Pid> = affected.map(|(_, pid)| *pid).collect();
+        affected.first()?;
         let topology = &backend.topology(Devices::Skip).ok()?;
-        let judge = Judge::new(topology, &self.processes, &self.named, plan);
-        let all = |findings: &[Finding]| -> HashSet<Ailment> {
-            (findings.iter().flat_map(|finding| self.ailments(finding))).collect()
+        let analyzer = Analyzer::new(topology, &self.processes, &self.named, plan);
+        let symptoms_of = |findings: &[Finding]| -> HashSet<Symptom> {
+            (findings.iter().flat_map(|finding| self.symptoms(finding))).collect()
         };
-        let present = all(&self.findings);
+        let present = symptoms_of(&self.findings);
 
         let mut best: Option<Remedy> = None;
-        for mut remedy in self.candidates(backend, topology, &judge, &ailing) {
-            let Some(planned) = foresee(&remedy) else {
+        for mut remedy in self.candidates(backend, topology, &analyzer, &affected) {
+            let Some(planned) = plan_for(&remedy) else {
                 continue;
             };
             let moved = self.moved(&remedy.processes, remedy.descendants);
-            let may_go = |(&pid, &task): (&Pid, &usize)| {
-                let cpus = planned.tasks.get(task).and_then(|task| task.cpus.as_ref());
-                let allowance = Allowance::of(backend, topology, pid).ok();
-                cpus.is_some_and(|cpus| allowance.is_none_or(|it| cpus.is_subset(&it.cpus)))
-            };
-            if !moved.iter().all(may_go) {
+            if !fits_cpusets(backend, topology, &moved, &planned) {
                 continue;
             }
             for move_pages in [false, true] {
-                let after = self.after(topology, &moved, &planned, move_pages);
-                let left = all(&judge::findings(topology, &after, &self.named, plan));
-                let is_mended = |(_, ailments): &&(usize, Vec<Ailment>)| {
-                    ailments.iter().any(|(_, pid)| moved.contains_key(pid))
-                        && !ailments.iter().any(|ailment| left.contains(ailment))
+                let after = self.simulate_pin(topology, &moved, &planned, move_pages);
+                let left = symptoms_of(&analyze::findings(topology, &after, &self.named, plan));
+                let is_mended = |(_, symptoms): &&(usize, Vec<Symptom>)| {
+                    symptoms.iter().any(|(_, pid)| moved.contains_key(pid))
+                        && !symptoms.iter().any(|symptom| left.contains(symptom))
                 };
                 remedy.move_pages = move_pages;
                 remedy.mends = mendable.iter().filter(is_mended).map(|it| it.0).collect();
@@ -134,7 +124,7 @@ impl Audit {
         best
     }
 
-    fn ailments(&self, finding: &Finding) -> Vec<Ailment> {
+    fn symptoms(&self, finding: &Finding) -> Vec<Symptom> {
         let processes = match finding {
             Finding::Stacked { threads, .. } => (self.processes.iter())
                 .filter(|process| process.threads.iter().any(|it| threads.contains(&it.tid)))
@@ -157,26 +147,29 @@ impl Audit {
     /// The processes that a pin of `named` would move, each with its task.
     fn moved(&self, named: &[Pid], descendants: bool) -> BTreeMap<Pid, usize> {
         let table = self.processes.iter().map(|it| (it.pid, it.parent));
-        let mut moved = families(table, named);
+        let mut moved = descendants_of(table, named);
         moved.retain(|pid, task| descendants || named[*task] == *pid);
         moved
     }
 
-    /// First the tasks that the ailing processes belong to, whole, and then those processes alone.
+    /// The pins to try: first of the whole tasks that the affected processes belong to, then of
+    /// those processes alone.
     fn candidates(
         &self,
         backend: &dyn Backend,
         topology: &Topology,
-        judge: &Judge,
-        ailing: &BTreeSet<Pid>,
+        analyzer: &Analyzer,
+        affected: &BTreeSet<Pid>,
     ) -> Vec<Remedy> {
         let alone: Vec<_> = (self.processes.iter())
-            .filter(|process| ailing.contains(&process.pid))
+            .filter(|process| affected.contains(&process.pid))
             .collect();
-        // An unbound process owes its place to nobody, and its first ancestor may be a whole login.
+        // The search for a task's first process stops at an unbound process, whose ancestors may be
+        // a whole login session.
         let whole = alone.iter().map(|&process| {
-            let mut upwards = [process].into_iter().chain(judge.ancestors(process));
-            let first = upwards.find(|it| !topology.is_bound(&it.cpus) || judge.starts_a_task(it));
+            let mut upwards = [process].into_iter().chain(analyzer.ancestors(process));
+            let first =
+                upwards.find(|it| !topology.is_bound(&it.cpus) || analyzer.starts_a_task(it));
             first.unwrap_or(process)
         });
         let mut candidates = Vec::<Remedy>::new();
@@ -193,7 +186,7 @@ impl Audit {
             let Ok(machine) = machine(backend, &processes, Devices::Skip) else {
                 continue;
             };
-            let jobs = self.jobs(topology, &machine, judge, &tasks, &moved);
+            let jobs = self.jobs(topology, &machine, analyzer, &tasks, &moved);
             candidates.extend(jobs.into_iter().map(|job| Remedy {
                 processes: processes.clone(),
                 job,
@@ -205,12 +198,12 @@ impl Audit {
         candidates
     }
 
-    /// Those that disturb the least come first. `machine` is what the `tasks` may use.
+    /// The jobs to try, least disruptive first. `machine` has what the `tasks` may use.
     fn jobs(
         &self,
         topology: &Topology,
         machine: &Topology,
-        judge: &Judge,
+        analyzer: &Analyzer,
         tasks: &[&Process],
         moved: &BTreeMap<Pid, usize>,
     ) -> Vec<JobSpec> {
@@ -220,29 +213,16 @@ impl Audit {
             job.cpu_list = sets.iter().map(location).collect::<Option<_>>()?;
             Some(job)
         };
-        let planned = tasks.iter().map(|&process| match judge.task(process) {
+        let planned = tasks.iter().map(|&process| match analyzer.task(process) {
             Some(task) => task.cpus.as_ref().unwrap_or(machine.inherited_cpus()),
             None => &process.cpus,
         });
         let as_planned = listed(planned.cloned().collect());
-        if tasks.iter().any(|task| judge.task(task).is_some()) {
+        if tasks.iter().any(|task| analyzer.task(task).is_some()) {
             return Vec::from_iter(as_planned);
         }
 
-        // A launcher covers its tasks, and keeps nothing from them.
-        let launchers = self
-            .processes
-            .iter()
-            .filter(|it| topology.is_bound(&it.cpus));
-        let launchers =
-            launchers.filter(|it| moved.contains_key(&it.pid) || judge.starts_a_task(it));
-        let launchers: BTreeSet<_> =
-            (launchers.flat_map(|it| judge.ancestors(it).map(|above| above.pid))).collect();
-        let stays = |it: &&Process| !moved.contains_key(&it.pid) && !launchers.contains(&it.pid);
-        let taken: CpuSet = (self.processes.iter().filter(stays))
-            .filter(|it| topology.is_bound(&it.cpus) && judge.starts_a_task(it))
-            .map(|it| &it.cpus)
-            .collect();
+        let taken = self.cpus_of_other_tasks(topology, analyzer, moved);
         let free = machine.inherited_cpus() - &taken;
 
         let present = &tasks.iter().map(|task| &task.cpus).collect::<CpuSet>() - &taken;
@@ -251,19 +231,10 @@ impl Audit {
         let mut anywhere = JobSpec::default();
         anywhere.reserve = location(&(&taken & machine.inherited_cpus()));
 
-        let mut needs = vec![0; tasks.len()];
-        for process in &self.processes {
-            if let Some(&task) = moved.get(&process.pid) {
-                needs[task] += process.threads.iter().filter(|thread| thread.busy).count();
-            }
-        }
-        let mut spare = machine.order().iter().filter(|&&cpu| free.contains(cpu));
-        let by_need = needs
-            .iter()
-            .map(|&need| spare.by_ref().take(need.max(1)).copied().collect());
         let among_themselves = Some(among_themselves).filter(|job| job.within.is_some());
-        let by_need = listed(by_need.collect());
-        // With their CPUs to themselves, only their threads or their pages are misplaced.
+        let by_need = listed(self.cpu_per_busy_thread(machine, &free, tasks.len(), moved));
+        // Tasks that share no CPU only have misplaced threads or pages, so they first keep their
+        // CPUs.
         let shares: usize = tasks.iter().map(|task| task.cpus.len()).sum();
         let jobs = if tasks.len() > 1 && shares == present.len() {
             [as_planned, among_themselves, Some(anywhere), by_need]
@@ -273,8 +244,48 @@ impl Audit {
         jobs.into_iter().flatten().collect()
     }
 
-    /// The processes as they would be, under a scheduler that balances all but isolated CPUs.
-    fn after(
+    /// The CPUs of the bound tasks that stay where they are. A launcher's affinity includes its
+    /// tasks' CPUs, so launchers do not count.
+    fn cpus_of_other_tasks(
+        &self,
+        topology: &Topology,
+        analyzer: &Analyzer,
+        moved: &BTreeMap<Pid, usize>,
+    ) -> CpuSet {
+        let bound = || (self.processes.iter()).filter(|it| topology.is_bound(&it.cpus));
+        let launchers: BTreeSet<_> = bound()
+            .filter(|it| moved.contains_key(&it.pid) || analyzer.starts_a_task(it))
+            .flat_map(|it| analyzer.ancestors(it).map(|above| above.pid))
+            .collect();
+        bound()
+            .filter(|it| !moved.contains_key(&it.pid) && !launchers.contains(&it.pid))
+            .filter(|it| analyzer.starts_a_task(it))
+            .map(|it| &it.cpus)
+            .collect()
+    }
+
+    /// For each task, one `free` CPU for each of its busy threads, and at least one.
+    fn cpu_per_busy_thread(
+        &self,
+        machine: &Topology,
+        free: &CpuSet,
+        tasks: usize,
+        moved: &BTreeMap<Pid, usize>,
+    ) -> Vec<CpuSet> {
+        let mut needs = vec![0; tasks];
+        for process in &self.processes {
+            if let Some(&task) = moved.get(&process.pid) {
+                needs[task] += process.threads.iter().filter(|thread| thread.busy).count();
+            }
+        }
+        let mut spare = machine.order().iter().filter(|&&cpu| free.contains(cpu));
+        let take = |need: usize| spare.by_ref().take(need.max(1)).copied().collect();
+        needs.into_iter().map(take).collect()
+    }
+
+    /// The processes as they would be after a pin, if the scheduler balances threads over all CPUs
+    /// but the isolated ones.
+    fn simulate_pin(
         &self,
         topology: &Topology,
         moved: &BTreeMap<Pid, usize>,
@@ -293,10 +304,10 @@ impl Audit {
             let nodes = &task.memory.nodes;
             if let Some(target) = nodes.first().filter(|_| move_pages) {
                 let data = &mut process.bytes_per_node;
-                let strays = data.iter().filter(|(node, _)| !nodes.contains(**node));
-                let strays: u64 = strays.map(|(_, bytes)| bytes).sum();
+                let misplaced = data.iter().filter(|(node, _)| !nodes.contains(**node));
+                let misplaced: u64 = misplaced.map(|(_, bytes)| bytes).sum();
                 data.retain(|node, _| nodes.contains(*node));
-                *data.entry(target).or_default() += strays;
+                *data.entry(target).or_default() += misplaced;
             }
         }
         let threads = processes.iter_mut().flat_map(|it| &mut it.threads);
@@ -311,4 +322,27 @@ impl Audit {
         }
         processes
     }
+}
+
+/// A pin changes neither a quota, a memory policy nor a rank.
+fn can_be_mended(finding: &Finding) -> bool {
+    use Finding::{PolicyDrift, Throttled, Unplanned};
+    !matches!(
+        finding,
+        Throttled { .. } | PolicyDrift { .. } | Unplanned { .. }
+    )
+}
+
+/// Whether the plan binds each moved process to CPUs that its cpuset allows.
+fn fits_cpusets(
+    backend: &dyn Backend,
+    topology: &Topology,
+    moved: &BTreeMap<Pid, usize>,
+    plan: &Plan,
+) -> bool {
+    moved.iter().all(|(&pid, &task)| {
+        let cpus = plan.tasks.get(task).and_then(|task| task.cpus.as_ref());
+        let cpuset = Cpuset::of_process(backend, topology, pid).ok();
+        cpus.is_some_and(|cpus| cpuset.is_none_or(|cpuset| cpus.is_subset(&cpuset.cpus)))
+    })
 }

@@ -3,13 +3,14 @@
 use pinfold_placement::{Grant, Task};
 use pinfold_topo_model::{CpuSet, NodeSet, Topology};
 
+use super::affinities::repin;
 use super::group::Group;
-use super::limits::memory_of;
 use super::name::{self, Level};
-use super::pins::repin;
-use super::resize::{Change, Guide, Share, follow_limits};
-use super::tree::{Result, Tree};
+use super::resize::{Change, ResizePolicy, Share, follow_limits};
+use super::tree::Tree;
 use super::{Limits, Resized};
+use crate::error::Result;
+use crate::limits::memory_of;
 
 impl Tree {
     pub(super) fn apply(
@@ -20,7 +21,7 @@ impl Tree {
         new: &Grant,
     ) -> Result<Resized> {
         let (before, after) = (Limits::of(topology, old), Limits::of(topology, new));
-        // An owner that died before it had stored the new grant applies it a second time.
+        // An owner that died before it stored the new grant applies that grant a second time.
         let has_moved = before.cpus != after.cpus && self.configured(&job.path)?.cpus == after.cpus;
         let limits = |now: &Limits| {
             let own_limit = now.memory_bytes.filter(|_| before.memory_bytes.is_none());
@@ -29,25 +30,25 @@ impl Tree {
                 ..after.with_partition(now.partition)
             }
         };
-        let regrant = Regrant {
+        let policy = GrantChange {
             tree: self,
-            stored: Side::new(topology, old),
-            old: Side::new(topology, if has_moved { new } else { old }),
-            new: Side::new(topology, new),
+            stored: GrantTasks::new(topology, old),
+            old: GrantTasks::new(topology, if has_moved { new } else { old }),
+            new: GrantTasks::new(topology, new),
         };
-        self.reconfigure(job, limits, &regrant)
+        self.reconfigure(job, limits, &policy)
     }
 }
 
-/// One of the two grants. A task has the same index in both.
-struct Side<'g> {
+/// The tasks of the old or the new grant. A task has the same index in both.
+struct GrantTasks<'g> {
     topology: &'g Topology,
     grant: &'g Grant,
     /// The online CPUs of each task.
     cpus: Vec<CpuSet>,
 }
 
-impl<'g> Side<'g> {
+impl<'g> GrantTasks<'g> {
     fn new(topology: &'g Topology, grant: &'g Grant) -> Self {
         let online = |task: &Task| task.cpus.as_ref().unwrap_or(&grant.cpus) & topology.cpus();
         Self {
@@ -90,13 +91,13 @@ impl<'g> Side<'g> {
         }
     }
 
-    /// Where the pages of these tasks belong. Memory stays where the ledger counts it, which after
-    /// a resize may be on nodes that a task has left.
+    /// The nodes that the pages of these tasks belong on. Memory stays where the ledger counts it,
+    /// which after a resize may be on nodes that a task no longer runs on.
     fn nodes(&self, indexes: &[usize]) -> NodeSet {
         let mut nodes = NodeSet::new();
         for task in self.tasks(indexes) {
             nodes.extend(task.charges.iter().map(|charge| charge.node));
-            // The pool changes too often for a fractional job's pages to follow it.
+            // The shared CPUs change too often for a fractional job's pages to follow them.
             let follows_cpus = task.charges.is_empty() && self.grant.plan.job.millicpus.is_none();
             if follows_cpus || task.memory.policy.takes_nodes() {
                 nodes |= &task.memory.nodes;
@@ -107,26 +108,28 @@ impl<'g> Side<'g> {
     }
 }
 
-struct Regrant<'g> {
+struct GrantChange<'g> {
     tree: &'g Tree,
-    /// The grant that pages may still lie by.
-    stored: Side<'g>,
-    /// The grant that groups and threads have.
-    old: Side<'g>,
-    new: Side<'g>,
+    /// The old grant as the caller gave it. Pages may still be on its nodes.
+    stored: GrantTasks<'g>,
+    /// The grant that the cgroups and threads have now. When a grant is applied a second time, this
+    /// is already the new one.
+    old: GrantTasks<'g>,
+    new: GrantTasks<'g>,
 }
 
-impl Regrant<'_> {
-    /// The task that a group is named for.
+impl GrantChange<'_> {
+    /// The index of the task whose rank is the cgroup's name.
     fn task_of(&self, change: &Change) -> Option<usize> {
         let cgroup = &change.group.path;
-        // Deeper groups belong to a hierarchy that runs inside the job.
+        // Deeper cgroups belong to a hierarchy that runs inside the job.
         let is_own = Level::Task.is_of(cgroup) && self.tree.ancestors(cgroup).len() == 4;
         let rank = is_own.then(|| name::of(cgroup))?;
         self.old.index_of(rank).or_else(|| self.new.index_of(rank))
     }
 
-    /// The same tasks in the new grant. All the old ones become all the new ones.
+    /// The same tasks in the new grant. If `tasks` are all of the old tasks, the result is all of
+    /// the new ones, however many there are.
     fn successors(&self, tasks: &[usize]) -> Vec<usize> {
         let all = 0..self.new.cpus.len();
         let is_whole = tasks.len() == self.old.cpus.len();
@@ -134,7 +137,8 @@ impl Regrant<'_> {
             .collect()
     }
 
-    /// The tasks that a process on these CPUs may be, in a group that is not named for one.
+    /// The tasks that a process with this affinity may belong to, in a cgroup that is not named
+    /// after a task.
     fn tasks_on(&self, change: &Change, cpus: &CpuSet) -> Vec<usize> {
         // The kernel unpins a task whose CPUs have all gone offline.
         let is_unpinned = change.effective.is_subset(cpus);
@@ -146,58 +150,69 @@ impl Regrant<'_> {
             tasks => tasks,
         }
     }
+
+    /// The old tasks whose online CPUs together are exactly those of `cpus`, and their successors.
+    /// `None` if there are no such tasks, or the new grant has none of them.
+    fn tasks_filling(&self, cpus: &CpuSet) -> Option<(Vec<usize>, Vec<usize>)> {
+        let online = cpus & self.old.topology.cpus();
+        let tasks = self.old.indexes(|task| match task.is_empty() {
+            true => online != *cpus,
+            false => task.is_subset(&online),
+        });
+        let successors = self.successors(&tasks);
+        let filled = &self.old.cpus(&tasks) & self.old.topology.cpus();
+        (filled == online && !tasks.is_empty() && !successors.is_empty())
+            .then_some((tasks, successors))
+    }
+
+    /// What a cgroup's limits become if they follow its tasks from `old` to `new`, and the limits
+    /// of the `new` tasks themselves.
+    fn follow_tasks(&self, change: &Change, old: &[usize], new: &[usize]) -> (Limits, Limits) {
+        let rounded = |limits: Limits| {
+            let validated = self.tree.validated(&change.group.path, &limits);
+            validated.unwrap_or(limits)
+        };
+        let (old, new) = (rounded(self.old.limits(old)), rounded(self.new.limits(new)));
+        (follow_limits(&change.old, &old, &new), new)
+    }
 }
 
-impl Guide for Regrant<'_> {
+impl ResizePolicy for GrantChange<'_> {
     fn limits(&self, change: &Change, above: &Change) -> Option<Limits> {
         let own = &change.old;
-        let rounded = |limits: Limits| {
-            self.tree
-                .validated(&change.group.path, &limits)
-                .unwrap_or(limits)
-        };
-        let follow_tasks = |old: &[usize], new: &[usize]| {
-            let (old, new) = (rounded(self.old.limits(old)), rounded(self.new.limits(new)));
-            (follow_limits(own, &old, &new), new)
-        };
         let mut limits = follow_limits(own, &above.old, &above.new);
         match self.task_of(change) {
             Some(task) if task < self.new.cpus.len() => {
-                let (followed, new) = follow_tasks(&[task], &[task]);
+                let (followed, new) = self.follow_tasks(change, &[task], &[task]);
                 let memory_bytes = followed.memory_bytes;
                 return Some(Limits {
                     memory_bytes,
                     ..new
                 });
             }
-            // The task is gone from the grant. While it runs it needs CPUs that it had.
+            // The new grant lacks the task. While the task has processes, it must keep some of its
+            // CPUs.
             Some(_) if !change.members.is_empty() => return None,
             Some(_) if limits.cpus.is_empty() => limits.cpus = above.new.cpus.clone(),
             Some(_) => {}
+            // A cgroup with all of its parent's CPUs follows the parent, unless that would leave it
+            // no node or keep a memory limit that the new grant lifts.
             None if own.cpus.is_empty() || above.old.cpus.is_subset(&own.cpus) => {
                 let loses_limit = own.memory_bytes.is_some() && limits.memory_bytes.is_none();
                 if !limits.nodes.is_empty() && !loses_limit {
                     return None;
                 }
             }
-            None => {
-                let online = &own.cpus & self.old.topology.cpus();
-                let tasks = self.old.indexes(|task| match task.is_empty() {
-                    true => online != own.cpus,
-                    false => task.is_subset(&online),
-                });
-                let successors = self.successors(&tasks);
-                let covered = &self.old.cpus(&tasks) & self.old.topology.cpus();
-                if covered == online && !tasks.is_empty() && !successors.is_empty() {
-                    let (followed, new) = follow_tasks(&tasks, &successors);
+            None => match self.tasks_filling(&own.cpus) {
+                Some((tasks, successors)) => {
+                    let (followed, new) = self.follow_tasks(change, &tasks, &successors);
                     limits = Limits {
                         cpus: new.cpus,
                         ..followed
                     };
-                } else {
-                    limits.cpus = repin(&own.cpus, &above.old.cpus, &above.new.cpus);
                 }
-            }
+                None => limits.cpus = repin(&own.cpus, &above.old.cpus, &above.new.cpus),
+            },
         }
         if limits.nodes.is_empty() {
             limits.nodes = above.new.nodes.clone();

@@ -1,15 +1,18 @@
-//! Finding the group that the hierarchy is made in, and making it fit for that.
+//! Finding and preparing the base: the cgroup in which the hierarchy is made.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::group::TwinTree;
+use pinfold_topo_model::cgroup::may_carry;
+
+use super::affinities::SavedAffinities;
+use super::files::if_present;
 use super::name::{LAUNCHERS, parent};
-use super::pins::Pins;
-use super::tree::{Result, Tree, if_present};
+use super::tree::{MirrorTree, Tree};
 use super::{CgroupError, cpu, mounts};
 use crate::Backend;
+use crate::error::Result;
 use crate::journal::{Journal, Undo};
 use crate::kernel::{Call, Errno, Mount, OsError, Version};
 
@@ -51,47 +54,47 @@ pub(super) fn open(backend: Arc<dyn Backend>, base: &Path) -> Result<Tree> {
         Some(mount) if if_present(backend.is_marked(base))?.is_some() => mount.clone(),
         _ => return Err(CgroupError::NotACgroup(base.to_owned()).into()),
     };
-    // The tree of a controller that shares none with those before it.
+    // A controller's version 1 mount, unless an earlier controller is in the same tree.
     let mut taken = vec![&mount];
-    let mut apart = |controller: &str| {
-        let has = |mount: &&Mount| mounts::may_carry(mount, controller);
+    let mut separate_mount = |controller: &str| {
+        let has = |mount: &&Mount| may_carry(mount, controller);
         let mut legacy = mounts.iter().filter(|mount| mount.version == Version::V1);
         let own = legacy.find(has).filter(|_| !taken.iter().any(has))?;
         taken.push(own);
         Some(own.clone())
     };
-    let twin_tree = |controller| {
-        Some(TwinTree {
-            mount: apart(controller)?,
+    let mirror_tree = |controller| {
+        Some(MirrorTree {
+            mount: separate_mount(controller)?,
             controller,
             outer_limit: None,
         })
     };
-    let twin_trees = ["memory", "cpu", "cpuacct"]
+    let mirror_trees = ["memory", "cpu", "cpuacct"]
         .into_iter()
-        .filter_map(twin_tree)
+        .filter_map(mirror_tree)
         .collect();
     let mut tree = Tree {
-        twin_trees,
-        freezer_mount: apart("freezer"),
+        mirror_trees,
+        freezer_mount: separate_mount("freezer"),
         millicpus_per_weight: cpu::millicpus_per_weight(backend.present_cpus()?.len()),
         backend,
         mount,
         base: base.components().collect(),
-        home: Vec::new(),
-        longest_wait: Duration::MAX,
+        callers_cgroups: Vec::new(),
+        max_wait: Duration::MAX,
     };
     if tree.is_v2() {
         let _lock = tree.lock()?;
         tree.transact(|journal| tree.prepare_base(journal))?;
     }
-    tree.home = tree.whereabouts(tree.backend.current_process())?;
+    tree.callers_cgroups = tree.cgroups_of(tree.backend.current_process())?;
     Ok(tree)
 }
 
 impl Tree {
     fn prepare_base(&self, journal: &mut Journal) -> Result<()> {
-        if !self.lists(&self.base.join("cgroup.controllers"), "cpuset")? {
+        if !self.file_lists(&self.base.join("cgroup.controllers"), "cpuset")? {
             let cgroup = self.base.clone();
             return Err(CgroupError::MissingController {
                 cgroup,
@@ -99,23 +102,25 @@ impl Tree {
             }
             .into());
         }
-        // Only the machine's root, which has no type, may have both processes and children.
+        // Only the machine's root cgroup may have both processes and children. It has no
+        // `cgroup.type`.
         let is_root =
             if_present(self.backend.read_control(&self.base.join("cgroup.type")))?.is_none();
-        let pins = if is_root {
-            Pins::save(journal, &[self.backend.current_process()])?
+        let affinities = if is_root {
+            SavedAffinities::save(journal, &[self.backend.current_process()])?
         } else {
-            self.evacuate(journal)?
+            self.move_members_to_leaf(journal)?
         };
         self.enable(journal, &self.base, "cpuset")?;
-        let nobody_else = || Ok(Vec::new());
-        pins.restore(journal, nobody_else, |_, cpus| cpus.clone())
+        let no_other_processes = || Ok(Vec::new());
+        affinities
+            .restore(journal, no_other_processes, |_, cpus| cpus.clone())
             .map(drop)
     }
 
-    /// Moves the base's processes to a leaf. Others than the caller are moved only at the top of
-    /// a container's tree, which has no other manager.
-    fn evacuate(&self, journal: &mut Journal) -> Result<Pins> {
+    /// Moves the base's processes to a leaf. Processes other than the caller are only moved at the
+    /// top of a container's tree, where nothing else manages them.
+    fn move_members_to_leaf(&self, journal: &mut Journal) -> Result<SavedAffinities> {
         let occupied = || Err(CgroupError::Occupied(self.base.clone()).into());
         let members = self.members(&self.base)?;
         let caller = self.backend.current_process();
@@ -125,7 +130,7 @@ impl Tree {
         {
             return occupied();
         }
-        let pins = Pins::save(journal, &members)?;
+        let affinities = SavedAffinities::save(journal, &members)?;
         let leaf = self.base.join(LAUNCHERS);
         for process in &members {
             self.make(journal, &leaf)?;
@@ -133,7 +138,7 @@ impl Tree {
             journal.record(Undo::Membership(*process, self.base.clone()));
         }
         if self.members(&self.base)?.is_empty() {
-            Ok(pins)
+            Ok(affinities)
         } else {
             occupied()
         }

@@ -1,11 +1,12 @@
-//! Finding and removing what dead owners have left.
+//! Finding and removing the cgroups of dead owners.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::name::{is_own_scope, parent};
-use super::tree::{Result, Tree, if_present};
+use super::tree::Tree;
 use crate::BackendError;
+use crate::error::Result;
 use crate::kernel::Errno;
 
 /// What [`Hierarchy::collect`](super::Hierarchy::collect) did.
@@ -14,38 +15,39 @@ use crate::kernel::Errno;
 pub struct Collected {
     /// The abandoned jobs and steps that it emptied and removed.
     pub removed: Vec<PathBuf>,
-    /// Those that are still there, and why.
+    /// The abandoned cgroups that could not be removed, each with the reason.
     pub kept: Vec<(PathBuf, BackendError)>,
 }
 
 impl Tree {
     /// The hierarchy must be locked.
     pub(super) fn collect(&self, collected: &mut Collected) -> Result<()> {
-        if if_present(self.backend.is_marked(&self.root()))? != Some(true) {
+        if !self.is_ours(&self.root())? {
             return Ok(());
         }
-        for user in self.ours_below(&self.root())? {
-            for live_job in self.reap_children(&user, collected)? {
-                self.reap_children(&live_job, collected)?;
+        for user in self.our_children(&self.root())? {
+            for live_job in self.remove_abandoned_children(&user, collected)? {
+                self.remove_abandoned_children(&live_job, collected)?;
             }
-            self.tidy(&user)?;
+            self.shrink_or_remove(&user)?;
         }
-        self.tidy(&self.root())
+        self.shrink_or_remove(&self.root())
     }
 
-    /// Reaps those children of a group that neither persist nor are held, and returns the others.
-    pub(super) fn reap_children(
+    /// Removes the children of a cgroup that are neither persistent nor held, and returns the
+    /// others.
+    pub(super) fn remove_abandoned_children(
         &self,
         cgroup: &Path,
         collected: &mut Collected,
     ) -> Result<Vec<PathBuf>> {
         let mut live = Vec::new();
-        for child in self.ours_below(cgroup)? {
+        for child in self.our_children(cgroup)? {
             if self.is_held(&child)? || self.persists(&child)? {
                 live.push(child);
                 continue;
             }
-            match self.reap(&child) {
+            match self.kill_and_remove(&child) {
                 Ok(()) => collected.removed.push(child),
                 Err(error) => collected.kept.push((child, error)),
             }
@@ -53,7 +55,8 @@ impl Tree {
         Ok(live)
     }
 
-    /// Under systemd each owner has a scope of its own, which nobody would open after its death.
+    /// The other `pinfold-*.scope`s in this slice. Under systemd each owner has its own scope,
+    /// which nobody else would collect after that owner's death.
     pub(super) fn other_scopes(&self) -> Result<Vec<Self>> {
         if !is_own_scope(&self.base) {
             return Ok(Vec::new());
@@ -72,7 +75,8 @@ impl Tree {
             let locked = scope.try_lock(Duration::ZERO).map_err(BackendError::from);
             match locked.and_then(|_lock| scope.collect(collected)) {
                 Ok(()) => {}
-                // Someone is at work there, or systemd has removed the scope as it became empty.
+                // Another process has locked the scope, or systemd has removed it because it became
+                // empty.
                 Err(BackendError::Os(error))
                     if matches!(error.errno, Errno::EAGAIN | Errno::ENOENT | Errno::ENODEV) => {}
                 Err(error) => collected.kept.push((scope.base, error)),

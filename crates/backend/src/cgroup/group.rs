@@ -1,46 +1,41 @@
 //! The directories of one job, step or task. Version 2 has one. Version 1 has one in each tree.
 //!
-//! Its *twins* have its path in the trees of the memory, cpu and cpuacct controllers.
+//! On version 1 its *mirrors* have the same path in the trees of the memory, cpu and cpuacct
+//! controllers.
 //!
-//! Its *tracker* is in the freezer's tree, below the caller's own group, which a batch system may
-//! use to track the caller. When a cpuset's last CPU goes offline, version 1 moves its processes to
-//! a cpuset above; the tracker still says whose they are.
+//! Its directory in the freezer's tree lies below the caller's own cgroup there, since a batch
+//! system may use that cgroup to track the caller. When a cpuset's last CPU goes offline, version 1
+//! moves its processes to an ancestor. The freezer's directory then still lists them.
 
 use std::path::{Path, PathBuf};
 
+use pinfold_topo_model::cgroup::{ControlFiles, may_carry};
+
 use super::name::Level;
-use super::tree::{Result, Tree, if_present};
-use super::{CgroupError, Limits, cpu, memory, mounts};
+use super::tree::{MirrorTree, Tree};
+use super::{CgroupError, Limits, cpu};
+use crate::error::Result;
 use crate::journal::Journal;
-use crate::kernel::{Errno, Mount, Version};
+use crate::kernel::{Errno, Mount};
 use crate::{BackendError, Pid};
 
 #[derive(Clone, Debug)]
 pub(super) struct Group {
-    /// In the tree with the cpusets.
+    /// The directory in the tree with the cpusets.
     pub(super) path: PathBuf,
-    pub(super) twins: Vec<PathBuf>,
-    pub(super) tracker: Option<PathBuf>,
+    pub(super) mirrors: Vec<PathBuf>,
+    pub(super) freezer: Option<PathBuf>,
 }
 
 impl Group {
     pub(super) fn directories(&self) -> impl Iterator<Item = &PathBuf> {
-        let others = self.twins.iter().chain(&self.tracker);
+        let others = self.mirrors.iter().chain(&self.freezer);
         std::iter::once(&self.path).chain(others)
     }
 }
 
-/// A version 1 tree that twins are made in.
-#[derive(Clone, Debug)]
-pub(super) struct TwinTree {
-    pub(super) mount: Mount,
-    /// One of its controllers.
-    pub(super) controller: &'static str,
-    /// A limit of the caller's that a process would escape by joining a twin.
-    pub(super) outer_limit: Option<String>,
-}
-
-/// Whether something that a job can do without was made. It is no error if the caller may not.
+/// Whether an optional step succeeded. A missing permission or controller gives false, and is no
+/// error.
 pub(super) fn if_permitted<T>(made: Result<T>) -> Result<bool> {
     match made {
         Ok(_) => Ok(true),
@@ -60,82 +55,70 @@ pub(super) fn if_permitted<T>(made: Result<T>) -> Result<bool> {
 }
 
 impl Tree {
-    fn twin_in(&self, tree: &TwinTree, cgroup: &Path) -> PathBuf {
-        let below = cgroup.strip_prefix(&self.mount.point).unwrap_or(cgroup);
-        tree.mount.point.join(below)
-    }
-
-    /// Where a controller's files for a group are, if it has any.
-    pub(super) fn directory(&self, controller: &str, cgroup: &Path) -> PathBuf {
-        let mut trees = self.twin_trees.iter();
-        let tree = trees.find(|tree| mounts::may_carry(&tree.mount, controller));
-        tree.map_or_else(|| cgroup.to_owned(), |tree| self.twin_in(tree, cgroup))
-    }
-
-    /// The twins that a group has.
-    pub(super) fn twins(&self, cgroup: &Path) -> Result<Vec<PathBuf>> {
-        let mut twins = Vec::new();
-        for tree in &self.twin_trees {
-            let twin = self.twin_in(tree, cgroup);
-            if if_present(self.backend.is_marked(&twin))? == Some(true) {
-                twins.push(twin);
+    /// The mirrors that exist for a cgroup.
+    pub(super) fn mirrors(&self, cgroup: &Path) -> Result<Vec<PathBuf>> {
+        let mut mirrors = Vec::new();
+        for tree in &self.mirror_trees {
+            let mirror = self.mirror_in(tree, cgroup);
+            if self.is_ours(&mirror)? {
+                mirrors.push(mirror);
             }
         }
-        Ok(twins)
+        Ok(mirrors)
     }
 
-    /// Finds the directories of a job or a step that someone has made.
+    /// Finds the directories of an existing job or step.
     pub(super) fn locate(&self, cgroup: &Path) -> Result<Group> {
         let mut upwards = cgroup.ancestors();
         let job = upwards.find(|group| Level::Job.is_of(group));
         let job = job.unwrap_or(cgroup);
         let below = cgroup.components().skip(job.components().count());
-        let tracker = self.find_tracker(job)?;
+        let freezer = self.find_freezer(job)?;
         Ok(Group {
             path: cgroup.to_owned(),
-            twins: self.twins(cgroup)?,
-            tracker: tracker.map(|job| job.components().chain(below).collect()),
+            mirrors: self.mirrors(cgroup)?,
+            freezer: freezer.map(|job| job.components().chain(below).collect()),
         })
     }
 
-    /// A group somewhere below `above`, which has directories in the same trees.
+    /// A descendant of `above`, with directories in the same trees.
     pub(super) fn below(&self, above: &Group, cgroup: &Path) -> Group {
         let rest = cgroup.components().skip(above.path.components().count());
-        let mirror = |directory: &PathBuf| directory.components().chain(rest.clone()).collect();
+        let child_in = |directory: &PathBuf| directory.components().chain(rest.clone()).collect();
         Group {
             path: cgroup.to_owned(),
-            twins: above.twins.iter().map(mirror).collect(),
-            tracker: above.tracker.as_ref().map(mirror),
+            mirrors: above.mirrors.iter().map(child_in).collect(),
+            freezer: above.freezer.as_ref().map(child_in),
         }
     }
 
-    /// Gives a new job the twins and the tracker that the caller may make.
-    pub(super) fn equip_job(&self, journal: &mut Journal, job: &Path) -> Result<Group> {
-        let mut twins = Vec::new();
-        for tree in &self.twin_trees {
+    /// Makes a new job's mirrors and its freezer directory, as far as the caller may.
+    pub(super) fn make_v1_directories(&self, journal: &mut Journal, job: &Path) -> Result<Group> {
+        let mut mirrors = Vec::new();
+        for tree in &self.mirror_trees {
             let mut path = self.ancestors(job).into_iter().chain([job]);
-            let make = |group| self.make(journal, &self.twin_in(tree, group)).map(drop);
+            let make = |group| self.make(journal, &self.mirror_in(tree, group)).map(drop);
             if tree.outer_limit.is_none() && if_permitted(path.try_for_each(make))? {
-                twins.push(self.twin_in(tree, job));
+                mirrors.push(self.mirror_in(tree, job));
             }
         }
-        let mut tracker = self
-            .freezer_home()
-            .map(|home| home.join(self.tracker_name(job)));
-        if let Some(path) = &tracker
+        let mut freezer = self
+            .callers_freezer()
+            .map(|home| home.join(self.freezer_name(job)));
+        if let Some(path) = &freezer
             && !if_permitted(self.make(journal, path))?
         {
-            tracker = None;
+            freezer = None;
         }
         Ok(Group {
             path: job.to_owned(),
-            twins,
-            tracker,
+            mirrors,
+            freezer,
         })
     }
 
     /// Gives a new step or task its other directories and its limits.
-    pub(super) fn furnish(
+    pub(super) fn set_up_child(
         &self,
         journal: &mut Journal,
         parent: &Group,
@@ -146,15 +129,16 @@ impl Tree {
         for directory in group.directories().skip(1) {
             self.make(journal, directory)?;
         }
-        // The group is new and empty, so its parent need only be read to explain a failure.
-        self.fill(journal, cgroup, limits)
+        // The new cgroup has no processes that a wrong limit could affect, so the parent is only
+        // read to explain a failure.
+        self.write_limits(journal, cgroup, limits)
             .and_then(|()| self.verify(cgroup, limits))
             .or_else(|error| self.require_within(&parent.path, limits).and(Err(error)))?;
         Ok(group)
     }
 
-    /// Makes sure that a group has the files of a controller.
-    pub(super) fn provide(
+    /// Makes sure that a cgroup has the files of a controller.
+    pub(super) fn ensure_controller(
         &self,
         journal: &mut Journal,
         cgroup: &Path,
@@ -166,26 +150,27 @@ impl Tree {
         }
         let directory = self.directory(controller, cgroup);
         self.require_no_escape(&directory)?;
-        let mut mounts = self.twin_trees.iter().map(|tree| &tree.mount);
-        let is_mounted = |mount| mounts::may_carry(mount, controller);
-        if (is_mounted(&self.mount) || mounts.any(is_mounted))
-            && if_present(self.backend.is_marked(&directory))? == Some(true)
-        {
+        let mut mounts = self.mirror_trees.iter().map(|tree| &tree.mount);
+        let is_mounted = |mount| may_carry(mount, controller);
+        if (is_mounted(&self.mount) || mounts.any(is_mounted)) && self.is_ours(&directory)? {
             return Ok(());
         }
         let cgroup = self.directory(controller, &self.base);
         Err(CgroupError::MissingController { cgroup, controller }.into())
     }
 
-    /// The twins follow the caller's cpuset, and its other groups may have other paths.
-    pub(super) fn find_outer_limit(&self, tree: &TwinTree) -> Result<Option<String>> {
-        let (backend, base) = (&*self.backend, self.twin_in(tree, &self.base));
-        let own = self.home_in(&tree.mount).into_iter();
+    /// Describes a limit of the caller's that a process would escape by joining a mirror in `tree`.
+    /// Mirrors have the path of the caller's cpuset, and the caller's cgroup in `tree` may have
+    /// another.
+    pub(super) fn find_outer_limit(&self, tree: &MirrorTree) -> Result<Option<String>> {
+        let base = self.mirror_in(tree, &self.base);
+        let own = self.callers_cgroup_in(&tree.mount).into_iter();
         let upwards = own.flat_map(Path::ancestors);
         for left in upwards.take_while(|group| !base.starts_with(group)) {
-            let resource = if memory::read_limit(backend, Version::V1, left)?.is_some() {
+            let files = self.files_in(left.to_owned());
+            let resource = if files.memory_limit()?.is_some() {
                 "memory"
-            } else if cpu::is_limited(backend, left)? {
+            } else if cpu::is_limited(&files)? {
                 "CPU"
             } else {
                 continue;
@@ -195,21 +180,22 @@ impl Tree {
         Ok(None)
     }
 
-    /// Fails if a process would escape a limit of the caller's by joining this twin.
-    pub(super) fn require_no_escape(&self, twin: &Path) -> Result<()> {
-        let mut trees = self.twin_trees.iter();
-        let tree = trees.find(|tree| twin.starts_with(&tree.mount.point));
+    /// Fails if a process would escape a limit of the caller's by joining this mirror.
+    pub(super) fn require_no_escape(&self, mirror: &Path) -> Result<()> {
+        let mut trees = self.mirror_trees.iter();
+        let tree = trees.find(|tree| mirror.starts_with(&tree.mount.point));
         match tree.and_then(|tree| tree.outer_limit.clone()) {
             Some(limit) => Err(CgroupError::WouldEscape(limit).into()),
             None => Ok(()),
         }
     }
 
-    /// The processes in or below a group that the caller can name, in ascending order.
+    /// The processes in or below a cgroup, in ascending order. Those outside the caller's pid
+    /// namespace are left out.
     pub(super) fn processes(&self, group: &Group) -> Result<Vec<Pid>> {
         let mut processes = Vec::new();
-        let witness = group.tracker.as_ref().or(group.twins.first());
-        for directory in std::iter::once(&group.path).chain(witness) {
+        let second_tree = group.freezer.as_ref().or(group.mirrors.first());
+        for directory in std::iter::once(&group.path).chain(second_tree) {
             for cgroup in self.subtree(directory)? {
                 processes.extend(self.members(&cgroup)?);
             }
@@ -220,23 +206,24 @@ impl Tree {
         Ok(processes)
     }
 
-    fn home_in(&self, mount: &Mount) -> Option<&Path> {
-        let mut homes = self.home.iter().map(PathBuf::as_path);
+    fn callers_cgroup_in(&self, mount: &Mount) -> Option<&Path> {
+        let mut homes = self.callers_cgroups.iter().map(PathBuf::as_path);
         homes.find(|home| home.starts_with(&mount.point))
     }
 
-    pub(super) fn freezer_home(&self) -> Option<&Path> {
-        self.home_in(self.freezer_mount.as_ref()?)
+    pub(super) fn callers_freezer(&self) -> Option<&Path> {
+        self.callers_cgroup_in(self.freezer_mount.as_ref()?)
     }
 
-    /// Whoever started the job may have been anywhere in the freezer's tree.
-    fn find_tracker(&self, job: &Path) -> Result<Option<PathBuf>> {
+    /// Finds a job's freezer directory. The process that started the job may have been anywhere in
+    /// that tree.
+    fn find_freezer(&self, job: &Path) -> Result<Option<PathBuf>> {
         let Some(mount) = &self.freezer_mount else {
             return Ok(None);
         };
-        let name = self.tracker_name(job);
-        if let Some(near) = self.freezer_home().map(|home| home.join(&name))
-            && if_present(self.backend.is_marked(&near))? == Some(true)
+        let name = self.freezer_name(job);
+        if let Some(near) = self.callers_freezer().map(|home| home.join(&name))
+            && self.is_ours(&near)?
         {
             return Ok(Some(near));
         }
@@ -244,8 +231,9 @@ impl Tree {
         Ok(groups.find(|group| group.ends_with(&name)))
     }
 
-    /// It has the FNV-1a hash of the job's path in its tree, which may be too long for a name.
-    fn tracker_name(&self, job: &Path) -> String {
+    /// The name has the FNV-1a hash of the job's path, since the path itself may be too long for a
+    /// name.
+    fn freezer_name(&self, job: &Path) -> String {
         let below = job.strip_prefix(&self.mount.point).unwrap_or(job);
         let path = self.mount.root.join(below);
         let bytes = path.as_os_str().as_encoded_bytes().iter();

@@ -8,18 +8,20 @@ use pinfold_topo_model::{CpuSet, NodeSet};
 
 use super::group::Group;
 use super::name::{self, Level};
-use super::tree::{Result, Tree};
+use super::tree::Tree;
 use super::{CgroupError, Limits, Resized, Usage};
+use crate::error::Result;
 use crate::kernel::OsResult;
 use crate::{Pid, Signal};
 
-/// The group of a task, a [`Step`](super::Step) or a [`Job`](super::Job); the last two dereference
-/// to it. [`Placement::cgroup`](crate::Placement::cgroup) puts processes in a step or a task.
+/// The cgroup of a task, a [`Step`](super::Step) or a [`Job`](super::Job). Steps and jobs
+/// dereference to it. [`Placement::cgroup`](crate::Placement::cgroup) puts processes in a step or a
+/// task.
 #[derive(Clone, Debug)]
 pub struct Cgroup {
     pub(super) tree: Arc<Tree>,
     pub(super) group: Group,
-    /// Whether its processes belong in groups below it.
+    /// Whether its processes belong in cgroups below it.
     pub(super) divided: Arc<AtomicBool>,
 }
 
@@ -43,7 +45,8 @@ impl Cgroup {
         &self.group.path
     }
 
-    /// What the kernel grants it now, which hotplug or an administrator may have changed.
+    /// The limits that the kernel grants it now, which hotplug or an administrator may have
+    /// changed.
     ///
     /// # Errors
     /// If it has ended.
@@ -51,16 +54,20 @@ impl Cgroup {
         self.tree.granted(self.path())
     }
 
-    /// Changes its limits while it runs, within its parent's.
+    /// Changes the cgroup's limits while it runs. They must stay within its parent's.
     ///
     /// A step, task or thread that had all of its parent's CPUs, nodes, memory or CPU time gets all
-    /// of the new. Any other group keeps what is left of its share. A pinned thread keeps its CPUs
-    /// or gets those that replace them, and is then listed in the result. The kernel remaps a bind
-    /// or an interleave by position, and the process's pages go with it.
+    /// of the new amount. Any other cgroup keeps the part of its share that is still within the
+    /// limits.
+    ///
+    /// A pinned thread keeps its CPUs if they stay. Otherwise it gets the CPUs that replace them,
+    /// and is listed in the result. The kernel remaps a bind or an interleave by position, and the
+    /// process's pages move to the remapped nodes.
     ///
     /// # Errors
-    /// If the limits cannot be had exactly, would leave a step or task with nothing, or are below
-    /// the memory in use. Everything is then as before, but for pages that have moved.
+    /// If the limits are not granted exactly, would leave a step or task without a CPU or a node,
+    /// or are below the memory in use. Everything is then as before, except for pages that have
+    /// moved.
     pub fn resize(&self, limits: &Limits) -> Result<Resized> {
         self.tree.resize(&self.group, limits)
     }
@@ -90,11 +97,12 @@ impl Cgroup {
         self.tree.usage(&self.group)
     }
 
-    /// Signals each process in it and below it once, including those that fork meanwhile, but never
-    /// the caller. [`Signal::KILL`] also ends frozen processes.
+    /// Signals each process in it and below it once, including those that are forked meanwhile, but
+    /// never the caller. [`Signal::KILL`] also ends frozen processes.
     ///
     /// # Errors
-    /// If there is no such signal, or a process may not be signalled. The others still are.
+    /// If there is no such signal, or a process may not be signalled. The other processes are still
+    /// signalled.
     pub fn signal(&self, signal: Signal) -> Result<()> {
         self.tree.signal(&self.group, signal)
     }
@@ -103,7 +111,7 @@ impl Cgroup {
     /// [`is_frozen`](Self::is_frozen) says when the last one has.
     ///
     /// # Errors
-    /// If there is no freezer, or the caller is in the group.
+    /// If there is no freezer, or the caller is in the cgroup.
     pub fn freeze(&self) -> Result<()> {
         self.tree.freeze(&self.group)
     }
@@ -117,7 +125,7 @@ impl Cgroup {
         self.tree.set_frozen(&self.group, false)
     }
 
-    /// Whether all its processes have stopped because it, or a group above it, was frozen.
+    /// Whether all its processes have stopped because it, or a cgroup above it, was frozen.
     ///
     /// # Errors
     /// If its files cannot be read.
@@ -125,43 +133,44 @@ impl Cgroup {
         self.tree.is_frozen(&self.group)
     }
 
-    /// A child that joined a frozen group would never exec, and the caller would never return.
+    /// Fails for a frozen cgroup. A child that joined it would never exec, and `spawn` would never
+    /// return.
     pub(crate) fn require_thawed(&self) -> Result<()> {
-        if self.tree.stops_newcomers(&self.group)? {
+        if self.tree.is_freezing_or_frozen(&self.group)? {
             return Err(CgroupError::Frozen(self.path().to_owned()).into());
         }
         Ok(())
     }
 
-    pub(crate) fn entrance(&self) -> Result<Entrance> {
+    pub(crate) fn destination(&self) -> Result<Destination> {
         if self.divided.load(Ordering::Relaxed) {
             return Err(CgroupError::Divided(self.path().to_owned()).into());
         }
-        let sets = self.tree.effective(self.path())?;
-        for twin in &self.group.twins {
-            self.tree.require_no_escape(twin)?;
+        let cpuset = self.tree.effective(self.path())?;
+        for mirror in &self.group.mirrors {
+            self.tree.require_no_escape(mirror)?;
         }
-        Ok(Entrance {
+        Ok(Destination {
             cgroups: self.group.directories().cloned().collect(),
-            cpus: sets.cpus,
-            nodes: sets.nodes,
+            cpus: cpuset.cpus,
+            nodes: cpuset.nodes,
             tree: self.tree.clone(),
         })
     }
 }
 
-/// The directories that a process joins to enter a [`Cgroup`], and what it finds there.
-pub(crate) struct Entrance {
+/// The directories that a process joins to enter a [`Cgroup`], and the cgroup's effective cpuset.
+pub(crate) struct Destination {
     pub(crate) cgroups: Vec<PathBuf>,
     pub(crate) cpus: CpuSet,
     pub(crate) nodes: NodeSet,
     tree: Arc<Tree>,
 }
 
-impl Entrance {
-    /// Where a process is, in the trees of `cgroups`.
-    pub(crate) fn whereabouts(&self, process: Pid) -> OsResult<Vec<PathBuf>> {
-        self.tree.whereabouts_in(process, |mount| {
+impl Destination {
+    /// A process's current cgroups, in the same trees as `cgroups`.
+    pub(crate) fn cgroups_of(&self, process: Pid) -> OsResult<Vec<PathBuf>> {
+        self.tree.cgroups_in(process, |mount| {
             (self.cgroups.iter()).any(|cgroup| cgroup.starts_with(&mount.point))
         })
     }

@@ -3,14 +3,17 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use pinfold_topo_model::wire::{Deserialize, Serialize};
+
+use super::files::if_present;
 use super::group::Group;
 use super::name::{self, Level, parent};
-use super::tree::{Result, Tree, if_present};
+use super::tree::Tree;
 use super::{Cgroup, CgroupError, Collected, Job, Limits, base};
+use crate::error::Result;
 use crate::journal::Journal;
 use crate::kernel::Errno;
 use crate::{Backend, BackendError};
-use pinfold_topo_model::wire::{Deserialize, Serialize};
 
 /// The cgroups of all jobs under one base.
 #[derive(Clone, Debug)]
@@ -31,9 +34,9 @@ pub struct PersistentJob {
 }
 
 impl Hierarchy {
-    /// Opens the hierarchy in the caller's own cgroup, so that jobs stay within its limits. Where
-    /// systemd owns that cgroup, the calling process first moves to a delegated scope of its own,
-    /// provided that it escapes no limit by that.
+    /// Opens the hierarchy in the caller's own cgroup, so that jobs stay within that cgroup's
+    /// limits. If systemd owns the cgroup, the calling process first moves to a delegated scope of
+    /// its own, provided that it escapes no limit by moving.
     ///
     /// # Errors
     /// If there are no cpusets, the caller may not manage them, or it would escape a limit; the
@@ -41,8 +44,9 @@ impl Hierarchy {
     pub fn find(backend: Arc<dyn Backend>) -> Result<Self> {
         let base = base::own(&*backend)?;
         let mut tree = base::open(backend, &base)?;
-        for index in 0..tree.twin_trees.len() {
-            tree.twin_trees[index].outer_limit = tree.find_outer_limit(&tree.twin_trees[index])?;
+        for index in 0..tree.mirror_trees.len() {
+            tree.mirror_trees[index].outer_limit =
+                tree.find_outer_limit(&tree.mirror_trees[index])?;
         }
         let tree = Arc::new(tree);
         Ok(Self { tree })
@@ -50,8 +54,8 @@ impl Hierarchy {
 
     /// Opens the hierarchy in a cgroup that has been delegated to the caller.
     ///
-    /// On version 2 this enables cpusets for the base's children and, if the caller is in the
-    /// base, moves it to a leaf there. Both last.
+    /// On version 2 this enables cpusets for the base's children. If the caller is in the base, it
+    /// also moves to a leaf below the base. Neither change is undone later.
     ///
     /// # Errors
     /// If `base` is not a cgroup with cpusets, holds other processes, or may not be changed.
@@ -61,7 +65,7 @@ impl Hierarchy {
         })
     }
 
-    /// The cgroup that the hierarchy is in.
+    /// The cgroup that the hierarchy is made in.
     pub fn base(&self) -> &Path {
         &self.tree.base
     }
@@ -70,7 +74,7 @@ impl Hierarchy {
     /// abandoned jobs are collected first.
     ///
     /// # Errors
-    /// If a name is unusable, the limits cannot be had exactly, or the job runs with other limits
+    /// If a name is invalid, the limits are not granted exactly, or the job runs with other limits
     /// or is persistent.
     pub fn start_job(&self, user: &str, job: &str, limits: &Limits) -> Result<Job> {
         let tree = &self.tree;
@@ -82,17 +86,7 @@ impl Hierarchy {
         tree.collect_other_scopes(&mut Collected::default())?;
         let _lock = tree.lock()?;
         tree.require_not_persistent(&path)?;
-        let mut collected = Collected::default();
-        if if_present(tree.backend.is_marked(parent(&path)))? == Some(true) {
-            tree.reap_children(parent(&path), &mut collected)?;
-            if !collected.removed.is_empty() {
-                tree.tidy(parent(&path))?;
-                tree.tidy(&tree.root())?;
-            }
-        }
-        if let Some((_, error)) = collected.kept.into_iter().find(|(kept, _)| *kept == path) {
-            return Err(error);
-        }
+        tree.collect_users_jobs(&path)?;
         let (group, hold) = match if_present(tree.backend.is_marked(&path))? {
             Some(false) => return Err(CgroupError::Foreign(path).into()),
             Some(true) => match tree.granted(&path)? {
@@ -120,7 +114,7 @@ impl Hierarchy {
         let tree = &self.tree;
         let path = tree.job_path(user, job)?;
         let _lock = tree.lock()?;
-        if if_present(tree.backend.is_marked(&path))? != Some(true) || !tree.is_held(&path)? {
+        if !tree.is_ours(&path)? || !tree.is_held(&path)? {
             return Err(CgroupError::NoSuchJob(path).into());
         }
         let hold = tree.hold(&path)?;
@@ -161,7 +155,7 @@ impl Hierarchy {
             let _lock = tree.lock()?;
             // Its owner may have ended it meanwhile.
             if tree.persists(&path)? {
-                let (ownership, hold) = (tree.own(&path)?, tree.hold(&path)?);
+                let (ownership, hold) = (tree.take_ownership(&path)?, tree.hold(&path)?);
                 let cgroup = Cgroup::new(tree.clone(), tree.locate(&path)?);
                 return Ok(Job::new(cgroup, hold, Some(ownership)));
             }
@@ -169,12 +163,13 @@ impl Hierarchy {
         Err(CgroupError::NoSuchJob(self.tree.job_path(user, job)?).into())
     }
 
-    /// Kills the processes of every job and step whose owners have all died, and removes its groups.
-    /// Persistent jobs and their steps stay.
-    /// In a scope from systemd, that includes the scopes of other processes in the same slice.
+    /// Kills the processes of every job and step whose owners have all died, and removes its
+    /// cgroups. Persistent jobs and their steps stay. In a scope from systemd, that includes the
+    /// scopes of other processes in the same slice.
     ///
     /// # Errors
-    /// If the hierarchy cannot be locked or walked. A group that resists is listed in the result.
+    /// If the hierarchy cannot be locked or read. A cgroup that cannot be removed is no error, and
+    /// is listed in the result.
     pub fn collect(&self) -> Result<Collected> {
         let mut collected = Collected::default();
         self.tree.collect_other_scopes(&mut collected)?;
@@ -196,14 +191,29 @@ impl Tree {
         Ok(())
     }
 
+    /// Collects the abandoned jobs of the user of `job`. It fails if `job` itself is abandoned and
+    /// cannot be removed.
+    fn collect_users_jobs(&self, job: &Path) -> Result<()> {
+        let (user, mut collected) = (parent(job), Collected::default());
+        if self.is_ours(user)? {
+            self.remove_abandoned_children(user, &mut collected)?;
+            if !collected.removed.is_empty() {
+                self.shrink_or_remove(user)?;
+                self.shrink_or_remove(&self.root())?;
+            }
+        }
+        let failure = collected.kept.into_iter().find(|(kept, _)| kept == job);
+        failure.map_or(Ok(()), |(_, error)| Err(error))
+    }
+
     fn make_job(&self, journal: &mut Journal, job: &Path, limits: &Limits) -> Result<Group> {
         self.require_within(&self.base, limits)?;
-        self.make_room(journal, job, &limits.sets())?;
+        self.widen_ancestors(journal, job, &limits.cpuset())?;
         self.make(journal, job)?;
-        let group = self.equip_job(journal, job)?;
-        self.fill(journal, job, limits)?;
-        self.weigh_user(journal, parent(job))?;
-        self.promote(journal, job, limits)?;
+        let group = self.make_v1_directories(journal, job)?;
+        self.write_limits(journal, job, limits)?;
+        self.update_user_weight(journal, parent(job))?;
+        self.make_partition(journal, job, limits)?;
         self.enable(journal, job, "cpuset")?;
         let downwards = std::iter::once(&*self.base).chain(self.ancestors(job));
         for cgroup in downwards.chain([job]) {

@@ -1,29 +1,21 @@
-//! A live job, and the holds that keep it alive.
+//! The handle on a live job.
 
 use std::ops::Deref;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use pinfold_placement::Grant;
 use pinfold_topo_model::Topology;
 
+use super::job_hold::JobHold;
 use super::name::{self, Level, parent};
-use super::tree::{Result, Tree};
-use super::{Cgroup, CgroupError, Limits, Resized, Step, patience};
+use super::{Cgroup, CgroupError, Limits, Resized, Step};
+use crate::error::Result;
 use crate::kernel::CgroupLock;
 
 /// A handle on a live job. The job lasts until its last handle and its last step, in whichever
 /// process, have ended or been dropped, unless it [persists](Self::persist).
 #[derive(Debug)]
-pub struct Job(Arc<Tenancy>);
-
-/// One hold on a job, which its steps share.
-#[derive(Debug)]
-pub(super) struct Tenancy {
-    cgroup: Cgroup,
-    hold: Option<Box<dyn CgroupLock>>,
-    /// Held by the one handle that made the job persistent, or adopted it.
-    ownership: Mutex<Option<Box<dyn CgroupLock>>>,
-}
+pub struct Job(Arc<JobHold>);
 
 impl Job {
     pub(super) fn new(
@@ -31,11 +23,7 @@ impl Job {
         hold: Box<dyn CgroupLock>,
         ownership: Option<Box<dyn CgroupLock>>,
     ) -> Self {
-        Self(Arc::new(Tenancy {
-            cgroup,
-            hold: Some(hold),
-            ownership: Mutex::new(ownership),
-        }))
+        Self(Arc::new(JobHold::new(cgroup, hold, ownership)))
     }
 
     /// The user that it was started for.
@@ -46,7 +34,7 @@ impl Job {
     /// Starts a step within the job's limits. An abandoned step of that name is collected first.
     ///
     /// # Errors
-    /// If the name is unusable or in use, or the limits cannot be had exactly.
+    /// If the name is invalid or in use, or the limits are not granted exactly.
     pub fn start_step(&self, step: &str, limits: &Limits) -> Result<Step> {
         let tree = &self.tree;
         let path = Level::Step.below(self.path(), step)?;
@@ -60,12 +48,12 @@ impl Job {
                 if tree.persists(&path)? {
                     return Err(CgroupError::Persistent(path.clone()).into());
                 }
-                tree.reap(&path)?;
+                tree.kill_and_remove(&path)?;
                 tree.make(journal, &path)?;
             }
-            let group = tree.furnish(journal, &self.group, &path, &limits)?;
+            let group = tree.set_up_child(journal, &self.group, &path, &limits)?;
             let hold = tree.hold(&path)?;
-            // Last, so that a step whose maker dies before it is complete is collected.
+            // The mark comes last, so that an incomplete step is collected if this process dies.
             if tree.persists(self.path())? {
                 tree.set_persistent(&path, true)?;
             }
@@ -76,12 +64,12 @@ impl Job {
     }
 
     /// Moves the running job from the grant `old` to `new`, which a ledger has resized, repaired or
-    /// reshared. Its groups and threads change as one transaction, and then its pages move.
+    /// reshared. Its cgroups and threads change as one transaction, and then its pages move.
     ///
-    /// The job gets [`Limits::of`] `new`, and keeps its partition and a memory limit that neither
-    /// grant has. A task group that is named by a rank gets [`Limits::covering`] that task. Any
-    /// other group or process that had a task's CPUs in `old` gets that task's CPUs in `new`. For
-    /// the rest, and for pinned threads, see [`resize`](Cgroup::resize).
+    /// The job gets [`Limits::of`] `new`. It keeps its partition, and also its memory limit if
+    /// neither grant has one. A task cgroup whose name is a rank gets [`Limits::covering`] that
+    /// task. Any other cgroup or process that had a task's CPUs in `old` gets that task's CPUs in
+    /// `new`. Everything else, pinned threads included, changes as in [`resize`](Cgroup::resize).
     ///
     /// # Errors
     /// As for [`resize`](Cgroup::resize). Pages that do not move are no error, but are counted.
@@ -102,13 +90,14 @@ impl Job {
         if ownership.is_some() {
             return Ok(());
         }
-        let owned = tree.own(self.path())?;
-        for step in tree.ours_below(self.path())? {
+        let owned = tree.take_ownership(self.path())?;
+        for step in tree.our_children(self.path())? {
             if tree.is_held(&step)? {
                 tree.set_persistent(&step, true)?;
             }
         }
-        // The marks of the steps count only together with this one.
+        // A step's mark only counts if its job has one too, so this write makes all of them
+        // persistent at once.
         tree.set_persistent(self.path(), true)?;
         *ownership = Some(owned);
         Ok(())
@@ -137,11 +126,12 @@ impl Job {
         Ok(orphans.into_iter().map(adopt).collect())
     }
 
-    /// Lets go of the job, and reports a failure. With the last of its handles and steps, whatever
-    /// is left in it is killed. If this handle owns a persistent job, the job persists no longer.
+    /// Releases this handle, as dropping it does, and reports a failure. When the job's last handle
+    /// and step are gone, its remaining processes are killed. If this handle owns a persistent job,
+    /// the job stops being persistent.
     ///
     /// # Errors
-    /// If this was the last hold and the job cannot be removed. A later collection tries again.
+    /// If this was the last handle and the job cannot be removed. A later collection tries again.
     pub fn end(self) -> Result<()> {
         let tree = self.tree.clone();
         let ownership = self.0.ownership().take();
@@ -150,7 +140,7 @@ impl Job {
             tree.set_persistent(self.path(), false)?;
             drop(ownership);
         }
-        Tenancy::leave(self.0, &tree)
+        JobHold::release_if_last(self.0, &tree)
     }
 }
 
@@ -159,40 +149,5 @@ impl Deref for Job {
 
     fn deref(&self) -> &Cgroup {
         &self.0.cgroup
-    }
-}
-
-impl Tenancy {
-    fn ownership(&self) -> MutexGuard<'_, Option<Box<dyn CgroupLock>>> {
-        (self.ownership.lock()).unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// `tree` says how long to wait.
-    pub(super) fn leave(this: Arc<Self>, tree: &Tree) -> Result<()> {
-        Arc::into_inner(this).map_or(Ok(()), |mut last| last.release(tree))
-    }
-
-    fn release(&mut self, tree: &Tree) -> Result<()> {
-        let Some(hold) = self.hold.take().filter(|_| self.ownership().is_none()) else {
-            return Ok(());
-        };
-        let path = self.cgroup.path();
-        let _lock = tree.lock()?;
-        drop(hold);
-        if tree.is_held(path)? || tree.persists(path)? {
-            return Ok(());
-        }
-        tree.reap(path)?;
-        tree.tidy(parent(path))?;
-        tree.tidy(&tree.root())
-    }
-}
-
-impl Drop for Tenancy {
-    fn drop(&mut self) {
-        if self.hold.is_some() {
-            // What stays is abandoned, and so collected.
-            let _ = self.release(&self.cgroup.tree.hurried(patience::DROP));
-        }
     }
 }

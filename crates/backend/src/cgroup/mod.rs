@@ -5,9 +5,10 @@
 //! ```
 //!
 //! A [`Hierarchy`] starts [`Job`]s, which start [`Step`]s, which hold the processes. Any number of
-//! processes may work in one hierarchy at once. Each holds a lock on the groups that it uses, which
-//! the kernel releases when it dies, so [`Hierarchy::collect`] knows which have been abandoned. A
-//! job that [persists](Job::persist) is never abandoned, and waits for [`Hierarchy::adopt`].
+//! processes may work in one hierarchy at once. Each locks the cgroups that it uses, and the kernel
+//! releases those locks when it dies. [`Hierarchy::collect`] removes the cgroups that nobody has
+//! locked. A job that [persists](Job::persist) is never collected, and waits for
+//! [`Hierarchy::adopt`].
 //!
 //! ```no_run
 //! use std::process::Command;
@@ -26,48 +27,48 @@
 //! # }
 //! ```
 
-mod allowance;
+mod affinities;
+mod ancestors;
 mod apply;
 mod base;
-mod ceilings;
 mod collect;
-mod control;
-mod cover;
+mod configure;
 mod cpu;
-mod error;
+mod cpuset;
+mod files;
+mod freezer;
 mod group;
 mod handles;
-mod headroom;
 mod hierarchy;
 mod job;
-mod limits;
+mod job_hold;
+mod locks;
 mod memory;
 mod mounts;
 mod name;
 mod pages;
 mod partition;
-mod patience;
-mod pins;
+mod process_limits;
 mod resize;
 mod resized;
+mod signal;
 mod step;
 mod teardown;
+mod timeout;
 mod tree;
 mod usage;
 
-pub(crate) use allowance::Allowance;
-pub use ceilings::Ceilings;
+pub use crate::error::CgroupError;
+pub use crate::limits::{Limits, Partition};
 pub use collect::Collected;
-pub use error::CgroupError;
 pub use handles::Cgroup;
-pub use headroom::memory_headroom;
 pub use hierarchy::{Hierarchy, PersistentJob};
 pub use job::Job;
-pub use limits::{Limits, Partition};
+pub use process_limits::{Ceilings, memory_headroom};
 pub use resized::{Migrated, Repinned, Resized};
 pub use step::{Ending, Step};
 pub use teardown::Leftovers;
 pub use usage::Usage;
 
-pub(crate) use handles::Entrance;
-pub(crate) use patience::write_patiently;
+pub(crate) use cpuset::Cpuset;
+pub(crate) use handles::Destination;

@@ -1,13 +1,12 @@
 //! From the mount table and a process's memberships to directories.
 
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
+use pinfold_topo_model::cgroup::{cgroup_of, may_carry, path_below};
+
+use super::files::GroupFiles;
+use crate::Backend;
 use crate::kernel::{Membership, Mount, Version};
-
-/// Whether `mount` may carry a controller: version 2 has those that no version 1 tree has taken.
-pub(super) fn may_carry(mount: &Mount, controller: &str) -> bool {
-    mount.version == Version::V2 || mount.options.iter().any(|option| option == controller)
-}
 
 /// The mount and the directory of a process's cgroup for one controller.
 pub(super) fn resolve<'m>(
@@ -15,43 +14,46 @@ pub(super) fn resolve<'m>(
     memberships: &[Membership],
     controller: &str,
 ) -> Option<(&'m Mount, PathBuf)> {
-    let legacy = memberships
-        .iter()
-        .find(|tree| tree.controllers.iter().any(|name| name == controller));
-    let (version, membership) = match legacy {
-        Some(membership) => (Version::V1, membership),
-        None => (
-            Version::V2,
-            memberships
-                .iter()
-                .find(|tree| tree.controllers.is_empty())?,
-        ),
+    // A controller that version 1 holds is absent from version 2.
+    let (version, cgroup) = [Version::V1, Version::V2]
+        .into_iter()
+        .find_map(|version| Some((version, cgroup_of(memberships, version, controller)?)))?;
+    let directory = |mount: &'m Mount| {
+        let rest = path_below(cgroup, &mount.root)?.components();
+        Some((mount, mount.point.components().chain(rest).collect()))
     };
     mounts
         .iter()
         .filter(|mount| mount.version == version && may_carry(mount, controller))
-        .find_map(|mount| Some((mount, directory(mount, &membership.path)?)))
+        .find_map(directory)
 }
 
-/// Where a cgroup appears under a mount. One outside the reader's namespace, whose path has `..`
-/// in it, appears only under a mount that starts as far out.
-pub(super) fn directory(mount: &Mount, cgroup: &Path) -> Option<PathBuf> {
-    let below = cgroup.strip_prefix(&mount.root).ok()?;
-    is_plain(below).then(|| mount.point.components().chain(below.components()).collect())
+/// A process's cgroup for one controller, then its ancestors as far as the mount shows them.
+pub(super) fn own_and_ancestors<'a>(
+    backend: &'a dyn Backend,
+    mounts: &'a [Mount],
+    memberships: &[Membership],
+    controller: &str,
+) -> Vec<GroupFiles<'a>> {
+    let Some((mount, own)) = resolve(mounts, memberships, controller) else {
+        return Vec::new();
+    };
+    let visible = (own.ancestors()).take_while(|group| group.starts_with(&mount.point));
+    let files = |directory: &Path| GroupFiles {
+        backend,
+        mount,
+        directory: directory.to_owned(),
+    };
+    visible.map(files).collect()
 }
 
-/// The mount with cpusets that `directory` lies under.
+/// The mount that `directory` lies under, if that can have cpusets.
 pub(super) fn holding<'m>(mounts: &'m [Mount], directory: &Path) -> Option<&'m Mount> {
     mounts
         .iter()
-        .filter(|mount| directory.strip_prefix(&mount.point).is_ok_and(is_plain))
+        .filter(|mount| path_below(directory, &mount.point).is_some())
         .max_by_key(|mount| mount.point.as_os_str().len())
         .filter(|mount| may_carry(mount, "cpuset"))
-}
-
-fn is_plain(path: &Path) -> bool {
-    path.components()
-        .all(|component| matches!(component, Component::Normal(_)))
 }
 
 #[cfg(test)]

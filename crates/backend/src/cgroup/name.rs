@@ -1,16 +1,16 @@
-//! The names of our groups.
+//! The names of our cgroups.
 
 use std::path::{Path, PathBuf};
 
 use super::CgroupError;
-use super::tree::Result;
+use crate::error::Result;
 
 pub(super) const ROOT: &str = "pinfold";
-/// Where the processes of a base go, since version 2 keeps processes in leaves.
+/// The leaf that a base's processes move to, since version 2 allows processes only in leaves.
 pub(super) const LAUNCHERS: &str = "pinfold-launchers";
 
-/// A level below our root. Its groups are named `LEVEL-NAME`: the prefix keeps any name clear of
-/// `..` and of the control files.
+/// A level below our root. Its cgroups are named `LEVEL-NAME`. With that prefix no name can be `..`
+/// or that of a control file.
 #[derive(Clone, Copy)]
 pub(super) enum Level {
     User,
@@ -29,7 +29,7 @@ impl Level {
         }
     }
 
-    /// The group of this level and name below `parent`.
+    /// The cgroup of this level and name below `parent`.
     pub(super) fn below(self, parent: &Path, name: &str) -> Result<PathBuf> {
         if !(1..=200).contains(&name.len()) || name.contains(|c: char| c == '/' || c.is_control()) {
             return Err(CgroupError::BadName(name.to_owned()).into());
@@ -44,19 +44,19 @@ impl Level {
     }
 }
 
-/// A group's name without its level.
+/// A cgroup's name without its level.
 pub(super) fn of(cgroup: &Path) -> &str {
     let name = cgroup.file_name().and_then(|name| name.to_str());
     name.and_then(|name| name.split_once('-'))
         .map_or("", |(_, name)| name)
 }
 
-/// The group above; a mount point stands for its own parent.
+/// A cgroup's parent directory. `/` is its own parent.
 pub(super) fn parent(cgroup: &Path) -> &Path {
     cgroup.parent().unwrap_or(cgroup)
 }
 
-/// Whether a group is a scope that pinfold asked the service manager for.
+/// Whether a cgroup is a scope that pinfold asked the service manager for.
 pub(super) fn is_own_scope(cgroup: &Path) -> bool {
     let name = cgroup.file_name().unwrap_or_default().to_string_lossy();
     name.starts_with("pinfold-") && name.ends_with(".scope")

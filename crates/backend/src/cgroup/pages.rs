@@ -1,16 +1,17 @@
-//! Memory policies and pages while a group's nodes change.
+//! Memory policies and pages while a cgroup's nodes change.
 
 use pinfold_placement::{Memory, MemoryPolicy};
 use pinfold_topo_model::NodeSet;
 
 use super::Migrated;
 use super::resize::Change;
-use super::tree::{Result, Tree};
+use super::tree::Tree;
 use crate::Pid;
+use crate::error::Result;
 use crate::journal::Journal;
 
-/// What Linux makes of a policy's nodes when its cpuset's change: the n-th of `old` becomes the
-/// n-th of `new`, wrapping around.
+/// Remaps a policy's nodes as Linux does when a cpuset changes from `old` to `new`: the n-th node
+/// of `old` becomes the n-th of `new`, wrapping around.
 fn remap(nodes: &NodeSet, old: &NodeSet, new: &NodeSet) -> NodeSet {
     let pairs = old.iter().zip(new.iter().cycle());
     pairs
@@ -19,7 +20,8 @@ fn remap(nodes: &NodeSet, old: &NodeSet, new: &NodeSet) -> NodeSet {
 }
 
 impl Tree {
-    /// Gaining node 0 would turn a bind to node 1, the first of one, into a bind to node 0.
+    /// Whether merely adding nodes would remap a member's policy. If a cpuset grows from node 1 to
+    /// nodes 0-1, a bind to node 1 becomes a bind to node 0.
     pub(super) fn growth_would_rebind(&self, change: &Change, new: &NodeSet) -> bool {
         let old = &change.old.nodes;
         let members = change.members.iter();
@@ -33,9 +35,10 @@ impl Tree {
         (policy.takes_nodes() && policy != MemoryPolicy::Prefer).then_some(nodes)
     }
 
-    /// The kernel remaps a policy by position, but moves pages only off the nodes that go. So a
-    /// bound process's pages are sent to where its policy will point. As when the kernel moves
-    /// pages, those that cannot be moved stay.
+    /// Removes the old nodes from each cgroup, children first.
+    ///
+    /// The kernel remaps a policy by position, but only moves pages off the removed nodes. So this
+    /// also moves a bound process's pages to its remapped nodes. Pages that cannot be moved stay.
     pub(super) fn drop_nodes(&self, journal: &mut Journal, changes: &[Change]) -> Result<()> {
         for change @ Change {
             group, old, new, ..
@@ -45,8 +48,13 @@ impl Tree {
             for (process, from, to) in &moves {
                 let _ = self.backend.migrate_pages(*process, from, to);
             }
-            self.change(journal, self.file(&group.path, "mems"), &both, &new.nodes)?;
-            // The processes have gone on taking pages meanwhile.
+            self.change(
+                journal,
+                group.path.join(self.names().mems),
+                &both,
+                &new.nodes,
+            )?;
+            // The processes may have allocated more pages on the old nodes meanwhile.
             for (process, from, to) in &moves {
                 let _ = self.backend.migrate_pages(*process, &(from - to), to);
             }
@@ -54,8 +62,8 @@ impl Tree {
         Ok(())
     }
 
-    /// The processes whose policy a change shifts, with its old and new nodes. The group must have
-    /// both sets of nodes.
+    /// The processes whose policy a change remaps, each with the policy's old and new nodes. The
+    /// cgroup must have both its old and its new nodes at this point.
     fn page_moves(&self, change: &Change) -> Vec<(Pid, NodeSet, NodeSet)> {
         let (old, new) = (&change.old.nodes, &change.new.nodes);
         if old == new {
@@ -70,27 +78,28 @@ impl Tree {
         change.members.iter().filter_map(shifted).collect()
     }
 
-    /// Moves a process's pages to `nodes`. What does not move, for whatever reason, is counted.
+    /// Moves a process's pages to `nodes`. A failure is no error: the result counts the bytes that
+    /// stayed.
     pub(super) fn migrate(&self, process: Pid, nodes: NodeSet) -> Migrated {
-        let look = || self.backend.footprint(process).ok();
-        let mut footprint = look();
+        let read_footprint = || self.backend.footprint(process).ok();
+        let mut footprint = read_footprint();
         let resident = footprint
             .iter()
             .flat_map(|found| found.bytes.keys().copied());
         let elsewhere = &resident.collect() - &nodes;
         if !elsewhere.is_empty() {
             let _ = self.backend.migrate_pages(process, &elsewhere, &nodes);
-            footprint = look();
+            footprint = read_footprint();
         }
         let policy = footprint.as_ref().map(|found| &found.policy);
         Migrated {
             process,
             stray_bytes: footprint.as_ref().map(|found| {
-                let strays = found
+                let misplaced = found
                     .bytes
                     .iter()
                     .filter(|(node, _)| !nodes.contains(**node));
-                strays.map(|(_, bytes)| bytes).sum()
+                misplaced.map(|(_, bytes)| bytes).sum()
             }),
             stale_policy: policy
                 .is_some_and(|own| own.policy.takes_nodes() && !own.nodes.is_subset(&nodes)),

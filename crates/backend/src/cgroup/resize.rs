@@ -1,46 +1,48 @@
-//! Changing the limits of a live group and of everything in it.
+//! Changing the limits of a live cgroup and of everything in it.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
 use pinfold_topo_model::{CpuSet, Id, IdSet, NodeSet};
 
+use super::affinities::{SavedAffinities, repin};
 use super::group::Group;
 use super::name::{Level, parent};
-use super::pins::{Pins, if_alive, repin};
-use super::tree::{Result, Tree};
-use super::{CgroupError, Limits, Resized};
+use super::tree::Tree;
+use super::{CgroupError, Limits, Repinned, Resized};
 use crate::Pid;
+use crate::error::Result;
 use crate::journal::{Journal, Undo};
+use crate::kernel::unless_gone;
 
-/// What one group has, and is to have.
+/// The old and the new limits of one cgroup.
 pub(super) struct Change {
     pub(super) group: Group,
     /// The index of its parent's change.
     above: usize,
     pub(super) old: Limits,
     pub(super) new: Limits,
-    /// The CPUs that it really had.
+    /// Its effective CPUs before the change. It is empty if the cgroup has no processes.
     pub(super) effective: CpuSet,
     /// The processes directly in it.
     pub(super) members: Vec<Pid>,
-    /// Those of them that version 1 has moved to a cpuset above.
-    strays: Vec<Pid>,
+    /// The members that version 1 has moved to an ancestor, because the cgroup's CPUs went offline.
+    displaced: Vec<Pid>,
 }
 
-/// The part of a group that one process had, and is to have.
+/// The CPUs of a cgroup that one process could use before the change, and can use after it.
 pub(super) struct Share {
     pub(super) old: CpuSet,
     pub(super) new: CpuSet,
-    /// Where its pages belong, if that changes.
+    /// The nodes that its pages belong on, if they change.
     pub(super) nodes: Option<NodeSet>,
 }
 
 impl Share {
-    /// All of a group.
+    /// The share of a process that may use the whole cgroup.
     pub(super) fn whole(change: &Change) -> Self {
         let Change { old, new, .. } = change;
-        // A group without a list has its parent's CPUs.
+        // A cgroup without a list has its parent's CPUs.
         let had = if old.cpus.is_empty() {
             &change.effective
         } else {
@@ -54,9 +56,9 @@ impl Share {
     }
 }
 
-/// What decides the fate of the groups and processes below the one that changes.
-pub(super) trait Guide {
-    /// The new limits of a group, or `None` to have it follow its parent.
+/// Decides what happens to the cgroups and processes below the cgroup that changes.
+pub(super) trait ResizePolicy {
+    /// The new limits of a cgroup, or `None` to have it follow its parent.
     fn limits(&self, _change: &Change, _above: &Change) -> Option<Limits> {
         None
     }
@@ -67,12 +69,13 @@ pub(super) trait Guide {
     }
 }
 
-/// Has everything follow its parent.
-struct Follow;
+/// The policy of a plain resize: every cgroup follows its parent.
+struct FollowParent;
 
-impl Guide for Follow {}
+impl ResizePolicy for FollowParent {}
 
-/// What had all of its parent keeps all of it; anything else keeps what is left of its share.
+/// A child's new set when its parent's changes from `old` to `new`. A child that had the whole set
+/// gets the whole new set. Any other keeps the part of its set that is still in `new`.
 pub(super) fn follow<I: Id>(own: &IdSet<I>, old: &IdSet<I>, new: &IdSet<I>) -> IdSet<I> {
     if own.is_empty() || old.is_subset(own) {
         new.clone()
@@ -81,9 +84,9 @@ pub(super) fn follow<I: Id>(own: &IdSet<I>, old: &IdSet<I>, new: &IdSet<I>) -> I
     }
 }
 
-/// What becomes of `own` when the limits that it is a part of change from `old` to `new`.
+/// A child's new limits when its parent's change from `old` to `new`.
 pub(super) fn follow_limits(own: &Limits, old: &Limits, new: &Limits) -> Limits {
-    fn figure<T: PartialEq>(own: Option<T>, old: Option<T>, new: Option<T>) -> Option<T> {
+    fn follow_amount<T: PartialEq>(own: Option<T>, old: Option<T>, new: Option<T>) -> Option<T> {
         if own.is_some() && own == old {
             new
         } else {
@@ -93,93 +96,107 @@ pub(super) fn follow_limits(own: &Limits, old: &Limits, new: &Limits) -> Limits 
     Limits {
         cpus: follow(&own.cpus, &old.cpus, &new.cpus),
         nodes: follow(&own.nodes, &old.nodes, &new.nodes),
-        memory_bytes: figure(own.memory_bytes, old.memory_bytes, new.memory_bytes),
-        millicpus: figure(own.millicpus, old.millicpus, new.millicpus),
-        max_millicpus: figure(own.max_millicpus, old.max_millicpus, new.max_millicpus),
+        memory_bytes: follow_amount(own.memory_bytes, old.memory_bytes, new.memory_bytes),
+        millicpus: follow_amount(own.millicpus, old.millicpus, new.millicpus),
+        max_millicpus: follow_amount(own.max_millicpus, old.max_millicpus, new.max_millicpus),
         partition: own.partition,
     }
 }
 
 impl Tree {
     pub(super) fn resize(&self, group: &Group, limits: &Limits) -> Result<Resized> {
-        self.reconfigure(group, |_| limits.clone(), &Follow)
+        self.reconfigure(group, |_| limits.clone(), &FollowParent)
     }
 
-    /// Gives a group what `limits` makes of its present ones, in one transaction with all that is
-    /// below it. Then moves pages, with the hierarchy unlocked.
+    /// Changes a cgroup and its descendants in one transaction. `limits` computes the cgroup's new
+    /// limits from its current ones. Pages are moved afterwards, with the hierarchy unlocked.
     pub(super) fn reconfigure(
         &self,
         group: &Group,
         limits: impl FnOnce(&Limits) -> Limits,
-        guide: &dyn Guide,
+        policy: &dyn ResizePolicy,
     ) -> Result<Resized> {
         let lock = self.lock()?;
-        let mut changes = self.survey(group)?;
+        let mut changes = self.read_subtree(group)?;
         changes[0].new = self.validated(&group.path, &limits(&changes[0].old))?;
-        self.plan(&mut changes, guide)?;
-        let (repinned, homes) = self.transact(|journal| {
-            let save = |change: &Change| Pins::save(journal, &change.members);
-            let pins: Vec<_> = changes
-                .iter()
-                .map(save)
-                .collect::<std::result::Result<_, _>>()?;
-            self.write_changes(journal, &changes)?;
-            let (mut repinned, mut homes) = (Vec::new(), Vec::new());
-            for (change, pins) in changes.iter().zip(&pins) {
-                let share = |(process, cpus)| (process, guide.share(change, &cpus));
-                let shares: BTreeMap<_, _> = pins.processes().map(share).collect();
-                let successor = |process, pin: &CpuSet| {
-                    let Share { old, new, .. } = &shares[&process];
-                    match (old & &change.effective).is_subset(pin) || pin.is_empty() {
-                        true => new.clone(),
-                        false => repin(pin, old, new),
-                    }
-                };
-                let members = || self.members(&change.group.path);
-                let moved = pins.restore(journal, members, successor)?.into_iter();
-                repinned.extend(moved.filter(|thread| {
-                    !change.effective.is_subset(&thread.from) || thread.to != change.new.cpus
-                }));
-                let home = |(process, share): (Pid, Share)| Some((process, share.nodes?));
-                homes.extend(shares.into_iter().filter_map(home));
+        self.plan(&mut changes, policy)?;
+        let (mut repinned, mut page_moves) = (Vec::new(), Vec::new());
+        self.transact(|journal| {
+            let mut saved = Vec::new();
+            for change in &changes {
+                saved.push(SavedAffinities::save(journal, &change.members)?);
             }
-            Ok((repinned, homes))
+            self.write_changes(journal, &changes)?;
+            for (change, saved) in changes.iter().zip(&saved) {
+                let share = |(process, cpus)| (process, policy.share(change, &cpus));
+                let shares: BTreeMap<_, _> = saved.processes().map(share).collect();
+                repinned.extend(self.rebind_threads(journal, change, saved, &shares)?);
+                let page_move = |(process, share): (Pid, Share)| Some((process, share.nodes?));
+                page_moves.extend(shares.into_iter().filter_map(page_move));
+            }
+            Ok(())
         })?;
         drop(lock);
         let migrate = |(process, nodes)| self.migrate(process, nodes);
-        let migrated = homes.into_iter().map(migrate).collect();
+        let migrated = page_moves.into_iter().map(migrate).collect();
         Ok(Resized { repinned, migrated })
     }
 
-    /// A group and ours below it as they are, parents first.
-    fn survey(&self, top: &Group) -> Result<Vec<Change>> {
-        let mut changes = vec![self.look_at(top.clone(), 0)?];
+    /// Moves the threads of a changed cgroup to their processes' new shares. The result leaves out
+    /// the threads that had all of the cgroup's CPUs and still have all.
+    fn rebind_threads(
+        &self,
+        journal: &mut Journal,
+        change: &Change,
+        saved: &SavedAffinities,
+        shares: &BTreeMap<Pid, Share>,
+    ) -> Result<Vec<Repinned>> {
+        let successor = |process, affinity: &CpuSet| {
+            let Share { old, new, .. } = &shares[&process];
+            match (old & &change.effective).is_subset(affinity) || affinity.is_empty() {
+                true => new.clone(),
+                false => repin(affinity, old, new),
+            }
+        };
+        let members = || self.members(&change.group.path);
+        let mut moved = saved.restore(journal, members, successor)?;
+        moved.retain(|thread| {
+            !change.effective.is_subset(&thread.from) || thread.to != change.new.cpus
+        });
+        Ok(moved)
+    }
+
+    /// The current state of a cgroup and of our cgroups below it, parents first.
+    fn read_subtree(&self, top: &Group) -> Result<Vec<Change>> {
+        let mut changes = vec![self.read_group(top.clone(), 0)?];
         let mut next = 0;
         while let Some(above) = changes.get(next) {
-            for cgroup in self.ours_below(&above.group.path)? {
-                changes.push(self.look_at(self.below(top, &cgroup), next)?);
+            for cgroup in self.our_children(&above.group.path)? {
+                changes.push(self.read_group(self.below(top, &cgroup), next)?);
             }
             next += 1;
         }
-        let strays: Vec<Pid> = changes
+        let displaced: Vec<Pid> = changes
             .iter()
-            .flat_map(|change| change.strays.clone())
+            .flat_map(|change| change.displaced.clone())
             .collect();
         for change in &mut changes {
-            change.members.retain(|process| !strays.contains(process));
-            change.members.extend(&change.strays);
+            change
+                .members
+                .retain(|process| !displaced.contains(process));
+            change.members.extend(&change.displaced);
         }
         Ok(changes)
     }
 
-    fn look_at(&self, group: Group, above: usize) -> Result<Change> {
+    fn read_group(&self, group: Group, above: usize) -> Result<Change> {
         let cgroup = &group.path;
-        let (sets, members) = (self.configured(cgroup)?, self.members(cgroup)?);
-        let mut strays = Vec::new();
-        if let Some(tracker) = &group.tracker {
-            for process in self.members(tracker)? {
-                if !members.contains(&process) && self.is_above(process, cgroup)? {
-                    strays.push(process);
+        let (cpuset, members) = (self.configured(cgroup)?, self.members(cgroup)?);
+        let mut displaced = Vec::new();
+        if let Some(freezer) = &group.freezer {
+            for process in self.members(freezer)? {
+                if !members.contains(&process) && self.is_in_ancestor(process, cgroup)? {
+                    displaced.push(process);
                 }
             }
         }
@@ -188,7 +205,7 @@ impl Tree {
             millicpus: self.millicpus(cgroup)?,
             max_millicpus: self.quota(cgroup)?,
             partition: self.partition(cgroup)?,
-            ..Limits::new(sets.cpus, sets.nodes)
+            ..Limits::new(cpuset.cpus, cpuset.nodes)
         };
         let effective = match members.is_empty() {
             true => CpuSet::new(),
@@ -199,28 +216,28 @@ impl Tree {
             old,
             effective,
             members,
-            strays,
+            displaced,
             above,
             group,
         })
     }
 
-    fn is_above(&self, process: Pid, cgroup: &Path) -> Result<bool> {
-        let now = if_alive(self.whereabouts(process))?.unwrap_or_default();
+    fn is_in_ancestor(&self, process: Pid, cgroup: &Path) -> Result<bool> {
+        let now = unless_gone(self.cgroups_of(process))?.unwrap_or_default();
         Ok(now.first().is_some_and(|now| cgroup.starts_with(now)))
     }
 
-    /// Works out the new limits below the first change.
-    fn plan(&self, changes: &mut [Change], guide: &dyn Guide) -> Result<()> {
+    /// Computes the new limits of all cgroups but the first, whose limits are given.
+    fn plan(&self, changes: &mut [Change], policy: &dyn ResizePolicy) -> Result<()> {
         let mut quotas = vec![changes[0].new.max_millicpus];
         for index in 1..changes.len() {
             let (change, above) = (&changes[index], &changes[changes[index].above]);
             let cgroup = &change.group.path;
-            let mut new = match guide.limits(change, above) {
+            let mut new = match policy.limits(change, above) {
                 Some(limits) => limits,
                 None => {
                     let mut new = follow_limits(&change.old, &above.old, &above.new);
-                    // Lifting one memory limit lifts no other.
+                    // Removing a parent's memory limit does not remove its child's.
                     new.memory_bytes = new.memory_bytes.or(change.old.memory_bytes);
                     if self.growth_would_rebind(change, &new.nodes) {
                         new.nodes = change.old.nodes.clone();
@@ -228,7 +245,7 @@ impl Tree {
                     new
                 }
             };
-            if new.sets().lacks_a_list() {
+            if new.cpuset().has_empty_list() {
                 return Err(CgroupError::Stranded(cgroup.clone()).into());
             }
             let most = quotas[change.above];
@@ -236,44 +253,47 @@ impl Tree {
             quotas.push(new.max_millicpus.or(most));
             changes[index].new = self.validated(cgroup, &new)?;
         }
-        // A guide may give a task what its step would not have had.
+        // A policy may give a task CPUs or nodes that its step lacks, so the step grows to include
+        // them.
         for index in (1..changes.len()).rev() {
-            let (above, sets) = (changes[index].above, changes[index].new.sets());
+            let (above, cpuset) = (changes[index].above, changes[index].new.cpuset());
             if above > 0 {
-                changes[above].new.cpus |= &sets.cpus;
-                changes[above].new.nodes |= &sets.nodes;
+                changes[above].new.cpus |= &cpuset.cpus;
+                changes[above].new.nodes |= &cpuset.nodes;
             }
         }
         Ok(())
     }
 
-    /// Parents grow first and children shrink first, so that no child ever exceeds its parent. Nodes
-    /// are taken away last: that folds the policies of running processes, which no undo can unfold.
+    /// Parents grow first and children shrink first, so that no child ever exceeds its parent.
+    /// Nodes are removed last, because that can remap two nodes of a running process's policy to
+    /// one, which cannot be undone.
     fn write_changes(&self, journal: &mut Journal, changes: &[Change]) -> Result<()> {
         let (top, limits) = (&changes[0].group.path, &changes[0].new);
         let is_job = Level::Job.is_of(top);
-        let tighten = |journal: &mut Journal| {
+        let shrink_to_children = |journal: &mut Journal| {
             let mut upwards = self.ancestors(top).into_iter().rev().filter(|_| is_job);
-            upwards.try_for_each(|group| self.tighten(journal, group))
+            upwards.try_for_each(|group| self.shrink_to_children(journal, group))
         };
         if is_job {
-            self.demote(journal, top)?;
+            self.release_partition(journal, top)?;
             self.require_within(&self.base, limits)?;
-            self.make_room(journal, top, &limits.sets())?;
+            self.widen_ancestors(journal, top, &limits.cpuset())?;
         } else {
             self.require_within(parent(top), limits)?;
         }
         self.grow_and_drop_cpus(journal, changes)?;
-        tighten(journal)?;
-        self.promote(journal, top, limits)?;
-        self.change_amounts(journal, changes)?;
+        shrink_to_children(journal)?;
+        self.make_partition(journal, top, limits)?;
+        self.change_cpu_time_and_memory(journal, changes)?;
         self.drop_nodes(journal, changes)?;
-        tighten(journal)?;
+        shrink_to_children(journal)?;
         self.verify(top, limits)?;
         changes[1..]
             .iter()
             .try_for_each(|Change { group, new, .. }| {
-                // A memory limit that is left above its parent's would read back as that one.
+                // A memory limit above the parent's reads back as the parent's, so it is not
+                // compared.
                 let asked = Limits {
                     memory_bytes: None,
                     ..new.clone()
@@ -287,18 +307,18 @@ impl Tree {
             group,
             old,
             new,
-            strays,
+            displaced,
             ..
         } in changes
         {
-            self.change_sets(
+            self.change_cpuset(
                 journal,
                 &group.path,
-                &old.sets(),
-                &old.sets().union(&new.sets()),
+                &old.cpuset(),
+                &old.cpuset().union(&new.cpuset()),
             )?;
-            for &process in strays {
-                let origin = if_alive(self.whereabouts(process))?;
+            for &process in displaced {
+                let origin = unless_gone(self.cgroups_of(process))?;
                 self.attach(&group.path, process)?;
                 if let Some(origin) = origin.into_iter().flatten().next() {
                     journal.record(Undo::Membership(process, origin));
@@ -310,30 +330,35 @@ impl Tree {
         } in changes.iter().rev()
         {
             let both = &old.cpus | &new.cpus;
-            self.change(journal, self.file(&group.path, "cpus"), &both, &new.cpus)?;
+            self.change(
+                journal,
+                group.path.join(self.names().cpus),
+                &both,
+                &new.cpus,
+            )?;
         }
         Ok(())
     }
 
-    /// Version 1 refuses a quota above the parent's or below a child's, so those that change are
-    /// lifted first.
-    fn change_amounts(&self, journal: &mut Journal, changes: &[Change]) -> Result<()> {
-        let requoted = || {
+    /// Version 1 refuses a quota above the parent's or below a child's. So all quotas that change
+    /// are removed first, and then set from the top down.
+    fn change_cpu_time_and_memory(&self, journal: &mut Journal, changes: &[Change]) -> Result<()> {
+        let with_new_quota = || {
             let differs = |change: &&Change| change.old.max_millicpus != change.new.max_millicpus;
             changes.iter().filter(differs)
         };
-        for Change { group, old, .. } in requoted() {
-            self.limit_cpu(journal, &group.path, old.max_millicpus, None)?;
+        for Change { group, old, .. } in with_new_quota() {
+            self.set_quota(journal, &group.path, old.max_millicpus, None)?;
         }
-        for Change { group, new, .. } in requoted() {
-            self.limit_cpu(journal, &group.path, None, new.max_millicpus)?;
+        for Change { group, new, .. } in with_new_quota() {
+            self.set_quota(journal, &group.path, None, new.max_millicpus)?;
         }
         for Change {
             group, old, new, ..
         } in changes
         {
-            self.weigh(journal, &group.path, old.millicpus, new.millicpus)?;
-            self.limit_memory(journal, &group.path, old.memory_bytes, new.memory_bytes)?;
+            self.set_weight(journal, &group.path, old.millicpus, new.millicpus)?;
+            self.set_memory_limit(journal, &group.path, old.memory_bytes, new.memory_bytes)?;
         }
         Ok(())
     }

@@ -6,17 +6,18 @@ use pinfold_topo_model::{CpuSet, NodeSet};
 use crate::Pid;
 
 /// What [`Cgroup::resize`](super::Cgroup::resize) or [`Job::apply`](super::Job::apply) did beyond
-/// changing the groups.
+/// changing the cgroups.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Resized {
-    /// The threads whose CPUs changed, but for those that had and have all of their group's.
+    /// The threads whose CPUs changed. A thread that had and still has all of its cgroup's CPUs is
+    /// left out.
     pub repinned: Vec<Repinned>,
     /// The processes whose memory now belongs on other nodes.
     pub migrated: Vec<Migrated>,
 }
 
-/// A thread whose pin has changed.
+/// A thread whose affinity a resize has changed.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Repinned {
@@ -40,7 +41,7 @@ pub struct Migrated {
     pub nodes: NodeSet,
     /// How much of its data is still elsewhere; `None` if that cannot be read.
     pub stray_bytes: Option<u64>,
-    /// Whether its memory policy still sends new pages elsewhere. No call changes the policy of a
-    /// running process; only a bind in a task group of its own is sure to follow.
+    /// Whether its memory policy still sends new pages to other nodes. No call changes the policy
+    /// of a running process. Only a bind in a task's own cgroup is sure to follow a resize.
     pub stale_policy: bool,
 }

@@ -5,15 +5,17 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use super::job::Tenancy;
+use super::files::if_present;
+use super::job_hold::JobHold;
 use super::name::Level;
-use super::tree::{Result, Tree, if_present};
-use super::{Cgroup, CgroupError, Leftovers, Limits, patience};
+use super::tree::Tree;
+use super::{Cgroup, CgroupError, Leftovers, Limits, timeout};
 use crate::BackendError;
+use crate::error::Result;
 use crate::kernel::{CgroupLock, Errno};
 
 /// The locks that keep a step and its job from being collected.
-type Holds = (Box<dyn CgroupLock>, Arc<Tenancy>);
+type Holds = (Box<dyn CgroupLock>, Arc<JobHold>);
 
 /// A live step, which is also the [`Cgroup`] that its processes are placed in. Dropping it ends it
 /// and kills what is left, unless its job [persists](super::Job::persist).
@@ -24,17 +26,17 @@ pub struct Step {
 }
 
 impl Step {
-    pub(super) fn new(cgroup: Cgroup, hold: Box<dyn CgroupLock>, job: Arc<Tenancy>) -> Self {
+    pub(super) fn new(cgroup: Cgroup, hold: Box<dyn CgroupLock>, job: Arc<JobHold>) -> Self {
         let holds = Some((hold, job));
         Self { cgroup, holds }
     }
 
-    /// Adds a group for one task, which lasts as long as the step. From then on, processes are
+    /// Adds a cgroup for one task, which lasts as long as the step. From then on, processes are
     /// placed in the step's tasks and not in the step itself.
     ///
     /// # Errors
-    /// If the name is unusable or in use, the step has processes of its own, or the limits cannot
-    /// be had exactly.
+    /// If the name is invalid or in use, the step has processes of its own, or the limits are not
+    /// granted exactly.
     pub fn add_task(&self, task: &str, limits: &Limits) -> Result<Cgroup> {
         let (tree, step) = (&self.tree, self.path());
         let path = Level::Task.below(step, task)?;
@@ -49,13 +51,14 @@ impl Step {
             if !tree.make(journal, &path)? {
                 return Err(CgroupError::InUse(path.clone()).into());
             }
-            tree.furnish(journal, &self.group, &path, &limits)
+            tree.set_up_child(journal, &self.group, &path, &limits)
         })?;
         self.divided.store(true, Ordering::Relaxed);
         Ok(Cgroup::new(tree.clone(), group))
     }
 
-    /// The groups of its tasks, in the order of their names, with ranks by number.
+    /// The cgroups of its tasks, sorted by name. Names that are numbers come last, in numeric
+    /// order.
     ///
     /// # Errors
     /// If its directory cannot be read.
@@ -67,21 +70,21 @@ impl Step {
     }
 
     /// Kills or moves the processes that are left, waits until they have gone, and removes the
-    /// step's groups.
+    /// step's cgroups.
     ///
     /// # Errors
-    /// If processes remain, or someone else has made a group in the step. A later collection tries
-    /// again, and kills.
+    /// If processes remain, or someone else has made a cgroup in the step. A later collection tries
+    /// again, and kills what is left.
     pub fn end(mut self, leftovers: Leftovers) -> Result<()> {
         self.ending(leftovers).finish(&self.tree)
     }
 
-    /// As [`end`](Self::end), without waiting: kills or moves the processes, and returns what to
-    /// poll until they have gone.
+    /// As [`end`](Self::end), without waiting: it kills or moves the processes, and returns a
+    /// handle to poll until they have gone.
     pub fn begin_end(mut self, leftovers: Leftovers) -> Ending {
         let ending = self.ending(leftovers);
         // Each poll does this again, and reports a failure.
-        let _ = ending.empty(&self.tree.hurried(Duration::ZERO));
+        let _ = ending.empty(&self.tree.with_max_wait(Duration::ZERO));
         ending
     }
 
@@ -96,7 +99,7 @@ impl Step {
 
 impl Drop for Step {
     fn drop(&mut self) {
-        // If in doubt it stays: a collection looks again.
+        // If the mark cannot be read, the step stays. A later collection checks it again.
         if self.holds.is_some() && self.tree.persists(self.path()) == Ok(false) {
             drop(self.ending(Leftovers::Kill));
         }
@@ -111,8 +114,8 @@ impl Deref for Step {
     }
 }
 
-/// A step whose processes are on their way out. Dropping it waits briefly for them, and leaves the
-/// rest to a later collection, also in a persistent job.
+/// A step whose processes are being killed or moved. Dropping it waits briefly for them. A later
+/// collection removes what is left, even in a persistent job.
 #[derive(Debug)]
 #[must_use = "dropping it waits for the step's processes"]
 pub struct Ending {
@@ -122,18 +125,18 @@ pub struct Ending {
 }
 
 impl Ending {
-    /// Removes the step if its processes have gone, and says whether it has ended. It waits for
-    /// neither a process nor a lock, unless the step is the last hold on its job, which then ends
-    /// as if dropped.
+    /// Removes the step if its processes have gone, and returns whether it has ended. It waits for
+    /// neither a process nor a lock. But if only this step kept its job alive, the job then ends as
+    /// if dropped, which may wait.
     ///
     /// # Errors
-    /// If a process may not be killed or moved, or someone else has made a group in the step.
+    /// If a process may not be killed or moved, or someone else has made a cgroup in the step.
     pub fn try_finish(&mut self) -> Result<bool> {
         if self.holds.is_none() {
             return Ok(true);
         }
-        match self.remove(&self.cgroup.tree.hurried(Duration::ZERO)) {
-            Err(error) if takes_time(&error) => Ok(false),
+        match self.remove(&self.cgroup.tree.with_max_wait(Duration::ZERO)) {
+            Err(error) if is_transient(&error) => Ok(false),
             Err(error) => Err(error),
             Ok(()) => {
                 self.holds = None;
@@ -147,7 +150,7 @@ impl Ending {
         if if_present(tree.backend.is_persistent(&group.path))? == Some(true) {
             tree.set_persistent(&group.path, false)?;
         }
-        tree.drain(group, self.leftovers, patience::DRAIN)
+        tree.drain(group, self.leftovers, timeout::DRAIN)
     }
 
     fn remove(&self, tree: &Tree) -> Result<()> {
@@ -162,20 +165,20 @@ impl Ending {
         };
         let removed = self.remove(tree);
         drop(hold);
-        removed.and(Tenancy::leave(job, tree))
+        removed.and(JobHold::release_if_last(job, tree))
     }
 }
 
 impl Drop for Ending {
     fn drop(&mut self) {
         if self.holds.is_some() {
-            // What stays is abandoned, and so collected.
-            let _ = self.finish(&self.cgroup.tree.hurried(patience::DROP));
+            // After a failure the step is abandoned, so a later collection removes it.
+            let _ = self.finish(&self.cgroup.tree.with_max_wait(timeout::DROP));
         }
     }
 }
 
-fn takes_time(error: &BackendError) -> bool {
+fn is_transient(error: &BackendError) -> bool {
     match error {
         BackendError::Cgroup(error) => matches!(
             **error,

@@ -1,16 +1,17 @@
-//! Emptying and removing groups.
+//! Emptying and removing cgroups.
 
 use std::path::Path;
 use std::time::Duration;
 
 use pinfold_topo_model::wire::{Deserialize, Serialize};
 
+use super::files::{if_present, read_counter, with_permission_hint};
 use super::group::Group;
-use super::pins::if_alive;
-use super::tree::{Result, Tree, explain, if_present, read_counter};
-use super::{CgroupError, patience};
-use crate::kernel::Errno;
-use crate::{Pid, Signal};
+use super::tree::Tree;
+use super::{CgroupError, timeout};
+use crate::error::Result;
+use crate::kernel::{Errno, unless_gone};
+use crate::{Pid, Signal, retry};
 
 /// What happens to processes that are still in a step when it ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -24,7 +25,8 @@ pub enum Leftovers {
 }
 
 impl Tree {
-    /// Version 2 also counts processes that are dying or cannot be named.
+    /// Whether a cgroup or a descendant has a process. Version 2 also counts processes that are
+    /// dying or are in another pid namespace.
     pub(super) fn is_populated(&self, group: &Group) -> Result<bool> {
         if !self.is_v2() {
             return Ok(!self.processes(group)?.is_empty());
@@ -33,14 +35,16 @@ impl Tree {
         Ok(read_counter(&*self.backend, &events, "populated")? == Some(1))
     }
 
-    /// Rids a group and all below it of processes. The caller itself is moved out, never killed.
+    /// Kills or moves the processes of a cgroup and its descendants, and waits until they have
+    /// gone. The caller itself is moved out, never killed.
     pub(super) fn drain(&self, group: &Group, leftovers: Leftovers, limit: Duration) -> Result<()> {
-        let limit = limit.min(self.longest_wait);
-        // A move is over when the write is, so the first look after one need not wait.
+        let limit = limit.min(self.max_wait);
+        // A process has moved when the write returns, so the first check after a move needs no
+        // pause.
         let at_once = leftovers == Leftovers::MoveOut || limit.is_zero();
         let first = at_once.then_some(Duration::ZERO);
-        let mut pauses = first.into_iter().chain(patience::pauses(limit));
-        while self.sweep(group, leftovers)? {
+        let mut pauses = first.into_iter().chain(retry::pauses(limit));
+        while self.evict_once(group, leftovers)? {
             match pauses.next() {
                 Some(Duration::ZERO) => {}
                 Some(pause) => self.backend.await_empty(&group.path, pause),
@@ -53,9 +57,9 @@ impl Tree {
         Ok(())
     }
 
-    /// Kills or moves the processes of a group, and says whether there were any. Without
-    /// `cgroup.kill` a process may fork as it is signalled; the next sweep gets its child.
-    fn sweep(&self, group: &Group, leftovers: Leftovers) -> Result<bool> {
+    /// Kills or moves the processes of a cgroup, and returns whether there were any. Without
+    /// `cgroup.kill` a process may fork as it is signalled, and the next call gets its child.
+    fn evict_once(&self, group: &Group, leftovers: Leftovers) -> Result<bool> {
         if self.is_v2() && !self.is_populated(group)? {
             return Ok(false);
         }
@@ -63,7 +67,7 @@ impl Tree {
         if !self.is_v2() && processes.is_empty() {
             return Ok(false);
         }
-        if (self.home.first()).is_some_and(|home| home.starts_with(&group.path)) {
+        if (self.callers_cgroups.first()).is_some_and(|home| home.starts_with(&group.path)) {
             return Err(CgroupError::InUse(group.path.clone()).into());
         }
         let caller = self.backend.current_process();
@@ -71,36 +75,42 @@ impl Tree {
             .into_iter()
             .partition(|&process| process == caller || leftovers == Leftovers::MoveOut);
         for process in moved {
-            self.move_home(process)?;
+            self.move_to_callers_cgroups(process)?;
         }
-        if leftovers == Leftovers::Kill && !self.kill_at_once(group)? {
+        if leftovers == Leftovers::Kill && !self.write_kill_file(group)? {
             self.send(group, &killed, Signal::KILL)?;
         }
         Ok(true)
     }
 
-    fn move_home(&self, process: Pid) -> Result<()> {
-        if self.home.is_empty() {
+    fn move_to_callers_cgroups(&self, process: Pid) -> Result<()> {
+        if self.callers_cgroups.is_empty() {
             return Err(CgroupError::NotMounted.into());
         }
-        // It was just found in the cpuset tree, so only the other trees are in question.
-        let now = match self.home.len() {
+        // The process was just found in the cpuset tree. If that is the only tree, its cgroups need
+        // not be read.
+        let now = match self.callers_cgroups.len() {
             1 => Vec::new(),
-            _ => if_alive(self.whereabouts(process))?.unwrap_or_default(),
+            _ => unless_gone(self.cgroups_of(process))?.unwrap_or_default(),
         };
-        // The cpuset goes last, as it is where the leftovers are looked for.
-        let mut homes = self.home.iter().rev().filter(|home| !now.contains(home));
+        // The cpuset changes last, because remaining processes are looked for in that tree.
+        let mut homes = self
+            .callers_cgroups
+            .iter()
+            .rev()
+            .filter(|home| !now.contains(home));
         homes.try_for_each(|home| self.attach(home, process))
     }
 
-    /// Removes the directories of a drained group. A tracker is found through its job, so it goes
-    /// first.
+    /// Removes the directories of a drained cgroup. The freezer's directory goes first, since it
+    /// can only be found through the job's.
     pub(super) fn remove_group(&self, group: &Group) -> Result<()> {
-        let mut directories = group.tracker.iter().chain([&group.path]);
+        let mut directories = group.freezer.iter().chain([&group.path]);
         directories.try_for_each(|directory| self.remove(directory))
     }
 
-    /// Removes a drained group of ours from the bottom up, as far as no foreign group prevents it.
+    /// Removes a drained cgroup of ours from the bottom up. A cgroup that pinfold did not make
+    /// stays, and so do its ancestors.
     fn remove(&self, cgroup: &Path) -> Result<()> {
         let mut outcome = Ok(());
         for child in if_present(self.backend.child_cgroups(cgroup))?.unwrap_or_default() {
@@ -114,14 +124,15 @@ impl Tree {
         outcome.and_then(|()| self.remove_one(cgroup))
     }
 
-    /// The twins go first, so that an interrupted removal leaves nothing that cannot be found.
+    /// Removes a cgroup without children. Its mirrors go first, since they can only be found
+    /// through the cgroup if the removal is interrupted.
     pub(super) fn remove_one(&self, cgroup: &Path) -> Result<()> {
         if cgroup.starts_with(&self.mount.point) {
             let memory = self.directory("memory", cgroup);
-            for twin in self.twins(cgroup)? {
-                match twin == memory {
-                    true => self.remove_memory_twin(&twin)?,
-                    false => self.remove_directory(&twin)?,
+            for mirror in self.mirrors(cgroup)? {
+                match mirror == memory {
+                    true => self.remove_memory_mirror(&mirror)?,
+                    false => self.remove_directory(&mirror)?,
                 }
             }
         }
@@ -130,17 +141,17 @@ impl Tree {
 
     pub(super) fn remove_directory(&self, directory: &Path) -> Result<()> {
         // Version 1 stops listing a process a moment before it has gone.
-        let limit = patience::BRIEF.min(self.longest_wait);
+        let limit = retry::LIMIT.min(self.max_wait);
         let remove = || self.backend.remove_cgroup(directory);
-        let removed = patience::retry(&*self.backend, Errno::EBUSY, limit, remove);
-        if_present(removed).map(drop).map_err(explain)
+        let removed = retry::call(&*self.backend, Errno::EBUSY, limit, remove);
+        if_present(removed).map(drop).map_err(with_permission_hint)
     }
 
     /// Kills and removes a job or a step that nobody holds. The hierarchy must be locked.
-    pub(super) fn reap(&self, cgroup: &Path) -> Result<()> {
+    pub(super) fn kill_and_remove(&self, cgroup: &Path) -> Result<()> {
         let group = self.locate(cgroup)?;
-        self.drain(&group, Leftovers::Kill, patience::BRIEF)?;
-        self.transact(|journal| self.demote(journal, cgroup))?;
+        self.drain(&group, Leftovers::Kill, timeout::WHILE_LOCKED)?;
+        self.transact(|journal| self.release_partition(journal, cgroup))?;
         self.remove_group(&group)
     }
 }

@@ -4,46 +4,16 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::{Call, OsResult, unsupported};
+use super::error::unsupported;
+use super::{Call, Membership, Mount, OsResult};
 use crate::Pid;
-
-/// A version of the cgroup interface.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Version {
-    /// A tree for each controller.
-    V1,
-    /// One tree for all.
-    V2,
-}
-
-/// A cgroup tree in the mount table.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Mount {
-    /// Where it is mounted.
-    pub point: PathBuf,
-    /// The cgroup that appears there, named as in a [`Membership`].
-    pub root: PathBuf,
-    /// Its version.
-    pub version: Version,
-    /// Its options. On version 1 they include its controllers, and perhaps `noprefix`.
-    pub options: Vec<String>,
-}
-
-/// A process's place in one tree.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Membership {
-    /// The controllers of a version 1 tree; none for version 2.
-    pub controllers: Vec<String>,
-    /// The cgroup, from the root of the reader's cgroup namespace.
-    pub path: PathBuf,
-}
 
 /// How a lock is held.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
-    /// Beside other shared locks.
+    /// Other shared locks may be held at the same time.
     Shared,
-    /// Alone.
+    /// No other lock may be held at the same time.
     Exclusive,
 }
 
@@ -84,7 +54,7 @@ pub trait CgroupFs {
         unsupported(Call::Read)
     }
 
-    /// Sets or clears, in one atomic step, a second mark: that the cgroup outlives its owner.
+    /// Sets or clears, in one atomic step, the mark that says that the cgroup outlives its owner.
     ///
     /// # Errors
     /// `ENOENT` if it does not exist, `EPERM` or `EROFS` if forbidden.
@@ -92,7 +62,7 @@ pub trait CgroupFs {
         unsupported(Call::Chmod)
     }
 
-    /// Whether a cgroup has that mark.
+    /// Whether a cgroup is marked as outliving its owner.
     ///
     /// # Errors
     /// `ENOENT` if it does not exist.
@@ -108,7 +78,7 @@ pub trait CgroupFs {
         unsupported(Call::Rmdir)
     }
 
-    /// The cgroups directly below one, in order.
+    /// A cgroup's children, sorted by name.
     ///
     /// # Errors
     /// `ENOENT` if it does not exist.
@@ -132,7 +102,7 @@ pub trait CgroupFs {
         unsupported(Call::Write)
     }
 
-    /// Locks a cgroup's directory or a control file, waiting for at most `patience`.
+    /// Locks a cgroup's directory or a control file, waiting for at most `timeout`.
     ///
     /// # Errors
     /// `EAGAIN` if it stays locked, `ENOENT` if it does not exist.
@@ -145,19 +115,19 @@ pub trait CgroupFs {
         unsupported(Call::Lock)
     }
 
-    /// Lets the kernel finish what it does in the background.
+    /// Sleeps, so that the kernel can finish background work such as removing a cgroup.
     fn sleep(&self, _duration: Duration) {}
 
-    /// Waits for `limit`, or less if the system can tell that a cgroup has no processes left.
+    /// Waits for `limit`, or until the cgroup has no processes if the system can tell.
     fn await_empty(&self, _cgroup: &Path, _limit: Duration) {}
 
-    /// Where a service manager owns `cgroup`, which holds the caller, asks the manager to move the
-    /// calling process to a new `pinfold-*.scope` that it may manage itself. Returns whether it was
-    /// moved.
+    /// Asks a service manager to move the calling process to a new `pinfold-*.scope` that the
+    /// caller may manage. `cgroup` is the caller's; if no manager owns it, nothing happens. Returns
+    /// whether the process was moved.
     ///
     /// # Errors
-    /// `EPERM` from [`Call::Delegate`] if the caller would escape a limit, with the cgroup and the
-    /// limit as its subject. Any other if the manager refuses.
+    /// `EPERM` from [`Call::Delegate`] if the caller would escape a limit; the error's subject
+    /// names the cgroup and the limit. Any other error if the manager refuses.
     fn seek_delegation(&self, _cgroup: &Path) -> OsResult<bool> {
         Ok(false)
     }

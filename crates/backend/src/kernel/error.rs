@@ -1,4 +1,4 @@
-//! A failed call: which one, on what, and the kernel's answer.
+//! The error of a raw call: the call, its subject and the errno.
 
 use std::fmt;
 
@@ -15,7 +15,7 @@ pub type OsResult<T> = Result<T, OsError>;
 pub struct OsError {
     /// The call.
     pub call: Call,
-    /// What it was made on: a thread, a path, a policy or a program.
+    /// The call's subject: a thread, a path, a policy or a program.
     pub subject: String,
     /// The kernel's answer.
     pub errno: Errno,
@@ -37,11 +37,23 @@ impl OsError {
     }
 }
 
+pub(super) fn unsupported<T>(call: Call) -> OsResult<T> {
+    Err(OsError::new(call, "", Errno::ENOSYS))
+}
+
+/// Turns `ESRCH`, the error for a process or a thread that has ended, into `None`.
+pub(crate) fn unless_gone<T>(result: OsResult<T>) -> OsResult<Option<T>> {
+    match result {
+        Err(error) if error.errno == Errno::ESRCH => Ok(None),
+        result => result.map(Some),
+    }
+}
+
 macro_rules! calls {
     ($($variant:ident $name:literal $changes:literal,)*) => {
         /// A kind of raw call, named as on Linux.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+        #[serde(rename_all = "snake_case")]
         #[non_exhaustive]
         pub enum Call {
             $(#[doc = concat!("`", $name, "`")] $variant,)*
@@ -90,7 +102,7 @@ calls! {
 
 macro_rules! errnos {
     ($($name:ident $meaning:literal,)*) => {
-        /// Why a call failed. The numbers differ between systems, so these go by name.
+        /// Why a call failed. Errors go by name, because their numbers differ between systems.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
         #[serde(into = "String", try_from = "String")]
         #[non_exhaustive]

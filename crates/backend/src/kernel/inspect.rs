@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use pinfold_placement::Memory;
 use pinfold_topo_model::{CpuId, NodeId};
 
-use super::{Call, OsResult, unsupported};
+use super::error::unsupported;
+use super::{Call, OsResult};
 use crate::Pid;
 
 /// A line of the process table.
@@ -30,8 +31,8 @@ pub struct Activity {
     pub runnable: bool,
 }
 
-/// A process's data: its anonymous, shared-memory and huge pages. The pages of files are left out,
-/// since a library lies wherever its first user read it.
+/// A process's data: its anonymous, shared-memory and huge pages. File pages are left out, since a
+/// library's pages are on the node of whichever process first read them.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Footprint {
     /// The policy of its first thread.

@@ -6,11 +6,12 @@ use std::fmt;
 use pinfold_placement::Memory;
 use pinfold_topo_model::{HugePages, NodeId, NodeSet};
 
-use super::{Call, OsResult, unsupported};
+use super::error::unsupported;
+use super::{Call, OsResult};
 use crate::Pid;
 
-/// A range of the caller's address space. It is only numbers: no call reads or changes the bytes
-/// there, so any value is safe to pass.
+/// A range of the caller's address space. No call reads or changes the bytes in the range, so any
+/// value is safe to pass.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Region {
     /// Its first byte, which must start a page.
@@ -60,11 +61,11 @@ impl fmt::Display for Region {
 /// What [`Paging::bind_range`] does about pages that are already on other nodes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Resident {
-    /// They stay.
+    /// The pages stay where they are.
     Leave,
     /// The call fails with `EIO` and the policy is unchanged (`MPOL_MF_STRICT`).
     Refuse,
-    /// Those that can move do (`MPOL_MF_MOVE`).
+    /// The pages that can be moved are moved (`MPOL_MF_MOVE`).
     Move,
     /// As `Move`, but if the target is full the call fails with `EIO`, having changed the policy.
     /// Pages shared with another process stay all the same.
@@ -82,9 +83,10 @@ pub struct NodeMemory {
 
 /// Memory policies and page placement.
 ///
-/// As a raw policy, first-touch is the kernel's default: setting it removes a policy, and it reads
-/// back without nodes, as local does. Bind and the interleaving policies keep to the nodes named
-/// when the cpuset changes, rather than shifting by position, and read back as the nodes in force.
+/// As a raw policy, first touch is the kernel's default, so setting it removes any other policy. It
+/// reads back without nodes, as the local policy does. When a cpuset's nodes change, the kernel
+/// remaps a bind or an interleave by position: if nodes 0-1 become 1-2, `bind:1` reads back as
+/// `bind:2`.
 pub trait Paging {
     /// The bytes in an ordinary page.
     fn page_size(&self) -> usize {
@@ -99,7 +101,7 @@ pub trait Paging {
         unsupported(Call::Read)
     }
 
-    /// What a node has left.
+    /// A node's free memory and huge pages.
     ///
     /// # Errors
     /// `ENOENT` if there is no such node.
@@ -118,7 +120,8 @@ pub trait Paging {
     /// Sets the calling thread's policy, silently leaving out nodes that are not allowed.
     ///
     /// # Errors
-    /// `EINVAL` if that leaves none or the kernel lacks the policy; else as [`policy`](Self::policy).
+    /// `EINVAL` if that leaves none or the kernel lacks the policy; else as
+    /// [`policy`](Self::policy).
     fn set_policy(&self, _memory: &Memory) -> OsResult<()> {
         unsupported(Call::SetPolicy)
     }
@@ -142,8 +145,9 @@ pub trait Paging {
 
     /// Gives memory to every page of a writable range, keeping its contents.
     ///
-    /// Under a bind whose nodes are full, Linux kills a process instead of failing. To allocate
-    /// fallibly, prefer the nodes, populate, then bind with [`Resident::Refuse`].
+    /// If the range is bound to nodes that are full, Linux kills a process instead of failing. To
+    /// get an error instead, prefer the nodes, populate the range, and then bind it with
+    /// [`Resident::Refuse`].
     ///
     /// # Errors
     /// `EFAULT` if a huge-page pool is short, `ENOMEM` over a hole. The simulator also answers
@@ -168,18 +172,20 @@ pub trait Paging {
         unsupported(Call::Read)
     }
 
-    /// Moves those pages of a process that can move from one set of nodes to another.
+    /// Moves a process's pages from one set of nodes to another. Pages that cannot move stay.
     ///
     /// # Errors
-    /// `ESRCH` if there is no such process, `EPERM` if it is denied, `EINVAL` if no target is allowed.
+    /// `ESRCH` if there is no such process, `EPERM` if it is denied, `EINVAL` if no target is
+    /// allowed.
     fn migrate_pages(&self, _process: Pid, _from: &NodeSet, _to: &NodeSet) -> OsResult<()> {
         unsupported(Call::MigratePages)
     }
 
-    /// Tells a backend that keeps books that the owner gave a range's pages back
-    /// (`MADV_DONTNEED`). The policy stays.
+    /// Tells a simulator that the caller has discarded a range's pages (`MADV_DONTNEED`). The range
+    /// keeps its policy.
     fn note_discarded(&self, _region: Region) {}
 
-    /// Tells a backend that keeps books that the owner is unmapping a range, policy and all.
+    /// Tells a simulator that the caller is unmapping a range, which also removes the range's
+    /// policy.
     fn note_unmapped(&self, _region: Region) {}
 }

@@ -10,10 +10,11 @@ use std::process::Command;
 use pinfold_placement::Memory;
 use pinfold_topo_model::CpuSet;
 
-use super::{Call, OsError, OsResult, unsupported};
+use super::error::unsupported;
+use super::{Call, OsError, OsResult};
 use crate::{Exit, Pid, Signal};
 
-/// What a child does to itself before it execs, in this order.
+/// The settings that a child applies to itself before it execs, in this order.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Setup {
     /// Whether it is killed when the calling process ends.
@@ -31,19 +32,19 @@ pub struct Setup {
 pub struct Demand<T> {
     /// What to set.
     pub value: T,
-    /// Whether the child gives up, without running the program, if the call fails or something
-    /// else reads back.
+    /// Whether the child exits without running the program if the call fails or another value reads
+    /// back.
     pub required: bool,
 }
 
-/// What came of setting something and reading it back.
+/// The result of setting a value and reading it back.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Readback<T> {
     /// Setting it failed.
     Failed(OsError),
     /// It was set, and reading it failed.
     Unread(OsError),
-    /// It was set, and this is in force.
+    /// It was set, and this value was read back.
     Got(T),
 }
 
@@ -58,7 +59,7 @@ impl<T> Readback<T> {
 }
 
 impl<T: PartialEq> Demand<T> {
-    /// Whether the child must give up after this answer.
+    /// Whether the child must exit without running the program after this result.
     pub fn is_stopped_by(&self, readback: &Readback<T>) -> bool {
         self.required
             && match readback {
@@ -72,7 +73,7 @@ impl<T: PartialEq> Demand<T> {
 /// What a child reported. A step is `None` if it was not asked for or not reached.
 #[derive(Debug, Default)]
 pub struct Started {
-    /// The running program; `None` if the child gave up, and has been reaped.
+    /// The running program; `None` if a required step failed. The child has then been reaped.
     pub process: Option<Box<dyn Process>>,
     /// Whether it joined its cgroups.
     pub cgroups: Option<OsResult<()>>,
@@ -113,13 +114,14 @@ pub trait Process: fmt::Debug + Send + Sync {
     /// If something else has reaped it.
     fn try_wait(&self) -> OsResult<Option<Exit>>;
 
-    /// Signals it, unless it has been reaped and its id may be another's.
+    /// Signals the child. After it has been reaped this does nothing, since its id may have been
+    /// reused.
     ///
     /// # Errors
     /// `EINVAL` if there is no such signal.
     fn signal(&self, signal: Signal) -> OsResult<()>;
 
-    /// As [`Processes::watch`], but it is still this process after it has been reaped.
+    /// As [`Processes::watch`], but it also works after the child has been reaped.
     ///
     /// # Errors
     /// If no descriptor can be opened.
@@ -151,11 +153,11 @@ pub trait Processes {
     /// Opens a descriptor that is readable once a process has ended, whether or not it is the
     /// caller's child. Poll it, and do not read it. It does not tell how the process ended.
     ///
-    /// On Linux it is a pidfd. Before Linux 5.3, or where a sandbox forbids pidfds, it is a socket
-    /// behind which a thread looks at `/proc` every 20 ms.
+    /// On Linux it is a pidfd. Before Linux 5.3, or where a sandbox forbids pidfds, it is a socket,
+    /// and a thread checks `/proc` every 20 ms.
     ///
     /// # Errors
-    /// `ESRCH` if there is no such process: it has been reaped, or the id is a later thread's.
+    /// `ESRCH` if the process has been reaped, or the id is that of a thread other than the first.
     #[cfg(unix)]
     fn watch(&self, _process: Pid) -> OsResult<OwnedFd> {
         unsupported(Call::Watch)

@@ -2,7 +2,8 @@
 
 use pinfold_topo_model::{CpuId, CpuSet};
 
-use super::{Call, OsResult, unsupported};
+use super::error::unsupported;
+use super::{Call, OsResult};
 use crate::Pid;
 
 /// Threads and their affinity.

@@ -2,35 +2,35 @@
 
 use pinfold_topo_model::{CpuSet, NodeSet};
 
-use super::judge::{self, Verdict};
-use crate::cgroup::{Cgroup, Entrance};
+use super::verify::{self, Verdict};
+use crate::cgroup::{Cgroup, Destination};
 use crate::journal::{Journal, Undo};
 use crate::kernel::{Errno, OsResult};
 use crate::{Backend, BackendError, Outcome, Part, Pid, Placement, Shortfall};
 
-/// Where a placement leads, once its cgroup has been read.
+/// The cgroup and the CPUs that a placement asks for.
 pub(super) struct Target {
-    pub(super) entrance: Option<Entrance>,
-    /// A process keeps its old mask when it joins a cpuset, so a cgroup always brings an affinity.
+    pub(super) destination: Option<Destination>,
+    /// Always set with a cgroup, because a process keeps its old affinity when it joins a cpuset.
     pub(super) cpus: Option<CpuSet>,
 }
 
 impl Target {
     pub(super) fn of(placement: &Placement) -> Result<Self, BackendError> {
         placement.validate()?;
-        let entrance = placement
+        let destination = placement
             .cgroup
             .as_ref()
-            .map(Cgroup::entrance)
+            .map(Cgroup::destination)
             .transpose()?;
-        let whole_group = || Some(entrance.as_ref()?.cpus.clone());
+        let whole_group = || Some(destination.as_ref()?.cpus.clone());
         Ok(Self {
             cpus: placement.cpus.clone().or_else(whole_group),
-            entrance,
+            destination,
         })
     }
 
-    /// The same for the caller or its child, which must go on running once it has joined.
+    /// As `of`, but refuses a frozen cgroup, in which the caller or its child would stop.
     pub(super) fn thawed(placement: &Placement) -> Result<Self, BackendError> {
         let target = Self::of(placement)?;
         placement
@@ -40,11 +40,11 @@ impl Target {
         Ok(target)
     }
 
-    /// The nodes that the caller or its child may use, given what came of joining the cgroup.
+    /// The nodes that the caller or its child may use, given the outcome of joining the cgroup.
     pub(super) fn allowed_nodes(&self, backend: &dyn Backend, cgroup: &Outcome) -> Option<NodeSet> {
-        match (&self.entrance, cgroup) {
-            (Some(entrance), Outcome::Applied | Outcome::Unverified(_)) => {
-                Some(entrance.nodes.clone())
+        match (&self.destination, cgroup) {
+            (Some(destination), Outcome::Applied | Outcome::Unverified(_)) => {
+                Some(destination.nodes.clone())
             }
             _ => backend.allowed_nodes().ok(),
         }
@@ -57,36 +57,38 @@ impl Target {
         process: Pid,
         placement: &Placement,
     ) -> Result<Outcome, BackendError> {
-        let Some(entrance) = &self.entrance else {
+        let Some(destination) = &self.destination else {
             return Ok(Outcome::NotNeeded);
         };
-        let verdict = enter(journal, entrance, process).unwrap_or_else(judge::short);
-        judge::settle(placement, Part::Cgroup, verdict)
+        let verdict = enter(journal, destination, process).unwrap_or_else(verify::not_granted);
+        verify::enforce(placement, Part::Cgroup, verdict)
     }
 }
 
-fn enter(journal: &mut Journal, entrance: &Entrance, process: Pid) -> OsResult<Verdict> {
+fn enter(journal: &mut Journal, destination: &Destination, process: Pid) -> OsResult<Verdict> {
     let backend = journal.backend;
-    // Moving between cpusets changes every thread's affinity, and so may moving back.
+    // Moving to another cpuset can change every thread's affinity, and moving back does not restore
+    // it.
     for thread in backend.threads(process)? {
         match backend.affinity(thread) {
             Err(error) if error.errno == Errno::ESRCH => {}
             cpus => journal.record(Undo::Affinity(thread, cpus?)),
         }
     }
-    let origins = entrance.whereabouts(process)?;
-    for (cgroup, origin) in entrance.cgroups.iter().zip(&origins) {
+    let origins = destination.cgroups_of(process)?;
+    for (cgroup, origin) in destination.cgroups.iter().zip(&origins) {
         backend.write_control(&cgroup.join("cgroup.procs"), &process.to_string())?;
         journal.record(Undo::Membership(process, origin.clone()));
     }
-    Ok(match entrance.whereabouts(process) {
-        Ok(now) if now == entrance.cgroups => Ok(Outcome::Applied),
+    Ok(match destination.cgroups_of(process) {
+        Ok(now) if now == destination.cgroups => Ok(Outcome::Applied),
         Ok(now) => {
-            // The kernel accepts a zombie and leaves it where it died, which may be gone by now.
+            // The kernel accepts a zombie but leaves it in its old cgroup. That cgroup may have
+            // been removed, so the move must not be undone.
             if now == origins {
                 journal.forget(origins.len());
             }
-            judge::short(Shortfall::NotMember(entrance.cgroups[0].clone()))
+            verify::not_granted(Shortfall::NotMember(destination.cgroups[0].clone()))
         }
         Err(error) => Ok(Outcome::Unverified(error)),
     })

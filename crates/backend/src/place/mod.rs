@@ -1,12 +1,12 @@
 //! Placing children, threads, processes and ranges, as transactions.
 
 mod attach;
-mod judge;
 mod process;
 mod range;
 pub mod running;
 mod spawn;
 mod thread;
+mod verify;
 
 use std::marker::PhantomData;
 use std::process::Command;
@@ -24,7 +24,8 @@ use crate::{Backend, BackendError, Capabilities, Child, Pid, Placement, Report};
 /// undoes everything and fails with [`BackendError::NotGranted`], or with
 /// [best effort](Placement::best_effort) goes on and says so in the [`Report`].
 pub trait Place: Backend {
-    /// Starts a program that is in place before its first instruction, or does not run at all.
+    /// Starts a program that is placed before its first instruction. If that fails, the program
+    /// does not run.
     ///
     /// # Errors
     /// If a part is not granted, the cgroup is frozen, or the program cannot be run.
@@ -62,8 +63,9 @@ pub trait Place: Backend {
     /// Places every thread of a running process, including those that start meanwhile, and counts
     /// the memory that it has on other nodes.
     ///
-    /// No call sets the policy of a running process. A bind is granted through a cgroup that has
-    /// exactly its nodes. Otherwise best effort moves the pages and reports the policy as dropped.
+    /// No system call sets the memory policy of another process. So a bind is only granted through
+    /// a cgroup that has exactly the bind's nodes. Otherwise, with best effort, the pages are moved
+    /// and the policy is reported as dropped.
     ///
     /// # Errors
     /// If a part is not granted, or there is no such process.

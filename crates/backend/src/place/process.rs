@@ -6,12 +6,12 @@ use pinfold_placement::MemoryPolicy;
 use pinfold_topo_model::{CpuSet, Devices, NodeSet};
 
 use super::attach::Target;
-use super::judge::{self, Verdict, settle};
+use super::verify::{self, Verdict, enforce};
 use crate::journal::{Journal, Undo};
 use crate::kernel::{Errno, OsResult, Readback, unless_gone};
 use crate::{Backend, BackendError, Outcome, Part, Pid, Placement, Report, Shortfall};
 
-pub(super) const MOST_PASSES: u32 = 64;
+pub(super) const MAX_PASSES: u32 = 64;
 
 pub(super) fn place(
     journal: &mut Journal,
@@ -25,101 +25,107 @@ pub(super) fn place(
 
     if let Some(asked) = &target.cpus {
         let walk = bind_threads(journal, process, asked, None);
-        let verdict = walk.map_or_else(judge::short, |walk| walk.verdict);
-        report.cpus = settle(placement, Part::Cpus, verdict)?;
+        let verdict = walk.map_or_else(verify::not_granted, |walk| walk.verdict);
+        report.cpus = enforce(placement, Part::Cpus, verdict)?;
     }
 
     let nodes = &placement.memory.nodes;
     if let Some(asked) = placement.policy() {
-        let verdict = match &target.entrance {
-            Some(entrance)
+        let verdict = match &target.destination {
+            Some(destination)
                 if report.cgroup == Outcome::Applied
-                    && judge::changes_nothing(&asked, Some(&entrance.nodes)) =>
+                    && verify::changes_nothing(&asked, Some(&destination.nodes)) =>
             {
                 Ok(Outcome::Applied)
             }
-            _ if judge::changes_nothing(&asked, nodes_with_memory(backend).as_ref()) => {
+            _ if verify::changes_nothing(&asked, nodes_with_memory(backend).as_ref()) => {
                 Ok(Outcome::NotNeeded)
             }
-            _ => judge::short(Shortfall::AlreadyRunning),
+            _ => verify::not_granted(Shortfall::AlreadyRunning),
         };
-        report.memory = settle(placement, Part::Memory, verdict)?;
+        report.memory = enforce(placement, Part::Memory, verdict)?;
         if matches!(report.memory, Outcome::Dropped(_)) && asked.policy != MemoryPolicy::Local {
-            // What does not move, for whatever reason, is counted below.
-            let _ = bring_pages(backend, process, nodes);
+            // A failure is not reported here, since `stray_bytes` counts the pages that stayed.
+            let _ = move_pages_to(backend, process, nodes);
         }
     }
     if !nodes.is_empty() {
         report.stray_bytes = backend.resident_bytes(process).ok().map(|resident| {
-            let strays = resident.iter().filter(|(node, _)| !nodes.contains(**node));
-            strays.map(|(_, bytes)| bytes).sum()
+            let misplaced = resident.iter().filter(|(node, _)| !nodes.contains(**node));
+            misplaced.map(|(_, bytes)| bytes).sum()
         });
     }
     Ok(report)
 }
 
-/// Says whether a thread of this name is meant.
-pub(super) type Names<'a> = &'a dyn Fn(&str) -> bool;
+/// Selects threads by their names.
+pub(super) type NameFilter<'a> = &'a dyn Fn(&str) -> bool;
 
-/// What came of binding the threads of one process.
-pub(super) struct Walk {
+/// The result of binding the threads of one process.
+pub(super) struct BoundThreads {
     pub(super) verdict: Verdict,
-    /// The threads that took the call.
+    /// The threads whose affinity was set.
     pub(super) bound: Vec<Pid>,
     /// Whether any of them had other CPUs before.
     pub(super) moved: bool,
 }
 
-/// Walks the threads until a pass meets none that an unbound thread can have started.
+/// Binds a process's threads. An unbound thread can start another meanwhile, so this repeats until
+/// a pass finds no thread to change.
 pub(super) fn bind_threads(
     journal: &mut Journal,
     process: Pid,
     asked: &CpuSet,
-    names: Option<Names>,
-) -> OsResult<Walk> {
+    names: Option<NameFilter>,
+) -> OsResult<BoundThreads> {
     let backend = journal.backend;
     let original = backend.affinity(process)?;
     let mut seen = BTreeSet::new();
-    let mut walk = Walk {
+    let mut walk = BoundThreads {
         verdict: Ok(Outcome::Applied),
         bound: Vec::new(),
         moved: false,
     };
     let mut changed = false;
-    for pass in 0..MOST_PASSES {
+    for pass in 0..MAX_PASSES {
         changed = false;
         let mut vanished = false;
         for thread in backend.threads(process)? {
-            // A thread takes its name after it has started, so the others are asked at each pass.
-            if seen.contains(&thread) || !is_meant(backend, process, thread, names)? {
+            // A thread gets its name after it has started, so threads that were not selected are
+            // checked again in each pass.
+            if seen.contains(&thread) || !is_selected(backend, process, thread, names)? {
                 continue;
             }
             seen.insert(thread);
             let (before, readback) = match bind_one(backend, thread, asked) {
-                // It may have started another thread before it went.
+                // The thread may have started another before it ended.
                 Err(error) if error.errno == Errno::ESRCH => {
                     vanished = true;
                     continue;
                 }
                 Err(error) => {
-                    walk.verdict = judge::cpus(backend, asked, Readback::Failed(error));
+                    walk.verdict = verify::cpus(backend, asked, Readback::Failed(error));
                     return Ok(walk);
                 }
                 Ok(bound) => bound,
             };
             let was_bound = matches!(&readback, Readback::Got(now) if *now == before);
-            let born_bound = pass > 0 && was_bound;
+            let inherited_binding = pass > 0 && was_bound;
             changed |= !was_bound;
             walk.moved |= changed;
             walk.bound.push(thread);
             journal.record(Undo::Affinity(
                 thread,
-                if born_bound { original.clone() } else { before },
+                if inherited_binding {
+                    original.clone()
+                } else {
+                    before
+                },
             ));
-            match judge::cpus(backend, asked, readback) {
+            match verify::cpus(backend, asked, readback) {
                 Ok(Outcome::Applied) => {}
                 Ok(Outcome::Unverified(error)) if error.errno == Errno::ESRCH => {}
-                doubt => walk.verdict = walk.verdict.and(doubt),
+                other => walk.verdict = walk.verdict.and(other),
             }
         }
         if !changed && !vanished {
@@ -127,18 +133,16 @@ pub(super) fn bind_threads(
         }
     }
     if changed {
-        walk.verdict = judge::short(Shortfall::Unsettled {
-            passes: MOST_PASSES,
-        });
+        walk.verdict = verify::not_granted(Shortfall::Unsettled { passes: MAX_PASSES });
     }
     Ok(walk)
 }
 
-fn is_meant(
+fn is_selected(
     backend: &dyn Backend,
     process: Pid,
     thread: Pid,
-    names: Option<Names>,
+    names: Option<NameFilter>,
 ) -> OsResult<bool> {
     let Some(names) = names else {
         return Ok(true);
@@ -164,17 +168,17 @@ pub(super) fn nodes_with_memory(backend: &dyn Backend) -> Option<NodeSet> {
     Some(nodes.map(|node| node.id).collect())
 }
 
-/// Moves what can move. Linux sends each node's pages to one of `nodes` only, so what is left is
-/// offered to each of the others.
-pub(super) fn bring_pages(backend: &dyn Backend, process: Pid, nodes: &NodeSet) -> OsResult<()> {
+/// Moves a process's pages to `nodes`, as far as possible. Linux sends the pages of each old node
+/// to only one new node, so the pages that stay are then tried on each of `nodes` in turn.
+pub(super) fn move_pages_to(backend: &dyn Backend, process: Pid, nodes: &NodeSet) -> OsResult<()> {
     let singly = nodes.iter().filter(|_| nodes.len() > 1).map(NodeSet::from);
     for (attempt, target) in [nodes.clone()].into_iter().chain(singly).enumerate() {
         let resident: NodeSet = backend.resident_bytes(process)?.into_keys().collect();
-        let strays = &resident - nodes;
-        if strays.is_empty() {
+        let misplaced = &resident - nodes;
+        if misplaced.is_empty() {
             break;
         }
-        match backend.migrate_pages(process, &strays, &target) {
+        match backend.migrate_pages(process, &misplaced, &target) {
             Err(error) if attempt == 0 && error.errno != Errno::ENOMEM => return Err(error),
             _ => {}
         }

@@ -2,7 +2,7 @@
 
 use pinfold_topo_model::NodeSet;
 
-use super::judge::{self, Verdict, settle};
+use super::verify::{self, Verdict, enforce};
 use crate::journal::{Journal, Undo};
 use crate::kernel::{Call, Errno, OsError, Readback, Region, Resident};
 use crate::{Backend, BackendError, Outcome, Part, Placement, Report, Shortfall};
@@ -38,20 +38,20 @@ pub(super) fn place(
     }
     let readback = Readback::after(set, || backend.range_policy(region.address));
     let allowed = backend.allowed_nodes().ok();
-    let verdict = match judge::memory(&asked, allowed.as_ref(), readback) {
+    let verdict = match verify::memory(&asked, allowed.as_ref(), readback) {
         Ok(Outcome::Applied)
             if resident == Resident::Move && allowed.as_ref() != Some(&asked.nodes) =>
         {
-            count_strays(backend, region, &asked.nodes)
+            verify_pages(backend, region, &asked.nodes)
         }
         verdict => verdict,
     };
-    report.memory = settle(placement, Part::Memory, verdict)?;
+    report.memory = enforce(placement, Part::Memory, verdict)?;
     Ok(report)
 }
 
 /// The kernel reports success even when no page could move.
-fn count_strays(backend: &dyn Backend, region: Region, nodes: &NodeSet) -> Verdict {
+fn verify_pages(backend: &dyn Backend, region: Region, nodes: &NodeSet) -> Verdict {
     let located = match backend.locate(region) {
         Ok(located) => located,
         Err(error) => return Ok(Outcome::Unverified(error)),
@@ -63,6 +63,6 @@ fn count_strays(backend: &dyn Backend, region: Region, nodes: &NodeSet) -> Verdi
         .count()
     {
         0 => Ok(Outcome::Applied),
-        pages => judge::short(Shortfall::StrayPages { pages }),
+        pages => verify::not_granted(Shortfall::StrayPages { pages }),
     }
 }

@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use super::attach::Target;
-use super::judge::{self, settle};
+use super::verify::{self, enforce};
 use crate::kernel::{Call, Demand, Errno, OsError, Process, Setup};
 use crate::{Backend, BackendError, Child, Outcome, Part, Placement, Report};
 
@@ -28,13 +28,13 @@ fn start(
         .and_then(|_| target.allowed_nodes(backend, &Outcome::Applied));
     let setup = Setup {
         die_with_parent: placement.die_with_parent,
-        cgroups: target.entrance.as_ref().map(|entrance| Demand {
-            value: entrance.cgroups.clone(),
+        cgroups: target.destination.as_ref().map(|destination| Demand {
+            value: destination.cgroups.clone(),
             required,
         }),
         cpus: target.cpus.clone().map(|value| Demand { value, required }),
         memory: policy.map(|value| Demand {
-            required: required && !judge::changes_nothing(&value, allowed.as_ref()),
+            required: required && !verify::changes_nothing(&value, allowed.as_ref()),
             value,
         }),
     };
@@ -42,14 +42,14 @@ fn start(
 
     let mut report = Report::new(backend.is_simulated());
     if let Some(joined) = started.cgroups {
-        let verdict = joined.map_or_else(judge::short, |()| Ok(Outcome::Applied));
-        report.cgroup = settle(placement, Part::Cgroup, verdict)?;
+        let verdict = joined.map_or_else(verify::not_granted, |()| Ok(Outcome::Applied));
+        report.cgroup = enforce(placement, Part::Cgroup, verdict)?;
     }
     if let Some((asked, readback)) = setup.cpus.zip(started.cpus) {
-        report.cpus = settle(
+        report.cpus = enforce(
             placement,
             Part::Cpus,
-            judge::cpus(backend, &asked.value, readback),
+            verify::cpus(backend, &asked.value, readback),
         )?;
     }
     if let Some((asked, readback)) = setup.memory.zip(started.memory) {
@@ -57,8 +57,8 @@ fn start(
             Outcome::Dropped(_) => backend.allowed_nodes().ok(),
             _ => allowed,
         };
-        let verdict = judge::memory(&asked.value, allowed.as_ref(), readback);
-        report.memory = settle(placement, Part::Memory, verdict)?;
+        let verdict = verify::memory(&asked.value, allowed.as_ref(), readback);
+        report.memory = enforce(placement, Part::Memory, verdict)?;
     }
     let process = started
         .process

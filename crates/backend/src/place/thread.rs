@@ -1,7 +1,7 @@
 //! Placing the calling thread.
 
 use super::attach::Target;
-use super::judge::{self, settle};
+use super::verify::{self, enforce};
 use crate::journal::{Journal, Undo};
 use crate::kernel::Readback;
 use crate::{BackendError, Part, Placement, Report};
@@ -12,10 +12,10 @@ pub(super) fn place(journal: &mut Journal, placement: &Placement) -> Result<Repo
     let mut report = Report::new(backend.is_simulated());
 
     let policy = placement.policy();
-    // Joining a cpuset remaps the policy, and leaving it again does not bring the old nodes back.
-    let before = (policy.is_some() || target.entrance.is_some()).then(|| backend.policy());
+    // Joining a cpuset remaps the policy's nodes, and leaving it again does not restore them.
+    let before = (policy.is_some() || target.destination.is_some()).then(|| backend.policy());
     let before = before.and_then(Result::ok).unwrap_or_default();
-    let is_remapped = target.entrance.is_some() && !before.nodes.is_empty();
+    let is_remapped = target.destination.is_some() && !before.nodes.is_empty();
     if is_remapped {
         journal.record_first(Undo::Policy(before.clone()));
     }
@@ -29,19 +29,23 @@ pub(super) fn place(journal: &mut Journal, placement: &Placement) -> Result<Repo
             Ok(())
         });
         let readback = Readback::after(set, || backend.affinity(thread));
-        report.cpus = settle(placement, Part::Cpus, judge::cpus(backend, asked, readback))?;
+        report.cpus = enforce(
+            placement,
+            Part::Cpus,
+            verify::cpus(backend, asked, readback),
+        )?;
     }
 
     if let Some(asked) = policy {
         let set = backend.set_policy(&asked);
         if set.is_ok() && !is_remapped {
-            // Where the policy cannot be read, the default is the best guess at it.
+            // If the old policy could not be read, the undo sets the default.
             journal.record_first(Undo::Policy(before));
         }
         let readback = Readback::after(set, || backend.policy());
         let allowed = target.allowed_nodes(backend, &report.cgroup);
-        let verdict = judge::memory(&asked, allowed.as_ref(), readback);
-        report.memory = settle(placement, Part::Memory, verdict)?;
+        let verdict = verify::memory(&asked, allowed.as_ref(), readback);
+        report.memory = enforce(placement, Part::Memory, verdict)?;
     }
     Ok(report)
 }

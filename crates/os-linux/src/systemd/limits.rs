@@ -1,8 +1,9 @@
-//! The limits that one cgroup of systemd's sets.
+//! Finding the limits that one of systemd's cgroups sets.
 
 use std::path::Path;
 
 use pinfold_backend::kernel::OsResult;
+use pinfold_topo_model::cgroup::finite_limit;
 
 use super::manager::Properties;
 use crate::files;
@@ -36,7 +37,7 @@ pub(super) fn in_files(cgroup: &Path) -> OsResult<Vec<(String, String)>> {
     let mut limits = Vec::new();
     for entry in files::list(cgroup)? {
         let name = entry.file_name().to_string_lossy().into_owned();
-        if let Some(is_limit) = test_for(&name).filter(|_| entry.path().is_file()) {
+        if let Some(is_limit) = limit_test(&name).filter(|_| entry.path().is_file()) {
             let text = files::read(entry.path())?;
             limits.extend(is_limit(&text).then_some((name, text)));
         }
@@ -45,16 +46,16 @@ pub(super) fn in_files(cgroup: &Path) -> OsResult<Vec<(String, String)>> {
     Ok(limits)
 }
 
-/// How to tell from a file's text that it limits. Going by the kernel's naming conventions covers
-/// controllers that systemd does not know, such as `hugetlb` and `rdma`.
-fn test_for(file: &str) -> Option<fn(&str) -> bool> {
+/// A test of whether a file's text sets a limit; `None` for a file that cannot. It goes by the
+/// kernel's naming conventions, so it covers controllers that systemd does not know, such as
+/// `hugetlb` and `rdma`.
+fn limit_test(file: &str) -> Option<fn(&str) -> bool> {
     Some(match file {
         "cpuset.cpus" | "cpuset.mems" => |list| !list.is_empty(),
         "cpu.idle" => |flag| flag == "1",
         "cpu.max" => |quota| !quota.starts_with("max"),
         _ => match file.rsplit_once('.')?.1 {
-            // Some kernels spell "no limit" as a number just below 2^63.
-            "max" | "high" => |text| values(text).any(|value| value < 2f64.powi(62)),
+            "max" | "high" => |text| values(text).any(|value| finite_limit(value as u64).is_some()),
             "weight" => |text| values(text).any(|weight| weight < 100.0),
             _ => return None,
         },
@@ -86,11 +87,11 @@ mod tests {
             ("cpuset.cpus", "", "0-3"),
         ];
         for (file, free, limited) in cases {
-            let is_limit = test_for(file).unwrap();
+            let is_limit = limit_test(file).unwrap();
             assert!(!is_limit(free) && is_limit(limited), "{file}");
         }
         for file in ["memory.current", "cpu.max.burst", "cpuset.cpus.effective"] {
-            assert!(test_for(file).is_none(), "{file}");
+            assert!(limit_test(file).is_none(), "{file}");
         }
     }
 }

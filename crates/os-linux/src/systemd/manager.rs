@@ -9,12 +9,12 @@ use pinfold_backend::kernel::{Call, Errno, OsError, OsResult};
 use crate::errno::During;
 use crate::files;
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Manager {
     System,
-    /// That of the user with this id.
+    /// The manager of the user with this id.
     User(u32),
 }
 
@@ -23,7 +23,7 @@ pub(super) enum Manager {
 pub(super) struct Properties(String);
 
 impl Properties {
-    /// Empty for one that is not set, or that this version of systemd does not have.
+    /// Empty for a property that is not set, or that this version of systemd does not have.
     pub(super) fn get(&self, name: &str) -> &str {
         let mut lines = self.0.lines();
         let value = lines.find_map(|line| line.strip_prefix(name)?.strip_prefix('='));
@@ -37,7 +37,7 @@ impl Manager {
         let names = names.join(",");
         let mut words = vec!["show", "--property", &names, "--"];
         words.extend(unit);
-        self.ask("systemctl", &words).map(Properties)
+        self.run("systemctl", &words).map(Properties)
     }
 
     /// Moves the calling process to a new delegated scope. systemd removes it once it is empty,
@@ -66,12 +66,12 @@ impl Manager {
             &properties.concat(),
             &["0"],
         ];
-        self.ask("busctl", &call.concat())?;
+        self.run("busctl", &call.concat())?;
 
         // systemd answers once it has queued the job, and moves the process later.
         let asked = Instant::now();
         while !files::read("/proc/self/cgroup")?.contains(&scope) {
-            if asked.elapsed() > PATIENCE {
+            if asked.elapsed() > TIMEOUT {
                 return Err(OsError::new(Call::Delegate, scope, Errno::EAGAIN));
             }
             thread::sleep(Duration::from_millis(1));
@@ -79,7 +79,7 @@ impl Manager {
         Ok(())
     }
 
-    fn ask(self, program: &str, words: &[&str]) -> OsResult<String> {
+    fn run(self, program: &str, words: &[&str]) -> OsResult<String> {
         let output = Command::new(program)
             .arg(match self {
                 Self::System => "--system",
@@ -90,8 +90,8 @@ impl Manager {
             .output()
             .during(Call::Exec, program)?;
         if !output.status.success() {
-            let complaint = String::from_utf8_lossy(&output.stderr);
-            let subject = format_args!("{:?}", complaint.trim());
+            let stderr = String::from_utf8_lossy(&output.stderr);
+            let subject = format_args!("{:?}", stderr.trim());
             return Err(OsError::new(Call::Delegate, subject, Errno::EACCES));
         }
         Ok(String::from_utf8_lossy(&output.stdout).into_owned())

@@ -1,7 +1,7 @@
 //! Getting a cgroup of our own from systemd, which must be the only writer of its units' cgroups.
 //!
-//! A new scope lies beside the caller's unit, not below it. So it is asked for only where the
-//! caller leaves no limit behind.
+//! A new scope lies beside the caller's unit, not below it. So pinfold only asks for one if the
+//! caller would escape no limit by moving there.
 
 mod limits;
 mod manager;
@@ -23,16 +23,16 @@ pub(crate) fn seek_delegation(cgroup: &Path) -> OsResult<bool> {
         return Ok(false);
     }
     let user = nix::unistd::geteuid().as_raw();
-    let giver = match user {
+    let provider = match user {
         0 => Manager::System,
         _ => Manager::User(user),
     };
     let Some(unit) = Unit::at(cgroup) else {
-        // The machine's root is systemd's and has no limits. Any other group that is no unit was
-        // made by someone else, such as a batch system.
+        // The root cgroup belongs to systemd and has no limits. Any other cgroup that is not a unit
+        // was made by someone else, such as a batch system.
         let is_root = !cgroup.join("cgroup.type").exists();
         return match is_root {
-            true => giver.enter_scope(None, None).map(|()| true),
+            true => provider.enter_scope(None, None).map(|()| true),
             false => Ok(false),
         };
     };
@@ -44,30 +44,31 @@ pub(crate) fn seek_delegation(cgroup: &Path) -> OsResult<bool> {
         return Ok(false);
     }
 
-    let Some(kept) = unit.nearest_slice_for(giver) else {
-        return Err(escape(cgroup, "the unit's accounting"));
+    let Some(kept) = unit.nearest_slice_for(provider) else {
+        return Err(would_escape(cgroup, "the unit's accounting"));
     };
     for left in cgroup.ancestors().take_while(|&group| group != kept.cgroup) {
-        if let Some(limit) = limit_of(left, giver, user)? {
-            return Err(escape(left, &limit));
+        if let Some(limit) = limit_of(left, provider, user)? {
+            return Err(would_escape(left, &limit));
         }
     }
     let stops_its_processes = matches!(properties.get("KillMode"), "control-group" | "mixed");
-    let part_of = (unit.manager == giver && stops_its_processes).then_some(unit.name);
-    giver.enter_scope((kept.manager == giver).then_some(kept.name), part_of)?;
+    let part_of = (unit.manager == provider && stops_its_processes).then_some(unit.name);
+    provider.enter_scope((kept.manager == provider).then_some(kept.name), part_of)?;
     Ok(true)
 }
 
-fn escape(cgroup: &Path, limit: &str) -> OsError {
+fn would_escape(cgroup: &Path, limit: &str) -> OsError {
     let subject = format_args!("{} and {limit}", cgroup.display());
     OsError::new(Call::Delegate, subject, Errno::EPERM)
 }
 
-/// A limit that a process would lose by leaving `cgroup` for a scope of `giver`'s.
-fn limit_of(cgroup: &Path, giver: Manager, user: u32) -> OsResult<Option<String>> {
+/// A limit that a process would lose by leaving `cgroup` for a scope from `provider`.
+fn limit_of(cgroup: &Path, provider: Manager, user: u32) -> OsResult<Option<String>> {
     for (file, value) in limits::in_files(cgroup)? {
         // Every unit has the manager's default, and so will the scope.
-        if file != "pids.max" || value != giver.show(None, &[DEFAULT_TASKS])?.get(DEFAULT_TASKS) {
+        if file != "pids.max" || value != provider.show(None, &[DEFAULT_TASKS])?.get(DEFAULT_TASKS)
+        {
             return Ok(Some(format!("its limit {file}={value}")));
         }
     }
@@ -86,7 +87,8 @@ struct Unit<'p> {
 }
 
 impl<'p> Unit<'p> {
-    /// Only slices lie between a unit and the top of its manager's tree.
+    /// The unit at a cgroup, if it is one. Only slices may lie between a unit and the top of its
+    /// manager's tree.
     fn at(cgroup: &'p Path) -> Option<Self> {
         let kinds = ["service", "scope", "slice", "socket", "mount", "swap"];
         let top = cgroup
@@ -113,14 +115,16 @@ impl<'p> Unit<'p> {
     }
 
     /// The system's manager sets `trusted.delegate`, which only root can read, and from version 251
-    /// also `user.delegate`. A user's manager may set neither, so a unit without them must be asked.
+    /// also `user.delegate`. A user's manager may set neither, so a unit without them must be
+    /// asked.
     fn is_marked_delegated(&self) -> bool {
         let marks = [c"user.delegate", c"trusted.delegate"];
-        let is_marked = |path: &CStr| marks.iter().any(|mark| sys::has_flag(path, mark));
+        let is_marked = |path: &CStr| marks.iter().any(|mark| sys::xattr_is_set(path, mark));
         self.cgroup.with_nix_path(is_marked) == Ok(true)
     }
 
-    /// None from another user's manager, which `user` cannot reach and which can attach no filter.
+    /// Another user's manager gives no properties: `user` cannot reach it, and it cannot attach BPF
+    /// filters anyway.
     fn properties(&self, user: u32) -> OsResult<Properties> {
         if matches!(self.manager, Manager::User(owner) if owner != user) {
             return Ok(Properties::default());
@@ -129,14 +133,15 @@ impl<'p> Unit<'p> {
         self.manager.show(Some(self.name), &names)
     }
 
-    /// The nearest slice above that can also hold a scope of `giver`'s. A user's manager lies in
-    /// the user's slice, as the user's logins do.
-    fn nearest_slice_for(&self, giver: Manager) -> Option<Self> {
+    /// The nearest slice above this unit that would also contain a scope from `provider`. For a
+    /// user's manager that includes `user-UID.slice`, which holds both the manager and the user's
+    /// logins.
+    fn nearest_slice_for(&self, provider: Manager) -> Option<Self> {
         self.cgroup.ancestors().skip(1).find_map(|cgroup| {
             let slice = Self::root_slice(cgroup).or_else(|| Self::at(cgroup))?;
-            let holds_giver =
-                matches!(giver, Manager::User(user) if slice.name == format!("user-{user}.slice"));
-            (slice.manager == giver || holds_giver).then_some(slice)
+            let holds_provider =
+                matches!(provider, Manager::User(user) if slice.name == format!("user-{user}.slice"));
+            (slice.manager == provider || holds_provider).then_some(slice)
         })
     }
 }

@@ -36,7 +36,8 @@ fn shell(script: &str) -> Command {
     command
 }
 
-/// The current test in another process, which finds [`ROLE`] set, and the line that it prints after `ready`.
+/// Runs the current test in another process, with [`ROLE`] set. Returns that process and the text
+/// that it prints after `ready`.
 fn rerun() -> (std::process::Child, String) {
     let mut command = Command::new(env::current_exe().unwrap());
     command.args(["--exact", thread::current().name().unwrap(), "--nocapture"]);

@@ -9,9 +9,9 @@ use pinfold_backend::kernel::{
     Access, Call, CgroupFs, CgroupLock, Errno, Membership, Mount, OsResult,
 };
 
-use super::{Inode, MOUNT_POINT, controllers};
 use crate::Sim;
 use crate::kernel::Kernel;
+use crate::state::cgroup::{Inode, MOUNT_POINT, controllers};
 
 impl CgroupFs for Sim {
     fn cgroup_mounts(&self) -> OsResult<Vec<Mount>> {
@@ -110,14 +110,14 @@ impl CgroupFs for Sim {
         &self,
         path: &Path,
         access: Access,
-        patience: Duration,
+        timeout: Duration,
     ) -> OsResult<Box<dyn CgroupLock>> {
-        // Real threads contend for these locks, so this is the one place where real time passes.
+        // Real threads contend for these locks, so this waits in real time.
         let waited = self
             .shared
             .unlocked
-            .wait_timeout_while(self.kernel(), patience, |kernel| {
-                kernel.own == self.process && kernel.is_locked(path, access)
+            .wait_timeout_while(self.kernel(), timeout, |kernel| {
+                kernel.real_process == self.process && kernel.is_locked(path, access)
             });
         let (mut kernel, _) = waited.unwrap_or_else(PoisonError::into_inner);
         let caller = kernel.caller(self.process);

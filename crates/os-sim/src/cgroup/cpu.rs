@@ -1,46 +1,17 @@
-//! The cpu controller's weights and quotas. They are kept and checked, and throttle nothing.
+//! The cpu controller's weights and quotas. They are stored and checked, but throttle nothing.
 
 use std::path::Path;
 
 use pinfold_backend::kernel::Errno;
 
-use super::Cgroups;
-
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Quota {
-    pub(super) runtime_us: Option<u64>,
-    pub(super) period_us: u64,
-}
-
-impl Default for Quota {
-    fn default() -> Self {
-        Self {
-            runtime_us: None,
-            period_us: 100_000,
-        }
-    }
-}
-
-impl Quota {
-    pub(super) fn runtime(self, unlimited: &str) -> String {
-        (self.runtime_us).map_or(unlimited.to_owned(), |time| time.to_string())
-    }
-
-    /// False unless both set a limit.
-    fn exceeds(self, other: Self) -> bool {
-        let scaled = |time: u64, period: u64| u128::from(time) * u128::from(period);
-        (self.runtime_us.zip(other.runtime_us)).is_some_and(|(own, others)| {
-            scaled(own, other.period_us) > scaled(others, self.period_us)
-        })
-    }
-}
+use crate::state::cgroup::Cgroups;
 
 impl Cgroups {
     pub(super) fn default_weight(&self) -> u64 {
         if self.is_v2() { 100 } else { 1024 }
     }
 
-    /// Version 2 refuses a weight that is out of range, where version 1 takes the nearest.
+    /// Version 2 refuses a weight that is out of range, and version 1 clamps it.
     pub(super) fn write_weight(&mut self, path: &Path, weight: u64) -> Result<(), Errno> {
         let weight = match self.is_v2() {
             _ if self.is_root(path) => return Err(Errno::EINVAL),
@@ -52,7 +23,7 @@ impl Cgroups {
         Ok(())
     }
 
-    /// Version 1 also refuses a quota above that of a group above, or below that of one below.
+    /// Version 1 also refuses a quota that is above an ancestor's or below a descendant's.
     pub(super) fn write_quota(
         &mut self,
         path: &Path,

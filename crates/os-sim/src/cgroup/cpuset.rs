@@ -5,20 +5,8 @@ use std::path::{Path, PathBuf};
 use pinfold_backend::kernel::Errno;
 use pinfold_topo_model::{CpuId, CpuSet, Id, IdSet, NodeSet, ParseError};
 
-use super::Settings;
 use crate::kernel::Kernel;
-
-/// The cpuset that governs a process.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Cpuset {
-    /// The nearest group that has the controller.
-    pub(crate) owner: Option<PathBuf>,
-    /// In the root, offline CPUs stay among these.
-    pub(crate) cpus: CpuSet,
-    pub(crate) nodes: NodeSet,
-    /// Whether pages follow a change of nodes.
-    pub(crate) migrates: bool,
-}
+use crate::state::cgroup::{Cpuset, CpusetSettings};
 
 fn parse_list<I: Id>(text: &str) -> Result<IdSet<I>, Errno> {
     text.parse()
@@ -28,7 +16,7 @@ fn parse_list<I: Id>(text: &str) -> Result<IdSet<I>, Errno> {
         })
 }
 
-/// Version 2's rule: a list with nothing in the parent's means all of the parent's.
+/// On version 2, a cgroup whose list shares nothing with its parent's gets all of the parent's.
 fn within<I: Id>(own: &IdSet<I>, parent: IdSet<I>) -> IdSet<I> {
     if own.is_disjoint(&parent) {
         parent
@@ -38,7 +26,7 @@ fn within<I: Id>(own: &IdSet<I>, parent: IdSet<I>) -> IdSet<I> {
 }
 
 impl Kernel {
-    /// For a process in these groups, one for each mounted tree.
+    /// The cpuset of a process that is in these cgroups, one for each mounted tree.
     pub(crate) fn cpuset_of(&self, cgroups: &[PathBuf]) -> Cpuset {
         let owner = cgroups.first().and_then(|own| {
             own.ancestors().find(|path| {
@@ -66,7 +54,7 @@ impl Kernel {
         &self.memory_nodes & self.machine.allowed_nodes()
     }
 
-    /// The CPUs and nodes that an existing group really has.
+    /// The CPUs and nodes that an existing cgroup really has.
     pub(super) fn effective(&self, path: &Path) -> (CpuSet, NodeSet) {
         let own = &self.cgroups.groups[path].cpuset;
         let Some(parent) = self.cgroups.parent(path) else {
@@ -103,12 +91,12 @@ impl Kernel {
             return Err(Errno::EINVAL);
         }
         if cpus != self.cgroups.groups[path].cpuset.cpus {
-            self.vet_list(path, &cpus, &self.effective(parent).0, |settings| {
+            self.check_list(path, &cpus, &self.effective(parent).0, |settings| {
                 &settings.cpus
             })?;
             self.cgroups.get_mut(path)?.cpuset.cpus = cpus;
-            self.review_partitions(path);
-            self.refresh_all();
+            self.revalidate_partitions(path);
+            self.apply_all_cpusets();
         }
         Ok(())
     }
@@ -117,7 +105,7 @@ impl Kernel {
         let parent = self.cgroups.parent(path).ok_or(Errno::EACCES)?;
         let nodes = parse_list(text)?;
         let possible = if self.cgroups.is_v2() {
-            self.banks.keys().copied().collect()
+            self.node_states.keys().copied().collect()
         } else {
             self.memory_nodes.clone()
         };
@@ -125,21 +113,21 @@ impl Kernel {
             return Err(Errno::EINVAL);
         }
         if nodes != self.cgroups.groups[path].cpuset.nodes {
-            self.vet_list(path, &nodes, &self.effective(parent).1, |settings| {
+            self.check_list(path, &nodes, &self.effective(parent).1, |settings| {
                 &settings.nodes
             })?;
             self.cgroups.get_mut(path)?.cpuset.nodes = nodes;
-            self.refresh_all();
+            self.apply_all_cpusets();
         }
         Ok(())
     }
 
-    fn vet_list<I: Id>(
+    fn check_list<I: Id>(
         &self,
         path: &Path,
         list: &IdSet<I>,
         parents: &IdSet<I>,
-        of: impl Fn(&Settings) -> &IdSet<I>,
+        of: impl Fn(&CpusetSettings) -> &IdSet<I>,
     ) -> Result<(), Errno> {
         if !self.cgroups.is_v2() {
             if self
@@ -160,7 +148,8 @@ impl Kernel {
         }
     }
 
-    /// Version 1 drops what goes offline for good, and moves the processes of an emptied cpuset up.
+    /// Version 1 removes offline CPUs and nodes from every cpuset permanently. It moves the
+    /// processes of an emptied cpuset to the nearest ancestor that is not empty.
     pub(crate) fn prune_v1_cpusets(&mut self) {
         if self.cgroups.is_v2() {
             return;
@@ -180,8 +169,8 @@ impl Kernel {
             .values_mut()
             .filter_map(|process| process.cgroups.first_mut())
         {
-            if let Some(refuge) = cgroup.ancestors().find(is_usable) {
-                *cgroup = refuge.to_owned();
+            if let Some(ancestor) = cgroup.ancestors().find(is_usable) {
+                *cgroup = ancestor.to_owned();
             }
         }
     }

@@ -1,48 +1,19 @@
-//! The control files: which a group has, and their text.
+//! The control files: which a cgroup has, and their text.
 
 use std::path::Path;
 
 use pinfold_backend::Pid;
 use pinfold_backend::kernel::{Call, Errno, OsResult};
 
-use super::CONTROLLERS;
-use crate::allocator::PAGE;
 use crate::kernel::Kernel;
+use crate::state::cgroup::{CONTROLLERS, Control};
+use crate::state::memory::PAGE;
 
 /// What version 1 shows for no memory limit.
 const UNLIMITED: u64 = i64::MAX as u64 / PAGE as u64 * PAGE as u64;
 
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Control {
-    Procs,
-    Controllers,
-    Subtree,
-    Type,
-    Events,
-    Kill,
-    Freeze,
-    FreezerState,
-    CloneChildren,
-    Cpus,
-    Nodes,
-    EffectiveCpus,
-    EffectiveNodes,
-    Claim,
-    Partition,
-    Migrate,
-    MemoryLimit,
-    MemoryUsed,
-    OomKills,
-    MemoryPeak,
-    CpuMax,
-    CpuQuota,
-    CpuPeriod,
-    CpuWeight,
-    CpuTime,
-}
-
 impl Kernel {
-    /// The group and the meaning of an existing file.
+    /// The cgroup and the meaning of an existing file.
     pub(super) fn control<'p>(&self, file: &'p Path) -> Result<(&'p Path, Control), Errno> {
         let (path, name) = file
             .parent()
@@ -87,7 +58,7 @@ impl Kernel {
             ("cgroup", "freeze") if self.release >= (5, 2) => Control::Freeze,
             ("cpuset", "cpus") => Control::Cpus,
             ("cpuset", "mems") => Control::Nodes,
-            ("cpuset", "cpus.exclusive") if self.release >= (6, 7) => Control::Claim,
+            ("cpuset", "cpus.exclusive") if self.release >= (6, 7) => Control::Exclusive,
             ("cpuset", "cpus.partition") => Control::Partition,
             ("memory", "current") => Control::MemoryUsed,
             ("memory", "peak") if self.release >= (5, 19) => Control::MemoryPeak,
@@ -133,7 +104,7 @@ impl Kernel {
             Control::Nodes if !is_root => group.cpuset.nodes.to_string(),
             Control::Cpus | Control::EffectiveCpus => self.effective(path).0.to_string(),
             Control::Nodes | Control::EffectiveNodes => self.effective(path).1.to_string(),
-            Control::Claim => group.cpuset.claim.to_string(),
+            Control::Exclusive => group.cpuset.exclusive.to_string(),
             Control::Partition => group.cpuset.partition.to_string(),
             Control::Migrate => u8::from(group.cpuset.migrate).to_string(),
             Control::MemoryLimit if group.memory_limit.is_none() && self.cgroups.is_v2() => {
@@ -183,7 +154,7 @@ impl Kernel {
             }
             Control::Cpus => self.write_cpus(path, text)?,
             Control::Nodes => self.write_nodes(path, text)?,
-            Control::Claim => self.write_claim(path, text)?,
+            Control::Exclusive => self.write_exclusive(path, text)?,
             Control::Partition => self.write_partition(path, text)?,
             Control::Migrate => self.cgroups.get_mut(path)?.cpuset.migrate = number()? != 0,
             Control::MemoryLimit if self.cgroups.is_root(path) => return Err(Errno::EINVAL),

@@ -1,4 +1,5 @@
-//! Frozen processes. A fatal signal ends one at once on version 2, and on version 1 once it thaws.
+//! Frozen processes. A fatal signal ends a frozen process at once on version 2, but on version 1
+//! only when it is thawed.
 
 use std::path::Path;
 

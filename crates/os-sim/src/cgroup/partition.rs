@@ -1,49 +1,18 @@
-//! Version 2's partitions. An impossible one is accepted, and reads back as invalid.
+//! Version 2's partitions. The kernel accepts an impossible partition, which then reads back as
+//! invalid.
 
-use std::fmt;
 use std::path::{Path, PathBuf};
 
 use pinfold_backend::kernel::Errno;
 use pinfold_topo_model::CpuSet;
 
-use super::Settings;
 use crate::kernel::Kernel;
+use crate::state::cgroup::{CpusetSettings, Partition};
 
 const NOT_EXCLUSIVE: &str = "Cpu list in cpuset.cpus not exclusive";
 
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Partition {
-    /// `root` or `isolated`; `None` for a member.
-    kind: Option<&'static str>,
-    invalid: Option<&'static str>,
-}
-
-impl Partition {
-    pub(super) fn is_valid(self) -> bool {
-        self.kind.is_some() && self.invalid.is_none()
-    }
-}
-
-impl fmt::Display for Partition {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.kind.unwrap_or("member"))?;
-        self.invalid
-            .map_or(Ok(()), |reason| write!(f, " invalid ({reason})"))
-    }
-}
-
-impl Settings {
-    pub(super) fn exclusive_cpus(&self) -> &CpuSet {
-        if self.claim.is_empty() {
-            &self.cpus
-        } else {
-            &self.claim
-        }
-    }
-}
-
 impl Kernel {
-    /// The CPUs that partitions below a group have taken.
+    /// The CPUs that partitions below a cgroup have taken.
     pub(super) fn taken_below(&self, path: &Path) -> CpuSet {
         let below = self
             .cgroups
@@ -51,17 +20,17 @@ impl Kernel {
             .map(|(_, group)| &group.cpuset);
         below
             .filter(|settings| settings.partition.is_valid())
-            .map(Settings::exclusive_cpus)
+            .map(CpusetSettings::exclusive_cpus)
             .collect()
     }
 
-    pub(super) fn write_claim(&mut self, path: &Path, text: &str) -> Result<(), Errno> {
-        let claim = self.parse_cpus(text)?;
-        let conflicts = |other: &Settings| {
-            if other.claim.is_empty() && !other.partition.is_valid() {
-                !other.cpus.is_empty() && other.cpus.is_subset(&claim)
+    pub(super) fn write_exclusive(&mut self, path: &Path, text: &str) -> Result<(), Errno> {
+        let exclusive = self.parse_cpus(text)?;
+        let conflicts = |other: &CpusetSettings| {
+            if other.exclusive.is_empty() && !other.partition.is_valid() {
+                !other.cpus.is_empty() && other.cpus.is_subset(&exclusive)
             } else {
-                !other.exclusive_cpus().is_disjoint(&claim)
+                !other.exclusive_cpus().is_disjoint(&exclusive)
             }
         };
         if self
@@ -71,9 +40,9 @@ impl Kernel {
         {
             return Err(Errno::EINVAL);
         }
-        self.cgroups.get_mut(path)?.cpuset.claim = claim;
-        self.review_partitions(path);
-        self.refresh_all();
+        self.cgroups.get_mut(path)?.cpuset.exclusive = exclusive;
+        self.revalidate_partitions(path);
+        self.apply_all_cpusets();
         Ok(())
     }
 
@@ -83,15 +52,15 @@ impl Kernel {
             .find(|kind| *kind == text)
             .ok_or(Errno::EINVAL)?;
         let kind = Some(kind).filter(|kind| *kind != "member");
-        let invalid = kind.and_then(|_| self.obstacle(path));
+        let invalid = kind.and_then(|_| self.invalid_reason(path));
         self.cgroups.get_mut(path)?.cpuset.partition = Partition { kind, invalid };
-        self.review_partitions(path);
-        self.refresh_all();
+        self.revalidate_partitions(path);
+        self.apply_all_cpusets();
         Ok(())
     }
 
-    /// Why a group cannot be a partition, in the kernel's words.
-    fn obstacle(&self, path: &Path) -> Option<&'static str> {
+    /// Why a cgroup cannot be a partition, in the kernel's words.
+    fn invalid_reason(&self, path: &Path) -> Option<&'static str> {
         let cgroups = &self.cgroups;
         let cpus = cgroups.groups[path].cpuset.exclusive_cpus();
         if cpus.is_empty() {
@@ -104,24 +73,24 @@ impl Kernel {
             return Some(NOT_EXCLUSIVE);
         }
         // The CPUs come from the nearest partition above, through each member on the way.
-        let mut donor = cgroups.parent(path)?;
+        let mut source = cgroups.parent(path)?;
         while let Some(above) = cgroups
-            .parent(donor)
-            .filter(|_| !cgroups.groups[donor].cpuset.partition.is_valid())
+            .parent(source)
+            .filter(|_| !cgroups.groups[source].cpuset.partition.is_valid())
         {
-            if !cpus.is_subset(&cgroups.groups[donor].cpuset.claim) {
+            if !cpus.is_subset(&cgroups.groups[source].cpuset.exclusive) {
                 return Some("Parent is not a partition root");
             }
-            donor = above;
+            source = above;
         }
-        let left = &self.effective(donor).0 - cpus;
-        let needs_cpus = cgroups.is_root(donor) || !self.members(donor, false).is_empty();
+        let left = &self.effective(source).0 - cpus;
+        let needs_cpus = cgroups.is_root(source) || !self.members(source, false).is_empty();
         (left.is_empty() && needs_cpus).then_some("Parent unable to distribute cpu downstream")
     }
 
     /// Invalidates the partitions that a change to `changed` has made impossible. They stay so
     /// until they are written again.
-    pub(super) fn review_partitions(&mut self, changed: &Path) {
+    pub(super) fn revalidate_partitions(&mut self, changed: &Path) {
         let family = self.cgroups.parent(changed).unwrap_or(changed);
         let valid = self
             .cgroups
@@ -129,7 +98,7 @@ impl Kernel {
             .filter(|(_, group)| group.cpuset.partition.is_valid());
         let paths: Vec<PathBuf> = valid.map(|(path, _)| path.to_owned()).collect();
         for path in paths {
-            let invalid = self.obstacle(&path);
+            let invalid = self.invalid_reason(&path);
             self.cgroups
                 .groups
                 .entry(path)

@@ -1,4 +1,4 @@
-//! Counting the CPU time and the memory that groups have used.
+//! Counting the CPU time and the memory that cgroups have used.
 
 use std::path::Path;
 use std::time::Duration;
@@ -34,7 +34,8 @@ impl Sim {
 }
 
 impl Kernel {
-    /// Counts what a process has just taken, up to the point where a limit stopped it.
+    /// Updates the peak memory of a process's cgroups after an allocation. Memory beyond a limit
+    /// does not count.
     pub(crate) fn note_peak_memory(&mut self, process: Pid) {
         let cgroups = self.processes[&process].cgroups.clone();
         let above = cgroups.iter().flat_map(|cgroup| cgroup.ancestors());

@@ -10,7 +10,7 @@ use pinfold_os_sim::{Sim, SimCgroups, SimFault, SimOptions};
 
 use crate::support::{KERNELS, MIB, hierarchy, kernels, limits, refusal, set, sim_of, spawn};
 
-/// Those with the cpu controller and a freezer.
+/// The kernels that have the cpu controller and a freezer.
 fn full_kernels() -> impl Iterator<Item = Sim> {
     kernels().into_iter().take(3)
 }
@@ -39,7 +39,7 @@ fn weights_are_proportional_across_users_on_any_size_of_machine() {
     {
         let options = SimOptions::default().cgroups(cgroups);
         let sim = Sim::with_options(set(&format!("core:{cpus} pu:1")), options);
-        let weighing = |millicpus| limits("0-3", "0").with_millicpus(millicpus);
+        let weighted = |millicpus| limits("0-3", "0").with_millicpus(millicpus);
         let mut asked = vec![
             ("ann", 200),
             ("ann", 1000),
@@ -49,14 +49,14 @@ fn weights_are_proportional_across_users_on_any_size_of_machine() {
         ];
         let start = |(index, &(user, millicpus)): (usize, &(&str, u32))| {
             hierarchy(&sim)
-                .start_job(user, &index.to_string(), &weighing(millicpus))
+                .start_job(user, &index.to_string(), &weighted(millicpus))
                 .unwrap()
         };
         let mut jobs: Vec<Job> = asked.iter().enumerate().map(start).collect();
         for round in 0..3 {
             let total: u32 = asked.iter().map(|(_, millicpus)| millicpus).sum();
             for (job, &(_, millicpus)) in jobs.iter().zip(&asked) {
-                assert_eq!(job.granted().unwrap(), weighing(millicpus));
+                assert_eq!(job.granted().unwrap(), weighted(millicpus));
                 let ratio = part_of_a_cpu(&sim, job) * f64::from(total) / f64::from(millicpus);
                 assert!(
                     (0.98..1.02).contains(&ratio),
@@ -66,7 +66,7 @@ fn weights_are_proportional_across_users_on_any_size_of_machine() {
             asked.remove(0);
             jobs.remove(0).end().unwrap();
             asked[1].1 = 2000;
-            jobs[1].resize(&weighing(2000)).unwrap();
+            jobs[1].resize(&weighted(2000)).unwrap();
         }
     }
 }

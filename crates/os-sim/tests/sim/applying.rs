@@ -11,7 +11,7 @@ use crate::support::{
     KERNELS, MIB, grant, hierarchy, kernels, limits, machine, on, refusal, set, sim_of, spawn,
 };
 
-/// Starts each task of a grant, in a group of its own if `divided`.
+/// Starts each task of a grant, in a cgroup of its own if `divided`.
 fn launch(sim: &Sim, grant: &Grant, divided: bool) -> (Job, Step, Vec<Pid>) {
     let whole = Limits::of(&machine(), grant);
     let job = hierarchy(sim).start_job("ann", "1", &whole).unwrap();

@@ -1,4 +1,4 @@
-//! The hierarchy where the contract cannot go: hotplug, permissions, systemd and races.
+//! Tests of the hierarchy that the contract cannot make: hotplug, permissions, systemd and races.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -298,7 +298,7 @@ fn under_systemd_the_hierarchy_is_in_a_delegated_scope() {
 fn under_systemd_a_dead_owners_scope_is_collected() {
     let sim = sim_of(SimCgroups::Systemd, (6, 12));
     let (ours, limits) = (hierarchy(&sim), limits("0", "0"));
-    let [(dead, orphan), (_live, survivor), (foreign, stranger)] =
+    let [(dead, orphan), (_live, survivor), (foreign, foreign_task)] =
         ["pinfold-1.scope", "pinfold-2.scope", "other.scope"].map(|scope| {
             let scope = ours.base().with_file_name(scope);
             sim.make_cgroup(&scope, false).unwrap();
@@ -313,7 +313,7 @@ fn under_systemd_a_dead_owners_scope_is_collected() {
     sim.heal();
     ours.start_job("bob", "1", &limits).unwrap();
     assert_eq!(
-        [orphan, survivor, stranger].map(|task| task.try_wait().unwrap()),
+        [orphan, survivor, foreign_task].map(|task| task.try_wait().unwrap()),
         [Some(Exit::Signal(Signal::KILL)), None, None]
     );
 }

@@ -1,4 +1,4 @@
-//! Children that the test plays, and a restart of their parent.
+//! Children that the test controls, and a restart of their parent.
 
 use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
@@ -46,7 +46,7 @@ fn a_lasting_child_ends_as_the_test_says_and_wakes_every_waiter() {
 }
 
 #[test]
-fn the_test_plays_a_childs_streams_before_or_after_its_parent_takes_them() {
+fn a_test_uses_a_childs_streams_before_or_after_its_parent_takes_them() {
     for (sim, taken_first) in [(lasting(), true), (lasting(), false), (sim(), false)] {
         let mut child = spawn(&sim, Placement::new()).unwrap();
         let pid = child.pid();
@@ -116,10 +116,10 @@ fn a_child_that_cannot_be_watched_lends_a_descriptor_that_is_ready() {
 fn a_restart_orphans_children_and_kills_those_that_die_with_their_parent() {
     let old = lasting();
     let start = |dies| spawn(&old, on("4-5").die_with_parent(dies)).unwrap();
-    let (orphan, doomed, zombie) = (start(false), start(true), start(false));
-    let daemon = old.fork(doomed.pid()).unwrap();
+    let (orphan, tied_to_parent, zombie) = (start(false), start(true), start(false));
+    let daemon = old.fork(tied_to_parent.pid()).unwrap();
     old.exit(zombie.pid(), 0);
-    let watches = [old.current_process(), doomed.pid()].map(|pid| old.watch(pid).unwrap());
+    let watches = [old.current_process(), tied_to_parent.pid()].map(|pid| old.watch(pid).unwrap());
 
     let new = thread::scope(|scope| {
         let waiter = scope.spawn(|| orphan.wait());

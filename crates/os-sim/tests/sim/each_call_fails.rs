@@ -14,7 +14,7 @@ use crate::support::{KERNELS, MIB, grant, hierarchy, limits, machine, on, sim_of
 type Outcome = Result<(), BackendError>;
 
 /// A machine with a job running, and a process of three threads outside it.
-struct World {
+struct Fixture {
     sim: Sim,
     hierarchy: Hierarchy,
     job: Job,
@@ -22,7 +22,7 @@ struct World {
     outsider: Pid,
 }
 
-fn world(sim: Sim) -> World {
+fn fixture(sim: Sim) -> Fixture {
     let hierarchy = hierarchy(&sim);
     let job = hierarchy
         .start_job("ann", "1", &limits("0-7", "0-1").with_memory(32 * MIB))
@@ -35,7 +35,7 @@ fn world(sim: Sim) -> World {
         .unwrap();
     sim.place_thread(on("1-14").memory(Interleave, crate::support::set("2-3")))
         .unwrap();
-    World {
+    Fixture {
         sim,
         hierarchy,
         job,
@@ -52,70 +52,76 @@ fn v2() -> Sim {
 /// the machine as it was, unless the call only served to verify.
 fn is_atomic_on<T>(
     new_sim: impl Fn() -> Sim,
-    scenario: impl Fn(&World) -> Result<T, BackendError>,
+    scenario: impl Fn(&Fixture) -> Result<T, BackendError>,
 ) {
-    let rehearsal = world(new_sim());
-    rehearsal.sim.take_calls();
-    let kept = scenario(&rehearsal).unwrap();
-    let (calls, done) = (rehearsal.sim.take_calls(), rehearsal.sim.state());
+    let dry_run = fixture(new_sim());
+    dry_run.sim.take_calls();
+    let kept = scenario(&dry_run).unwrap();
+    let (calls, done) = (dry_run.sim.take_calls(), dry_run.sim.state());
     drop(kept);
     assert!(calls.len() > 2);
     for (index, call) in calls.iter().enumerate() {
-        let world = world(new_sim());
-        let before = world.sim.state();
-        world
+        let fixture = fixture(new_sim());
+        let before = fixture.sim.state();
+        fixture
             .sim
             .inject_after(index as u64, SimFault::FailNext(Errno::EIO));
-        match scenario(&world) {
-            Err(error) => assert_eq!(world.sim.state(), before, "{call} failed, and so: {error}"),
+        match scenario(&fixture) {
+            Err(error) => assert_eq!(
+                fixture.sim.state(),
+                before,
+                "{call} failed, and so: {error}"
+            ),
             Ok(_kept) => {
                 assert!(
                     !call.call.changes_state(),
                     "the failure of {call} was ignored"
                 );
-                assert_eq!(world.sim.state(), done, "{call} failed");
+                assert_eq!(fixture.sim.state(), done, "{call} failed");
             }
         }
     }
 }
 
-fn is_atomic<T>(scenario: impl Fn(&World) -> Result<T, BackendError>) {
+fn is_atomic<T>(scenario: impl Fn(&Fixture) -> Result<T, BackendError>) {
     for (cgroups, release) in KERNELS {
         is_atomic_on(|| sim_of(cgroups, release), &scenario);
     }
 }
 
-fn everything(world: &World) -> Placement {
-    on("4-5").memory(Bind, NodeId(1).into()).cgroup(&world.step)
+fn full_placement(fixture: &Fixture) -> Placement {
+    on("4-5")
+        .memory(Bind, NodeId(1).into())
+        .cgroup(&fixture.step)
 }
 
 #[test]
 fn spawning() {
-    is_atomic(|world| spawn(&world.sim, everything(world).die_with_parent(true)));
+    is_atomic(|fixture| spawn(&fixture.sim, full_placement(fixture).die_with_parent(true)));
 }
 
 #[test]
 fn placing_the_caller() {
-    is_atomic(|world| world.sim.place_thread(everything(world)).map(drop));
-    is_atomic(|world| world.sim.bind_to_node(NodeId(2)).map(drop));
+    is_atomic(|fixture| fixture.sim.place_thread(full_placement(fixture)).map(drop));
+    is_atomic(|fixture| fixture.sim.bind_to_node(NodeId(2)).map(drop));
 }
 
 #[test]
 fn placing_a_running_process() {
-    is_atomic(|world| world.sim.place_process(world.outsider, on("10")));
-    is_atomic(|world| {
-        world
+    is_atomic(|fixture| fixture.sim.place_process(fixture.outsider, on("10")));
+    is_atomic(|fixture| {
+        fixture
             .sim
-            .place_process(world.outsider, on("4-5").cgroup(&world.step))
+            .place_process(fixture.outsider, on("4-5").cgroup(&fixture.step))
     });
 }
 
 #[test]
 fn placing_a_range() {
-    is_atomic(|world| {
+    is_atomic(|fixture| {
         let region = Region::new(1 << 30, 1 << 16);
-        world.sim.populate(region)?;
-        world
+        fixture.sim.populate(region)?;
+        fixture
             .sim
             .place_range(region, Placement::new().memory(Bind, NodeId(1).into()))
     });
@@ -124,13 +130,13 @@ fn placing_a_range() {
 #[test]
 fn starting_a_job() {
     for user in ["ann", "bob"] {
-        is_atomic(|world| {
-            world
+        is_atomic(|fixture| {
+            fixture
                 .hierarchy
                 .start_job(user, "2", &limits("6-11", "1-2").with_memory(MIB))
         });
-        is_atomic_on(v2, |world| {
-            world.hierarchy.start_job(
+        is_atomic_on(v2, |fixture| {
+            fixture.hierarchy.start_job(
                 user,
                 "2",
                 &limits("10-11", "2").with_partition(Partition::Isolated),
@@ -141,8 +147,8 @@ fn starting_a_job() {
 
 #[test]
 fn starting_a_step() {
-    is_atomic(|world| {
-        world
+    is_atomic(|fixture| {
+        fixture
             .job
             .start_step("1", &limits("6-7", "1").with_memory(MIB))
     });
@@ -150,14 +156,14 @@ fn starting_a_step() {
 
 #[test]
 fn resizing() {
-    is_atomic(|world| {
-        world
+    is_atomic(|fixture| {
+        fixture
             .job
             .resize(&limits("3-4,12-15", "1,3").with_memory(16 * MIB))
     });
-    is_atomic(|world| world.step.resize(&limits("0-3", "0")));
-    is_atomic_on(v2, |world| {
-        world
+    is_atomic(|fixture| fixture.step.resize(&limits("0-3", "0")));
+    is_atomic_on(v2, |fixture| {
+        fixture
             .job
             .resize(&limits("2-8", "0-1").with_partition(Partition::Exclusive))
     });
@@ -172,18 +178,18 @@ fn weighing_and_limiting_cpu_time() {
     };
     for (cgroups, release) in &KERNELS[..3] {
         let new_sim = || sim_of(*cgroups, *release);
-        is_atomic_on(new_sim, |world| {
-            world.hierarchy.start_job("bob", "2", &shares("9"))
+        is_atomic_on(new_sim, |fixture| {
+            fixture.hierarchy.start_job("bob", "2", &shares("9"))
         });
-        is_atomic_on(new_sim, |world| world.job.start_step("1", &shares("1")));
-        is_atomic_on(new_sim, |world| world.job.resize(&shares("0-9")));
+        is_atomic_on(new_sim, |fixture| fixture.job.start_step("1", &shares("1")));
+        is_atomic_on(new_sim, |fixture| fixture.job.resize(&shares("0-9")));
     }
 }
 
 #[test]
 fn applying_a_grant() {
     let [old, new] = [["2-3", "4-5"], ["8-9", "4,6"]].map(|tasks| grant(&tasks));
-    is_atomic(|world| world.job.apply(&machine(), &old, &new));
+    is_atomic(|fixture| fixture.job.apply(&machine(), &old, &new));
 }
 
 #[test]
@@ -221,9 +227,9 @@ fn opening_a_delegated_scope() {
 }
 
 /// A job from start to end, with tasks, a daemon and a resize.
-fn whole_life(world: &World, partition: Partition) -> Outcome {
-    let sim = &world.sim;
-    let job = world.hierarchy.start_job(
+fn run_whole_job(fixture: &Fixture, partition: Partition) -> Outcome {
+    let sim = &fixture.sim;
+    let job = fixture.hierarchy.start_job(
         "ann",
         "2",
         &limits("10-13", "2-3").with_partition(partition),
@@ -239,32 +245,32 @@ fn whole_life(world: &World, partition: Partition) -> Outcome {
     job.end()
 }
 
-/// Whatever happens at whichever call, one collection puts everything back.
+/// Injects a fault before each call in turn. One collection must then restore the earlier state.
 fn is_collected(fault: impl Fn(Pid) -> SimFault) {
     let shared = KERNELS[1..]
         .iter()
         .map(|&kernel| (kernel, Partition::Shared));
     for ((cgroups, release), partition) in shared.chain([(KERNELS[0], Partition::Exclusive)]) {
-        let new_world = || world(sim_of(cgroups, release));
-        let rehearsal = new_world();
-        rehearsal.sim.take_calls();
-        whole_life(&rehearsal, partition).unwrap();
-        let calls = rehearsal.sim.take_calls();
+        let new_fixture = || fixture(sim_of(cgroups, release));
+        let dry_run = new_fixture();
+        dry_run.sim.take_calls();
+        run_whole_job(&dry_run, partition).unwrap();
+        let calls = dry_run.sim.take_calls();
         let first_task = calls
             .iter()
             .find(|call| call.arguments == "solver")
             .unwrap()
             .caller;
         for (index, call) in calls.iter().enumerate() {
-            let world = new_world();
-            let before = world.sim.state();
-            world.sim.inject_after(index as u64, fault(first_task));
-            let outcome = whole_life(&world, partition);
-            world.sim.heal();
-            assert_eq!(world.hierarchy.collect().unwrap().kept, []);
-            let after = world.sim.state();
+            let fixture = new_fixture();
+            let before = fixture.sim.state();
+            fixture.sim.inject_after(index as u64, fault(first_task));
+            let outcome = run_whole_job(&fixture, partition);
+            fixture.sim.heal();
+            assert_eq!(fixture.hierarchy.collect().unwrap().kept, []);
+            let after = fixture.sim.state();
             assert_eq!(after, before, "at {call} on {release:?}: {outcome:?}");
-            world.sim.signal(world.outsider, Signal(0)).unwrap();
+            fixture.sim.signal(fixture.outsider, Signal(0)).unwrap();
         }
     }
 }
@@ -286,18 +292,18 @@ fn a_job_whose_task_dies_at_any_call_is_collected() {
 
 #[test]
 fn a_failed_undo_is_reported() {
-    let world = world(v2());
-    world.sim.inject_after(2, SimFault::FailAll(Errno::EIO));
-    let placed = world
+    let fixture = fixture(v2());
+    fixture.sim.inject_after(2, SimFault::FailAll(Errno::EIO));
+    let placed = fixture
         .sim
         .place_thread(on("4").memory(Bind, NodeId(1).into()));
     assert!(
         matches!(placed, Err(BackendError::NotGranted { .. })),
         "{placed:?}"
     );
-    world.sim.heal();
-    world.sim.inject_after(3, SimFault::FailAll(Errno::EIO));
-    let placed = world
+    fixture.sim.heal();
+    fixture.sim.inject_after(3, SimFault::FailAll(Errno::EIO));
+    let placed = fixture
         .sim
         .place_thread(on("4").memory(Bind, NodeId(1).into()));
     assert!(

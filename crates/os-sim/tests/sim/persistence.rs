@@ -22,7 +22,7 @@ fn start(sim: &Sim, hierarchy: &Hierarchy) -> (Job, Step, Vec<Pid>) {
     (job, step, processes.to_vec())
 }
 
-/// Drops handles as a killed process does, which can make no call.
+/// Drops handles while every call fails, as if their process had been killed.
 fn dies<T>(sim: &Sim, handles: T) {
     sim.inject(SimFault::FailAll(Errno::EIO));
     drop(handles);
@@ -115,7 +115,7 @@ fn only_end_ends_a_persistent_job() {
     }
 }
 
-/// The job is then collected whole or adopted whole, and each step that is adopted is complete.
+/// Afterwards the job is either collected or adopted as a whole, and each adopted step is complete.
 #[test]
 fn an_owner_may_die_at_any_call() {
     for (cgroups, release) in KERNELS {

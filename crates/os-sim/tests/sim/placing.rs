@@ -230,7 +230,7 @@ fn threads_that_start_at_any_moment_are_bound_too() {
 }
 
 #[test]
-fn a_process_that_outruns_the_walk_is_reported() {
+fn a_process_that_starts_threads_faster_than_they_are_bound_is_reported() {
     let sim = sim();
     let process = spawn(&sim, Placement::new()).unwrap().pid();
     // Each thread starts the next just after the listing, before it is bound itself.
@@ -324,7 +324,7 @@ fn a_polling_scheduler_sees_its_child_finish() {
 }
 
 #[test]
-fn an_offline_cpu_empties_a_sleeper_and_unpins_a_runner() {
+fn an_offline_cpu_empties_a_sleeping_threads_affinity_and_resets_a_running_ones() {
     let sim = sim();
     let sleeper = spawn(&sim, on("3")).unwrap().pid();
     sim.place_thread(on("3")).unwrap();

@@ -14,7 +14,8 @@ pub(crate) fn set<T: FromStr<Err: std::fmt::Debug>>(list: &str) -> T {
     list.parse().unwrap()
 }
 
-/// Node `n` has CPUs `4n` to `4n + 3` and 64 MiB. Nodes 0 and 1 are near each other, as are 2 and 3.
+/// Node `n` has CPUs `4n` to `4n + 3` and 64 MiB. Nodes 0 and 1 are near each other, as are 2 and
+/// 3.
 pub(crate) fn machine() -> Topology {
     let mut machine = set::<Topology>("pack:2 numa:2 core:4 pu:1").description();
     machine
@@ -95,7 +96,7 @@ pub(crate) fn refusal<T: std::fmt::Debug>(result: Result<T, BackendError>) -> Cg
     }
 }
 
-/// The calls since the last look that changed something, a line each.
+/// The logged calls that changed something since the log was last taken, one on each line.
 pub(crate) fn changes(sim: &Sim) -> String {
     let calls = sim
         .take_calls()

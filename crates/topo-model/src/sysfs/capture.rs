@@ -7,9 +7,10 @@ use super::files::STATUS;
 use super::gpus::NVIDIA_GPUS;
 use super::snapshot::NULL_DEVICE;
 use super::{Devices, Entry, FileTree, NvmlGpu, Snapshot, cpus, nvml};
+use crate::cgroup::FileNames;
 use crate::{CpuSet, PciAddress, ReadError, Topology};
 
-/// The lines that are needed of what GPU drivers say. Others hold serial numbers.
+/// The lines that discovery needs from the GPU drivers' files. Other lines hold serial numbers.
 const DRIVER_LINES: [&str; 11] = [
     "Device Minor:",
     "GPU Excluded:",
@@ -25,11 +26,11 @@ const DRIVER_LINES: [&str; 11] = [
 ];
 
 impl Snapshot {
-    /// Copies the files from which [`Topology::from_sysfs`] reads the same machine again, but for
-    /// the UUIDs of GPUs and MIG instances, which are serial numbers.
+    /// Copies the files that [`Topology::from_sysfs`] needs to read the same machine again. The
+    /// UUIDs of GPUs and MIG instances are left out, since they are serial numbers.
     ///
-    /// The mount table and the cgroup's path can name hosts, users and jobs. In their place comes
-    /// a nameless cgroup with the same limits.
+    /// The mount table and the cgroup's path can name hosts, users and jobs. The copy has a root
+    /// cgroup with the same limits instead.
     ///
     /// # Errors
     /// If a file is malformed or unreadable, as for [`Topology::from_sysfs`].
@@ -40,43 +41,34 @@ impl Snapshot {
         };
         let machine = Topology::from_sysfs(&recorder, affinity, Devices::Read)?;
         let mut copy = recorder.copy.into_inner();
-        let mut write = |path: &str, text: String| copy.insert(path, Entry::File(text + "\n"));
-
-        write(
-            STATUS,
-            format!("Cpus_allowed_list:\t{}", machine.inherited_cpus()),
-        );
-        write("proc/self/cgroup", "0::/".into());
-        write(
-            "proc/mounts",
-            "cgroup2 /sys/fs/cgroup cgroup2 rw 0 0".into(),
-        );
-        write(
-            "sys/fs/cgroup/cgroup.controllers",
-            "cpuset cpu memory".into(),
-        );
-        write(
-            "sys/fs/cgroup/cpuset.cpus.effective",
-            machine.allowed_cpus().to_string(),
-        );
-        write(
-            "sys/fs/cgroup/cpuset.mems.effective",
-            machine.allowed_nodes().to_string(),
-        );
-        if let Some(quota) = machine.cpu_quota() {
-            write(
-                "sys/fs/cgroup/cpu.max",
-                format!("{} {}", quota.runtime_us, quota.period_us),
-            );
-        }
-        if let Some(limit) = machine.memory_limit() {
-            write("sys/fs/cgroup/memory.max", limit.to_string());
-        }
+        add_anonymous_cgroup(&mut copy, &machine);
         let online = format!("{}/online", cpus::DIRECTORY);
         if !copy.contains(&online) {
             copy.insert(&online, Entry::File(format!("{}\n", machine.cpus())));
         }
         Ok(copy)
+    }
+}
+
+/// Adds a version 2 tree whose root has the machine's limits, and the process's affinity.
+fn add_anonymous_cgroup(copy: &mut Snapshot, machine: &Topology) {
+    let mut write = |path: &str, text: &str| copy.insert(path, Entry::File(format!("{text}\n")));
+    let affinity = machine.inherited_cpus();
+    write(STATUS, &format!("Cpus_allowed_list:\t{affinity}"));
+    write("proc/self/cgroup", "0::/");
+    write("proc/mounts", "cgroup2 /sys/fs/cgroup cgroup2 rw 0 0");
+
+    let mut control = |file: &str, text: String| write(&format!("sys/fs/cgroup/{file}"), &text);
+    let names = FileNames::V2;
+    control("cgroup.controllers", "cpuset cpu memory".into());
+    control(names.effective_cpus, machine.allowed_cpus().to_string());
+    control(names.effective_mems, machine.allowed_nodes().to_string());
+    if let Some(quota) = machine.cpu_quota() {
+        let text = format!("{} {}", quota.runtime_us, quota.period_us);
+        control(names.cpu_quota, text);
+    }
+    if let Some(limit) = machine.memory_limit() {
+        control(names.memory_limit, limit.to_string());
     }
 }
 
@@ -119,12 +111,13 @@ impl FileTree for Recorder<'_> {
             let mut copy = self.copy.borrow_mut();
             copy.insert(path, Entry::Directory);
             for entry in names.iter().map(|name| format!("{path}/{name}")) {
-                // Only the name counts until more is read, and plain files have no telling names.
-                let telling = || {
+                // Discovery uses the names of links and directories, such as `cpu3`, even if it
+                // reads nothing in them. A plain file is only kept once it is read.
+                let is_link_or_directory = || {
                     self.tree.link(&entry).is_some()
                         || matches!(self.tree.list(&entry), Ok(Some(_)))
                 };
-                if !copy.contains(&entry) && telling() {
+                if !copy.contains(&entry) && is_link_or_directory() {
                     copy.insert(&entry, Entry::Directory);
                 }
             }
@@ -142,10 +135,11 @@ impl FileTree for Recorder<'_> {
 
     fn may_open(&self, path: &str) -> bool {
         let permitted = self.tree.may_open(path);
-        let witness = if permitted { path } else { NULL_DEVICE };
+        // A copy that has `dev/null` forbids every device file that it lacks.
+        let recorded = if permitted { path } else { NULL_DEVICE };
         self.copy
             .borrow_mut()
-            .insert(witness, Entry::File(String::new()));
+            .insert(recorded, Entry::File(String::new()));
         permitted
     }
 

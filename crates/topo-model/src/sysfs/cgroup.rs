@@ -1,161 +1,121 @@
-//! What the reading process's cgroup permits, under version 1, version 2 or both.
+//! What the reading process's cgroups permit, under version 1, version 2 or both.
+
+use std::path::Path;
 
 use super::files::{Files, STATUS, field};
-use crate::{CpuQuota, Description, Id, IdSet, limits};
+use crate::cgroup::{self, ControlFiles, FileNames, Membership, Mount, Version};
+use crate::{Description, Id, IdSet, limits};
 
-/// Version 1 writes "no limit" as the largest multiple of the page size.
-const UNLIMITED: u64 = 1 << 62;
-/// The most groups that are searched for one that a namespace hides.
+/// The most cgroups that are searched for the one that a namespace hides.
 const SEARCHED_GROUPS: usize = 4096;
 
 pub(super) fn describe(files: &Files<'_>, facts: &mut Description) {
-    let hierarchies = Hierarchies {
+    let trees = Trees {
         files,
         mounts: mounts(files),
-        memberships: files.text("proc/self/cgroup").unwrap_or_default(),
+        memberships: cgroup::parse_memberships(&files.text("proc/self/cgroup").unwrap_or_default()),
     };
-    match hierarchies.group("cpuset", files.text("proc/self/cpuset").as_deref()) {
-        Some(group) if group.has_cpuset(files) => {
-            facts.allowed_cpus = group
-                .cpuset(files, "cpus")
-                .filter(|cpus| !cpus.is_disjoint(&facts.cpus));
-            facts.allowed_nodes = group.cpuset(files, "mems");
+    match trees.own_group("cpuset", files.text("proc/self/cpuset").as_deref()) {
+        Some(group) if group.has_cpuset() => {
+            let names = group.names();
+            // Old kernels have no `effective` files on version 1.
+            let (cpus, mems) = match group.mount.version {
+                Version::V1 => (names.cpus, names.mems),
+                Version::V2 => (names.effective_cpus, names.effective_mems),
+            };
+            facts.allowed_cpus = (group.cpuset(cpus)).filter(|cpus| !cpus.is_disjoint(&facts.cpus));
+            facts.allowed_nodes = group.cpuset(mems);
         }
-        // The limits are out of sight, but the kernel still tells their effect on nodes.
+        // The cpuset is not visible, but the process's status still lists its allowed nodes.
         _ if facts.nodes.len() > 1 => facts.allowed_nodes = files.status("Mems_allowed_list"),
         _ => {}
     }
-    facts.cpu_quota = hierarchies
-        .group("cpu", None)
-        .and_then(|group| group.quota(files));
-    facts.memory_limit = hierarchies
-        .group("memory", None)
-        .and_then(|group| group.memory_limit(files));
+    facts.cpu_quota = trees.own_group("cpu", None).and_then(|own| {
+        let quotas = own.ancestors().filter_map(|group| group.cpu_quota().ok()?);
+        quotas.min_by(|a, b| a.cpus().total_cmp(&b.cpus()))
+    });
+    facts.memory_limit = trees.own_group("memory", None).and_then(|own| {
+        let limits = (own.ancestors()).filter_map(|group| group.memory_limit().ok()?);
+        limits.min()
+    });
 }
 
-struct Mount {
-    /// Relative to the tree's root.
-    point: String,
-    /// The group that shows at `point`.
-    root: String,
-    unified: bool,
-    options: Vec<String>,
-}
-
-impl Mount {
-    fn new(root: &str, point: &str, kind: &str, options: &str) -> Option<Self> {
-        let options = match kind {
-            "cgroup" | "cgroup2" => options,
-            "cpuset" => "cpuset,noprefix",
-            _ => return None,
-        };
-        Some(Self {
-            point: unescape(point.trim_start_matches('/')),
-            root: unescape(root),
-            unified: kind == "cgroup2",
-            options: options.split(',').map(str::to_owned).collect(),
-        })
-    }
-
-    fn has(&self, option: &str) -> bool {
-        self.options.iter().any(|given| given == option)
-    }
-}
-
-fn unescape(path: &str) -> String {
-    path.replace("\\040", " ")
-        .replace("\\011", "\t")
-        .replace("\\012", "\n")
-        .replace("\\134", "\\")
-}
-
-/// Only `mountinfo` says which group a mount shows, but many dumps have just `mounts`.
+/// The cgroup mounts, newest first. Many dumps lack `mountinfo` and have only `mounts`.
 fn mounts(files: &Files<'_>) -> Vec<Mount> {
-    let from_mountinfo = |line: &str| {
-        let (mount, source) = line.split_once(" - ")?;
-        let (mut mount, mut source) = (mount.split(' '), source.split(' '));
-        Mount::new(mount.nth(3)?, mount.next()?, source.next()?, source.nth(1)?)
+    let mut mounts = match files.text("proc/self/mountinfo") {
+        Some(table) => cgroup::parse_mountinfo(&table),
+        None => cgroup::parse_mounts(&files.text("proc/mounts").unwrap_or_default()),
     };
-    let from_mounts = |line: &str| {
-        let mut fields = line.split(' ');
-        Mount::new("/", fields.nth(1)?, fields.next()?, fields.next()?)
-    };
-    let mut mounts: Vec<Mount> = match files.text("proc/self/mountinfo") {
-        Some(table) => table.lines().filter_map(from_mountinfo).collect(),
-        None => files
-            .text("proc/mounts")
-            .iter()
-            .flat_map(|table| table.lines())
-            .filter_map(from_mounts)
-            .collect(),
-    };
-    // A later mount on the same point hides an earlier one.
     mounts.reverse();
-    mounts.retain(|mount| !climbs(&mount.point));
+    mounts.retain(|mount| !climbs(mount_point(mount)));
     mounts.truncate(limits::DEPTH);
     mounts
+}
+
+/// A mount point as a path of the file tree, which has no leading slash.
+fn mount_point(mount: &Mount) -> &str {
+    let point = mount.point.to_str().unwrap_or_default();
+    point.trim_start_matches('/')
 }
 
 fn climbs(path: &str) -> bool {
     path.split('/').any(|part| part == "..")
 }
 
-struct Hierarchies<'a> {
+/// The mounted cgroup trees, and the reading process's cgroup in each.
+struct Trees<'a> {
     files: &'a Files<'a>,
     mounts: Vec<Mount>,
-    memberships: String,
+    memberships: Vec<Membership>,
 }
 
-impl Hierarchies<'_> {
-    /// The group that a controller puts us in, if it shows under any mount.
-    fn group(&self, controller: &str, path: Option<&str>) -> Option<Group<'_>> {
-        let membership = |wanted: &str| {
-            self.memberships.lines().find_map(|line| {
-                let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-                controllers
-                    .split(',')
-                    .any(|name| name == wanted)
-                    .then_some(path)
+impl Trees<'_> {
+    /// This process's cgroup for a controller, if any mount shows it. A `path` that is given takes
+    /// the place of the one in `proc/self/cgroup`.
+    fn own_group(&self, controller: &str, path: Option<&str>) -> Option<Group<'_>> {
+        let mounts_of = |version| {
+            (self.mounts.iter()).filter(move |mount| {
+                mount.version == version && cgroup::may_carry(mount, controller)
             })
         };
         // A controller that version 1 holds is absent from version 2.
-        let unified = !self.mounts.iter().any(|mount| mount.has(controller));
-        let path = path.or_else(|| membership(if unified { "" } else { controller }))?;
-        let mut mounts = self.mounts.iter().filter(|mount| {
-            if unified {
-                mount.unified
-            } else {
-                mount.has(controller)
-            }
-        });
-        mounts.find_map(|mount| {
+        let version = match mounts_of(Version::V1).next() {
+            Some(_) => Version::V1,
+            None => Version::V2,
+        };
+        let listed = || cgroup::cgroup_of(&self.memberships, version, controller)?.to_str();
+        let path = path.or_else(listed)?.trim_end_matches('/');
+        if path.split('/').count() > limits::DEPTH {
+            return None;
+        }
+        mounts_of(version).find_map(|mount| {
             Some(Group {
+                files: self.files,
                 mount,
                 directory: self.directory(mount, path)?,
             })
         })
     }
 
+    /// `path` has no slash at its end, so it is empty for the root.
     fn directory(&self, mount: &Mount, path: &str) -> Option<String> {
-        let (root, path) = (mount.root.trim_end_matches('/'), path.trim_end_matches('/'));
-        match path.strip_prefix(root) {
-            _ if path.split('/').count() > limits::DEPTH => None,
-            Some(rest) if !climbs(rest) && (rest.is_empty() || rest.starts_with('/')) => {
-                Some(format!("{}{rest}", mount.point))
+        let (point, root) = (mount_point(mount), mount.root.to_str()?);
+        match cgroup::path_below(&Path::new("/").join(path), &mount.root).and_then(Path::to_str) {
+            Some("") => Some(point.to_owned()),
+            Some(rest) => Some(format!("{point}/{rest}")),
+            None if root.ends_with("/..") && !climbs(path) => {
+                self.search(point, root.matches("/..").count(), path)
             }
-            _ if root.ends_with("/..") && !climbs(path) => {
-                self.search(mount, root.matches("/..").count(), path)
-            }
-            _ => None,
+            None => None,
         }
     }
 
-    /// A mount from outside our cgroup namespace tells only how deep the namespace's root lies.
-    /// Of the groups at that depth, ours is the one that lists this process.
-    fn search(&self, mount: &Mount, depth: usize, path: &str) -> Option<String> {
+    /// A mount from outside our cgroup namespace tells only how deep the namespace's root lies:
+    /// `/../..` means two levels. Of the cgroups at that depth, ours lists this process.
+    fn search(&self, point: &str, depth: usize, path: &str) -> Option<String> {
         let status = self.files.text(STATUS)?;
         let pid = field(&status, "Pid")?;
-        let mut directories = vec![mount.point.clone()];
+        let mut directories = vec![point.to_owned()];
         for _ in 0..depth.min(limits::DEPTH) {
             let below = directories.iter().flat_map(|directory| {
                 let names = self.files.list(directory).unwrap_or_default();
@@ -176,70 +136,50 @@ impl Hierarchies<'_> {
     }
 }
 
+#[derive(Clone)]
 struct Group<'a> {
+    files: &'a Files<'a>,
     mount: &'a Mount,
     directory: String,
 }
 
 impl Group<'_> {
-    /// The group's directory, then those above it as far as the mount shows them.
-    fn lineage(&self) -> impl Iterator<Item = &str> {
-        std::iter::successors(Some(self.directory.as_str()), |directory| {
-            Some(
-                directory
-                    .rsplit_once('/')
-                    .filter(|_| directory.len() > self.mount.point.len())?
-                    .0,
-            )
+    /// This cgroup, then those above it as far as the mount shows them.
+    fn ancestors(&self) -> impl Iterator<Item = Self> {
+        std::iter::successors(Some(self.clone()), |group| {
+            let (parent, _) = group.directory.rsplit_once('/')?;
+            (group.directory.len() > mount_point(group.mount).len()).then(|| Self {
+                directory: parent.to_owned(),
+                ..*group
+            })
         })
     }
 
-    fn has_cpuset(&self, files: &Files<'_>) -> bool {
-        let controllers = || files.text(&format!("{}/cgroup.controllers", self.mount.point));
-        !self.mount.unified
+    fn has_cpuset(&self) -> bool {
+        let point = mount_point(self.mount);
+        let controllers = || self.files.text(&format!("{point}/cgroup.controllers"));
+        self.mount.version == Version::V1
             || controllers().is_some_and(|names| names.split(' ').any(|name| name == "cpuset"))
     }
 
-    /// A group without a set of its own has that of the nearest one above it.
-    fn cpuset<I: Id>(&self, files: &Files<'_>, which: &str) -> Option<IdSet<I>> {
-        let name = match (self.mount.unified, self.mount.has("noprefix")) {
-            (true, _) => format!("cpuset.{which}.effective"),
-            (false, false) => format!("cpuset.{which}"),
-            (false, true) => which.to_owned(),
-        };
-        let read = |directory| files.cpulist(&format!("{directory}/{name}"));
-        self.lineage().filter_map(read).find(|set| !set.is_empty())
+    /// A cgroup without a set of its own has that of its nearest ancestor with one.
+    fn cpuset<I: Id>(&self, file: &str) -> Option<IdSet<I>> {
+        let read = |group: Self| self.files.cpulist(&format!("{}/{file}", group.directory));
+        (self.ancestors().filter_map(read)).find(|set| !set.is_empty())
+    }
+}
+
+/// Discovery ignores a malformed limit, and `Files` itself keeps the first error of a read.
+impl ControlFiles for Group<'_> {
+    type Error = ();
+
+    fn names(&self) -> &'static FileNames {
+        FileNames::of(self.mount)
     }
 
-    fn quota(&self, files: &Files<'_>) -> Option<CpuQuota> {
-        let read = |directory| {
-            if self.mount.unified {
-                let text = files.text(&format!("{directory}/cpu.max"))?;
-                let (runtime, period) = text.split_once(' ')?;
-                return Some(CpuQuota {
-                    runtime_us: runtime.parse().ok()?,
-                    period_us: period.parse().ok()?,
-                });
-            }
-            Some(CpuQuota {
-                runtime_us: files.number(&format!("{directory}/cpu.cfs_quota_us"))?,
-                period_us: files.number(&format!("{directory}/cpu.cfs_period_us"))?,
-            })
-        };
-        self.lineage()
-            .filter_map(read)
-            .min_by(|a, b| a.cpus().total_cmp(&b.cpus()))
+    fn text(&self, file: &str) -> Result<Option<String>, ()> {
+        Ok(self.files.text(&format!("{}/{file}", self.directory)))
     }
 
-    fn memory_limit(&self, files: &Files<'_>) -> Option<u64> {
-        let name = if self.mount.unified {
-            "memory.max"
-        } else {
-            "memory.limit_in_bytes"
-        };
-        let limits = self
-            .lineage()
-            .filter_map(|directory| files.number(&format!("{directory}/{name}")));
-        limits.min().filter(|&limit| limit < UNLIMITED)
-    }
+    fn malformed(&self, _file: &str, _text: &str) {}
 }

@@ -1,6 +1,11 @@
 //! The limits of cgroups, in each layout that systems and containers have.
 
-use pinfold_topo_model::sysfs::{Entry, Snapshot};
+use std::cell::RefCell;
+use std::io;
+
+use pinfold_topo_model::cgroup::{Membership, Version, parse_memberships, parse_mountinfo};
+use pinfold_topo_model::sysfs::{Entry, FileTree, Snapshot};
+use pinfold_topo_model::{Devices, Topology};
 
 use crate::support::Tree;
 
@@ -49,15 +54,14 @@ fn version_2_takes_the_nearest_cpuset_and_the_tightest_limits() {
     assert_eq!(limits(&without_cpuset), "0-7 0-1 Some(1.5) Some(4096)");
 }
 
-#[test]
-fn version_1_has_a_hierarchy_for_each_controller() {
+fn version_1() -> Tree {
     let mounts = [
         "cgroup2 /sys/fs/cgroup/unified cgroup2 rw 0 0",
         "cgroup /sys/fs/cgroup/cpuset cgroup rw,cpuset 0 0",
         "cgroup /sys/fs/cgroup/cpu,cpuacct cgroup rw,cpu,cpuacct 0 0",
         "cgroup /sys/fs/cgroup/memory cgroup rw,memory 0 0",
     ];
-    let tree = machine()
+    machine()
         .file("proc/mounts", &mounts.join("\n"))
         .file(
             "proc/self/cgroup",
@@ -71,8 +75,74 @@ fn version_1_has_a_hierarchy_for_each_controller() {
         .file(
             "sys/fs/cgroup/memory/memory.limit_in_bytes",
             "9223372036854771712",
-        );
-    assert_eq!(limits(&tree), "2,4 0 Some(0.5) None");
+        )
+}
+
+#[test]
+fn version_1_has_a_hierarchy_for_each_controller() {
+    assert_eq!(limits(&version_1()), "2,4 0 Some(0.5) None");
+}
+
+/// A tree that lists the files that are read below `sys/fs/cgroup`.
+struct Watched(Snapshot, RefCell<Vec<String>>);
+
+impl FileTree for Watched {
+    fn read(&self, path: &str) -> io::Result<Option<String>> {
+        let control = path.strip_prefix("sys/fs/cgroup/");
+        self.1.borrow_mut().extend(control.map(str::to_owned));
+        self.0.read(path)
+    }
+
+    fn list(&self, path: &str) -> io::Result<Option<Vec<String>>> {
+        self.0.list(path)
+    }
+
+    fn link(&self, path: &str) -> Option<String> {
+        self.0.link(path)
+    }
+
+    fn may_open(&self, path: &str) -> bool {
+        self.0.may_open(path)
+    }
+}
+
+/// `pinfold exec` discovers the machine at every start of a task.
+#[test]
+fn discovery_reads_only_the_control_files_that_it_needs() {
+    let tree = Watched(version_1().0, RefCell::default());
+    Topology::from_sysfs(&tree, None, Devices::Skip).unwrap();
+    let expected = [
+        "cpuset/job/cpuset.cpus",
+        "cpuset/job/cpuset.mems",
+        "cpu,cpuacct/slow/cpu.cfs_quota_us",
+        "cpu,cpuacct/slow/cpu.cfs_period_us",
+        "cpu,cpuacct/cpu.cfs_quota_us",
+        "memory/memory.limit_in_bytes",
+    ];
+    assert_eq!(tree.1.into_inner(), expected);
+}
+
+#[test]
+fn the_old_cpuset_file_system_has_no_prefixes() {
+    let tree = machine()
+        .file("proc/mounts", "none /dev/cpuset cpuset rw 0 0")
+        .file("proc/self/cpuset", "/job")
+        .file("dev/cpuset/job/cpus", "1")
+        .file("dev/cpuset/job/mems", "0");
+    assert_eq!(limits(&tree), "1 0 None None");
+}
+
+#[test]
+fn a_hidden_mount_does_not_lead_into_the_tree_that_hides_it() {
+    let mounts = [
+        "30 22 0:26 / /sys/fs/cgroup rw - cgroup2 none rw",
+        "31 30 0:26 /theirs /sys/fs/cgroup rw - cgroup2 none rw",
+    ];
+    let tree = unified("/", "/mine")
+        .file("proc/self/mountinfo", &mounts.join("\n"))
+        .file("sys/fs/cgroup/cpuset.cpus.effective", "4-5")
+        .file("sys/fs/cgroup/memory.max", "4096");
+    assert_eq!(limits(&tree), "0-7 0-1 None None");
 }
 
 #[test]
@@ -141,5 +211,49 @@ fn a_capture_names_no_host_user_or_mount() {
         !["node17", "alice", "a11ce", "mountinfo"]
             .iter()
             .any(|secret| everything.contains(secret))
+    );
+}
+
+#[test]
+fn only_visible_cgroup_mounts_are_listed() {
+    let mounts = parse_mountinfo(
+        "20 1 0:20 / /hidden rw - cgroup2 cgroup2 rw\n\
+         21 20 0:21 / /hidden rw - tmpfs tmpfs rw\n\
+         22 1 0:22 /my\\040job /dev/cpu\\040set rw shared:9 - cgroup none rw,cpuset,noprefix,release_agent=/sbin/x\n\
+         23 1 0:20 /../.. /sys/fs/cgroup ro - cgroup2 cgroup2 rw,nsdelegate",
+    );
+    let seen: Vec<_> = mounts
+        .iter()
+        .map(|mount| {
+            (
+                mount.point.to_str().unwrap(),
+                mount.root.to_str().unwrap(),
+                mount.version,
+            )
+        })
+        .collect();
+    assert_eq!(
+        seen,
+        [
+            ("/dev/cpu set", "/my job", Version::V1),
+            ("/sys/fs/cgroup", "/../..", Version::V2)
+        ]
+    );
+    assert_eq!(
+        mounts[0].options,
+        ["cpuset", "noprefix", "release_agent", "rw"]
+    );
+}
+
+#[test]
+fn a_cgroups_name_may_hold_a_colon() {
+    let found = parse_memberships("3:cpu,cpuacct:/a\n0::/job:7");
+    assert_eq!(found[0].controllers, ["cpu", "cpuacct"]);
+    assert_eq!(
+        found[1],
+        Membership {
+            controllers: Vec::new(),
+            path: "/job:7".into()
+        }
     );
 }

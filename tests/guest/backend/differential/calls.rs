@@ -7,7 +7,7 @@ use pinfold::kernel::Region;
 use pinfold::plan::Memory;
 use pinfold::{Backend, Child, CpuSet, Pid, Place, Placement, Signal};
 
-use super::operation::{CHILDREN, GROUPS, OnRange, Operation, Who};
+use super::operation::{CHILDREN, ChildOrCaller, GROUPS, OnRange, Operation};
 use super::{Side, show, show_placed};
 use crate::backend::{command, cpuset_root, is_v2};
 
@@ -47,7 +47,7 @@ impl Calls {
         self.root.join("sandbox").join(group).components().collect()
     }
 
-    fn id(&self, who: Who) -> Pid {
+    fn id(&self, who: ChildOrCaller) -> Pid {
         who.map_or_else(
             || self.backend.current_thread(),
             |slot| {
@@ -162,7 +162,7 @@ impl Side for Calls {
         }
     }
 
-    /// The threads after every operation, and now and then every file and page.
+    /// Observes the threads after every operation, and if `thorough` also every file and page.
     fn observe(&self, thorough: bool) -> Vec<String> {
         let backend = &self.backend;
         let everyone = || {

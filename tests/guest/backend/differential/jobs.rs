@@ -22,19 +22,20 @@ const USERS: [&str; 3] = ["ann", "ann", "bob"];
 const STEPS: usize = 5;
 const CHILDREN: usize = 4;
 
-/// Jobs, steps and children go by their slots. An operation on an empty slot does nothing.
+/// Jobs, steps and children are named by their slots. An operation on an empty slot does nothing.
 #[derive(Debug)]
 pub(super) enum Operation {
-    /// Resizes the job if it is running.
+    /// Starts the job, or resizes it if it is running.
     Job(usize, Limits),
     EndJob(usize),
-    /// Resizes the step if it is running. With the flag, the limits are first cut to the job's.
+    /// Starts the step, or resizes it if it is running. With the flag, the limits are first cut to
+    /// the job's.
     Step(usize, Limits, bool),
     AddTask(usize, Limits, bool),
-    /// With the flag, by polling.
+    /// With the flag, ends the step by polling.
     EndStep(usize, Leftovers, bool),
-    /// Starts the child in the step's latest group, or moves it there if it is running. A new one
-    /// is bound to what its group has of the nodes.
+    /// Starts the child in the step's latest cgroup, or moves it there if it is running. A new
+    /// child is bound to those of the nodes that its cgroup has.
     Place(usize, usize, Option<CpuSet>, NodeSet, bool),
     Persist(usize),
     /// Drops the handles of a persistent job and its steps, collects, and adopts them again.
@@ -50,7 +51,7 @@ pub(super) enum Operation {
 pub(super) enum Target {
     Job(usize),
     Step(usize),
-    /// The step's latest group.
+    /// The step's latest cgroup.
     Task(usize),
 }
 
@@ -345,7 +346,7 @@ impl Side for Jobs {
         let groups = steps.flat_map(|(step, tasks)| tasks.iter().chain([&**step]));
         let groups = groups.chain(self.jobs.iter().flatten().map(|job| &**job));
         let granted = groups.map(|group| {
-            // No two kernels use the same time and memory, but they know the same figures.
+            // The amounts of time and memory differ, so only their presence is compared.
             let usage = group.usage().unwrap();
             let known = (
                 usage.cpu_time.is_some(),

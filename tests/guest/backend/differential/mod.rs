@@ -15,12 +15,13 @@ use pinfold::kernel::{OsResult, Region, Threads};
 use pinfold::place::{Outcome, Shortfall};
 use pinfold::{Backend, BackendError, Devices, Linux, Report, Sim, SimCgroups, SimOptions};
 
-use super::{Tuned, is_v2, untouched};
+use super::{KernelSetting, is_v2, untouched};
 use calls::Calls;
 use jobs::Jobs;
 use operation::PAGES;
 
-/// One backend's half of a comparison. What it returns names no process id, so both halves compare.
+/// One backend's half of a comparison. Its results contain no process ids, so the two halves can be
+/// compared as text.
 trait Side {
     type Operation: Debug;
 
@@ -88,26 +89,27 @@ fn compare<S: Side>(seed: u64, operations: usize) -> BTreeSet<String> {
     let (mut history, mut errors) = (VecDeque::new(), BTreeSet::new());
     for index in 0..operations {
         let operation = S::random(&mut random);
-        let (mut truth, claim) = (real.apply(&operation), simulated.apply(&operation));
-        // A removed cpuset lingers for a moment, and the simulator has no such moments.
+        let (mut on_linux, on_sim) = (real.apply(&operation), simulated.apply(&operation));
+        // Linux takes a moment to finish removing a cpuset, and answers EBUSY meanwhile. The
+        // simulator does not.
         for _ in 0..40 {
-            if truth != claim && truth.contains("EBUSY") {
+            if on_linux != on_sim && on_linux.contains("EBUSY") {
                 thread::sleep(Duration::from_millis(50));
-                truth = real.apply(&operation);
+                on_linux = real.apply(&operation);
             }
         }
         errors.extend(
-            truth
+            on_linux
                 .lines()
                 .find(|line| line.starts_with("Err("))
                 .map(str::to_owned),
         );
         history.truncate(25);
-        history.push_front(format!("{operation:?} -> {truth}"));
+        history.push_front(format!("{operation:?} -> {on_linux}"));
         let thorough = index % 25 == 0;
         assert_eq!(
-            (claim, simulated.observe(thorough)),
-            (truth, real.observe(thorough)),
+            (on_sim, simulated.observe(thorough)),
+            (on_linux, real.observe(thorough)),
             "simulated and real, at operation {index} of seed {seed}; the latest first: {history:#?}"
         );
     }
@@ -115,13 +117,13 @@ fn compare<S: Side>(seed: u64, operations: usize) -> BTreeSet<String> {
 }
 
 fn agree<S: Side>(seeds: std::ops::Range<u64>, operations: usize) -> BTreeSet<String> {
-    // Both would move pages at moments of their own choosing.
-    let _huge_pages = Tuned::new(
+    // Both features would move pages at unpredictable moments.
+    let _huge_pages = KernelSetting::new(
         "/sys/kernel/mm/transparent_hugepage/enabled",
         "never",
         "always",
     );
-    let _balancing = Tuned::new("/proc/sys/kernel/numa_balancing", "0", "1");
+    let _balancing = KernelSetting::new("/proc/sys/kernel/numa_balancing", "0", "1");
     let each = seeds.map(|seed| thread::spawn(move || compare::<S>(seed, operations)).join());
     let (agreed, differed): (Vec<_>, Vec<_>) = each.partition(Result::is_ok);
     assert_eq!(differed.len(), 0, "sequences differed");

@@ -13,15 +13,15 @@ use crate::backend::is_v2;
 
 pub(super) const PAGES: usize = 2048;
 pub(super) const CHILDREN: usize = 3;
-/// Below the sandbox, which is the first.
+/// Paths below the sandbox. The first is the sandbox itself.
 pub(super) const GROUPS: [&str; 6] = ["", "a", "b", "a/x", "a/y", "a/x/z"];
 
 /// A child by its slot, which may be empty, or else the caller.
-pub(super) type Who = Option<usize>;
+pub(super) type ChildOrCaller = Option<usize>;
 
 #[derive(Debug)]
 pub(super) enum Operation {
-    SetAffinity(Who, CpuSet),
+    SetAffinity(ChildOrCaller, CpuSet),
     SetPolicy(Memory),
     PlaceThread(CpuSet, Memory, bool),
     PlaceProcess(usize, CpuSet, bool),
@@ -30,8 +30,8 @@ pub(super) enum Operation {
     Mkdir(&'static str),
     Rmdir(&'static str),
     Write(&'static str, &'static str, String),
-    /// To a group, or else to the root.
-    Attach(Who, Option<&'static str>),
+    /// Moves the process to a cgroup, or to the root for `None`.
+    Attach(ChildOrCaller, Option<&'static str>),
     /// These run on one CPU, as first touch depends on it.
     OnOneCpu(usize, Range<usize>, OnRange),
 }
@@ -42,7 +42,7 @@ pub(super) enum OnRange {
     Populate,
 }
 
-/// The machine has `count` ids; now and then the set has one that it lacks.
+/// A random set of ids below `count`. One time in 16 it also has an id that the machine lacks.
 fn ids<I: Id>(random: &mut Rng, count: u32) -> IdSet<I> {
     let first = random.u32(..count);
     let mut set: IdSet<I> = match random.u8(..16) {
@@ -111,7 +111,8 @@ fn on_range(random: &mut Rng) -> OnRange {
     match random.u8(..6) {
         0..=2 => {
             let memory = memory(random);
-            // Which slot of a cycle a moved page takes differs from release to release.
+            // Interleaved pages are not moved, since the node that a moved page gets differs
+            // between releases.
             let ways = if [Bind, Prefer, Local].contains(&memory.policy) {
                 4
             } else {

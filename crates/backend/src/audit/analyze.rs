@@ -1,4 +1,4 @@
-//! From what was observed to findings. Nothing here asks a backend.
+//! Derives findings from observations. Nothing here calls a backend.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,28 +8,28 @@ use pinfold_topo_model::{CpuId, CpuSet, NodeSet, Topology};
 use super::{Finding, Process};
 use crate::Pid;
 
-/// Misplaced data counts from this many bytes, if it is also a tenth of the process's.
-const FEWEST_STRAY_BYTES: u64 = 4 << 20;
+/// Misplaced data is a finding from this many bytes, if it is also a tenth of the process's data.
+const MIN_MISPLACED_BYTES: u64 = 4 << 20;
 
-/// `processes` are by ascending id.
+/// `processes` must be sorted by id.
 pub(super) fn findings(
     topology: &Topology,
     processes: &[Process],
     named: &[Pid],
     plan: Option<&Plan>,
 ) -> Vec<Finding> {
-    let judge = Judge::new(topology, processes, named, plan);
-    let mut findings = judge.stacked();
-    findings.extend(judge.overlaps());
+    let analyzer = Analyzer::new(topology, processes, named, plan);
+    let mut findings = analyzer.stacked();
+    findings.extend(analyzer.overlaps());
     for process in processes {
-        findings.extend(judge.far_memory(process));
+        findings.extend(analyzer.far_memory(process));
         findings.extend(too_many_threads(process));
-        findings.extend(judge.drift(process));
+        findings.extend(analyzer.drift(process));
     }
     findings
 }
 
-pub(super) struct Judge<'a> {
+pub(super) struct Analyzer<'a> {
     topology: &'a Topology,
     processes: &'a [Process],
     named: BTreeSet<Pid>,
@@ -37,7 +37,7 @@ pub(super) struct Judge<'a> {
     tasks: Option<BTreeMap<u32, &'a Task>>,
 }
 
-impl<'a> Judge<'a> {
+impl<'a> Analyzer<'a> {
     pub(super) fn new(
         topology: &'a Topology,
         processes: &'a [Process],
@@ -64,7 +64,8 @@ impl<'a> Judge<'a> {
             .unwrap_or_default()
     }
 
-    /// The audited processes above it, nearest first. The limit guards against ids reused in a circle.
+    /// A process's audited ancestors, nearest first. The count is limited because reused ids can
+    /// form a cycle.
     pub(super) fn ancestors(&self, process: &Process) -> impl Iterator<Item = &'a Process> {
         std::iter::successors(self.parent(process), |process| self.parent(process))
             .take(self.processes.len())
@@ -89,7 +90,7 @@ impl<'a> Judge<'a> {
                 }
             }
         }
-        // Too many threads are one finding, not one more for each of their CPUs.
+        // A process with too many threads gets one finding for that, and none for each of its CPUs.
         let crowded: BTreeSet<_> = (self.processes.iter())
             .filter(|process| process.cpus.len() > 1 && too_many_threads(process).is_some())
             .map(|process| process.pid)
@@ -109,7 +110,8 @@ impl<'a> Judge<'a> {
             .collect()
     }
 
-    /// A process that only inherited its place, as in a pipeline, belongs to its parent's task.
+    /// Whether a process is the first of a task. A process that has only inherited its rank and
+    /// CPUs, as in a shell pipeline, belongs to its parent's task.
     pub(super) fn starts_a_task(&self, process: &Process) -> bool {
         let (rank, cpus) = match self.parent(process) {
             Some(parent) => (parent.rank, Some(&parent.cpus)),
@@ -131,7 +133,7 @@ impl<'a> Judge<'a> {
         }
         let mut by_tasks = BTreeMap::<Vec<Pid>, CpuSet>::new();
         for (cpu, mut holders) in by_cpu {
-            // A launcher covers its tasks.
+            // A launcher's affinity includes its tasks' CPUs, which is no overlap.
             let launchers: BTreeSet<_> = (holders.iter())
                 .flat_map(|holder| self.ancestors(holder))
                 .map(|process| process.pid)
@@ -153,8 +155,8 @@ impl<'a> Judge<'a> {
     }
 
     fn far_memory(&self, process: &Process) -> Option<Finding> {
-        let mut fitting = &self.near_nodes(&process.cpus) | &self.pool_nodes(process);
-        // Interleaving is far on purpose, and so is whatever the plan asks for.
+        let mut expected = &self.near_nodes(&process.cpus) | &self.pool_nodes(process);
+        // Far nodes are expected if the process interleaves over them, or the plan asks for them.
         let interleaved = process.memory.as_ref().filter(|memory| {
             matches!(
                 memory.policy,
@@ -166,9 +168,9 @@ impl<'a> Judge<'a> {
             .into_iter()
             .chain(planned.filter(|m| m.policy.takes_nodes()))
         {
-            fitting |= &memory.nodes;
+            expected |= &memory.nodes;
         }
-        let (nodes, bytes) = strays(process, &fitting).filter(|_| !process.cpus.is_empty())?;
+        let (nodes, bytes) = misplaced(process, &expected).filter(|_| !process.cpus.is_empty())?;
         Some(Finding::FarMemory {
             process: process.pid,
             cpus: process.cpus.clone(),
@@ -178,7 +180,8 @@ impl<'a> Judge<'a> {
         })
     }
 
-    /// The nodes local to any of `cpus` and, for one without memory, the nearest that have some.
+    /// The nodes that are local to any of `cpus`. A node without memory is replaced by the nearest
+    /// nodes that have memory.
     fn near_nodes(&self, cpus: &CpuSet) -> NodeSet {
         let nodes = self.topology.nodes();
         let mut near = NodeSet::new();
@@ -222,7 +225,7 @@ impl<'a> Judge<'a> {
         }
 
         let planned = &task.memory;
-        // With one node, every policy comes to the same.
+        // With one NUMA node, all policies have the same effect.
         let actual = observed
             .memory
             .as_ref()
@@ -241,7 +244,7 @@ impl<'a> Judge<'a> {
         }
         if planned.policy.takes_nodes()
             && let Some((nodes, bytes)) =
-                strays(observed, &(&planned.nodes | &self.pool_nodes(observed)))
+                misplaced(observed, &(&planned.nodes | &self.pool_nodes(observed)))
         {
             findings.push(Finding::PageDrift {
                 process,
@@ -266,16 +269,16 @@ fn too_many_threads(process: &Process) -> Option<Finding> {
     })
 }
 
-/// The nodes and bytes of a process's data outside `fitting`, if they are enough to matter.
-fn strays(process: &Process, fitting: &NodeSet) -> Option<(NodeSet, u64)> {
+/// The nodes and bytes of a process's data outside `expected`, if that data is enough to report.
+fn misplaced(process: &Process, expected: &NodeSet) -> Option<(NodeSet, u64)> {
     let outside = || {
         process
             .bytes_per_node
             .iter()
-            .filter(|(node, _)| !fitting.contains(**node))
+            .filter(|(node, _)| !expected.contains(**node))
     };
     let bytes: u64 = outside().map(|(_, bytes)| bytes).sum();
     let total: u64 = process.bytes_per_node.values().sum();
-    (bytes >= FEWEST_STRAY_BYTES.max(total / 10))
+    (bytes >= MIN_MISPLACED_BYTES.max(total / 10))
         .then(|| (outside().map(|(node, _)| *node).collect(), bytes))
 }

@@ -1,11 +1,11 @@
-//! Why the hierarchy refused.
+//! The errors of the cgroup hierarchy.
 
 use std::path::PathBuf;
 
 use pinfold_topo_model::{CpuSet, ErrorKind, NodeSet};
 
-use super::Limits;
 use crate::kernel::OsError;
+use crate::limits::Limits;
 
 const DELEGATE: &str = "run as root, or inside a cgroup that is delegated to you with the cpuset controller (systemd: Delegate=yes; a container: a writable /sys/fs/cgroup)";
 
@@ -13,7 +13,7 @@ const DELEGATE: &str = "run as root, or inside a cgroup that is delegated to you
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum CgroupError {
-    /// No mounted tree that could have cpusets holds this process.
+    /// The calling process is in no mounted tree that can have cpusets.
     #[error("no mounted cgroup tree holds this process; mount cgroup2 on /sys/fs/cgroup")]
     NotMounted,
     /// The directory that was named is not in a tree that could have cpusets.
@@ -27,15 +27,16 @@ pub enum CgroupError {
         "systemd owns the cgroup tree and gave no delegated scope ({0}); start under `systemd-run --scope -p Delegate=yes`, or {DELEGATE}"
     )]
     NotDelegated(OsError),
-    /// The only groups to be had lie outside the caller's own, which has a limit.
+    /// The caller's cgroup has a limit, and the only cgroups that it could manage lie outside that
+    /// cgroup.
     #[error(
         "the job would escape {0}; do without cgroups, or start in one that is delegated to you with the cpuset controller (systemd: Delegate=yes)"
     )]
     WouldEscape(String),
-    /// A process that joins a frozen group stops there, so none can start in it.
+    /// The cgroup is frozen. A process that joined it would stop, so none can start there.
     #[error("{} is frozen; thaw it first", .0.display())]
     Frozen(PathBuf),
-    /// The base's parent withholds a controller.
+    /// The base's parent has not enabled a controller for the base.
     #[error("{} has no {controller} controller; have it enabled in the parent's cgroup.subtree_control (for a systemd user session: Delegate={controller} in user@.service), or run as root", .cgroup.display())]
     MissingController {
         /// The base.
@@ -43,10 +44,11 @@ pub enum CgroupError {
         /// `cpuset`, `memory` or `cpu`.
         controller: &'static str,
     },
-    /// A group cannot have both processes and cpusets below it.
+    /// The cgroup holds processes, and so cannot have cpusets below it.
     #[error("{} holds other processes, so it cannot be divided; start in a cgroup of your own, or name an empty one", .0.display())]
     Occupied(PathBuf),
-    /// The processes of a job belong in its steps, and those of a step that has task groups in those.
+    /// The cgroup takes no processes itself. A job's processes belong in its steps, and a step's
+    /// belong in its task cgroups if it has any.
     #[error("{} is divided into steps or tasks; place processes in those", .0.display())]
     Divided(PathBuf),
     /// The name cannot be part of a directory's name.
@@ -54,7 +56,7 @@ pub enum CgroupError {
         "{0:?} cannot name a cgroup: use 1 to 200 bytes, without slashes or control characters"
     )]
     BadName(String),
-    /// The persistent job has an owner that lives.
+    /// The persistent job's owner is still alive.
     #[error("{} has another owner; wait for that to end", .0.display())]
     Owned(PathBuf),
     /// A live step or task has this name.
@@ -68,10 +70,10 @@ pub enum CgroupError {
     OtherLimits {
         /// The job.
         cgroup: PathBuf,
-        /// What it has.
+        /// The running job's limits.
         granted: Limits,
     },
-    /// A group that pinfold did not make is in the way, and has been left alone.
+    /// A cgroup that pinfold did not make is in the way. It has been left unchanged.
     #[error("{} was not made by pinfold, and is left alone", .0.display())]
     Foreign(PathBuf),
     /// The limits ask for more than the parent has.
@@ -81,19 +83,19 @@ pub enum CgroupError {
         asked: Limits,
         /// The parent.
         parent: PathBuf,
-        /// Its CPUs.
+        /// The parent's CPUs.
         cpus: CpuSet,
-        /// Its nodes.
+        /// The parent's nodes.
         nodes: NodeSet,
     },
     /// The kernel accepted the limits, but grants something else.
     #[error("asked for {asked}, but the kernel grants {} {granted}", .cgroup.display())]
     NotGranted {
-        /// The group.
+        /// The cgroup.
         cgroup: PathBuf,
         /// What was asked for.
         asked: Limits,
-        /// What reads back.
+        /// The limits that were read back.
         granted: Limits,
     },
     /// A resize would leave a step or a task without a CPU or a node.
@@ -102,9 +104,9 @@ pub enum CgroupError {
     /// Lowering the memory limit would kill a process.
     #[error("{} uses {used} bytes, more than the new limit of {limit}", .cgroup.display())]
     BelowUsage {
-        /// The group.
+        /// The cgroup.
         cgroup: PathBuf,
-        /// What it uses.
+        /// The bytes that the cgroup uses.
         used: u64,
         /// The new limit.
         limit: u64,
@@ -112,41 +114,41 @@ pub enum CgroupError {
     /// A persistent job, or a step of one, has this name.
     #[error("{} is persistent; adopt it, or choose another name", .0.display())]
     Persistent(PathBuf),
-    /// The group cannot be frozen or thawed.
+    /// The cgroup cannot be frozen or thawed.
     #[error("{} has no freezer; that needs Linux 5.2 on cgroup version 2, and a writable tree of its own on version 1", .0.display())]
     NoFreezer(PathBuf),
-    /// Freezing the group would stop the caller too.
+    /// Freezing the cgroup would stop the caller too.
     #[error("{} holds the calling process, which cannot freeze itself", .0.display())]
     HoldsCaller(PathBuf),
-    /// A weight or a quota is one that the kernel cannot be given.
+    /// A weight or a quota is outside the range that the kernel accepts.
     #[error("{field} is {value}, and must be 1 to {most}")]
     OutOfRange {
         /// `millicpus` or `max_millicpus`.
         field: String,
         /// What was asked for.
         value: u32,
-        /// The most that can be.
+        /// The highest value that is accepted.
         most: u32,
     },
-    /// A quota is above that of a group further up.
+    /// A quota is higher than that of an ancestor.
     #[error("asked for at most {asked} millicpus, but {} has a quota of {quota}", .parent.display())]
     ExceedsQuota {
         /// What was asked for.
         asked: u32,
-        /// The group further up.
+        /// The ancestor.
         parent: PathBuf,
-        /// Its quota.
+        /// The ancestor's quota, in thousandths of a CPU.
         quota: u32,
     },
-    /// The CPUs cannot be had exclusively.
+    /// The job cannot have its CPUs to itself.
     #[error("cannot make {} a partition: {reason}", .cgroup.display())]
     Partition {
-        /// The group.
+        /// The cgroup.
         cgroup: PathBuf,
-        /// Why not, in the kernel's words where it gave any.
+        /// The reason, in the kernel's words if it gave any.
         reason: String,
     },
-    /// Another process holds the hierarchy's lock and does not let go.
+    /// Another process has held the hierarchy's lock for too long.
     #[error("another process has kept {} locked for {seconds} s; it may be stopped", .cgroup.display())]
     Locked {
         /// The base.
@@ -157,12 +159,12 @@ pub enum CgroupError {
     /// Processes neither died nor moved in time. A later collection tries again.
     #[error("{} still has processes after {seconds} s", .cgroup.display())]
     StillPopulated {
-        /// The group.
+        /// The cgroup.
         cgroup: PathBuf,
         /// How long the caller waited.
         seconds: u64,
     },
-    /// A control file does not hold what its documentation says.
+    /// A control file's text is not in the documented format.
     #[error("cannot understand {text:?} in {}", .file.display())]
     Garbled {
         /// The file.

@@ -1,5 +1,5 @@
-//! Playing the programs that the simulator does not run, and looking inside it. None of this is a
-//! call, so none is logged or fails by a fault.
+//! Methods with which a test acts for simulated programs and inspects the simulator. They are not
+//! kernel calls, so they are not logged and no fault affects them.
 
 use std::fmt::Write;
 
@@ -35,7 +35,7 @@ impl Sim {
     pub fn touch(&self, thread: Pid, bytes: u64) -> Result<(), Errno> {
         let mut kernel = self.kernel();
         let (id, process) = kernel.process_of(thread)?;
-        if id == kernel.own || process.exit.is_some() {
+        if id == kernel.real_process || process.exit.is_some() {
             return Err(Errno::ESRCH);
         }
         let fits = kernel.grow(thread, bytes)?;
@@ -55,12 +55,12 @@ impl Sim {
     /// Sets how many pages in a row the weighted policy puts on a node. 0 means the default, 1.
     pub fn set_interleave_weight(&self, node: NodeId, weight: u8) {
         self.kernel()
-            .banks
+            .node_states
             .entry(node)
-            .and_modify(|bank| bank.weight = weight.max(1));
+            .and_modify(|state| state.weight = weight.max(1));
     }
 
-    /// The memory policy in force for any thread, which no real call can tell.
+    /// The memory policy of any thread. On Linux, `get_mempolicy` only gives the caller's own.
     ///
     /// # Errors
     /// `ESRCH` if there is no such thread.
@@ -68,8 +68,8 @@ impl Sim {
         self.kernel().policy(thread)
     }
 
-    /// Every live thread, cgroup and range policy, a line each: for a snapshot, or to compare
-    /// before and after. Where pages are is left out.
+    /// A line for every live thread, cgroup and range policy, for a snapshot or to compare two
+    /// moments. The nodes of pages are left out.
     pub fn state(&self) -> String {
         let mut kernel = self.kernel();
         kernel.caller(self.process);

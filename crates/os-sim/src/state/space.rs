@@ -1,11 +1,11 @@
-//! The books on the real process's addresses: range policies, and which node each page is on.
+//! The real process's address space: the policy of each range, and the node of each page.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
 use pinfold_topo_model::NodeId;
 
-use crate::allocator::Stored;
+use super::memory::StoredPolicy;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Page {
@@ -17,19 +17,19 @@ pub(crate) struct Page {
 
 #[derive(Default)]
 pub(crate) struct AddressSpace {
-    /// Disjoint ranges, each with its end, by start.
-    pub(crate) policies: BTreeMap<usize, (usize, Stored)>,
+    /// Maps the start of each range to its end and its policy. The ranges are disjoint.
+    pub(crate) policies: BTreeMap<usize, (usize, StoredPolicy)>,
     /// By address.
     pub(crate) pages: BTreeMap<usize, Page>,
 }
 
 impl AddressSpace {
-    pub(crate) fn policy_at(&self, address: usize) -> Option<&Stored> {
+    pub(crate) fn policy_at(&self, address: usize) -> Option<&StoredPolicy> {
         let (_, (end, policy)) = self.policies.range(..=address).next_back()?;
         (address < *end).then_some(policy)
     }
 
-    pub(crate) fn set_policy(&mut self, range: Range<usize>, policy: Stored) {
+    pub(crate) fn set_policy(&mut self, range: Range<usize>, policy: StoredPolicy) {
         if range.is_empty() {
             return;
         }
@@ -38,7 +38,7 @@ impl AddressSpace {
         while let Some((&start, _)) = self.policies.range(range.clone()).next() {
             self.policies.remove(&start);
         }
-        if policy != Stored::default() {
+        if policy != StoredPolicy::default() {
             self.policies.insert(range.start, (range.end, policy));
         }
     }

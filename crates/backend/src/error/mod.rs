@@ -1,21 +1,27 @@
 //! Why a transaction failed.
 
+mod cgroup;
+
 use pinfold_topo_model::{ErrorKind, NodeId};
 
-use crate::cgroup::CgroupError;
 use crate::kernel::OsError;
 use crate::{Part, Pid, Shortfall};
 
-/// Why a backend did not do what was asked. Unless it says otherwise, nothing has changed.
+pub use cgroup::CgroupError;
+
+pub(crate) type Result<T> = std::result::Result<T, BackendError>;
+
+/// Why a backend did not do what was asked. Nothing has changed, unless the variant says otherwise.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum BackendError {
-    /// A part of a placement could not be had. With best effort it would have been dropped.
+    /// The kernel did not grant a part of a placement. With best effort the part would have been
+    /// dropped.
     #[error("cannot set the {part}: {shortfall}")]
     NotGranted {
         /// The part.
         part: Part,
-        /// Why not.
+        /// The reason.
         shortfall: Box<Shortfall>,
     },
     /// One of several processes could not be placed.
@@ -23,7 +29,7 @@ pub enum BackendError {
     InProcess {
         /// The process.
         process: Pid,
-        /// Why not.
+        /// The reason.
         cause: Box<BackendError>,
     },
     /// A process's pages may not be moved at all.
@@ -38,10 +44,10 @@ pub enum BackendError {
     /// The node to bind to has no CPU that the process started with.
     #[error("node {0} has no CPU in the affinity that this process started with")]
     NodeOutOfReach(NodeId),
-    /// The cgroup hierarchy refused.
+    /// An operation on the cgroup hierarchy failed.
     #[error(transparent)]
     Cgroup(Box<CgroupError>),
-    /// The backend that the environment names cannot be had.
+    /// The backend that the environment names cannot be made.
     #[error("{variable}: {problem}")]
     Environment {
         /// The variable at fault.

@@ -9,18 +9,18 @@ use crate::{Backend, BackendError, Outcome, Part, Placement, Shortfall};
 /// An outcome, or why the part is not granted.
 pub(super) type Verdict = Result<Outcome, Box<Shortfall>>;
 
-pub(super) fn short(shortfall: impl Into<Shortfall>) -> Verdict {
+pub(super) fn not_granted(shortfall: impl Into<Shortfall>) -> Verdict {
     Err(Box::new(shortfall.into()))
 }
 
 /// Turns a shortfall into an error or, with best effort, into a dropped part.
-pub(super) fn settle(
+pub(super) fn enforce(
     placement: &Placement,
     part: Part,
     verdict: Verdict,
 ) -> Result<Outcome, BackendError> {
     verdict.or_else(|shortfall| match *shortfall {
-        // There is nothing left to go on with.
+        // The process has ended, which is an error even with best effort.
         Shortfall::Failed(error) if error.errno == Errno::ESRCH => Err(error.into()),
         _ if placement.best_effort => Ok(Outcome::Dropped(shortfall)),
         _ => Err(BackendError::NotGranted { part, shortfall }),
@@ -32,11 +32,11 @@ pub(super) fn cpus(backend: &dyn Backend, asked: &CpuSet, readback: Readback<Cpu
         Readback::Got(granted) if granted == *asked => return Ok(Outcome::Applied),
         Readback::Got(granted) => granted,
         Readback::Failed(error) if error.errno == Errno::EINVAL => CpuSet::new(),
-        Readback::Failed(error) => return short(error),
+        Readback::Failed(error) => return not_granted(error),
         Readback::Unread(error) => return Ok(Outcome::Unverified(error)),
     };
     let offline = backend.online_cpus().map(|online| asked - &online);
-    short(Shortfall::Cpus {
+    not_granted(Shortfall::Cpus {
         asked: asked.clone(),
         granted,
         offline: offline.unwrap_or_default(),
@@ -56,11 +56,11 @@ pub(super) fn memory(
         Readback::Unread(error) => return Ok(Outcome::Unverified(error)),
         _ if changes_nothing(asked, allowed) => return Ok(Outcome::NotNeeded),
         Readback::Got(granted) => granted.nodes,
-        Readback::Failed(error) if error.errno != Errno::EINVAL => return short(error),
+        Readback::Failed(error) if error.errno != Errno::EINVAL => return not_granted(error),
         Readback::Failed(_) if none_allowed => NodeSet::new(),
-        Readback::Failed(error) => return short(Shortfall::Unsupported(error)),
+        Readback::Failed(error) => return not_granted(Shortfall::Unsupported(error)),
     };
-    short(Shortfall::Nodes {
+    not_granted(Shortfall::Nodes {
         asked: asked.clone(),
         granted,
     })

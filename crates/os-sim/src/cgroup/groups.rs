@@ -1,15 +1,15 @@
-//! Groups, their processes and their controllers.
+//! Cgroups, their processes and their controllers.
 
 use std::path::Path;
 
 use pinfold_backend::kernel::Errno;
 use pinfold_backend::{Exit, Pid, Signal};
 
-use super::{CONTROLLERS, Group, Settings};
 use crate::kernel::Kernel;
+use crate::state::cgroup::{CONTROLLERS, CpusetSettings, Group};
 
 impl Kernel {
-    /// The live processes in a group, and if `deep` below it.
+    /// The live processes in a cgroup, and if `deep` below it.
     pub(super) fn members(&self, path: &Path, deep: bool) -> Vec<Pid> {
         let inside =
             |cgroup: &std::path::PathBuf| cgroup == path || deep && cgroup.starts_with(path);
@@ -46,11 +46,11 @@ impl Kernel {
             ..Group::default()
         };
         if let Some((cpus, nodes)) = cloned {
-            group.cpuset = Settings {
+            group.cpuset = CpusetSettings {
                 cpus,
                 nodes,
                 clone_children: true,
-                ..Settings::default()
+                ..CpusetSettings::default()
             };
         }
         self.cgroups.groups.insert(path.to_owned(), group);
@@ -71,12 +71,12 @@ impl Kernel {
             .remove(path)
             .is_some_and(|group| group.cpuset.partition.is_valid())
         {
-            self.refresh_all();
+            self.apply_all_cpusets();
         }
         Ok(())
     }
 
-    /// Whether a version 2 group could take processes although its children have controllers.
+    /// Whether a version 2 cgroup could take processes although its children have controllers.
     fn can_be_thread_root(&self, path: &Path) -> bool {
         let cgroups = &self.cgroups;
         cgroups.is_root(path)
@@ -136,7 +136,7 @@ impl Kernel {
         self.processes
             .entry(id)
             .and_modify(|process| process.cgroups[tree] = path.to_owned());
-        self.refresh(id);
+        self.apply_cpuset(id);
         self.deliver_deferred();
         Ok(())
     }
@@ -169,7 +169,7 @@ impl Kernel {
             }
         }
         if !after.is_subset(&before) {
-            self.vet_enabling(path, (&after - &before).contains("memory"))?;
+            self.check_enabling(path, (&after - &before).contains("memory"))?;
         }
         for (_, child) in self
             .cgroups
@@ -179,19 +179,20 @@ impl Kernel {
         {
             for controller in &before - &after {
                 match controller {
-                    "cpuset" => child.cpuset = Settings::default(),
+                    "cpuset" => child.cpuset = CpusetSettings::default(),
                     "memory" => (child.memory_limit, child.peak_memory) = (None, 0),
                     _ => (child.weight, child.quota) = Default::default(),
                 }
             }
         }
         self.cgroups.get_mut(path)?.enabled = after;
-        self.refresh_all();
+        self.apply_all_cpusets();
         Ok(())
     }
 
-    /// The rule that only leaves have processes, from which cpuset and cpu are half exempt.
-    fn vet_enabling(&self, path: &Path, memory: bool) -> Result<(), Errno> {
+    /// Version 2 enables a controller only for the children of a cgroup without processes. The
+    /// threaded controllers, cpuset and cpu, are exempt if the cgroup can become a thread root.
+    fn check_enabling(&self, path: &Path, memory: bool) -> Result<(), Errno> {
         if !self.is_valid_domain(path) || memory && self.is_thread_root(path) {
             return Err(Errno::EOPNOTSUPP);
         }
@@ -234,7 +235,8 @@ impl Kernel {
         self.end_process(process, Exit::Signal(Signal::KILL));
     }
 
-    /// Version 1 refuses a limit below what is in use, where version 2 kills to meet it.
+    /// Version 1 refuses a limit below the memory in use. Version 2 kills processes until the limit
+    /// is met.
     pub(super) fn limit_memory(&mut self, path: &Path, limit: Option<u64>) -> Result<(), Errno> {
         let exceeded = |kernel: &Self| limit.is_some_and(|limit| kernel.memory_used(path) > limit);
         if !self.cgroups.is_v2() && exceeded(self) {
