@@ -13,7 +13,7 @@ use serde::ser::{Serialize, SerializeStruct, Serializer};
 
 use super::analyze::{self, Analyzer};
 use super::{Audit, Finding, Process};
-use crate::cgroup::Cpuset;
+use crate::cgroup::CpusAndNodes;
 use crate::running::{descendants_of, machine};
 use crate::{Backend, Pid};
 
@@ -342,7 +342,7 @@ fn fits_cpusets(
 ) -> bool {
     moved.iter().all(|(&pid, &task)| {
         let cpus = plan.tasks.get(task).and_then(|task| task.cpus.as_ref());
-        let cpuset = Cpuset::of_process(backend, topology, pid).ok();
+        let cpuset = CpusAndNodes::of_process(backend, topology, pid).ok();
         cpus.is_some_and(|cpus| cpuset.is_none_or(|cpuset| cpus.is_subset(&cpuset.cpus)))
     })
 }

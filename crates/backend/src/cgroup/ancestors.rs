@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::cpuset::Cpuset;
+use super::cpuset::CpusAndNodes;
 use super::name::Level;
 use super::tree::Tree;
 use crate::error::Result;
@@ -14,7 +14,7 @@ impl Tree {
         &self,
         journal: &mut Journal,
         job: &Path,
-        cpuset: &Cpuset,
+        cpuset: &CpusAndNodes,
     ) -> Result<()> {
         for group in self.ancestors(job) {
             self.make(journal, group)?;
@@ -27,7 +27,7 @@ impl Tree {
 
     /// Narrows a user's cgroup or the root to what its children have.
     pub(super) fn shrink_to_children(&self, journal: &mut Journal, cgroup: &Path) -> Result<()> {
-        let mut needed = Cpuset::default();
+        let mut needed = CpusAndNodes::default();
         for child in self.backend.child_cgroups(cgroup)? {
             needed = needed.union(&self.configured(&child)?);
         }

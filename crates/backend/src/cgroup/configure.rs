@@ -4,7 +4,7 @@ use std::path::Path;
 
 use pinfold_topo_model::cgroup::finite_limit;
 
-use super::cpuset::Cpuset;
+use super::cpuset::CpusAndNodes;
 use super::name::Level;
 use super::partition::partition_error;
 use super::tree::Tree;
@@ -37,8 +37,8 @@ impl Tree {
         })
     }
 
-    fn read_cpuset(&self, cgroup: &Path, cpus: &str, nodes: &str) -> Result<Cpuset> {
-        Ok(Cpuset {
+    fn read_cpuset(&self, cgroup: &Path, cpus: &str, nodes: &str) -> Result<CpusAndNodes> {
+        Ok(CpusAndNodes {
             cpus: self.read(&cgroup.join(cpus))?,
             nodes: self.read(&cgroup.join(nodes))?,
         })
@@ -46,15 +46,17 @@ impl Tree {
 
     /// The cpuset that was written to a cgroup. It is empty if the cgroup has no cpuset files,
     /// because the process that made it died early.
-    pub(super) fn configured(&self, cgroup: &Path) -> Result<Cpuset> {
+    pub(super) fn configured(&self, cgroup: &Path) -> Result<CpusAndNodes> {
         match self.read_cpuset(cgroup, self.names().cpus, self.names().mems) {
-            Err(BackendError::Os(error)) if error.errno == Errno::ENOENT => Ok(Cpuset::default()),
+            Err(BackendError::Os(error)) if error.errno == Errno::ENOENT => {
+                Ok(CpusAndNodes::default())
+            }
             cpuset => cpuset,
         }
     }
 
     /// The cpuset that the kernel grants a cgroup.
-    pub(super) fn effective(&self, cgroup: &Path) -> Result<Cpuset> {
+    pub(super) fn effective(&self, cgroup: &Path) -> Result<CpusAndNodes> {
         let names = self.names();
         self.read_cpuset(cgroup, names.effective_cpus, names.effective_mems)
     }
@@ -63,8 +65,8 @@ impl Tree {
         &self,
         journal: &mut Journal,
         cgroup: &Path,
-        old: &Cpuset,
-        new: &Cpuset,
+        old: &CpusAndNodes,
+        new: &CpusAndNodes,
     ) -> Result<()> {
         self.change(
             journal,
@@ -112,7 +114,7 @@ impl Tree {
     }
 
     pub(super) fn granted(&self, cgroup: &Path) -> Result<Limits> {
-        let Cpuset { cpus, nodes } = self.effective(cgroup)?;
+        let CpusAndNodes { cpus, nodes } = self.effective(cgroup)?;
         Ok(Limits {
             cpus,
             nodes,

@@ -12,12 +12,12 @@ use crate::{Backend, Pid};
 
 /// The CPUs and NUMA nodes of a cgroup.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Cpuset {
+pub(crate) struct CpusAndNodes {
     pub(crate) cpus: CpuSet,
     pub(crate) nodes: NodeSet,
 }
 
-impl Cpuset {
+impl CpusAndNodes {
     /// What a process's cpuset allows it, whatever its affinity is now. If that cpuset is not
     /// visible, it is taken to be the caller's, which `own` has.
     pub(crate) fn of_process(
@@ -61,8 +61,8 @@ impl Cpuset {
 }
 
 impl Limits {
-    pub(super) fn cpuset(&self) -> Cpuset {
-        Cpuset {
+    pub(super) fn cpuset(&self) -> CpusAndNodes {
+        CpusAndNodes {
             cpus: self.cpus.clone(),
             nodes: self.nodes.clone(),
         }

@@ -14,7 +14,12 @@ use crate::{Pid, retry};
 impl Tree {
     /// On version 1 a frozen process does not die until it is thawed. Moving the killed processes
     /// out thaws only them, so the rest of the job stays frozen.
-    pub(super) fn thaw_killed(&self, freezer: &Path, home: &Path, killed: &[Pid]) -> Result<()> {
+    pub(super) fn thaw_killed(
+        &self,
+        freezer: &Path,
+        callers_cgroup: &Path,
+        killed: &[Pid],
+    ) -> Result<()> {
         for cgroup in self.subtree(freezer)? {
             if self.freezer_state(&cgroup)? == "THAWED" {
                 continue;
@@ -22,7 +27,7 @@ impl Tree {
             let mut members = self.members(&cgroup)?;
             members.retain(|process| killed.binary_search(process).is_ok());
             for process in members {
-                self.attach(home, process)?;
+                self.attach(callers_cgroup, process)?;
             }
         }
         Ok(())

@@ -104,7 +104,7 @@ impl Tree {
         }
         let mut freezer = self
             .callers_freezer()
-            .map(|home| home.join(self.freezer_name(job)));
+            .map(|callers_cgroup| callers_cgroup.join(self.freezer_name(job)));
         if let Some(path) = &freezer
             && !if_permitted(self.make(journal, path))?
         {
@@ -207,8 +207,8 @@ impl Tree {
     }
 
     fn callers_cgroup_in(&self, mount: &Mount) -> Option<&Path> {
-        let mut homes = self.callers_cgroups.iter().map(PathBuf::as_path);
-        homes.find(|home| home.starts_with(&mount.point))
+        let mut callers = self.callers_cgroups.iter().map(PathBuf::as_path);
+        callers.find(|callers_cgroup| callers_cgroup.starts_with(&mount.point))
     }
 
     pub(super) fn callers_freezer(&self) -> Option<&Path> {
@@ -222,7 +222,9 @@ impl Tree {
             return Ok(None);
         };
         let name = self.freezer_name(job);
-        if let Some(near) = self.callers_freezer().map(|home| home.join(&name))
+        if let Some(near) = self
+            .callers_freezer()
+            .map(|callers_cgroup| callers_cgroup.join(&name))
             && self.is_ours(&near)?
         {
             return Ok(Some(near));

@@ -70,5 +70,5 @@ pub use step::{Ending, Step};
 pub use teardown::Leftovers;
 pub use usage::Usage;
 
-pub(crate) use cpuset::Cpuset;
+pub(crate) use cpuset::CpusAndNodes;
 pub(crate) use handles::Destination;

@@ -69,8 +69,8 @@ impl Tree {
         }
         outcome?;
         match (&group.freezer, self.callers_freezer()) {
-            (Some(freezer), Some(home)) if signal == Signal::KILL => {
-                self.thaw_killed(freezer, home, processes)
+            (Some(freezer), Some(callers_cgroup)) if signal == Signal::KILL => {
+                self.thaw_killed(freezer, callers_cgroup, processes)
             }
             _ => Ok(()),
         }

@@ -67,7 +67,9 @@ impl Tree {
         if !self.is_v2() && processes.is_empty() {
             return Ok(false);
         }
-        if (self.callers_cgroups.first()).is_some_and(|home| home.starts_with(&group.path)) {
+        if (self.callers_cgroups.first())
+            .is_some_and(|callers_cgroup| callers_cgroup.starts_with(&group.path))
+        {
             return Err(CgroupError::InUse(group.path.clone()).into());
         }
         let caller = self.backend.current_process();
@@ -94,12 +96,12 @@ impl Tree {
             _ => unless_gone(self.cgroups_of(process))?.unwrap_or_default(),
         };
         // The cpuset changes last, because remaining processes are looked for in that tree.
-        let mut homes = self
+        let mut callers = self
             .callers_cgroups
             .iter()
             .rev()
-            .filter(|home| !now.contains(home));
-        homes.try_for_each(|home| self.attach(home, process))
+            .filter(|callers_cgroup| !now.contains(callers_cgroup));
+        callers.try_for_each(|callers_cgroup| self.attach(callers_cgroup, process))
     }
 
     /// Removes the directories of a drained cgroup. The freezer's directory goes first, since it

@@ -105,7 +105,7 @@ impl Tree {
         let earlier = self.oom_counters(job)?;
         let before = earlier.iter().filter_map(|group| oom_count(group)).max();
         let total = job.join(format!(
-            "{TALLY}{}",
+            "{OOM_COUNTER}{}",
             kills.saturating_add(before.unwrap_or(0))
         ));
         self.backend

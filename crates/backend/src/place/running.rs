@@ -8,7 +8,7 @@ use pinfold_topo_model::{CpuQuota, CpuSet, Devices, NodeSet, Topology};
 
 use super::process::{MAX_PASSES, NameFilter, bind_threads, move_pages_to, nodes_with_memory};
 use super::verify::{self, enforce};
-use crate::cgroup::{Ceilings, Cpuset};
+use crate::cgroup::{Ceilings, CpusAndNodes};
 use crate::journal::Journal;
 use crate::kernel::{Call, Errno, OsError, OsResult, ProcessEntry, unless_gone};
 use crate::{Backend, BackendError, Outcome, Part, Pid, Placement, Report, Shortfall};
@@ -36,7 +36,7 @@ pub struct Member {
     pub process: ProcessEntry,
     /// The threads that were bound.
     pub threads: Vec<Pid>,
-    /// What the kernel granted. Only data counts as stray, as in an audit.
+    /// What the kernel granted. As in an audit, `stray_bytes` leaves out file pages.
     pub report: Report,
     /// How much of its data was moved.
     pub moved_bytes: u64,
@@ -56,7 +56,7 @@ pub fn machine(
 ) -> Result<Topology, BackendError> {
     let own = backend.topology(devices)?;
     let cpusets: Vec<_> = (processes.iter())
-        .map(|&process| Cpuset::of_process(backend, &own, process))
+        .map(|&process| CpusAndNodes::of_process(backend, &own, process))
         .collect::<Result<_, _>>()?;
     let common = (cpusets.iter()).fold(own.cpus().clone(), |all, each| &all & &each.cpus);
     let ordinary = &common - own.isolated_cpus();

@@ -6,7 +6,7 @@ use pinfold_backend::kernel::Errno;
 use pinfold_topo_model::{CpuId, CpuSet, Id, IdSet, NodeSet, ParseError};
 
 use crate::kernel::Kernel;
-use crate::state::cgroup::{Cpuset, CpusetSettings};
+use crate::state::cgroup::{CpusetSettings, EffectiveCpuset};
 
 fn parse_list<I: Id>(text: &str) -> Result<IdSet<I>, Errno> {
     text.parse()
@@ -27,7 +27,7 @@ fn within<I: Id>(own: &IdSet<I>, parent: IdSet<I>) -> IdSet<I> {
 
 impl Kernel {
     /// The cpuset of a process that is in these cgroups, one for each mounted tree.
-    pub(crate) fn cpuset_of(&self, cgroups: &[PathBuf]) -> Cpuset {
+    pub(crate) fn cpuset_of(&self, cgroups: &[PathBuf]) -> EffectiveCpuset {
         let owner = cgroups.first().and_then(|own| {
             own.ancestors().find(|path| {
                 self.cgroups.groups.contains_key(*path) && self.cgroups.has(path, "cpuset")
@@ -41,7 +41,7 @@ impl Kernel {
                 self.root_nodes(),
             ),
         };
-        Cpuset {
+        EffectiveCpuset {
             migrates: self.cgroups.is_v2()
                 || owner.is_some_and(|owner| self.cgroups.groups[owner].cpuset.migrate),
             owner: owner.map(Path::to_owned),

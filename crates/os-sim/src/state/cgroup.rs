@@ -88,7 +88,7 @@ impl CpusetSettings {
 
 /// The effective cpuset of a process.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Cpuset {
+pub(crate) struct EffectiveCpuset {
     /// The nearest cgroup that has the controller.
     pub(crate) owner: Option<PathBuf>,
     /// In the root, offline CPUs stay among these.

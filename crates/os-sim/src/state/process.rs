@@ -8,7 +8,7 @@ use std::sync::Weak;
 use pinfold_backend::{Exit, Pid};
 use pinfold_topo_model::{CpuSet, NodeId};
 
-use super::cgroup::Cpuset;
+use super::cgroup::EffectiveCpuset;
 use super::memory::StoredPolicy;
 
 #[derive(Clone, Debug)]
@@ -16,7 +16,7 @@ pub(crate) struct Process {
     /// Its cgroup in each mounted tree.
     pub(crate) cgroups: Vec<PathBuf>,
     /// The cpuset that was last applied to its threads.
-    pub(crate) cpuset: Cpuset,
+    pub(crate) cpuset: EffectiveCpuset,
     /// Its bytes on each node. The real process has an address space instead.
     pub(crate) resident: BTreeMap<NodeId, u64>,
     /// Set while it is a zombie.
