@@ -1,4 +1,5 @@
-//! The [`Backend`] for Linux: system calls, `/proc`, `/sys` and the cgroup file system.
+//! The [`Backend`](pinfold_backend::Backend) for Linux: system calls, `/proc`, `/sys` and the
+//! cgroup file system.
 //!
 //! ```
 //! use pinfold::place::Outcome;
