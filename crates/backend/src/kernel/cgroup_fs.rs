@@ -110,7 +110,7 @@ pub trait CgroupFs {
         &self,
         _path: &Path,
         _access: Access,
-        _patience: Duration,
+        _timeout: Duration,
     ) -> OsResult<Box<dyn CgroupLock>> {
         unsupported(Call::Lock)
     }
