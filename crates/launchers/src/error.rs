@@ -1,10 +1,10 @@
-//! Why a launcher's flags give no job.
+//! The errors of reading a launcher's flags, and of translating them into a job.
 
 use pinfold_placement::{JobSpec, Term};
 use pinfold_topo_model::wire::Serialize;
 use pinfold_topo_model::{CpuSet, ErrorKind, Level};
 
-/// Flags that mean nothing on any machine, or that pinfold cannot follow.
+/// Flags that are wrong on any machine, or that pinfold does not support.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 #[expect(missing_docs, reason = "each message says what its fields are")]
@@ -15,17 +15,17 @@ pub enum FlagError {
     /// The launcher has no such flag, as far as pinfold knows.
     #[error("{0} is not a flag that pinfold knows: leave it out if it does not affect placement")]
     Unknown(String),
-    /// A shell's variable stands where flags could.
+    /// An unexpanded shell variable, such as `$FLAGS`, stands where a flag could be.
     #[error("{0} could hold flags or the program: write its value out, or leave the program out")]
     Unexpanded(String),
-    /// A flag is cut so short that it could be two.
+    /// An abbreviation fits more than one flag.
     #[error("{flag} could be --{one} or --{other}")]
     Ambiguous {
         flag: String,
         one: &'static str,
         other: &'static str,
     },
-    /// Something affects placement in a way that pinfold does not model.
+    /// A flag, variable or site setting affects placement in a way that pinfold does not model.
     #[error("{0} affects placement and is not supported")]
     Unsupported(String),
     /// A flag lacks its value.
@@ -78,7 +78,7 @@ pub enum LaunchRefusal {
         room: u64,
         limit: &'static str,
     },
-    /// The tasks are past the planner's limits.
+    /// There are more tasks than the planner's limits allow.
     #[error("{0} tasks are past the limit of {total}, or of {each} on one host", total = JobSpec::MAX_TASKS, each = JobSpec::MAX_PER_HOST)]
     TooManyTasks(u64),
     /// The flags ask for more threads per core than there are.
@@ -87,7 +87,7 @@ pub enum LaunchRefusal {
     /// A list names CPUs that the step was not given.
     #[error("--cpu-bind names CPUs {cpus}, and the step has {step}")]
     OutsideStep { cpus: CpuSet, step: CpuSet },
-    /// A binding works only in a step that has the whole host.
+    /// The binding needs a step that has the whole host, and this step has only a part.
     #[error("this --cpu-bind needs the whole host, and the step has only CPUs {0}")]
     PartialHost(CpuSet),
     /// The machine lacks a level that the flags name.
@@ -100,7 +100,7 @@ pub enum LaunchRefusal {
         index: u32,
         count: usize,
     },
-    /// A rank finds no CPU to be bound to.
+    /// No free CPU is left to bind a rank to.
     #[error("no free CPU is left to bind rank {local_rank} of a host to: {hint}")]
     NoFreeCpu {
         local_rank: usize,
@@ -115,8 +115,8 @@ pub enum LaunchRefusal {
     /// The flags ask for a type of GPU that no host has.
     #[error("the hosts have no GPU of the type {0:?}")]
     NoSuchGpuType(String),
-    /// A Slurm site's files do not settle what a host is, or give it a setting that pinfold does
-    /// not model.
+    /// A Slurm site's files do not determine a host's settings, or give the host a setting that
+    /// pinfold does not model.
     #[error("{0}")]
     Site(String),
     /// A rankfile has no line for a rank.

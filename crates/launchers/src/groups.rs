@@ -9,7 +9,7 @@ use pinfold_placement::{Hosts, Overview, Pattern, Plan, Task};
 use pinfold_topo_model::{Level, Locality};
 use serde::{Serialize, Serializer};
 
-/// What the ranks of a [`Group`] share.
+/// What the ranks of a [`Group`] have in common.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum Tier {
@@ -37,7 +37,7 @@ impl Serialize for Tier {
     }
 }
 
-/// Ranks that share something.
+/// Ranks that share a domain, a host or a rack.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Group {
@@ -65,9 +65,9 @@ pub struct TreeNode {
 
 /// The ranks of a plan that share an L3, a NUMA node, a package, a host and a rack.
 ///
-/// A rank is in exactly one group of each tier that its host has. One that spans several domains,
-/// as an unbound one may, is grouped with those that span the same ones. Groups are made as they
-/// are asked for, and `Groups::from(outline.overview())` builds no task either.
+/// A rank is in exactly one group of each tier that its host has. A rank that spans several
+/// domains, as an unbound rank may, is grouped with the ranks that span the same domains. Groups
+/// are built on demand, and `Groups::from(outline.overview())` builds no `Task`.
 ///
 /// ```
 /// use pinfold::launchers::Tier;
@@ -85,9 +85,9 @@ pub struct TreeNode {
 #[derive(Clone, Debug)]
 pub struct Groups<'a> {
     overview: Overview<'a>,
-    /// The groups of each pattern in local ranks, each after those that it holds.
+    /// For each pattern, its groups as lists of local ranks. Inner groups come before outer ones.
     local: Vec<Vec<(Tier, Vec<u32>)>>,
-    /// The hosts that have tasks, each with its pattern.
+    /// The index of each host that has tasks, with the index of its pattern.
     hosts: Vec<(u32, u32)>,
 }
 
@@ -112,25 +112,19 @@ impl<'a> Groups<'a> {
         plan.overview(hosts).into()
     }
 
-    /// Every group, host by host and from the inside out, and then the racks.
+    /// Every group: those of each host in turn, innermost first, and then the racks.
     pub fn all(&self) -> impl Iterator<Item = Group> {
-        let ranks = self
-            .overview
-            .ranks_on(self.hosts.iter().map(|&(host, _)| host));
-        let on_hosts = self
-            .hosts
-            .iter()
-            .zip(ranks)
-            .flat_map(|(&(host, pattern), ranks)| {
-                self.local[pattern as usize]
-                    .iter()
-                    .map(move |(tier, local)| Group {
-                        tier: *tier,
-                        host,
-                        leader: ranks[local[0] as usize],
-                        ranks: local.iter().map(|&rank| ranks[rank as usize]).collect(),
-                    })
-            });
+        let hosts = self.hosts.iter();
+        let ranks = self.overview.ranks_on(hosts.clone().map(|&(host, _)| host));
+        let on_hosts = hosts.zip(ranks).flat_map(|(&(host, pattern), ranks)| {
+            let groups = self.local[pattern as usize].iter();
+            groups.map(move |(tier, local)| Group {
+                tier: *tier,
+                host,
+                leader: ranks[local[0] as usize],
+                ranks: local.iter().map(|&rank| ranks[rank as usize]).collect(),
+            })
+        });
         on_hosts.chain(iter::once_with(|| self.racks()).flatten())
     }
 
@@ -147,7 +141,8 @@ impl<'a> Groups<'a> {
         self.tree_nodes(radix).collect()
     }
 
-    /// The [`tree`](Self::tree) one node at a time, from a table of two numbers for each rank.
+    /// The nodes of the [`tree`](Self::tree), one at a time. It stores only two numbers for each
+    /// rank.
     pub fn tree_nodes(&self, radix: NonZeroU32) -> impl Iterator<Item = TreeNode> + use<> {
         let count = self.overview.ranks().count() as u32;
         // A rank is its own parent until it gets one.
@@ -178,21 +173,14 @@ impl<'a> Groups<'a> {
     }
 
     fn racks(&self) -> Vec<Group> {
-        let (mut places, mut racks) = (BTreeMap::new(), Vec::<Group>::new());
+        let (mut indexes, mut racks) = (BTreeMap::new(), Vec::<Group>::new());
+        let hosts = self.overview.hosts.list();
         for (rank, host, _) in self.overview.ranks() {
-            let label = |key| {
-                self.overview
-                    .hosts
-                    .list()
-                    .get(host as usize)?
-                    .labels
-                    .get(key)
-            };
+            let label = |key| hosts.get(host as usize)?.labels.get(key);
             let Some(rack) = label("rack") else { continue };
-            let place = *places
-                .entry((label("cluster"), rack))
-                .or_insert(racks.len());
-            match racks.get_mut(place) {
+            let index = indexes.entry((label("cluster"), rack));
+            let index = *index.or_insert(racks.len());
+            match racks.get_mut(index) {
                 Some(group) => group.ranks.push(rank),
                 None => racks.push(Group {
                     tier: Tier::Rack,
@@ -206,7 +194,7 @@ impl<'a> Groups<'a> {
     }
 }
 
-/// What two tasks of a plan for these hosts share.
+/// The domains, host, rack and cluster that two tasks of a plan for these hosts share.
 pub fn locality<'a>(hosts: impl Into<Hosts<'a>>, a: &Task, b: &Task) -> Locality {
     let hosts = hosts.into();
     let [Some(ours), Some(theirs)] = [a, b].map(|task| hosts.list().get(task.host as usize)) else {
@@ -223,7 +211,8 @@ pub fn locality<'a>(hosts: impl Into<Hosts<'a>>, a: &Task, b: &Task) -> Locality
 }
 
 fn local_groups(pattern: &Pattern) -> Vec<(Tier, Vec<u32>)> {
-    // An L3 can hold several nodes as well as the other way round.
+    // An L3 can contain several NUMA nodes or lie inside one, so the level with the most domains is
+    // taken as the innermost.
     let count = |level| pattern.topology.domains(level).len();
     let mut levels = vec![Level::L3, Level::Numa, Level::Package];
     levels.retain(|&level| count(level) > 0);

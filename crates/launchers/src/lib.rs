@@ -1,5 +1,6 @@
-//! Other tools' words, both ways: srun and mpirun flags as jobs, ranks and GPUs from variables, and
-//! plans as flags, variables and groups for collectives.
+//! Translates between pinfold and other tools. It reads srun's and mpirun's flags as jobs, and
+//! ranks and visible GPUs from environment variables. It writes plans as other tools' flags and
+//! variables, and groups ranks for collectives.
 //!
 //! A [`Launch`] translates a launcher's flags into a [`JobSpec`](pinfold_placement::JobSpec), so
 //! its defaults and oddities reach the planner as plain data. Nothing here does I/O.
@@ -18,6 +19,8 @@
 
 #![forbid(unsafe_code)]
 
+#[cfg(feature = "flags")]
+mod command_line;
 #[cfg(feature = "flags")]
 mod error;
 #[cfg(feature = "flags")]
@@ -42,8 +45,6 @@ mod template;
 mod threads;
 mod torch;
 mod variables;
-#[cfg(feature = "flags")]
-mod words;
 
 #[cfg(feature = "flags")]
 pub use error::{FlagError, LaunchRefusal};

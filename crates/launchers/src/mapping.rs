@@ -1,4 +1,4 @@
-//! What a launcher would do, and the job that lists it.
+//! A launcher's placement of every task, and its conversion to a job that lists those placements.
 
 use std::collections::BTreeMap;
 
@@ -14,37 +14,39 @@ pub(crate) struct Pattern {
     pub(crate) machine: usize,
     /// By local rank; `None` for an unbound task. Either all are bound or none is.
     pub(crate) cpus: Vec<Option<CpuSet>>,
-    /// The memory policy's nodes by local rank; empty for each task's own.
+    /// By local rank, the NUMA nodes of the memory policy. Empty if each task uses its local nodes.
     pub(crate) nodes: Vec<NodeSet>,
     /// By local rank; empty without GPUs.
     pub(crate) task_gpus: Vec<Vec<DeviceId>>,
-    /// Those that the job holds, whether or not a task has them.
+    /// The GPUs that the job holds on the host, even if no task is bound to them.
     pub(crate) gpus: Vec<DeviceId>,
 }
 
+/// Where a launcher would put every task of a job.
 #[derive(Default)]
 pub(crate) struct Mapping {
     pub(crate) patterns: Vec<Pattern>,
-    /// By host; `None` for one without tasks.
+    /// For each host, its index in `patterns`; `None` for a host without tasks.
     pub(crate) pattern_of: Vec<Option<usize>>,
     pub(crate) order: HostOrder,
     pub(crate) policy: Option<MemoryPolicy>,
     /// Tasks use only so many threads of each core, and the others are to stay idle.
     pub(crate) smt: Option<u32>,
-    /// Why the launcher does so, in sentences without a full stop.
+    /// Why the launcher places the tasks this way, in sentences without a full stop.
     pub(crate) reasons: Vec<String>,
 }
 
 impl Mapping {
-    /// Makes one pattern for each distinct `kind` of host and count. Both closures are given a
-    /// host's index.
+    /// Builds a mapping from each host's count of tasks. `pattern(host, count)` is called once for
+    /// each distinct pair of `kind(host)` and count, and the other hosts with that pair share the
+    /// result.
     pub(crate) fn by_count<Kind: Ord>(
         counts: &[u32],
         order: HostOrder,
         kind: impl Fn(usize) -> Kind,
         mut pattern: impl FnMut(usize, usize) -> Result<Pattern, LaunchRefusal>,
     ) -> Result<Self, LaunchRefusal> {
-        within_limits(counts)?;
+        check_task_limits(counts)?;
         let mut mapping = Self {
             order,
             ..Self::default()
@@ -61,6 +63,7 @@ impl Mapping {
         Ok(mapping)
     }
 
+    /// The job whose plan on these hosts is this mapping.
     pub(crate) fn into_job(self, hosts: Hosts, shapes: &[Shape]) -> JobSpec {
         let count = |pattern: &Option<usize>| {
             pattern.map_or(0, |pattern| self.patterns[pattern].cpus.len() as u32)
@@ -79,17 +82,18 @@ impl Mapping {
         job.tasks = Some(counts.iter().sum());
         job.mem_policy = self.policy.map(Into::into);
 
-        let dealt_evenly =
+        let is_spread_evenly =
             matches!(self.order, HostOrder::Block | HostOrder::Plane(1)) && is_even(&counts);
         let has_slots = hosts.list().iter().any(|host| host.slots.is_some());
-        if !matches!(self.order, HostOrder::Listed(_)) && (has_slots || !dealt_evenly) {
+        if !matches!(self.order, HostOrder::Listed(_)) && (has_slots || !is_spread_evenly) {
             job.tasks_per_host = shortest_cycle(&counts).iter().copied().collect();
         }
         job.host_order = self.order;
         job
     }
 
-    /// The longest pattern's lists become the job's; hosts that they do not suit get their own.
+    /// The pattern with the most tasks gives the job its lists of CPUs, NUMA nodes and GPUs. Hosts
+    /// that need other lists get an entry in `host_lists`.
     fn add_lists(&self, job: &mut JobSpec) {
         let Some(longest) = self
             .patterns
@@ -104,20 +108,21 @@ impl Mapping {
         };
         job.cpu_list = cpu_list(longest);
         job.node_list = shortest_cycle(&longest.nodes).to_vec();
-        // A host's lists can replace the job's, but not take them away.
+        // An entry of `host_lists` can replace the job's GPU list but cannot empty it. So the job
+        // gets one only if every host has GPUs.
         let all_have_gpus = self.patterns.iter().all(|pattern| !pattern.gpus.is_empty());
         if all_have_gpus {
             job.gpu_list = Some(longest.gpus.clone());
             job.task_gpus = shortest_cycle(&longest.task_gpus).to_vec();
         }
 
-        let mut users = vec![Vec::new(); self.patterns.len()];
+        let mut pattern_hosts = vec![Vec::new(); self.patterns.len()];
         for (host, pattern) in (0..).zip(&self.pattern_of) {
             pattern
                 .iter()
-                .for_each(|&pattern| users[pattern].push(host));
+                .for_each(|&pattern| pattern_hosts[pattern].push(host));
         }
-        for (pattern, users) in self.patterns.iter().zip(users) {
+        for (pattern, pattern_hosts) in self.patterns.iter().zip(pattern_hosts) {
             let mut lists = HostLists::default();
             if !all_have_gpus
                 || (&pattern.gpus, &pattern.task_gpus) != (&longest.gpus, &longest.task_gpus)
@@ -132,14 +137,14 @@ impl Mapping {
                 lists.node_list = shortest_cycle(&pattern.nodes).to_vec();
             }
             if lists != HostLists::default() {
-                lists.hosts = users.into_iter().collect();
+                lists.hosts = pattern_hosts.into_iter().collect();
                 job.host_lists.push(lists);
             }
         }
     }
 }
 
-/// Whether counts differ by at most one, the larger coming first.
+/// Whether the counts differ by at most one, with the larger ones first, as in 3, 3, 2.
 pub(crate) fn is_even(counts: &[u32]) -> bool {
     counts.is_sorted_by(|a, b| a >= b)
         && counts
@@ -148,7 +153,7 @@ pub(crate) fn is_even(counts: &[u32]) -> bool {
             .is_none_or(|(most, least)| most - least <= 1)
 }
 
-/// The shortest start of a list that gives all of it by starting over.
+/// The shortest prefix that gives the whole list when it is repeated: `a b` for `a b a b a`.
 pub(crate) fn shortest_cycle<T: PartialEq>(list: &[T]) -> &[T] {
     // The longest border of each prefix, as in Knuth, Morris and Pratt's search.
     let mut borders = vec![0; list.len()];
@@ -162,7 +167,7 @@ pub(crate) fn shortest_cycle<T: PartialEq>(list: &[T]) -> &[T] {
     &list[..list.len() - borders.last().unwrap_or(&0)]
 }
 
-/// The simplest order that gives ranks these hosts.
+/// The simplest `HostOrder` that puts each rank on its host.
 pub(crate) fn order_of(hosts_by_rank: &[u32], counts: &[u32]) -> HostOrder {
     let first_run = hosts_by_rank
         .chunk_by(|a, b| a == b)
@@ -194,7 +199,7 @@ pub(crate) fn total(counts: &[u32]) -> u64 {
     counts.iter().copied().map(u64::from).sum()
 }
 
-pub(crate) fn within_limits(counts: &[u32]) -> Result<(), LaunchRefusal> {
+pub(crate) fn check_task_limits(counts: &[u32]) -> Result<(), LaunchRefusal> {
     let tasks = total(counts);
     if tasks > JobSpec::MAX_TASKS.into()
         || counts.iter().any(|&count| count > JobSpec::MAX_PER_HOST)
@@ -204,15 +209,15 @@ pub(crate) fn within_limits(counts: &[u32]) -> Result<(), LaunchRefusal> {
     Ok(())
 }
 
-/// Adds `tasks` to `counts` in rounds that top each up to the next multiple of `step`, as far as
-/// `limits` permit, and says how many are left over.
-pub(crate) fn top_up(counts: &mut [u32], limits: &[u32], step: u32, mut tasks: u32) -> u32 {
-    let mut open: Vec<usize> = (0..counts.len()).collect();
-    let mut mark = 0_u32;
-    while tasks > 0 && !open.is_empty() {
-        mark = mark.saturating_add(step);
-        open.retain(|&host| {
-            let more = mark
+/// Adds `tasks` to `counts` in rounds, and returns how many are left over. Round *n* fills each
+/// host up to *n* times `step`, or up to its limit.
+pub(crate) fn fill_in_rounds(counts: &mut [u32], limits: &[u32], step: u32, mut tasks: u32) -> u32 {
+    let mut with_room: Vec<usize> = (0..counts.len()).collect();
+    let mut target = 0_u32;
+    while tasks > 0 && !with_room.is_empty() {
+        target = target.saturating_add(step);
+        with_room.retain(|&host| {
+            let more = target
                 .min(limits[host])
                 .saturating_sub(counts[host])
                 .min(tasks);

@@ -5,15 +5,16 @@ use std::collections::BTreeMap;
 use pinfold_placement::DeviceId;
 use pinfold_topo_model::{Device, RdmaPort, Topology, Vendor};
 
-use crate::variables::{Lookup, Variables, listed};
+use crate::variables::{Lookup, Variables, comma_list};
 
 pub(crate) const ADDRESSES: &str = "PINFOLD_NICS";
 const NCCL: &str = "NCCL_IB_HCA";
 const UCX: &str = "UCX_NET_DEVICES";
 
-/// Names a task's `own` NICs to UCX and libfabric, and its job's on this host to NCCL, which needs
-/// one list on all ranks and picks the nearest by itself. What the user has set stays.
-pub(crate) fn name(
+/// Tells UCX and libfabric the task's `own` NICs. NCCL gets all the NICs `of_job` on this host,
+/// because it needs the same list on every rank and picks the nearest NIC itself. A variable that
+/// the user has set is left alone.
+pub(crate) fn set_variables(
     topology: &Topology,
     own: &[DeviceId],
     of_job: &[DeviceId],
@@ -25,40 +26,42 @@ pub(crate) fn name(
         all.filter(|nic| ids.iter().any(|id| id.pci == nic.pci))
             .collect()
     };
-    // What an outer job has set is no choice of the user's.
+    // A value that an outer pinfold job has set is not the user's choice, so it may be replaced.
     let outer = inherited(ADDRESSES).unwrap_or_default();
     let outer: Vec<DeviceId> = outer.split(',').flat_map(str::parse).collect();
-    let outer = of_task(&devices(&outer));
-    for (name, list) in of_task(&devices(own)) {
+    let outer = task_variables(&devices(&outer));
+    for (name, list) in task_variables(&devices(own)) {
         if inherited(name).is_none_or(|theirs| outer.get(name) == Some(&theirs)) {
             out.set(name, list);
         }
     }
-    let ports = listed(devices(of_job).into_iter().flat_map(ports).map(port_name));
+    let ports = comma_list(devices(of_job).into_iter().flat_map(ports).map(port_name));
     if !ports.is_empty() && inherited(NCCL).is_none() {
         // Without the equals sign, `mlx5_1` would also select `mlx5_10`.
         out.set(NCCL, format!("={ports}"));
     }
 }
 
-fn of_task(nics: &[&Device]) -> BTreeMap<&'static str, String> {
+/// The values of UCX's and libfabric's variables for a task with these NICs.
+fn task_variables(nics: &[&Device]) -> BTreeMap<&'static str, String> {
     let mut lists: BTreeMap<_, Vec<String>> = BTreeMap::new();
     for nic in nics {
         let ucx = for_ucx(nic).into_iter().map(|name| (UCX, name));
         for (variable, name) in ucx.chain(for_libfabric(nic)) {
             let list = lists.entry(variable).or_default();
-            if list.is_empty() || !TAKE_ONE.contains(&variable) {
+            if list.is_empty() || !SINGLE_NIC.contains(&variable) {
                 list.push(name);
             }
         }
     }
     lists
         .into_iter()
-        .map(|(variable, list)| (variable, listed(list)))
+        .map(|(variable, list)| (variable, comma_list(list)))
         .collect()
 }
 
-/// An RDMA device goes with a port; an interface means TCP.
+/// UCX names an RDMA device with its port, as in `mlx5_0:1`. Given an interface's name, it uses
+/// TCP.
 fn for_ucx(nic: &Device) -> Vec<String> {
     let mut names: Vec<String> = ports(nic).map(port_name).collect();
     // Intel's Ethernet adapters may speak iWARP, which UCX does not.
@@ -70,9 +73,10 @@ fn for_ucx(nic: &Device) -> Vec<String> {
 
 const OMNI_PATH: &str = "FI_OPX_HFI_SELECT";
 const TCP: &str = "FI_TCP_IFACE";
-const TAKE_ONE: [&str; 2] = [OMNI_PATH, TCP];
+/// The variables that take one device and no list.
+const SINGLE_NIC: [&str; 2] = [OMNI_PATH, TCP];
 
-/// Each of libfabric's providers has a variable of its own.
+/// The variable of the libfabric provider that serves this NIC, and the NIC's name there.
 fn for_libfabric(nic: &Device) -> Option<(&'static str, String)> {
     let rdma = ports(nic).next().map(|port| port.device.as_str());
     let unit = rdma.and_then(|name| name.strip_prefix("hfi1_"));

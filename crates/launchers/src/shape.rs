@@ -4,21 +4,25 @@ use std::ops::Range;
 
 use pinfold_topo_model::{CpuId, CpuSet, Level, Topology};
 
-/// A run of a [`Shape`]'s threads.
-pub(crate) type Span = Range<usize>;
+/// A range of indexes into a [`Shape`]'s `threads`, such as those of one core.
+pub(crate) type ThreadRange = Range<usize>;
 
+/// The part of a machine that a launcher may use. Launchers work in logical indexes, so a "thread"
+/// in their code is an index into `threads`.
 #[derive(Clone)]
 pub(crate) struct Shape<'a> {
     pub(crate) topology: &'a Topology,
+    /// The CPUs in logical order, in which each domain's CPUs are adjacent.
     pub(crate) threads: Vec<CpuId>,
-    pub(crate) cores: Vec<Span>,
-    pub(crate) packages: Vec<Span>,
+    pub(crate) cores: Vec<ThreadRange>,
+    pub(crate) packages: Vec<ThreadRange>,
     /// The index of each thread's core.
     pub(crate) core_of: Vec<usize>,
 }
 
 impl<'a> Shape<'a> {
-    /// The inherited CPUs, less every core with a `held` thread, since launchers count in cores.
+    /// A view of the inherited CPUs without any core that has a `held` CPU. Launchers allocate
+    /// whole cores, so the rest of such a core is of no use.
     pub(crate) fn beside(topology: &'a Topology, held: &CpuSet) -> Self {
         let cores = held
             .iter()
@@ -37,7 +41,7 @@ impl<'a> Shape<'a> {
             packages: Vec::new(),
             core_of: Vec::new(),
         };
-        (shape.cores, shape.packages) = (shape.spans(Level::Core), shape.spans(Level::Package));
+        (shape.cores, shape.packages) = (shape.domains(Level::Core), shape.domains(Level::Package));
         shape.core_of = shape
             .cores
             .iter()
@@ -47,28 +51,28 @@ impl<'a> Shape<'a> {
         shape
     }
 
-    /// The objects of a level. Without cores each thread is one, and without packages or boards
-    /// the machine is.
-    pub(crate) fn spans(&self, level: Level) -> Vec<Span> {
+    /// The domains of a level. If the topology has no cores, each thread counts as a core. If it
+    /// has no packages or boards, the machine counts as one.
+    pub(crate) fn domains(&self, level: Level) -> Vec<ThreadRange> {
         let domain = |cpu| self.topology.index_of(level, cpu);
         let together = |&a: &CpuId, &b: &CpuId| {
             domain(a) == domain(b) && (domain(a).is_some() || level > Level::Core)
         };
         let implied = matches!(level, Level::Core | Level::Package | Level::Board);
         let mut end = 0;
-        let span = |run: &[CpuId]| {
+        let range = |run: &[CpuId]| {
             end += run.len();
             (implied || domain(run[0]).is_some()).then_some(end - run.len()..end)
         };
-        self.threads.chunk_by(together).filter_map(span).collect()
+        self.threads.chunk_by(together).filter_map(range).collect()
     }
 
-    pub(crate) fn whole(&self) -> Span {
+    pub(crate) fn whole(&self) -> ThreadRange {
         0..self.threads.len()
     }
 
     pub(crate) fn threads_per_core(&self) -> usize {
-        self.cores.iter().map(Span::len).max().unwrap_or(1)
+        self.cores.iter().map(ThreadRange::len).max().unwrap_or(1)
     }
 
     /// The first `count` threads of every core.
@@ -77,9 +81,9 @@ impl<'a> Shape<'a> {
     }
 
     /// The indexes of the cores that start in a span.
-    pub(crate) fn cores_in(&self, span: &Span) -> Range<usize> {
+    pub(crate) fn cores_in(&self, range: &ThreadRange) -> Range<usize> {
         let before = |thread| self.cores.partition_point(|core| core.start < thread);
-        before(span.start)..before(span.end)
+        before(range.start)..before(range.end)
     }
 
     pub(crate) fn cpus(&self, threads: impl IntoIterator<Item = usize>) -> CpuSet {

@@ -7,9 +7,9 @@ use pinfold_placement::{DeviceClass, Task};
 use pinfold_topo_model::{ErrorKind, Topology};
 
 use crate::runtime::gpu_indexes;
-use crate::variables::{ids, listed};
+use crate::variables::{comma_list, device_ids};
 
-/// The first three are numbers.
+/// The placeholders, in the order of [`Placeholders`]: three numbers, and then three lists.
 const NAMES: [&str; 6] = ["rank", "local_rank", "tasks", "cpus", "nodes", "gpus"];
 
 /// `NAME=VALUE`, where the value may hold `{rank}`, `{local_rank}`, `{tasks}`, `{cpus}`, `{nodes}`
@@ -19,9 +19,9 @@ const NAMES: [&str; 6] = ["rank", "local_rank", "tasks", "cpus", "nodes", "gpus"
 /// Braces around anything but a word, as in JSON, are text too.
 ///
 /// ```
-/// use pinfold_launchers::{Placeholders, Template};
-/// use pinfold_placement::{JobSpec, plan};
-/// use pinfold_topo_model::Topology;
+/// use pinfold::launchers::Template;
+/// use pinfold::{JobSpec, Topology, plan};
+/// use pinfold_launchers::Placeholders;
 ///
 /// let machine = Topology::from_synthetic("core:4 pu:1")?;
 /// let plan = plan(&machine, &JobSpec::tasks(2))?;
@@ -39,9 +39,9 @@ pub struct Template {
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Part {
     Text(String),
-    /// An index into the numbers, and what is added.
+    /// An index into `Placeholders::numbers`, and the number to add.
     Number(usize, u32),
-    /// An index into the lists.
+    /// An index into `Placeholders::lists`.
     List(usize),
 }
 
@@ -49,10 +49,10 @@ enum Part {
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum TemplateError {
-    /// It does not start with a variable's name and an equals sign.
+    /// The text does not start with a variable's name and an equals sign.
     #[error("it must be NAME=VALUE, with a name of letters, digits and underscores")]
     NoName,
-    /// No variable can hold this character.
+    /// The value has a NUL character, which no variable can hold.
     #[error("a variable cannot hold a NUL character")]
     Nul,
     /// A word in braces is no placeholder.
@@ -77,11 +77,12 @@ pub struct Placeholders {
 }
 
 impl Placeholders {
-    /// For a task of a job that has `tasks` of them. Its GPUs are given by their [`gpu_indexes`].
+    /// The values for one task of a job with `tasks` tasks. `{gpus}` lists its GPUs'
+    /// [`gpu_indexes`].
     pub fn new(topology: &Topology, task: &Task, tasks: u32) -> Self {
-        let (indexes, gpus) = (gpu_indexes(topology), ids(task, DeviceClass::Gpu));
+        let (indexes, gpus) = (gpu_indexes(topology), device_ids(task, DeviceClass::Gpu));
         let cpus = task.cpus.as_ref().unwrap_or(topology.inherited_cpus());
-        let gpus = listed(gpus.iter().filter_map(|gpu| indexes.get(gpu)));
+        let gpus = comma_list(gpus.iter().filter_map(|gpu| indexes.get(gpu)));
         Self {
             numbers: [task.rank, task.local_rank, tasks],
             lists: [cpus.to_string(), task.memory.nodes.to_string(), gpus],
@@ -103,11 +104,8 @@ impl Template {
                 Part::Text(ref text) => value.write_str(text),
                 Part::List(index) => value.write_str(&task.lists[index]),
                 Part::Number(index, added) => {
-                    write!(
-                        value,
-                        "{}",
-                        u64::from(task.numbers[index]) + u64::from(added)
-                    )
+                    let sum = u64::from(task.numbers[index]) + u64::from(added);
+                    write!(value, "{sum}")
                 }
             };
         }
@@ -119,7 +117,7 @@ impl FromStr for Template {
     type Err = TemplateError;
 
     fn from_str(text: &str) -> Result<Self, TemplateError> {
-        let is_name = |name: &str| starts_a_word(name) && name.chars().all(is_of_a_word);
+        let is_name = |name: &str| starts_like_a_name(name) && name.chars().all(is_name_character);
         let assignment = text.split_once('=').filter(|(name, _)| is_name(name));
         let (_, mut rest) = assignment.ok_or(TemplateError::NoName)?;
         if rest.contains('\0') {
@@ -153,17 +151,17 @@ impl fmt::Display for Template {
     }
 }
 
-fn is_of_a_word(letter: char) -> bool {
+fn is_name_character(letter: char) -> bool {
     letter.is_ascii_alphanumeric() || letter == '_'
 }
 
-fn starts_a_word(text: &str) -> bool {
+fn starts_like_a_name(text: &str) -> bool {
     text.starts_with(|letter: char| letter.is_ascii_alphabetic() || letter == '_')
 }
 
 /// Splits `rank+1} more` at its brace, if what comes before may be meant as a placeholder.
 fn word_and_brace(text: &str) -> Option<(&str, &str)> {
-    let end = text.find(|letter| !is_of_a_word(letter) && !"+-* ".contains(letter))?;
+    let end = text.find(|letter| !is_name_character(letter) && !"+-* ".contains(letter))?;
     let (word, rest) = (&text[..end], text[end..].strip_prefix('}')?);
     word.contains(|letter: char| letter.is_ascii_alphabetic())
         .then_some((word, rest))

@@ -1,4 +1,4 @@
-//! What a task is told of its devices and roles.
+//! The environment variables that tell a task its devices and roles.
 
 use std::collections::BTreeMap;
 use std::process::Command;
@@ -19,8 +19,8 @@ pub(crate) type Lookup<'a> = &'a dyn Fn(&str) -> Option<String>;
 pub struct Variables {
     /// The variables to set.
     pub set: BTreeMap<String, String>,
-    /// Those to remove, since they would change the meaning of the others. Each comes with a value
-    /// that changes nothing, for a caller that can only set.
+    /// The variables to remove, because they would change the meaning of those that are set. Each
+    /// has a value with the same effect as removing it, for a caller that can only set variables.
     pub removed: BTreeMap<String, String>,
 }
 
@@ -33,7 +33,7 @@ impl Variables {
         }
     }
 
-    /// Adds `later`'s changes, which win.
+    /// Adds the changes of `later`. Where both change a variable, `later` wins.
     pub fn extend(&mut self, later: Self) {
         self.set.retain(|name, _| !later.removed.contains_key(name));
         self.removed.retain(|name, _| !later.set.contains_key(name));
@@ -52,10 +52,11 @@ impl Variables {
 
 /// The variables that tell a task and its libraries of its devices and roles.
 ///
-/// `PINFOLD_GPUS` and `PINFOLD_NICS` list addresses, and `PINFOLD_ROLE_<NAME>` a role's CPUs. Each
-/// GPU runtime is shown the task's own GPUs, or all that the job may see, by index together with
-/// the variable that fixes the order. UCX and libfabric get its NICs, and NCCL those of
-/// `host_tasks`, which are all the job's tasks on its host.
+/// `PINFOLD_GPUS` and `PINFOLD_NICS` list PCI addresses, and `PINFOLD_ROLE_<NAME>` lists a role's
+/// CPUs. Each GPU runtime sees the task's own GPUs, or all of the job's if `gpu_visibility` says
+/// so. They are named by index, and the variable that fixes the runtime's order is set too. UCX and
+/// libfabric get the task's NICs. NCCL gets the NICs of `host_tasks`, which are all the job's tasks
+/// on this host.
 ///
 /// `inherited` looks up a variable of the environment that the task would otherwise have.
 pub fn resource_variables<'a>(
@@ -70,23 +71,21 @@ pub fn resource_variables<'a>(
         out.set(&format!("PINFOLD_ROLE_{}", name.to_ascii_uppercase()), cpus);
     }
     if job.nics.is_some() {
-        let nics = |task: &Task| ids(task, DeviceClass::Nic);
-        let (own, of_job) = (
-            nics(task),
-            Vec::from_iter(host_tasks.into_iter().flat_map(nics)),
-        );
-        out.set(nics::ADDRESSES, listed(&own));
-        nics::name(topology, &own, &of_job, &inherited, &mut out);
+        let nics = |task: &Task| device_ids(task, DeviceClass::Nic);
+        let own = nics(task);
+        let of_job = Vec::from_iter(host_tasks.into_iter().flat_map(nics));
+        out.set(nics::ADDRESSES, comma_list(&own));
+        nics::set_variables(topology, &own, &of_job, &inherited, &mut out);
     }
     if job.has_gpus() {
-        let own = ids(task, DeviceClass::Gpu);
-        out.set(GPUS, listed(&own));
+        let own = device_ids(task, DeviceClass::Gpu);
+        out.set(GPUS, comma_list(&own));
         let visible = visible_gpus(topology, job, task);
         match job.gpu_visibility {
             Some(GpuVisibility::All) => {
-                runtime::renumber(topology, &visible, &own, &inherited, &mut out)
+                runtime::make_visible_if_needed(topology, &visible, &own, &inherited, &mut out)
             }
-            _ => runtime::show(topology, &visible, &inherited, &mut out),
+            _ => runtime::make_visible(topology, &visible, &inherited, &mut out),
         }
     }
     out
@@ -95,18 +94,23 @@ pub fn resource_variables<'a>(
 /// The GPUs that a task is to see, in the order in which it is to count them.
 pub(crate) fn visible_gpus(topology: &Topology, job: &JobSpec, task: &Task) -> Vec<DeviceId> {
     match (job.gpu_visibility.filter(|_| job.has_gpus()), &job.gpu_list) {
-        (Some(GpuVisibility::All), Some(listed)) => listed.clone(),
+        (Some(GpuVisibility::All), Some(gpus)) => gpus.clone(),
         (Some(GpuVisibility::All), None) => DeviceId::gpus(topology).map(|(id, _)| id).collect(),
-        _ => ids(task, DeviceClass::Gpu),
+        _ => device_ids(task, DeviceClass::Gpu),
     }
 }
 
-pub(crate) fn ids(task: &Task, class: DeviceClass) -> Vec<DeviceId> {
+pub(crate) fn device_ids(task: &Task, class: DeviceClass) -> Vec<DeviceId> {
     let devices = task.devices.iter().filter(|device| device.class() == class);
     devices.map(|device| device.id()).collect()
 }
 
-pub(crate) fn listed(items: impl IntoIterator<Item: ToString>) -> String {
+/// Each variable as `NAME=VALUE`.
+pub(crate) fn assignments(variables: &BTreeMap<String, String>) -> impl Iterator<Item = String> {
+    (variables.iter()).map(|(name, value)| format!("{name}={value}"))
+}
+
+pub(crate) fn comma_list(items: impl IntoIterator<Item: ToString>) -> String {
     let items = items.into_iter().map(|item| item.to_string());
     items.collect::<Vec<_>>().join(",")
 }

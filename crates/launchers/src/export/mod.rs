@@ -1,4 +1,4 @@
-//! A plan in the words of other tools.
+//! Writes a plan as the flags, files and variables of other tools.
 
 mod container;
 mod rankfile;
@@ -11,6 +11,9 @@ use std::fmt;
 
 use pinfold_placement::{AssignedDevice, DeviceClass, Memory, Overview, Task};
 use pinfold_topo_model::{CpuSet, ErrorKind, Topology};
+
+use crate::threads::{NUM_THREADS, thread_count};
+use crate::variables::Variables;
 
 /// The tool that a plan is [exported](export) for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,7 +29,7 @@ pub enum ExportFormat {
     Taskset,
     /// A JSON list with each rank's part of an OCI runtime's configuration.
     Oci,
-    /// A line of OpenMP's variables for each rank: its [`thread_count`](crate::thread_count), and a
+    /// A line of OpenMP's variables for each rank: its [`thread_count`], and a
     /// place for each thread.
     OpenMp,
     /// A line of flags for each rank, for `docker run` or `podman run`.
@@ -35,18 +38,19 @@ pub enum ExportFormat {
     Systemd,
 }
 
-/// What [`export`] gives. It prints in whole lines, one rank at a time, so that writing it out
-/// takes no memory for them. Whatever is meant for a shell is quoted.
+/// The result of [`export`]. `Display` writes it one rank at a time, so even a large job is never
+/// held in memory as text. Words that are meant for a shell are quoted.
 pub struct Exported<'a> {
-    /// The parts of the plan that the tool has no words for. Show these to the user.
+    /// The parts of the plan that the format cannot express, such as "the GPUs". Show these to the
+    /// user.
     pub left_out: Vec<&'static str>,
-    /// Whether it works only if the hosts have their real names.
+    /// Whether the text lists hosts by name, and so works only if the plan has their real names.
     pub names_hosts: bool,
-    text: Text<'a>,
+    text: Printer<'a>,
 }
 
-/// Writes one format, which is known to have words for the plan.
-type Text<'a> = Box<dyn Fn(&mut fmt::Formatter) -> fmt::Result + 'a>;
+/// Writes the export. All checks against the plan have passed by the time that it is made.
+type Printer<'a> = Box<dyn Fn(&mut fmt::Formatter) -> fmt::Result + 'a>;
 
 impl fmt::Display for Exported<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -66,7 +70,7 @@ impl fmt::Debug for Exported<'_> {
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum ExportError {
-    /// The task with this rank lies outside the hosts.
+    /// The task with this rank is on a host or on CPUs that these hosts do not have.
     #[error("the plan is not for these hosts: they have no place for rank {0}")]
     OtherHosts(u32),
     /// Two tasks with one local rank are placed differently.
@@ -99,18 +103,20 @@ impl ExportError {
     }
 }
 
-/// A rank with its machine and its CPUs, which for an unbound task are all that it inherits.
+/// One rank of the plan, with its host's topology and its CPUs. An unbound rank has all of the
+/// inherited CPUs.
 #[derive(Clone, Copy)]
-struct Seat<'a> {
+struct PlacedRank<'a> {
     rank: u32,
     host: u32,
-    /// What the rank gets, perhaps with the numbers of an equal host.
+    /// The rank's placement. It may be stored for an equal host, so use `rank` and `host` above and
+    /// not the task's own.
     task: &'a Task,
     topology: &'a Topology,
     cpus: &'a CpuSet,
 }
 
-impl<'a> Seat<'a> {
+impl<'a> PlacedRank<'a> {
     fn new(overview: &Overview<'a>, (rank, host, task): (u32, u32, &'a Task)) -> Option<Self> {
         let topology = overview.hosts.topology(host)?;
         let cpus = task.cpus.as_ref().unwrap_or(topology.inherited_cpus());
@@ -123,15 +129,15 @@ impl<'a> Seat<'a> {
         })
     }
 
-    /// Every rank's, in order.
+    /// Every rank, in ascending order.
     fn all(overview: &'a Overview<'a>) -> impl Iterator<Item = Self> {
         overview
             .ranks()
             .filter_map(|rank| Self::new(overview, rank))
     }
 
-    /// Those of each pattern's first host.
-    fn distinct(overview: &'a Overview<'a>) -> impl Iterator<Item = Self> {
+    /// The ranks of each pattern's first host. The other hosts of a pattern repeat them.
+    fn of_first_hosts(overview: &'a Overview<'a>) -> impl Iterator<Item = Self> {
         let tasks = overview.patterns.iter().flat_map(|pattern| &pattern.tasks);
         tasks.filter_map(|task| Self::new(overview, (task.rank, task.host, task)))
     }
@@ -143,47 +149,57 @@ impl<'a> Seat<'a> {
         pattern.flat_map(|pattern| pattern.tasks.iter().copied())
     }
 
-    /// A description that stands for several hosts has the UUIDs of one of them at most.
-    fn has_own_description(&self, overview: &Overview) -> bool {
+    /// Sets `OMP_NUM_THREADS` if the job has a CPU quota, which an OpenMP runtime would not notice.
+    fn limit_threads(&self, overview: &Overview, out: &mut Variables) {
+        let (job, host_tasks) = (overview.job, self.host_tasks(overview));
+        if job.max_millicpus.is_some() {
+            let threads = thread_count(self.topology, job, self.task, host_tasks);
+            out.set(NUM_THREADS, threads);
+        }
+    }
+
+    /// Whether no other host shares this host's topology. A shared topology has the GPU UUIDs of
+    /// one host at most, so they cannot be exported.
+    fn has_own_topology(&self, overview: &Overview) -> bool {
         let hosts = overview.hosts.list();
         let machine = hosts[self.host as usize].machine;
         hosts.iter().filter(|host| host.machine == machine).count() == 1
     }
 }
 
-/// Something for every rank, of which equal hosts keep one copy.
-struct BySeat<T> {
+/// A value for every rank. Hosts of one pattern share their values.
+struct PerRank<T> {
     /// The first host of each host's pattern.
     first_hosts: HashMap<u32, u32>,
-    /// By that host and the local rank.
+    /// Keyed by that first host and the local rank.
     values: HashMap<(u32, u32), T>,
 }
 
-impl<T> BySeat<T> {
-    fn of(&self, seat: &Seat) -> Result<&T, fmt::Error> {
-        let first = self.first_hosts.get(&seat.host).ok_or(fmt::Error)?;
-        self.values
-            .get(&(*first, seat.task.local_rank))
-            .ok_or(fmt::Error)
+impl<T> PerRank<T> {
+    fn new<'a>(
+        overview: &'a Overview,
+        mut make: impl FnMut(&PlacedRank<'a>) -> Result<T, ExportError>,
+    ) -> Result<Self, ExportError> {
+        let (mut first_hosts, mut values) = (HashMap::new(), HashMap::new());
+        for pattern in &overview.patterns {
+            if let Some(first) = pattern.tasks.first() {
+                first_hosts.extend(pattern.hosts.iter().map(|&host| (host, first.host)));
+            }
+        }
+        for placed in PlacedRank::of_first_hosts(overview) {
+            values.insert((placed.host, placed.task.local_rank), make(&placed)?);
+        }
+        Ok(Self {
+            first_hosts,
+            values,
+        })
     }
-}
 
-fn by_seat<'a, T>(
-    overview: &'a Overview,
-    mut make: impl FnMut(&Seat<'a>) -> Result<T, ExportError>,
-) -> Result<BySeat<T>, ExportError> {
-    let patterns = overview
-        .patterns
-        .iter()
-        .filter_map(|pattern| Some((pattern, pattern.tasks.first()?.host)));
-    let first_hosts =
-        patterns.flat_map(|(pattern, first)| pattern.hosts.iter().map(move |&host| (host, first)));
-    let values =
-        Seat::distinct(overview).map(|seat| Ok(((seat.host, seat.task.local_rank), make(&seat)?)));
-    Ok(BySeat {
-        first_hosts: first_hosts.collect(),
-        values: values.collect::<Result<_, _>>()?,
-    })
+    fn of(&self, placed: &PlacedRank) -> Result<&T, fmt::Error> {
+        let first = self.first_hosts.get(&placed.host).ok_or(fmt::Error)?;
+        let value = self.values.get(&(*first, placed.task.local_rank));
+        value.ok_or(fmt::Error)
+    }
 }
 
 /// Writes a plan so that another tool can carry it out.
@@ -208,8 +224,8 @@ pub fn export<'a>(
     export_in(overview, format, &|_| None)
 }
 
-/// As [`export`], for tasks that inherit an environment in which `inherited` looks up a variable.
-/// Choices of NICs that are made there stay.
+/// As [`export`], for tasks that inherit an environment. `inherited` looks up one of its variables.
+/// A choice of NICs that the user has made there, such as `NCCL_IB_HCA`, is kept.
 ///
 /// # Errors
 /// As for [`export`].
@@ -220,9 +236,10 @@ pub fn export_in<'a>(
 ) -> Result<Exported<'a>, ExportError> {
     use ExportFormat::{Docker, Numactl, Oci, OpenMp, Rankfile, Srun, Systemd, Taskset};
 
-    let is_allowed = |seat: Seat| seat.cpus.is_subset(seat.topology.allowed_cpus());
+    let is_allowed = |placed: PlacedRank| placed.cpus.is_subset(placed.topology.allowed_cpus());
     let mut ranks = overview.ranks();
-    if let Some((rank, ..)) = ranks.find(|&rank| !Seat::new(overview, rank).is_some_and(is_allowed))
+    if let Some((rank, ..)) =
+        ranks.find(|&rank| !PlacedRank::new(overview, rank).is_some_and(is_allowed))
     {
         return Err(ExportError::OtherHosts(rank));
     }
@@ -231,57 +248,49 @@ pub fn export_in<'a>(
         Srun => srun::flags(overview)?,
         Rankfile => rankfile::lines(overview),
         Numactl => shell::tool_lines(overview, inherited, shell::numactl)?,
-        Taskset => shell::tool_lines(overview, inherited, |seat| Ok(shell::taskset(seat)))?,
+        Taskset => shell::tool_lines(overview, inherited, |placed| Ok(shell::taskset(placed)))?,
         Oci => container::oci_list(overview)?,
         OpenMp => shell::openmp_lines(overview)?,
         Docker => container::docker_lines(overview)?,
         Systemd => shell::systemd_lines(overview)?,
     };
-
-    let any = |has: &dyn Fn(Seat) -> bool| Seat::distinct(overview).any(has);
-    let loses_policy = |memory: &Memory| match format {
-        Rankfile | Taskset => memory.policy != Default::default(),
-        Oci | Docker => !container::holds(memory.policy),
-        Srun | Numactl | OpenMp | Systemd => false,
-    };
-    let without_variables = matches!(format, Srun | Rankfile);
-    let loses_device = |seat: Seat, class| {
-        let is_lost = |device: &AssignedDevice| match format {
-            Oci | Docker => !container::can_pass(seat.topology, device.id()),
-            _ => without_variables,
-        };
-        (seat.task.devices.iter()).any(|device| device.class() == class && is_lost(device))
-    };
-    let parts = [
-        (
-            "the memory policy",
-            any(&|seat| loses_policy(&seat.task.memory)),
-        ),
-        (
-            "the GPUs",
-            any(&|seat| loses_device(seat, DeviceClass::Gpu)),
-        ),
-        (
-            "the NICs",
-            any(&|seat| loses_device(seat, DeviceClass::Nic)),
-        ),
-        (
-            "the roles",
-            without_variables && any(&|seat| !seat.task.roles.is_empty()),
-        ),
-    ];
-    let left_out = parts
-        .into_iter()
-        .filter_map(|(part, lost)| lost.then_some(part))
-        .collect();
     Ok(Exported {
-        left_out,
+        left_out: left_out(overview, format),
         names_hosts,
         text,
     })
 }
 
-/// One word of a shell's command line.
+/// Names the parts of the plan that a format cannot express.
+fn left_out(overview: &Overview, format: ExportFormat) -> Vec<&'static str> {
+    use ExportFormat::{Docker, Numactl, Oci, OpenMp, Rankfile, Srun, Systemd, Taskset};
+
+    let ranks = || PlacedRank::of_first_hosts(overview);
+    let loses_policy = ranks().any(|placed| match format {
+        Rankfile | Taskset => placed.task.memory.policy != Default::default(),
+        Oci | Docker => !container::supports_policy(placed.task.memory.policy),
+        Srun | Numactl | OpenMp | Systemd => false,
+    });
+    let without_variables = matches!(format, Srun | Rankfile);
+    let loses_device = |placed: PlacedRank, class| {
+        let is_lost = |device: &AssignedDevice| match format {
+            Oci | Docker => !container::can_pass(placed.topology, device.id()),
+            _ => without_variables,
+        };
+        (placed.task.devices.iter()).any(|device| device.class() == class && is_lost(device))
+    };
+    let loses = |class| ranks().any(|placed| loses_device(placed, class));
+    let loses_roles = without_variables && ranks().any(|placed| !placed.task.roles.is_empty());
+    let parts = [
+        loses_policy.then_some("the memory policy"),
+        loses(DeviceClass::Gpu).then_some("the GPUs"),
+        loses(DeviceClass::Nic).then_some("the NICs"),
+        loses_roles.then_some("the roles"),
+    ];
+    parts.into_iter().flatten().collect()
+}
+
+/// Quotes a word for the shell, if it needs that.
 fn quoted(word: &str) -> String {
     // `shlex` would also quote the commas and equals signs that nearly every word here has.
     let is_plain = |letter: char| letter.is_ascii_alphanumeric() || "-_.,:=/+@%".contains(letter);
@@ -293,9 +302,6 @@ fn quoted(word: &str) -> String {
 }
 
 fn command_line(words: impl IntoIterator<Item: AsRef<str>>) -> String {
-    let words: Vec<String> = words
-        .into_iter()
-        .map(|word| quoted(word.as_ref()))
-        .collect();
-    words.join(" ") + "\n"
+    let words = words.into_iter().map(|word| quoted(word.as_ref()));
+    Vec::from_iter(words).join(" ") + "\n"
 }

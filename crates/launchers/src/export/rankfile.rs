@@ -1,22 +1,23 @@
 //! A plan as an Open MPI rankfile.
 
-use pinfold_placement::{Overview, Pattern};
+use pinfold_placement::{Host, Overview, Pattern};
 use pinfold_topo_model::{CpuId, CpuSet};
 
-use super::{Seat, Text};
+use super::{PlacedRank, Printer};
 use crate::shape::Shape;
 
-/// Slots count the cores that the cgroup allows or, if any task has a part of one, the threads.
-pub(super) fn lines<'a>(overview: &'a Overview) -> Text<'a> {
+/// A slot is a core, or a hardware thread if any task has only part of a core. mpirun numbers only
+/// those that the cgroup allows.
+pub(super) fn lines<'a>(overview: &'a Overview) -> Printer<'a> {
     let hosts = overview.hosts.list();
     let shapes: Vec<Shape> = (overview.hosts.machines().iter())
         .map(|machine| Shape::over(machine, machine.allowed_cpus()))
         .collect();
-    let in_cores = Seat::distinct(overview).all(|seat| {
-        let shape = &shapes[hosts[seat.host as usize].machine];
-        let mut siblings =
-            threads(shape, seat.cpus).flat_map(|thread| shape.cores[shape.core_of[thread]].clone());
-        siblings.all(|thread| seat.cpus.contains(shape.threads[thread]))
+    let in_cores = PlacedRank::of_first_hosts(overview).all(|placed| {
+        let shape = &shapes[hosts[placed.host as usize].machine];
+        let mut siblings = thread_indexes(shape, placed.cpus)
+            .flat_map(|thread| shape.cores[shape.core_of[thread]].clone());
+        siblings.all(|thread| placed.cpus.contains(shape.threads[thread]))
     });
     let unit = if in_cores { "core" } else { "hwthread" };
     let counting = if in_cores { "" } else { " --use-hwthread-cpus" };
@@ -29,23 +30,16 @@ pub(super) fn lines<'a>(overview: &'a Overview) -> Text<'a> {
     Box::new(move |f| {
         let count = overview.ranks().count();
         writeln!(f, "# mpirun -n {count}{counting}{sharing} --rankfile FILE")?;
-        for Seat {
-            rank, host, cpus, ..
-        } in Seat::all(overview)
-        {
-            let (name, shape) = (
-                &hosts[host as usize].name,
-                &shapes[hosts[host as usize].machine],
-            );
-            let slot = |thread| {
-                if in_cores {
-                    shape.core_of[thread]
-                } else {
-                    thread
-                }
+        for placed in PlacedRank::all(overview) {
+            let (rank, host) = (placed.rank, placed.host);
+            let Host { name, machine, .. } = &hosts[host as usize];
+            let shape = &shapes[*machine];
+            let slot = |thread| match in_cores {
+                true => shape.core_of[thread],
+                false => thread,
             };
-            // Logical indexes, in a set only to be written as a list.
-            let slots: CpuSet = threads(shape, cpus)
+            // These are logical indexes, not CPUs. The `CpuSet` only prints them, as in `0-3,8`.
+            let slots: CpuSet = thread_indexes(shape, placed.cpus)
                 .map(|thread| CpuId(slot(thread) as u32))
                 .collect();
             let relative = if *name == format!("n{host}") { "+" } else { "" };
@@ -55,8 +49,8 @@ pub(super) fn lines<'a>(overview: &'a Overview) -> Text<'a> {
     })
 }
 
-/// The place of each CPU among a shape's threads.
-fn threads(shape: &Shape, cpus: &CpuSet) -> impl Iterator<Item = usize> {
+/// Each CPU's index in `view.threads`.
+fn thread_indexes(shape: &Shape, cpus: &CpuSet) -> impl Iterator<Item = usize> {
     let position = |cpu| shape.topology.position(cpu);
     cpus.iter().map(move |cpu| {
         shape
@@ -65,6 +59,7 @@ fn threads(shape: &Shape, cpus: &CpuSet) -> impl Iterator<Item = usize> {
     })
 }
 
+/// Whether any two tasks of a host share a CPU.
 fn overlaps(pattern: &Pattern) -> bool {
     let sizes = pattern.tasks.iter().map(|task| pattern.cpus_of(task).len());
     sizes.sum::<usize>() > pattern.used_cpus().len()

@@ -2,21 +2,26 @@
 
 use pinfold_placement::{MemoryPolicy, Overview};
 
-use super::{ExportError, Seat, Text, by_seat, command_line, quoted, systemd};
+use super::{ExportError, PerRank, PlacedRank, Printer, command_line, quoted, systemd};
 use crate::runtime::needs_uuids;
-use crate::threads::{Team, thread_count};
-use crate::variables::{Lookup, Variables, resource_variables, visible_gpus};
+use crate::threads::Team;
+use crate::variables::{Lookup, Variables, assignments, resource_variables, visible_gpus};
 
-pub(super) fn openmp_lines<'a>(overview: &'a Overview) -> Result<Text<'a>, ExportError> {
-    let mut teams = (None, Vec::new());
-    lines(overview, |seat| {
-        if teams.0.replace(seat.host) != Some(seat.host) {
-            teams.1 = Team::all(seat.topology, overview.job, seat.host_tasks(overview), None);
+pub(super) fn openmp_lines<'a>(overview: &'a Overview) -> Result<Printer<'a>, ExportError> {
+    let (mut current_host, mut teams) = (None, Vec::new());
+    lines(overview, |placed| {
+        if current_host.replace(placed.host) != Some(placed.host) {
+            teams = Team::all(
+                placed.topology,
+                overview.job,
+                placed.host_tasks(overview),
+                None,
+            );
         }
-        let team = teams.1.get(seat.task.local_rank as usize);
+        let team = teams.get(placed.task.local_rank as usize);
         let variables = team
-            .ok_or(ExportError::OtherHosts(seat.rank))?
-            .variables(seat.topology, overview.job);
+            .ok_or(ExportError::OtherHosts(placed.rank))?
+            .variables(placed.topology, overview.job);
         let assignments = variables
             .iter()
             .map(|(name, value)| format!("{name}={}", quoted(value)));
@@ -24,93 +29,72 @@ pub(super) fn openmp_lines<'a>(overview: &'a Overview) -> Result<Text<'a>, Expor
     })
 }
 
-/// Each rank's `tool`, under `env` where it has devices or roles to be told of.
+/// For each rank, the `tool` command that binds it. `env` comes first if the rank has variables for
+/// devices or roles.
 pub(super) fn tool_lines<'a>(
     overview: &'a Overview,
     inherited: Lookup,
-    tool: fn(&Seat) -> Result<Vec<String>, ExportError>,
-) -> Result<Text<'a>, ExportError> {
-    lines(overview, |seat| {
-        let command = tool(seat)?;
-        let Variables { set, removed } = variables(overview, seat, inherited)?;
+    tool: fn(&PlacedRank) -> Result<Vec<String>, ExportError>,
+) -> Result<Printer<'a>, ExportError> {
+    lines(overview, |placed| {
+        let command = tool(placed)?;
+        let Variables { set, removed } = variables(overview, placed, inherited)?;
         let env = (!set.is_empty()).then(|| "env".to_owned());
         let removals = removed.into_keys().flat_map(|name| ["-u".to_owned(), name]);
-        let assignments = set.iter().map(|(name, value)| format!("{name}={value}"));
-        Ok(command_line(
-            env.into_iter()
-                .chain(removals)
-                .chain(assignments)
-                .chain(command),
-        ))
+        let prefix = env.into_iter().chain(removals).chain(assignments(&set));
+        Ok(command_line(prefix.chain(command)))
     })
 }
 
-/// A service inherits nothing from the caller.
-pub(super) fn systemd_lines<'a>(overview: &'a Overview) -> Result<Text<'a>, ExportError> {
-    lines(overview, |seat| {
-        let mut variables = variables(overview, seat, &|_| None)?;
-        if overview.job.max_millicpus.is_some() {
-            let threads = thread_count(
-                seat.topology,
-                overview.job,
-                seat.task,
-                seat.host_tasks(overview),
-            );
-            variables.set("OMP_NUM_THREADS", threads);
-        }
-        Ok(command_line(systemd::properties(
-            overview.job,
-            seat,
-            variables,
-        )?))
+/// A service does not inherit the caller's environment, so no variable is looked up.
+pub(super) fn systemd_lines<'a>(overview: &'a Overview) -> Result<Printer<'a>, ExportError> {
+    lines(overview, |placed| {
+        let mut variables = variables(overview, placed, &|_| None)?;
+        placed.limit_threads(overview, &mut variables);
+        systemd::properties(overview.job, placed, variables).map(command_line)
     })
 }
 
 pub(super) fn lines<'a>(
     overview: &'a Overview,
-    line: impl FnMut(&Seat<'a>) -> Result<String, ExportError>,
-) -> Result<Text<'a>, ExportError> {
-    let lines = by_seat(overview, line)?;
+    line: impl FnMut(&PlacedRank<'a>) -> Result<String, ExportError>,
+) -> Result<Printer<'a>, ExportError> {
+    let lines = PerRank::new(overview, line)?;
     Ok(Box::new(move |f| {
-        Seat::all(overview).try_for_each(|seat| f.write_str(lines.of(&seat)?))
+        PlacedRank::all(overview).try_for_each(|placed| f.write_str(lines.of(&placed)?))
     }))
 }
 
 fn variables(
     overview: &Overview,
-    seat: &Seat,
+    placed: &PlacedRank,
     inherited: Lookup,
 ) -> Result<Variables, ExportError> {
-    let (topology, job, task) = (seat.topology, overview.job, seat.task);
-    match needs_uuids(topology, &visible_gpus(topology, job, task)) {
-        Some(known) if !(known && seat.has_own_description(overview)) => {
-            Err(ExportError::UnknownUuids(seat.rank))
-        }
-        _ => Ok(resource_variables(
-            topology,
-            job,
-            task,
-            seat.host_tasks(overview),
-            inherited,
-        )),
+    let (topology, job, task) = (placed.topology, overview.job, placed.task);
+    if let Some(are_known) = needs_uuids(topology, &visible_gpus(topology, job, task))
+        && !(are_known && placed.has_own_topology(overview))
+    {
+        return Err(ExportError::UnknownUuids(placed.rank));
     }
+    let peers = placed.host_tasks(overview);
+    Ok(resource_variables(topology, job, task, peers, inherited))
 }
 
-pub(super) fn taskset(seat: &Seat) -> Vec<String> {
+pub(super) fn taskset(placed: &PlacedRank) -> Vec<String> {
     vec![
         "taskset".to_owned(),
         "--cpu-list".to_owned(),
-        seat.cpus.to_string(),
+        placed.cpus.to_string(),
     ]
 }
 
-pub(super) fn numactl(seat: &Seat) -> Result<Vec<String>, ExportError> {
-    let memory = &seat.task.memory;
+pub(super) fn numactl(placed: &PlacedRank) -> Result<Vec<String>, ExportError> {
+    let memory = &placed.task.memory;
     let mut words = vec!["numactl".to_owned()];
-    if !seat.cpus.is_subset(seat.topology.inherited_cpus()) {
+    if !placed.cpus.is_subset(placed.topology.inherited_cpus()) {
         words.push("--all".to_owned());
     }
-    words.push(format!("--physcpubind={}", seat.cpus));
+    words.push(format!("--physcpubind={}", placed.cpus));
     let flag = match memory.policy {
         MemoryPolicy::FirstTouch => return Ok(words),
         MemoryPolicy::Local => "--localalloc",

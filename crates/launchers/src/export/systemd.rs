@@ -2,20 +2,21 @@
 
 use pinfold_placement::{JobSpec, MemoryPolicy};
 
-use super::{ExportError, Seat};
-use crate::variables::Variables;
+use super::{ExportError, PlacedRank};
+use crate::variables::{Variables, assignments};
 
 pub(super) fn properties(
     job: &JobSpec,
-    seat: &Seat,
+    placed: &PlacedRank,
     variables: Variables,
 ) -> Result<Vec<String>, ExportError> {
-    // A user's own services seldom have the cpuset controller, and `AllowedCPUs` then does nothing.
+    // A user's services seldom have the cpuset controller, without which `AllowedCPUs` does
+    // nothing. So `CPUAffinity` is set too.
     let mut words = vec![
-        format!("AllowedCPUs={}", seat.cpus),
-        format!("CPUAffinity={}", seat.cpus),
+        format!("AllowedCPUs={}", placed.cpus),
+        format!("CPUAffinity={}", placed.cpus),
     ];
-    let memory = &seat.task.memory;
+    let memory = &placed.task.memory;
     let policy = match memory.policy {
         MemoryPolicy::FirstTouch => None,
         MemoryPolicy::Local => Some("local"),
@@ -41,17 +42,8 @@ pub(super) fn properties(
         (job.millicpus).map(|count| format!("CPUWeight={}", (count / 10).clamp(1, 10_000))),
     );
     words.extend((job.max_millicpus).map(|count| format!("CPUQuota={}%", count.div_ceil(10))));
-    words.extend(
-        variables
-            .set
-            .iter()
-            .map(|(name, value)| format!("Environment={name}={value}")),
-    );
-    words.extend(
-        variables
-            .removed
-            .keys()
-            .map(|name| format!("UnsetEnvironment={name}")),
-    );
+    words.extend(assignments(&variables.set).map(|variable| format!("Environment={variable}")));
+    let removed = variables.removed.keys();
+    words.extend(removed.map(|name| format!("UnsetEnvironment={name}")));
     Ok(words)
 }

@@ -1,19 +1,20 @@
-//! Binds ranks on one host, each to CPUs that those before it have left free.
+//! Binds the ranks of one host in turn, each to CPUs that earlier ranks have left free.
 
 use pinfold_topo_model::{CpuSet, Level};
 
 use super::MapBy;
 use super::policy::Policy;
 use crate::LaunchRefusal;
-use crate::shape::{Shape, Span};
+use crate::shape::{Shape, ThreadRange};
 
 pub(super) struct Binder<'a> {
     policy: &'a Policy<'a>,
     shape: &'a Shape<'a>,
-    /// The objects of the binding level.
-    targets: Vec<Span>,
-    /// By thread.
+    /// The objects of the level that `--bind-to` names.
+    targets: Vec<ThreadRange>,
+    /// For each thread, whether it is still free.
     free: Vec<bool>,
+    /// How many ranks are bound so far.
     bound: usize,
 }
 
@@ -21,7 +22,7 @@ impl<'a> Binder<'a> {
     pub(super) fn new(policy: &'a Policy<'a>, shape: &'a Shape<'a>) -> Self {
         let targets = policy
             .bind_to
-            .map(|level| shape.spans(level))
+            .map(|level| shape.domains(level))
             .unwrap_or_default();
         Self {
             policy,
@@ -33,15 +34,15 @@ impl<'a> Binder<'a> {
     }
 
     /// Whether an object has free CPUs for so many ranks.
-    pub(super) fn has_room(&self, object: &Span, ranks: usize) -> bool {
+    pub(super) fn has_room(&self, object: &ThreadRange, ranks: usize) -> bool {
         let unit = match (self.policy.bind_to, &self.policy.map_by) {
             (_, MapBy::Ppr(..))
-                if self.policy.cpu == Level::Thread && self.policy.cpus_per_rank == 1 =>
+                if self.policy.cpu_level == Level::Thread && self.policy.cpus_per_rank == 1 =>
             {
                 Level::Thread
             }
             (Some(level), _) if level <= Level::Core => level,
-            _ => self.policy.cpu,
+            _ => self.policy.cpu_level,
         };
         self.free_units(unit, object.clone())
             .nth(ranks * self.policy.cpus_per_rank - 1)
@@ -49,7 +50,10 @@ impl<'a> Binder<'a> {
     }
 
     /// Binds a rank that is mapped to an object, or to the whole host.
-    pub(super) fn bind(&mut self, object: Option<&Span>) -> Result<Option<CpuSet>, LaunchRefusal> {
+    pub(super) fn bind(
+        &mut self,
+        object: Option<&ThreadRange>,
+    ) -> Result<Option<CpuSet>, LaunchRefusal> {
         if self.policy.bind_to.is_none() {
             return Ok(None);
         }
@@ -57,10 +61,10 @@ impl<'a> Binder<'a> {
             (1, _) => self.bind_to_one(object.unwrap_or(&self.shape.whole()))?,
             (_, Some(object)) => self.bind_to_several(object)?,
             (_, None) => {
-                let roomy = |package: &&Span| {
+                let has_room = |package: &&ThreadRange| {
                     self.free_targets(package).count() >= self.policy.cpus_per_rank
                 };
-                let package = self.shape.packages.iter().find(roomy);
+                let package = self.shape.packages.iter().find(has_room);
                 self.bind_to_several(package.ok_or(LaunchRefusal::AcrossPackages {
                     local_rank: self.bound,
                 })?)?
@@ -70,17 +74,18 @@ impl<'a> Binder<'a> {
         Ok(Some(cpus))
     }
 
-    /// The rank gets a whole target and uses up one CPU of it.
-    fn bind_to_one(&mut self, object: &Span) -> Result<CpuSet, LaunchRefusal> {
-        let with_cpu = |target: &Span| {
+    /// Binds a rank to a whole target, such as a package, although the rank uses up only one CPU of
+    /// it.
+    fn bind_to_one(&mut self, object: &ThreadRange) -> Result<CpuSet, LaunchRefusal> {
+        let with_cpu = |target: &ThreadRange| {
             let common = target.start.max(object.start)..target.end.min(object.end);
             Some((
                 target.clone(),
-                self.free_units(self.policy.cpu, common).next()?,
+                self.free_units(self.policy.cpu_level, common).next()?,
             ))
         };
-        let found = self.targets_around(object).iter().find_map(with_cpu);
-        let (target, cpu) = found.ok_or_else(|| self.exhausted())?;
+        let found = self.overlapping_targets(object).iter().find_map(with_cpu);
+        let (target, cpu) = found.ok_or_else(|| self.no_free_cpu())?;
         self.free[cpu].fill(false);
         if self.policy.flags.overload && !self.free.contains(&true) {
             self.free.fill(true);
@@ -88,32 +93,31 @@ impl<'a> Binder<'a> {
         Ok(self.shape.cpus(target))
     }
 
-    fn bind_to_several(&mut self, object: &Span) -> Result<CpuSet, LaunchRefusal> {
+    /// Binds a rank with `PE=N` to the object's first N free targets, or to as many as are left.
+    fn bind_to_several(&mut self, object: &ThreadRange) -> Result<CpuSet, LaunchRefusal> {
         let threads: Vec<usize> = self
             .free_targets(object)
             .take(self.policy.cpus_per_rank)
             .flatten()
             .collect();
         if threads.is_empty() {
-            return Err(self.exhausted());
+            return Err(self.no_free_cpu());
         }
         threads.iter().for_each(|&thread| self.free[thread] = false);
         Ok(self.shape.cpus(threads))
     }
 
-    fn targets_around(&self, object: &Span) -> &[Span] {
-        let first = self
-            .targets
-            .partition_point(|target| target.end <= object.start);
-        &self.targets[first
-            ..self
-                .targets
-                .partition_point(|target| target.start < object.end)]
+    /// The targets that overlap an object.
+    fn overlapping_targets(&self, object: &ThreadRange) -> &[ThreadRange] {
+        let first = (self.targets).partition_point(|target| target.end <= object.start);
+        let end = (self.targets).partition_point(|target| target.start < object.end);
+        &self.targets[first..end]
     }
 
-    fn free_targets(&self, object: &Span) -> impl Iterator<Item = Span> {
-        let inside = move |target: &&Span| object.start <= target.start && target.end <= object.end;
-        self.targets_around(object)
+    fn free_targets(&self, object: &ThreadRange) -> impl Iterator<Item = ThreadRange> {
+        let inside =
+            move |target: &&ThreadRange| object.start <= target.start && target.end <= object.end;
+        self.overlapping_targets(object)
             .iter()
             .filter(inside)
             .filter(|target| self.is_free(target))
@@ -121,28 +125,30 @@ impl<'a> Binder<'a> {
     }
 
     /// The wholly free threads or cores inside a span.
-    fn free_units(&self, unit: Level, span: Span) -> impl Iterator<Item = Span> {
-        let end = span.end;
+    fn free_units(&self, unit: Level, range: ThreadRange) -> impl Iterator<Item = ThreadRange> {
+        let end = range.end;
         let starting_at = move |thread: usize| match unit {
             Level::Thread => Some(thread..thread + 1),
             _ => Some(self.shape.cores[self.shape.core_of[thread]].clone())
                 .filter(|core| core.start == thread && core.end <= end),
         };
-        span.filter(|&thread| self.free[thread])
+        range
+            .filter(|&thread| self.free[thread])
             .filter_map(starting_at)
             .filter(|unit| self.is_free(unit))
     }
 
-    fn is_free(&self, span: &Span) -> bool {
-        !self.free[span.clone()].contains(&false)
+    fn is_free(&self, range: &ThreadRange) -> bool {
+        !self.free[range.clone()].contains(&false)
     }
 
-    fn exhausted(&self) -> LaunchRefusal {
-        let hint = if self.policy.bind_to == Some(Level::Thread) && self.policy.cpu == Level::Core {
-            "binding to hardware threads needs --use-hwthread-cpus or the HWTCPUS qualifier"
-        } else {
-            "use fewer ranks, a larger object to map by, or --bind-to none"
-        };
+    fn no_free_cpu(&self) -> LaunchRefusal {
+        let hint =
+            if self.policy.bind_to == Some(Level::Thread) && self.policy.cpu_level == Level::Core {
+                "binding to hardware threads needs --use-hwthread-cpus or the HWTCPUS qualifier"
+            } else {
+                "use fewer ranks, a larger object to map by, or --bind-to none"
+            };
         LaunchRefusal::NoFreeCpu {
             local_rank: self.bound,
             hint,

@@ -2,14 +2,14 @@
 
 use pinfold_topo_model::Level;
 
+use super::machine_map::MachineMap;
 use super::policy::Policy;
-use super::trace::Trace;
 use super::{MapBy, Node, RankBy};
 use crate::LaunchRefusal;
 use crate::mapping::total;
 use crate::shape::Shape;
 
-/// What each host adds to the size of a job without `-n`.
+/// The counts of ranks whose sum is the size of a job without `-n`.
 pub(super) fn by_default(
     policy: &Policy,
     nodes: &[Node],
@@ -17,7 +17,11 @@ pub(super) fn by_default(
 ) -> Result<Vec<u32>, LaunchRefusal> {
     let objects: Vec<usize> = shapes
         .iter()
-        .map(|shape| policy.object().map_or(1, |level| shape.spans(level).len()))
+        .map(|shape| {
+            policy
+                .object()
+                .map_or(1, |level| shape.domains(level).len())
+        })
         .collect();
     let counts: Vec<u32> = match &policy.map_by {
         MapBy::Sequence => vec![policy.flags.sequence.len() as u32],
@@ -44,121 +48,93 @@ pub(super) fn by_default(
     Ok(counts)
 }
 
-/// The ranks of each of `nodes`.
+/// How many of the job's `tasks` each of `nodes` gets.
 pub(super) fn count(
     policy: &Policy,
     tasks: u32,
     nodes: &[Node],
-    traces: &[Trace],
+    maps: &[MachineMap],
 ) -> Result<Vec<u32>, LaunchRefusal> {
-    let flags = policy.flags;
     let no_room = |room, limit| LaunchRefusal::NoRoom {
         tasks: tasks.into(),
         room,
         limit,
     };
-    let slots: Vec<u32> = nodes.iter().map(|node| node.slots).collect();
-    if total(&slots) < tasks.into() && !flags.oversubscribe {
-        return Err(no_room(
-            total(&slots),
-            "the hosts' slots, without OVERSUBSCRIBE,",
-        ));
+    let slots: u64 = nodes.iter().map(|node| u64::from(node.slots)).sum();
+    if slots < tasks.into() && !policy.flags.oversubscribe {
+        return Err(no_room(slots, "the hosts' slots, without OVERSUBSCRIBE,"));
     }
-    let open_slots = |node: &Node| {
-        if flags.oversubscribe {
-            u32::MAX
-        } else {
-            node.slots
-        }
-    };
-    let fitting = |node: &Node| node.slots.min(traces[node.machine].picks.len() as u32);
-
-    let mut dealer = Dealer {
-        counts: vec![0; nodes.len()],
-        left: tasks,
-    };
-    match policy.map_by {
-        MapBy::Object(_) => dealer.rounds(|index, so_far, _| {
-            let (node, trace) = (&nodes[index], &traces[nodes[index].machine]);
-            let pause = trace
-                .pauses
-                .get(trace.pauses.partition_point(|&pause| pause <= so_far));
-            pause
-                .map_or(trace.room(), |&pause| pause)
-                .min(open_slots(node))
-        }),
-        MapBy::Node => dealer.rounds(|index, so_far, share| {
-            so_far.saturating_add(share).min(fitting(&nodes[index]))
-        }),
-        MapBy::Slot => dealer.rounds(|index, _, _| fitting(&nodes[index])),
-        MapBy::PeList(_) => {
-            dealer.rounds(|index, _, _| traces[nodes[index].machine].room().min(nodes[index].slots))
-        }
-        _ => dealer.rounds(|index, _, _| {
-            traces[nodes[index].machine]
-                .room()
-                .min(open_slots(&nodes[index]))
-        }),
+    let mut counts = distribute(policy, tasks, nodes, maps);
+    if total(&counts) < tasks.into() {
+        let failure = (nodes.iter()).find_map(|node| maps[node.machine].failure.clone());
+        return Err(failure.unwrap_or(no_room(total(&counts), "the mapping and the free CPUs")));
     }
-    if flags.oversubscribe && matches!(policy.map_by, MapBy::Slot | MapBy::Node | MapBy::PeList(_))
+    // With `ppr`, mpirun fills the last object even past `-n`, and fails if it cannot bind those
+    // extra ranks. Only `--rank-by slot` also starts them.
+    if let MapBy::Ppr(ranks, Some(_)) = policy.map_by
+        && let Some(last) = counts.iter().rposition(|&count| count > 0)
     {
-        dealer.rounds(|index, so_far, _| (so_far + 1).min(traces[nodes[index].machine].room()));
-    }
-    if dealer.left > 0 {
-        let failure = nodes
-            .iter()
-            .find_map(|node| traces[node.machine].failure.clone());
-        return Err(failure.unwrap_or(no_room(
-            (tasks - dealer.left).into(),
-            "the mapping and the free CPUs",
-        )));
-    }
-    // An object that was started is completed, even past `-n`. Only ranking by slot keeps those ranks.
-    if let (&MapBy::Ppr(ranks, Some(_)), Some(last)) = (
-        &policy.map_by,
-        dealer.counts.iter().rposition(|&count| count > 0),
-    ) {
-        let completed = dealer.counts[last]
-            .next_multiple_of(ranks)
-            .min(open_slots(&nodes[last]));
-        traces[nodes[last].machine].first(completed as usize)?;
+        let limit = policy.rank_limit(nodes[last].slots);
+        let filled = counts[last].next_multiple_of(ranks).min(limit);
+        maps[nodes[last].machine].first(filled as usize)?;
         if policy.rank_by == RankBy::Slot {
-            dealer.counts[last] = completed;
+            counts[last] = filled;
         }
     }
-    Ok(dealer.counts)
+    Ok(counts)
+}
+
+/// How many ranks the mapping puts on each of `nodes`. The sum is below `tasks` if room runs out.
+fn distribute(policy: &Policy, tasks: u32, nodes: &[Node], maps: &[MachineMap]) -> Vec<u32> {
+    let map_of = |host: usize| &maps[nodes[host].machine];
+    let mut counts = vec![0; nodes.len()];
+    let left = add_in_rounds(&mut counts, tasks, |host, so_far, share| {
+        let (slots, map) = (nodes[host].slots, map_of(host));
+        let fitting = slots.min(map.mapped.len() as u32);
+        match policy.map_by {
+            MapBy::Object(_) => map.next_host_switch(so_far).min(policy.rank_limit(slots)),
+            MapBy::Node => so_far.saturating_add(share).min(fitting),
+            MapBy::Slot => fitting,
+            MapBy::PeList(_) => map.capacity().min(slots),
+            _ => map.capacity().min(policy.rank_limit(slots)),
+        }
+    });
+    // These mappings fill every host's slots first, and then add one rank to each host in turn.
+    let fills_slots_first = matches!(policy.map_by, MapBy::Slot | MapBy::Node | MapBy::PeList(_));
+    if policy.flags.oversubscribe && fills_slots_first {
+        let one_more = |host, so_far: u32, _| (so_far + 1).min(map_of(host).capacity());
+        add_in_rounds(&mut counts, left, one_more);
+    }
+    counts
+}
+
+/// Adds `left` ranks to `counts`, going round the hosts while any takes more, and returns how many
+/// are left over. In each round a host is filled up to `target(host, count, share)`, where `share`
+/// is an even share of the ranks that were left when the round began.
+fn add_in_rounds(
+    counts: &mut [u32],
+    mut left: u32,
+    target: impl Fn(usize, u32, u32) -> u32,
+) -> u32 {
+    let mut with_room: Vec<usize> = (0..counts.len()).collect();
+    while left > 0 && !with_room.is_empty() {
+        let share = (left / with_room.len() as u32).max(1);
+        with_room.retain(|&host| {
+            let count = &mut counts[host];
+            let more = target(host, *count, share).saturating_sub(*count).min(left);
+            *count += more;
+            left -= more;
+            target(host, *count, 1) > *count
+        });
+    }
+    left
 }
 
 fn ranks_that_fit(policy: &Policy, shape: &Shape) -> u32 {
-    let cpus = if policy.cpu == Level::Thread {
+    let cpus = if policy.cpu_level == Level::Thread {
         shape.threads.len()
     } else {
         shape.cores.len()
     };
     (cpus / policy.cpus_per_rank) as u32
-}
-
-struct Dealer {
-    counts: Vec<u32>,
-    left: u32,
-}
-
-impl Dealer {
-    /// Goes round the hosts for as long as any takes more. Given a host, its count and an even
-    /// share of what was left when the round began, `goal` is the count that it goes up to.
-    fn rounds(&mut self, goal: impl Fn(usize, u32, u32) -> u32) {
-        let mut open: Vec<usize> = (0..self.counts.len()).collect();
-        while self.left > 0 && !open.is_empty() {
-            let share = (self.left / open.len() as u32).max(1);
-            open.retain(|&host| {
-                let count = &mut self.counts[host];
-                let more = goal(host, *count, share)
-                    .saturating_sub(*count)
-                    .min(self.left);
-                *count += more;
-                self.left -= more;
-                goal(host, *count, 1) > *count
-            });
-        }
-    }
 }

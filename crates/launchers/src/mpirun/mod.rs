@@ -1,28 +1,29 @@
-//! What Open MPI's `mpirun` does.
+//! Models how Open MPI's `mpirun` maps, ranks and binds processes.
 //!
-//! What a host's first, second and further ranks get depends on that host alone, so it is worked
-//! out once for each machine ([`trace`]). Mapping then only counts each host's ranks ([`count`]).
+//! The CPUs of a host's first, second and later ranks depend only on that host's machine, so they
+//! are computed once for each machine ([`machine_map`]). What remains is to count each host's ranks
+//! ([`count`]).
 
 mod bind;
 mod count;
 mod flags;
+mod machine_map;
 mod policy;
 mod rankfile;
-mod trace;
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
-use pinfold_placement::{Host, HostOrder, Hosts, JobSpec};
+use pinfold_placement::{Host, Hosts, JobSpec};
 use pinfold_topo_model::Level;
 
+use self::machine_map::{MachineMap, MappedRank};
 use self::policy::Policy;
 use self::rankfile::Rankfile;
-use self::trace::{Pick, Trace};
 use crate::LaunchRefusal;
-use crate::mapping::{Mapping, Pattern, counts_of, order_of, total, within_limits};
+use crate::command_line::host_finder;
+use crate::mapping::{Mapping, Pattern, check_task_limits, counts_of, order_of, total};
 use crate::shape::Shape;
-use crate::words::host_finder;
 
 /// The flags that affect placement.
 #[derive(Clone, Debug, Default)]
@@ -38,7 +39,7 @@ pub(crate) struct Mpirun {
     oversubscribe: bool,
     /// Hardware threads count as CPUs, in place of cores.
     thread_cpus: bool,
-    /// And as slots.
+    /// Hardware threads also count as slots, as under `--use-hwthread-cpus`.
     thread_slots: bool,
     /// `Some(None)` is `--bind-to none`.
     bind_to: Option<Option<Level>>,
@@ -47,12 +48,12 @@ pub(crate) struct Mpirun {
     rank_by: Option<RankBy>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 enum MapBy {
     Slot,
     Node,
     Object(Level),
-    /// So many ranks for each object, or for each host.
+    /// `ppr:N:OBJECT`: N ranks for each object of a level, or for each host if that is `None`.
     Ppr(u32, Option<Level>),
     PeList(Vec<RangeInclusive<u32>>),
     Rankfile(Rankfile),
@@ -67,7 +68,32 @@ enum RankBy {
     Span,
 }
 
-/// A host that mpirun may use.
+/// The keywords of `--map-by` that name no object and take no argument.
+const MAPPINGS: [(&str, MapBy); 3] = [
+    ("slot", MapBy::Slot),
+    ("node", MapBy::Node),
+    ("seq", MapBy::Sequence),
+];
+/// The keywords of `--rank-by`.
+const RANKINGS: [(&str, RankBy); 4] = [
+    ("slot", RankBy::Slot),
+    ("node", RankBy::Node),
+    ("fill", RankBy::Fill),
+    ("span", RankBy::Span),
+];
+/// The objects of `--map-by` and `--bind-to`. A level's first name is the one that is printed.
+const OBJECTS: [(&str, Level); 8] = [
+    ("hwthread", Level::Thread),
+    ("core", Level::Core),
+    ("l1cache", Level::L1),
+    ("l2cache", Level::L2),
+    ("l3cache", Level::L3),
+    ("numa", Level::Numa),
+    ("package", Level::Package),
+    ("socket", Level::Package),
+];
+
+/// A host that mpirun may use. `host` and `machine` are indexes into the `Hosts`.
 #[derive(Clone, Copy)]
 struct Node {
     host: usize,
@@ -77,28 +103,18 @@ struct Node {
 
 impl Mpirun {
     pub(crate) fn named_hosts(&self) -> Vec<Host> {
-        let by_name = |names: &mut dyn Iterator<Item = &str>| {
-            let merged = Host::merge(
-                names
-                    .filter(|name| !name.starts_with('+'))
-                    .map(Host::new)
-                    .collect(),
-            );
-            merged
-                .into_iter()
-                .map(|host| Host::new(host.name))
-                .collect()
-        };
-        match &self.map_by {
-            _ if !self.hosts.is_empty() => self
-                .hosts
-                .iter()
-                .filter(|host| !host.name.starts_with('+'))
-                .cloned()
-                .collect(),
-            Some(MapBy::Rankfile(rankfile)) => by_name(&mut rankfile.host_names()),
-            _ => by_name(&mut self.sequence.iter().map(String::as_str)),
+        // A name such as `+n2` refers to a host of the allocation, and names none itself.
+        let is_named = |host: &Host| !host.name.starts_with('+');
+        if !self.hosts.is_empty() {
+            return Vec::from_iter(self.hosts.iter().filter(|host| is_named(host)).cloned());
         }
+        let mut hosts: Vec<Host> = match &self.map_by {
+            Some(MapBy::Rankfile(rankfile)) => rankfile.host_names().map(Host::new).collect(),
+            _ => self.sequence.iter().map(Host::new).collect(),
+        };
+        hosts.retain(is_named);
+        let merged = Host::merge(hosts).into_iter();
+        merged.map(|host| Host::new(host.name)).collect()
     }
 
     pub(crate) fn on_one_host(&mut self, tasks: u32) {
@@ -117,47 +133,41 @@ impl Mpirun {
             Some(tasks) => tasks,
             None => {
                 let counts = count::by_default(&policy, &nodes, shapes)?;
-                within_limits(&counts)?;
+                check_task_limits(&counts)?;
                 total(&counts) as u32
             }
         };
-        policy.settle_binding(tasks)?;
+        policy.add_default_binding(tasks)?;
         let wanted = match policy.map_by {
             MapBy::Ppr(ranks, _) => tasks.next_multiple_of(ranks),
             _ => tasks,
         };
         let most_slots = nodes.iter().map(|node| node.slots).max().unwrap_or(0);
-        let longest = if self.oversubscribe {
-            wanted
-        } else {
-            wanted.min(most_slots)
-        }
-        .min(JobSpec::MAX_PER_HOST + 1);
-        let traces: Vec<Trace> = shapes
-            .iter()
-            .map(|shape| Trace::new(&policy, shape, longest as usize))
-            .collect();
+        // One rank past the planner's limit is enough to notice that a host exceeds it.
+        let most_on_a_host = wanted.min(policy.rank_limit(most_slots));
+        let limit = most_on_a_host.min(JobSpec::MAX_PER_HOST + 1) as usize;
+        let map_onto = |shape| MachineMap::new(&policy, shape, limit);
+        let maps: Vec<MachineMap> = shapes.iter().map(map_onto).collect();
 
-        let (counts, order) = if let MapBy::Sequence = policy.map_by {
+        let by_rank = if let MapBy::Sequence = policy.map_by {
             self.in_sequence(hosts, tasks)?
         } else {
-            let counts = count::count(&policy, tasks, &nodes, &traces)?;
-            within_limits(&counts)?;
+            let counts = count::count(&policy, tasks, &nodes, &maps)?;
+            check_task_limits(&counts)?;
             for (node, &count) in nodes.iter().zip(&counts) {
-                traces[node.machine].first(count as usize)?;
+                maps[node.machine].first(count as usize)?;
             }
-            let by_rank = hosts_by_rank(policy.rank_by, &nodes, &counts, &traces);
-            let counts = counts_of(&by_rank, hosts.list().len());
-            let order = order_of(&by_rank, &counts);
-            (counts, order)
+            hosts_by_rank(policy.rank_by, &nodes, &counts, &maps)
         };
+        let counts = counts_of(&by_rank, hosts.list().len());
+        let order = order_of(&by_rank, &counts);
         let machine = |host: usize| hosts.list()[host].machine;
         let mut mapping = Mapping::by_count(&counts, order, machine, |host, count| {
             let machine = machine(host);
-            let picks = in_rank_order(policy.rank_by, traces[machine].first(count)?);
+            let mapped = in_rank_order(policy.rank_by, maps[machine].first(count)?);
             Ok(Pattern {
                 machine,
-                cpus: picks.map(|pick| pick.cpus.clone()).collect(),
+                cpus: mapped.map(|rank| rank.cpus.clone()).collect(),
                 ..Pattern::default()
             })
         })?;
@@ -196,50 +206,41 @@ impl Mpirun {
             .collect()
     }
 
-    fn in_sequence(
-        &self,
-        hosts: Hosts,
-        tasks: u32,
-    ) -> Result<(Vec<u32>, HostOrder), LaunchRefusal> {
+    /// Each rank's host under `--map-by seq`.
+    fn in_sequence(&self, hosts: Hosts, tasks: u32) -> Result<Vec<u32>, LaunchRefusal> {
         let find = host_finder(hosts);
-        let room = self.sequence.len() as u64;
-        let names = self
-            .sequence
-            .get(..tasks as usize)
-            .ok_or(LaunchRefusal::NoRoom {
-                tasks: tasks.into(),
-                room,
-                limit: "the listed hosts",
-            })?;
-        let by_rank = names
-            .iter()
-            .map(|name| Ok(find(name)? as u32))
-            .collect::<Result<Vec<u32>, _>>()?;
-        let counts = counts_of(&by_rank, hosts.list().len());
-        let order = order_of(&by_rank, &counts);
-        Ok((counts, order))
+        let no_room = LaunchRefusal::NoRoom {
+            tasks: tasks.into(),
+            room: self.sequence.len() as u64,
+            limit: "the listed hosts",
+        };
+        let names = self.sequence.get(..tasks as usize).ok_or(no_room)?;
+        names.iter().map(|name| Ok(find(name)? as u32)).collect()
     }
 }
 
-fn in_rank_order(rank_by: RankBy, picks: &[Pick]) -> impl Iterator<Item = &Pick> {
-    let mut picks: Vec<&Pick> = picks.iter().collect();
+/// Sorts one host's ranks from the order of mapping into the order that `--rank-by` numbers them
+/// in.
+fn in_rank_order(rank_by: RankBy, mapped: &[MappedRank]) -> impl Iterator<Item = &MappedRank> {
+    let mut mapped: Vec<&MappedRank> = mapped.iter().collect();
     match rank_by {
         RankBy::Slot | RankBy::Node => {}
-        RankBy::Fill => picks.sort_by_key(|pick| pick.object),
-        RankBy::Span => picks.sort_by_key(|pick| (pick.earlier_on_object, pick.object)),
+        RankBy::Fill => mapped.sort_by_key(|rank| rank.object),
+        RankBy::Span => mapped.sort_by_key(|rank| (rank.earlier_on_object, rank.object)),
     }
-    picks.into_iter()
+    mapped.into_iter()
 }
 
-/// Ranks go to the hosts in rounds, whose lengths depend on the ranking.
-fn hosts_by_rank(rank_by: RankBy, nodes: &[Node], counts: &[u32], traces: &[Trace]) -> Vec<u32> {
+/// Each rank's host. Rank numbers go round the hosts, and in each round a host takes all of its
+/// ranks (`slot`, `fill`), one rank (`node`), or one rank for each object (`span`).
+fn hosts_by_rank(rank_by: RankBy, nodes: &[Node], counts: &[u32], maps: &[MachineMap]) -> Vec<u32> {
     let rounds_of = |machine: usize, count: u32| match rank_by {
         RankBy::Slot | RankBy::Fill => vec![count],
         RankBy::Node => vec![1; count as usize],
         RankBy::Span => {
-            let rounds: Vec<u32> = traces[machine].picks[..count as usize]
+            let rounds: Vec<u32> = maps[machine].mapped[..count as usize]
                 .iter()
-                .map(|pick| pick.earlier_on_object)
+                .map(|rank| rank.earlier_on_object)
                 .collect();
             counts_of(
                 &rounds,
@@ -254,14 +255,14 @@ fn hosts_by_rank(rank_by: RankBy, nodes: &[Node], counts: &[u32], traces: &[Trac
             .or_insert_with(|| rounds_of(node.machine, count));
     }
 
-    let mut open: Vec<_> = nodes
+    let mut unfinished: Vec<_> = nodes
         .iter()
         .zip(counts)
         .map(|(node, &count)| (node.host as u32, rounds[&(node.machine, count)].iter()))
         .collect();
     let mut by_rank = Vec::with_capacity(total(counts) as usize);
-    while !open.is_empty() {
-        open.retain_mut(|(host, rounds)| {
+    while !unfinished.is_empty() {
+        unfinished.retain_mut(|(host, rounds)| {
             rounds
                 .next()
                 .map(|&ranks| by_rank.extend((0..ranks).map(|_| *host)))

@@ -6,25 +6,26 @@ use std::ops::RangeInclusive;
 use pinfold_placement::Hosts;
 use pinfold_topo_model::{CpuSet, Level};
 
+use super::machine_map::object_at;
 use super::policy::Policy;
-use super::trace::unit;
 use crate::LaunchRefusal;
-use crate::mapping::{Mapping, Pattern, counts_of, order_of, within_limits};
-use crate::shape::{Shape, Span};
-use crate::words::host_finder;
+use crate::command_line::host_finder;
+use crate::mapping::{Mapping, Pattern, check_task_limits, counts_of, order_of};
+use crate::shape::{Shape, ThreadRange};
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(super) struct Rankfile(BTreeMap<u32, Line>);
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 struct Line {
     host: String,
     slots: Vec<Slots>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 struct Slots {
-    /// With a package, the indexes count its cores; without, the machine's CPUs.
+    /// In `slot=1:0-2` the indexes count the cores of package 1. Without a package they count the
+    /// machine's CPUs.
     package: Option<u32>,
     /// `None` is `*`.
     indexes: Option<Vec<RangeInclusive<u32>>>,
@@ -72,7 +73,10 @@ impl Rankfile {
         shapes: &[Shape],
     ) -> Result<Mapping, LaunchRefusal> {
         let find = host_finder(hosts);
-        let units: Vec<Vec<Span>> = shapes.iter().map(|shape| shape.spans(policy.cpu)).collect();
+        let units: Vec<Vec<ThreadRange>> = shapes
+            .iter()
+            .map(|shape| shape.domains(policy.cpu_level))
+            .collect();
         let unbound = policy.flags.bind_to == Some(None);
         let mut by_rank = Vec::new();
         let mut by_host = vec![(CpuSet::new(), Vec::new()); hosts.list().len()];
@@ -80,7 +84,7 @@ impl Rankfile {
             let line = self.0.get(&rank).ok_or(LaunchRefusal::MissingRank(rank))?;
             let host = find(&line.host)?;
             let machine = hosts.list()[host].machine;
-            let cpus = line.cpus(&shapes[machine], &units[machine], policy.cpu)?;
+            let cpus = line.cpus(&shapes[machine], &units[machine], policy.cpu_level)?;
             let (taken, tasks) = &mut by_host[host];
             if !taken.is_disjoint(&cpus) && !policy.flags.overload && !unbound {
                 let hint = "the rankfile gives its CPUs to another rank too, which needs --bind-to core:overload-allowed";
@@ -95,7 +99,7 @@ impl Rankfile {
         }
 
         let counts = counts_of(&by_rank, by_host.len());
-        within_limits(&counts)?;
+        check_task_limits(&counts)?;
         let mut mapping = Mapping {
             order: order_of(&by_rank, &counts),
             reasons: vec![
@@ -170,27 +174,28 @@ impl Line {
         ))
     }
 
-    /// `units` are the machine's CPUs, which are of the level `cpu`.
-    fn cpus(&self, shape: &Shape, units: &[Span], cpu: Level) -> Result<CpuSet, LaunchRefusal> {
+    /// The CPUs that the line names. `units` are what mpirun counts as the machine's CPUs: its
+    /// domains of `cpu_level`.
+    fn cpus(
+        &self,
+        shape: &Shape,
+        units: &[ThreadRange],
+        cpu_level: Level,
+    ) -> Result<CpuSet, LaunchRefusal> {
         let mut cpus = CpuSet::new();
         for slots in &self.slots {
             let (units, level) = match slots.package {
                 Some(package) => (
-                    &shape.cores[shape.cores_in(&unit(&shape.packages, Level::Package, package)?)],
+                    &shape.cores
+                        [shape.cores_in(&object_at(&shape.packages, Level::Package, package)?)],
                     Level::Core,
                 ),
-                None => (units, cpu),
+                None => (units, cpu_level),
             };
             let all = [0..=units.len().saturating_sub(1) as u32];
-            for index in slots
-                .indexes
-                .as_deref()
-                .unwrap_or(&all)
-                .iter()
-                .cloned()
-                .flatten()
-            {
-                cpus |= &shape.cpus(unit(units, level, index)?);
+            let indexes = slots.indexes.as_deref().unwrap_or(&all);
+            for index in indexes.iter().cloned().flatten() {
+                cpus |= &shape.cpus(object_at(units, level, index)?);
             }
         }
         Ok(cpus)

@@ -3,43 +3,44 @@
 use pinfold_topo_model::{CpuId, CpuSet, Level, Topology};
 
 use super::{Launcher, Rank, torch};
+use crate::command_line::Value;
 use crate::srun::CpuBind;
 use crate::variables::Lookup;
-use crate::words::Value;
 
 /// What the variables say of how the launcher has bound the ranks.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Binding {
-    /// It binds none.
+    /// The launcher binds no rank, so all have the same affinity.
     Inherited,
-    /// It may bind each within its own affinity.
-    Unsaid,
+    /// The variables do not say. The launcher may have bound each rank to a part of its own
+    /// affinity.
+    Unspecified,
     /// Slurm's `SLURM_CPU_BIND`.
     Slurm(String),
     /// Open MPI's `--cpu-set`: logical indexes at a level.
     CpuSet(Level, String),
 }
 
-/// Where a [`Rank`] finds the CPUs that all ranks of its host share out.
+/// The CPUs that all ranks of a host divide among themselves, or where a [`Rank`] can find them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum CommonCpus {
-    /// These.
+    /// The launcher's variables or this process's affinity give these CPUs.
     Known(CpuSet),
     /// The affinity of the launcher's process on this host: the nearest ancestor that lacks this
     /// process's [variables](Launcher::variables).
     OfLauncher,
-    /// Nowhere.
+    /// The rank cannot find them.
     Unknown,
 }
 
 impl Rank {
-    /// The CPUs that every rank of this host finds, however the launcher has bound each.
-    /// `topology` is the machine as this process sees it.
+    /// The CPUs that this host's ranks divide among themselves. Every rank gets the same answer,
+    /// however the launcher has bound it. `topology` is the machine as this process sees it.
     pub fn common_cpus(&self, topology: &Topology) -> CommonCpus {
         let own = topology.inherited_cpus();
         let text = match &self.binding {
             Binding::Inherited => return CommonCpus::Known(own.clone()),
-            Binding::Unsaid => return CommonCpus::OfLauncher,
+            Binding::Unspecified => return CommonCpus::OfLauncher,
             Binding::CpuSet(level, list) => {
                 let cpus = by_index(topology, *level, list)
                     .filter(|cpus| own.is_subset(cpus) || !topology.is_bound(own));
@@ -50,7 +51,8 @@ impl Rank {
         let Some(masks) = self.slurm_masks(text, topology) else {
             return CommonCpus::Known(own.clone());
         };
-        // A list that does not describe this rank may not describe the others.
+        // If the list is wrong about this rank's affinity, it may be wrong about the other ranks
+        // too.
         if masks.get(self.local_rank as usize) == Some(own) {
             CommonCpus::Known(masks.iter().collect())
         } else {
@@ -77,7 +79,8 @@ impl Rank {
         Some(masks.iter().filter(|mask| !mask.is_disjoint(own)).count() > 1)
     }
 
-    /// Each local rank's CPUs, or no entry if `text` does not list them. `None` if it binds nothing.
+    /// Each local rank's CPUs according to `text`, the value of `SLURM_CPU_BIND`. The list is empty
+    /// for a binding such as `cores`, which names no CPUs, and `None` if the ranks are unbound.
     fn slurm_masks(&self, text: &str, topology: &Topology) -> Option<Vec<CpuSet>> {
         let (tasks, allowed) = (self.local_tasks.get().into(), topology.allowed_cpus());
         let flag = "SLURM_CPU_BIND";
@@ -102,21 +105,23 @@ impl Binding {
                     .or_else(|| variable("SLURM_CPU_BIND"))
                     .map_or(Self::Inherited, Self::Slurm)
             }
-            // Other programs that set its variables are asked to bind nothing.
+            // A script or an unknown launcher has set `LOCAL_RANK`. The manual asks it to bind
+            // nothing.
             Launcher::Torchrun if !torch::is_torchrun(variable) => Self::Inherited,
             Launcher::OpenMpi => {
                 let threads =
                     hwloc("use_hwthreads_as_cpus").is_some_and(|on| on != "0" && on != "false");
                 let level = if threads { Level::Thread } else { Level::Core };
                 let list = hwloc("cpu_list").or_else(|| hwloc("cpu_set"));
-                list.map_or(Self::Unsaid, |list| Self::CpuSet(level, list))
+                list.map_or(Self::Unspecified, |list| Self::CpuSet(level, list))
             }
-            _ => Self::Unsaid,
+            _ => Self::Unspecified,
         }
     }
 }
 
-/// The CPUs of the listed domains, of which only those that the cgroup permits are counted.
+/// The CPUs of the domains with the listed logical indexes. The indexes count only domains that the
+/// cgroup allows.
 fn by_index(topology: &Topology, level: Level, list: &str) -> Option<CpuSet> {
     let permitted = topology
         .domains(level)

@@ -1,4 +1,5 @@
-//! What Flux's variables leave out: how many tasks a host has, and who started whom.
+//! Two facts that Flux's variables do not give: how many tasks a host has, and whether Flux runs
+//! inside or outside an MPI launcher.
 
 use super::{Launcher, number};
 use crate::variables::Lookup;
@@ -6,15 +7,17 @@ use crate::variables::Lookup;
 /// What a process has found out about its Flux job.
 #[derive(Clone, Debug, Default)]
 pub struct FluxJob {
-    /// Where the tasks are. Without it, they are taken to be spread evenly.
+    /// Which host each task is on. Without a map, the tasks are assumed to be spread evenly.
     pub task_map: Option<TaskMap>,
-    /// Whether Flux runs under the MPI launcher whose variables are set, and not that under Flux.
-    /// Without an answer, the one that has set `PMI_RANK` and `PMI_SIZE` last is the inner one.
+    /// Whether an MPI launcher started Flux (`true`), or Flux started the MPI launcher (`false`).
+    /// If this is `None`, the inner launcher is the one whose numbers are in `PMI_RANK` and
+    /// `PMI_SIZE`.
     pub under_mpi: Option<bool>,
 }
 
 impl FluxJob {
-    /// Whether only the task map says how many tasks this host has.
+    /// Whether the task map is needed to count this host's tasks. It is if the job has several
+    /// hosts, and more tasks than hosts.
     pub fn needs_task_map(variable: impl Fn(&str) -> Option<String>) -> bool {
         let [_, hosts, _, tasks] = Launcher::Flux
             .variables()
@@ -25,7 +28,8 @@ impl FluxJob {
     pub(super) fn runs_under_mpi(&self, variable: Lookup) -> bool {
         self.under_mpi.unwrap_or_else(|| {
             let [.., rank, tasks] = Launcher::Flux.variables().map(variable);
-            // Open MPI leaves Flux's PMI variables as they are.
+            // Open MPI does not overwrite Flux's PMI variables, so under Open MPI they prove
+            // nothing.
             variable(Launcher::OpenMpi.variables()[0]).is_none()
                 && rank.is_some()
                 && [rank, tasks] == ["PMI_RANK", "PMI_SIZE"].map(variable)
@@ -44,7 +48,8 @@ impl FluxJob {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TaskMap(Vec<Block>);
 
-/// Deals `each` ranks to `hosts` hosts from `first` on, and does so `rounds` times.
+/// Gives `each` consecutive ranks to each of `hosts` hosts, starting at host `first`. This is
+/// repeated `rounds` times.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct Block {
     first: u128,
@@ -73,7 +78,8 @@ impl TaskMap {
         Some(Self(blocks.into_iter().map(block).collect()))
     }
 
-    /// How many tasks the host of `rank` has, that one included.
+    /// How many tasks the host of `rank` has, counting `rank` itself. `None` if the map has no such
+    /// rank.
     pub fn tasks_beside(&self, rank: u32) -> Option<u32> {
         let host = self.host_of(rank.into())?;
         let has_host = |block: &&Block| (block.first..block.first + block.hosts).contains(&host);

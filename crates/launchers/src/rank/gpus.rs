@@ -6,14 +6,15 @@ use crate::variables::Lookup;
 /// Which GPUs a launcher shows to each rank of a host.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum GpuBinding {
-    /// The same to all, as far as its variables say.
+    /// Every rank sees the same GPUs, as far as the launcher's variables say.
     Common,
-    /// The launcher's own list, or with `--virtual-local-rank` entry *r* of it to local rank *r*.
+    /// Every rank sees torchrun's own GPUs. With `--virtual-local-rank`, local rank *r* sees only
+    /// GPU *r* of those.
     Torchrun,
-    /// Each has its own, out of the step's. Slurm counts those over the whole host, whatever a
-    /// cgroup hides.
+    /// Each rank sees GPUs that no other rank sees. The list has all of the step's GPUs, if Slurm
+    /// gives them. Its numbers count the whole host's GPUs, even those that a cgroup hides.
     OwnOf(Option<Vec<usize>>),
-    /// Different ones, which some ranks may have in common.
+    /// Ranks see different GPUs, and two ranks may see the same GPU.
     Overlapping,
 }
 
@@ -49,7 +50,8 @@ impl GpuBinding {
                 let numbers =
                     |list: String| list.split(',').map(|id| id.trim().parse().ok()).collect();
                 let listed: Option<Vec<usize>> = variable("SLURM_STEP_GPUS").and_then(numbers);
-                // Slurm 24.11 lists only the rank's own there, but counts all of the step's.
+                // Slurm 24.11 puts only the rank's own GPUs in `SLURM_STEP_GPUS`. The list is then
+                // shorter than `SLURM_GPUS_ON_NODE`, and is not used.
                 let count = variable("SLURM_GPUS_ON_NODE").and_then(|count| count.parse().ok());
                 Self::OwnOf(
                     listed.filter(|listed| count.is_none_or(|count: usize| listed.len() >= count)),

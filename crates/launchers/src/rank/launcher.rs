@@ -25,7 +25,8 @@ pub enum Launcher {
 }
 
 impl Launcher {
-    /// Each can run under those after it. Flux can also run under the MPI launchers.
+    /// Each launcher can be started by the ones after it. Flux can also be started by an MPI
+    /// launcher.
     pub(super) const INNERMOST_FIRST: [Self; 8] = [
         Self::Torchrun,
         Self::DeepSpeed,
@@ -40,7 +41,7 @@ impl Launcher {
     /// The launchers of MPI libraries.
     pub const MPI: [Self; 4] = [Self::Mvapich, Self::OpenMpi, Self::Hydra, Self::Pals];
 
-    /// What keeps it from binding each rank by itself.
+    /// The flag or variable that stops the launcher from binding its ranks, worded for a message.
     pub fn unbinding_flag(self) -> &'static str {
         match self {
             Self::Torchrun => "no --numa-binding",
@@ -54,8 +55,9 @@ impl Launcher {
         }
     }
 
-    /// The variables of the local rank, the local count, the rank and the job's size. Flux has no
-    /// local count, and gives its number of hosts in that place.
+    /// The names of four variables: the local rank, the host's count of ranks, the rank, and the
+    /// job's count of ranks. Flux has no count for the host, so its second variable is the number
+    /// of hosts.
     pub fn variables(self) -> [&'static str; 4] {
         match self {
             Self::Torchrun => ["LOCAL_RANK", "LOCAL_WORLD_SIZE", "RANK", "WORLD_SIZE"],

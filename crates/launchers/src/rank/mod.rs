@@ -17,7 +17,7 @@ pub use self::gpus::GpuBinding;
 pub use self::launcher::Launcher;
 use crate::variables::Lookup;
 
-/// Why the variables give no rank.
+/// Why a process's rank cannot be read from its environment.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 #[expect(missing_docs, reason = "each message says what its fields are")]
@@ -35,7 +35,8 @@ pub enum RankError {
         value: String,
         expected: &'static str,
     },
-    /// `LOCAL_RANK` is 0, and may be so for every worker.
+    /// `LOCAL_RANK` is 0, which under torchrun's `--virtual-local-rank` it is for every worker, and
+    /// no other variable gives the real local rank.
     #[error(
         "torchrun's --virtual-local-rank may hide this worker's number on its host: leave that flag out, or give a --log-dir other than /dev/null"
     )]
@@ -52,38 +53,40 @@ impl RankError {
 /// One process of a launched job.
 ///
 /// ```
-/// use pinfold_launchers::{Launcher, Rank};
+/// use pinfold::launchers::Launcher;
+/// use pinfold_launchers::Rank;
 ///
 /// let variables = [("MPI_LOCALRANKID", "2"), ("MPI_LOCALNRANKS", "4")];
 /// let ranks = Rank::from_variables(|name| Some(variables.iter().find(|(set, _)| *set == name)?.1.to_owned()))?;
 /// assert_eq!((ranks[0].launcher, ranks[0].local_rank), (Launcher::Hydra, 2));
-/// # Ok::<(), pinfold_launchers::RankError>(())
+/// # Ok::<(), pinfold::launchers::RankError>(())
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Rank {
-    /// Who started it.
+    /// The launcher that started the process.
     pub launcher: Launcher,
     /// Its number on its host, below `local_tasks`.
     pub local_rank: u32,
-    /// How many the host has. Under Flux without its task map, it is the average, rounded up.
+    /// How many ranks the host has. Under Flux without a task map, this is the average, rounded up.
     pub local_tasks: NonZeroU16,
     /// Its number in the job, if the launcher says.
     pub rank: Option<u32>,
-    /// How many the job has, if the launcher says.
+    /// How many ranks the job has, if the launcher says.
     pub tasks: Option<u32>,
     /// Which GPUs the launcher shows it.
     pub gpus: GpuBinding,
     /// Whether the variables say that the job's ranks run several programs.
     pub has_several_programs: bool,
-    /// Whether `run --torch` started it, and so has given it a share of its own.
+    /// Whether `pinfold run --torch` started the process, and so has placed it already.
     pub is_placed: bool,
     binding: Binding,
 }
 
 impl Rank {
-    /// A process's rank under each launcher that it runs under, innermost first. `variable` looks
-    /// one up in its environment. A batch script is no rank.
+    /// The process's rank under each launcher that it runs under, innermost first. `variable` looks
+    /// up an environment variable. The list is empty without a launcher, and in a Slurm batch
+    /// script.
     ///
     /// # Errors
     /// If the innermost launcher's variables are incomplete or malformed, or a launcher that is
@@ -94,10 +97,11 @@ impl Rank {
         Self::from_variables_and(&FluxJob::default(), variable)
     }
 
-    /// As [`from_variables`](Self::from_variables), with what Flux's variables do not say.
+    /// As [`from_variables`](Self::from_variables), with the facts that Flux's variables do not
+    /// give.
     ///
     /// # Errors
-    /// The same, or if the task map does not have this rank.
+    /// As for [`from_variables`](Self::from_variables), or if the task map lacks this rank.
     pub fn from_variables_and(
         flux: &FluxJob,
         variable: impl Fn(&str) -> Option<String>,
@@ -112,40 +116,50 @@ impl Rank {
 
         let (mut ranks, mut failure) = (Vec::<Self>::new(), None);
         for launcher in order.into_iter().rev() {
-            let local_rank = number(variable, launcher.variables()[0]);
-            // Where each rank sees one GPU, scripts set LOCAL_RANK=0 for all of them.
-            let is_constant = launcher == Launcher::Torchrun && local_rank == Ok(Some(0));
-            let copied = ranks.first().filter(|outer| {
-                may_be_copied(launcher, variable)
-                    && (is_constant || local_rank == Ok(Some(outer.local_rank)))
-            });
-            match (Self::under(launcher, flux, variable), copied) {
-                (Ok(None), _) | (Err(RankError::Missing { .. }), Some(_)) => {}
-                (Ok(Some(rank)), Some(outer))
-                    if (rank.local_rank, rank.local_tasks)
-                        == (outer.local_rank, outer.local_tasks)
-                        || rank.local_tasks.get() == 1 => {}
-                (Ok(Some(rank)), _) => {
+            let found = Self::of_launcher(launcher, flux, variable);
+            if (ranks.first()).is_some_and(|outer| outer.is_copied_to(launcher, &found, variable)) {
+                continue;
+            }
+            match found {
+                Ok(None) => {}
+                Ok(Some(rank)) => {
                     ranks.insert(0, rank);
                     failure = None;
                 }
-                (Err(error), _) => failure = Some(error),
+                Err(error) => failure = Some(error),
             }
         }
-        let of_unknown_launcher = || {
-            let mut names = ["PMI_RANK", "PMIX_RANK", "PMI_ID"].into_iter();
-            let present = names.find(|name| variable(name).is_some())?;
-            let has_others = variable("PMI_SIZE").is_none_or(|size| size != "1");
-            let missing = "LOCAL_RANK";
-            has_others.then_some(RankError::Missing { present, missing })
-        };
-        match failure.or_else(|| ranks.is_empty().then(of_unknown_launcher).flatten()) {
-            Some(error) => Err(error),
-            None => Ok(ranks),
+        if ranks.is_empty() {
+            failure = failure.or_else(|| unknown_launcher(variable));
         }
+        failure.map_or(Ok(ranks), Err)
     }
 
-    fn under(
+    /// Whether a script has set the variables of `inner` from this rank's, and that launcher does
+    /// not run at all. `found` is what those variables give.
+    fn is_copied_to(
+        &self,
+        inner: Launcher,
+        found: &Result<Option<Self>, RankError>,
+        variable: Lookup,
+    ) -> bool {
+        let local_rank = number(variable, inner.variables()[0]);
+        // Where each rank sees one GPU, scripts set LOCAL_RANK=0 for all of them.
+        let is_constant = inner == Launcher::Torchrun && local_rank == Ok(Some(0));
+        let adds_nothing = match found {
+            Ok(Some(rank)) => {
+                (rank.local_rank, rank.local_tasks) == (self.local_rank, self.local_tasks)
+                    || rank.local_tasks.get() == 1
+            }
+            _ => matches!(found, Err(RankError::Missing { .. })),
+        };
+        adds_nothing
+            && may_be_copied(inner, variable)
+            && (is_constant || local_rank == Ok(Some(self.local_rank)))
+    }
+
+    /// The rank that one launcher's variables give, or `None` if that launcher has not set them.
+    fn of_launcher(
         launcher: Launcher,
         flux: &FluxJob,
         variable: Lookup,
@@ -161,6 +175,7 @@ impl Rank {
             Launcher::Torchrun => !torch::is_deepspeed(variable),
             Launcher::DeepSpeed => torch::is_deepspeed(variable),
             Launcher::Slurm => {
+                // A batch script has `SLURM_LOCALID=0` too, but none of a step's variables.
                 let of_steps = [count_name, "SLURM_STEP_ID", "SLURM_STEPID"];
                 local_rank > 0 || of_steps.into_iter().any(|name| variable(name).is_some())
             }
@@ -173,16 +188,13 @@ impl Rank {
         let count = local_count(launcher, flux, variable)?;
         let expected = "a count that gives this host from 1 to 65535 tasks";
         let local_tasks = u16::try_from(count).ok().and_then(NonZeroU16::new);
-        let local_tasks = local_tasks.ok_or_else(|| bad(variable, count_name, expected))?;
+        let local_tasks = local_tasks.ok_or_else(|| bad_value(variable, count_name, expected))?;
         if launcher == Launcher::Torchrun && local_rank == 0 {
             local_rank = torch::real_local_rank(count, variable)?;
         }
         if local_rank >= count {
-            return Err(bad(
-                variable,
-                local_name,
-                "below the number of this host's tasks",
-            ));
+            let expected = "below the number of this host's tasks";
+            return Err(bad_value(variable, local_name, expected));
         }
         let programs = || number(variable, "OMPI_NUM_APP_CTX");
         Ok(Some(Self {
@@ -199,7 +211,17 @@ impl Rank {
     }
 }
 
-/// Job scripts copy their launcher's numbers into the variables that a library reads.
+/// An error if PMI's variables show a job of several ranks that no known launcher has started.
+fn unknown_launcher(variable: Lookup) -> Option<RankError> {
+    let mut names = ["PMI_RANK", "PMIX_RANK", "PMI_ID"].into_iter();
+    let present = names.find(|name| variable(name).is_some())?;
+    let has_others = variable("PMI_SIZE").is_none_or(|size| size != "1");
+    let missing = "LOCAL_RANK";
+    has_others.then_some(RankError::Missing { present, missing })
+}
+
+/// Whether a job script may have set this launcher's variables. Scripts often copy srun's numbers
+/// into the variables that a library reads, as in `LOCAL_RANK=$SLURM_LOCALID`.
 fn may_be_copied(launcher: Launcher, variable: Lookup) -> bool {
     match launcher {
         Launcher::Torchrun => !torch::is_torchrun(variable) && !torch::is_pinfold(variable),
@@ -224,29 +246,24 @@ fn local_count(launcher: Launcher, flux: &FluxJob, variable: Lookup) -> Result<u
             } else {
                 0
             };
-            tasks_on_node(&counts, node)
-                .ok_or_else(|| bad(variable, name, "a list such as 4(x3),2 that has this node"))
+            tasks_on_node(&counts, node).ok_or_else(|| {
+                bad_value(variable, name, "a list such as 4(x3),2 that has this node")
+            })
         }
         (Launcher::Flux, Some(map)) => map
             .tasks_beside(needed(rank_name)?)
-            .ok_or_else(|| bad(variable, rank_name, "a rank of the job's task map")),
+            .ok_or_else(|| bad_value(variable, rank_name, "a rank of the job's task map")),
         (Launcher::Flux, None) => Ok(needed(size_name)?.div_ceil(needed(count_name)?.max(1))),
         _ => needed(count_name),
     }
 }
 
 fn number(variable: Lookup, name: &'static str) -> Result<Option<u32>, RankError> {
-    variable(name)
-        .map(|value| {
-            value
-                .trim()
-                .parse()
-                .map_err(|_| bad(variable, name, "a number"))
-        })
-        .transpose()
+    let number = variable(name).map(|value| value.trim().parse()).transpose();
+    number.map_err(|_| bad_value(variable, name, "a number"))
 }
 
-fn bad(variable: Lookup, name: &'static str, expected: &'static str) -> RankError {
+fn bad_value(variable: Lookup, name: &'static str, expected: &'static str) -> RankError {
     RankError::BadValue {
         variable: name,
         value: variable(name).unwrap_or_default(),
@@ -254,7 +271,7 @@ fn bad(variable: Lookup, name: &'static str, expected: &'static str) -> RankErro
     }
 }
 
-/// One entry of a list in which `4(x3),2` is 4, 4, 4, 2.
+/// The count for this node in one of Slurm's lists, where `4(x3),2` stands for 4, 4, 4, 2.
 fn tasks_on_node(counts: &str, mut node: u32) -> Option<u32> {
     for entry in counts.split(',') {
         let (count, times) = entry

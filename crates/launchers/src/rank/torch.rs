@@ -8,7 +8,7 @@ pub(super) fn is_torchrun(variable: Lookup) -> bool {
     variable("TORCHELASTIC_RUN_ID").is_some()
 }
 
-/// Whether `run --torch` set it.
+/// Whether `pinfold run --torch` set `LOCAL_RANK`.
 pub(super) fn is_pinfold(variable: Lookup) -> bool {
     variable(crate::torch::PLACED).is_some() && !is_torchrun(variable)
 }
@@ -35,7 +35,7 @@ pub(super) fn real_local_rank(local_tasks: u32, variable: Lookup) -> Result<u32,
         return Ok(local_rank);
     }
 
-    // A host's ranks are consecutive, so it is enough to know the first.
+    // A host's ranks are consecutive, so the local rank is `RANK` less the host's first rank.
     let (Some(rank), Some(tasks)) = (number(variable, "RANK")?, number(variable, "WORLD_SIZE")?)
     else {
         return Ok(0);
@@ -49,7 +49,7 @@ pub(super) fn real_local_rank(local_tasks: u32, variable: Lookup) -> Result<u32,
     } else if host.is_some() && host == hosts.and_then(|hosts| hosts.checked_sub(1)) {
         tasks.checked_sub(local_tasks)
     } else if variable("CUDA_VISIBLE_DEVICES").is_none_or(|list| list.contains(',')) {
-        // The flag would have left this worker one GPU.
+        // With the flag, the worker would see exactly one GPU. So its local rank really is 0.
         Some(rank)
     } else {
         let is_even =

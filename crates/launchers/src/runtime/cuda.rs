@@ -1,9 +1,10 @@
-//! CUDA counts the whole GPUs that the process may open, and after them one instance of each GPU
-//! that is under MIG. Its order is the fastest first, or by address if it is told so.
+//! How CUDA numbers GPUs. The whole GPUs that the process may open come first, and then one
+//! instance of each GPU that is under MIG. The order is fastest first, or by PCI address under
+//! `CUDA_DEVICE_ORDER=PCI_BUS_ID`.
 
-use super::list::{Repeat, entries, select};
+use super::list::{OnRepeat, entries, select};
 use super::{Gpu, VisibilityError};
-use crate::variables::{Lookup, Variables, listed};
+use crate::variables::{Lookup, Variables, comma_list};
 
 pub(super) const LIST: &str = "CUDA_VISIBLE_DEVICES";
 const ORDER: &str = "CUDA_DEVICE_ORDER";
@@ -28,7 +29,7 @@ fn numbered<'a>(gpus: &[Gpu<'a>], variable: Lookup) -> Result<Vec<Gpu<'a>>, Visi
     Ok(gpus)
 }
 
-pub(super) fn shown<'a>(
+pub(super) fn visible<'a>(
     gpus: &[Gpu<'a>],
     variable: Lookup,
 ) -> Result<Vec<Gpu<'a>>, VisibilityError> {
@@ -41,19 +42,20 @@ pub(super) fn shown<'a>(
     } else {
         Vec::new()
     };
-    select((LIST, &list), &numbered, gpus, Repeat::Fails)
+    select((LIST, &list), &numbered, gpus, OnRepeat::Fail)
 }
 
-/// A GPU's index by address, if that means the same to CUDA and to NVML, in which frameworks look
-/// it up. They differ from the first GPU under MIG on, since NVML counts that one in its place.
+/// A GPU's index in the order of PCI addresses, if CUDA and NVML agree on it. Frameworks look
+/// indexes up in both. NVML counts a GPU under MIG at its address and CUDA counts it last, so they
+/// disagree from the first such GPU on.
 pub(super) fn index(gpus: &[Gpu], gpu: &Gpu) -> Option<usize> {
     let before = gpus.iter().filter(|other| other.id < gpu.id);
     (!is_instance(gpu) && !before.clone().any(is_instance)).then(|| before.count())
 }
 
-pub(super) fn show(gpus: &[Gpu], wanted: &[Gpu], out: &mut Variables) {
+pub(super) fn make_visible(gpus: &[Gpu], wanted: &[Gpu], out: &mut Variables) {
     let indexes: Option<Vec<usize>> = wanted.iter().map(|gpu| index(gpus, gpu)).collect();
-    let by_uuid = || listed(wanted.iter().filter_map(Gpu::uuid));
-    out.set(LIST, indexes.map_or_else(by_uuid, listed));
+    let by_uuid = || comma_list(wanted.iter().filter_map(Gpu::uuid));
+    out.set(LIST, indexes.map_or_else(by_uuid, comma_list));
     out.set(ORDER, BY_ADDRESS);
 }

@@ -1,18 +1,20 @@
-//! Level Zero counts discrete GPUs by address and then integrated ones, or all by address if it is
-//! told so. Its mask only filters: it changes no order, and what it cannot use it skips.
+//! How Level Zero numbers GPUs. Discrete GPUs come first, by PCI address, and then integrated ones.
+//! Under `ZE_ENABLE_PCI_ID_DEVICE_ORDER=1` all go by address. `ZE_AFFINITY_MASK` only filters: it
+//! cannot reorder GPUs, and an entry that matches none is skipped.
 
 use super::list::{entries, indexes};
-use super::{Family, Gpu, VisibilityError};
-use crate::variables::{Lookup, Variables, listed};
+use super::{Gpu, GpuGroup, VisibilityError};
+use crate::variables::{Lookup, Variables, comma_list};
 
 const MASK: &str = "ZE_AFFINITY_MASK";
 const BY_ADDRESS: &str = "ZE_ENABLE_PCI_ID_DEVICE_ORDER";
 const HIERARCHY: &str = "ZE_FLAT_DEVICE_HIERARCHY";
-/// The hierarchy in which an index is a card, and `CARD.TILE` a tile. In the others it is a tile.
+/// In this hierarchy an index names a card, and `CARD.TILE` names a tile. In the other hierarchies
+/// an index names a tile.
 const COMPOSITE: &str = "COMPOSITE";
 
-pub(super) fn numbered<'a>(family: &Family<'a>, by_address: bool) -> Vec<Gpu<'a>> {
-    let mut tiles = [&family.gpus[..], &family.integrated].concat();
+pub(super) fn numbered<'a>(group: &GpuGroup<'a>, by_address: bool) -> Vec<Gpu<'a>> {
+    let mut tiles = [&group.gpus[..], &group.integrated].concat();
     tiles.sort_by_key(|tile| (!by_address && tile.device.is_integrated(), tile.id));
     tiles
 }
@@ -25,19 +27,20 @@ fn chosen_hierarchy(variable: Lookup) -> Option<String> {
     variable(HIERARCHY).filter(|name| ["FLAT", "COMBINED", COMPOSITE].contains(&name.as_str()))
 }
 
-/// Whether the hierarchy numbers whole cards, and `tiles` are only part of one.
-pub(super) fn lack_numbers(tiles: &[Gpu], variable: Lookup) -> bool {
+/// Whether a program cannot select these `tiles` by index, because the hierarchy numbers whole
+/// cards and they are only part of a card.
+pub(super) fn lack_indexes(tiles: &[Gpu], variable: Lookup) -> bool {
     chosen_hierarchy(variable).is_some_and(|name| name == COMPOSITE)
         && cards(tiles).any(|card| card.len() < card[0].device.partitions.len())
 }
 
-pub(super) fn shown<'a>(
-    family: &Family<'a>,
+pub(super) fn visible<'a>(
+    group: &GpuGroup<'a>,
     variable: Lookup,
 ) -> Result<Vec<Gpu<'a>>, VisibilityError> {
     let by_address =
         variable(BY_ADDRESS).is_some_and(|flag| flag.parse().is_ok_and(|flag: i64| flag != 0));
-    let tiles = numbered(family, by_address);
+    let tiles = numbered(group, by_address);
     let Some(mask) = variable(MASK).filter(|mask| !["", "default"].contains(&mask.as_str())) else {
         return Ok(tiles);
     };
@@ -72,22 +75,28 @@ pub(super) fn shown<'a>(
         .collect())
 }
 
-pub(super) fn show(family: &Family, wanted: &[Gpu], inherited: Lookup, out: &mut Variables) {
-    // Placed last, an integrated GPU shifts no index, whether or not the runtime supports it.
-    let by_address = family.integrated.is_empty();
-    let tiles = numbered(family, by_address);
+pub(super) fn make_visible(
+    group: &GpuGroup,
+    wanted: &[Gpu],
+    inherited: Lookup,
+    out: &mut Variables,
+) {
+    // The runtime may or may not support an integrated GPU. If that is numbered last, the other
+    // GPUs have the same indexes either way.
+    let by_address = group.integrated.is_empty();
+    let tiles = numbered(group, by_address);
     let hierarchy = chosen_hierarchy(inherited).unwrap_or_else(|| "FLAT".to_owned());
     let mask = if wanted.is_empty() {
-        // An empty mask hides nothing; an index that is not there hides all.
+        // An empty mask hides no GPU. To hide them all, name an index past the last one.
         tiles.len().to_string()
     } else if hierarchy == COMPOSITE {
         let of_card = |(card, tiles): (usize, &[Gpu])| match indexes(tiles, wanted) {
             all if all.len() == tiles.len() => vec![card.to_string()],
             some => some.iter().map(|tile| format!("{card}.{tile}")).collect(),
         };
-        listed(cards(&tiles).enumerate().flat_map(of_card))
+        comma_list(cards(&tiles).enumerate().flat_map(of_card))
     } else {
-        listed(indexes(&tiles, wanted))
+        comma_list(indexes(&tiles, wanted))
     };
     out.set(MASK, mask);
     out.set(HIERARCHY, hierarchy);

@@ -2,12 +2,12 @@
 
 use super::{Gpu, VisibilityError};
 
-/// What a runtime does at a GPU that its list has named already.
+/// What a runtime does when its list names a GPU for the second time.
 #[derive(Clone, Copy)]
-pub(super) enum Repeat {
-    Fails,
-    Ends,
-    Skipped,
+pub(super) enum OnRepeat {
+    Fail,
+    EndList,
+    Skip,
 }
 
 pub(super) fn entries(list: &str) -> impl Iterator<Item = &str> {
@@ -18,13 +18,13 @@ pub(super) fn entries(list: &str) -> impl Iterator<Item = &str> {
 
 /// The GPUs that `list` names, by an index into `numbered` or by the start of a UUID of `all`.
 ///
-/// It ends at an index that is not there, as in the runtimes. They also end it at an unknown UUID,
-/// but that is an error here: it may only be that the machine's description has no UUIDs.
+/// The list ends at an index that is out of range, as it does in the runtimes. They also end it at
+/// an unknown UUID. Here that is an error, because the topology may simply lack the UUIDs.
 pub(super) fn select<'a>(
     (variable, list): (&'static str, &str),
     numbered: &[Gpu<'a>],
     all: &[Gpu<'a>],
-    repeat: Repeat,
+    on_repeat: OnRepeat,
 ) -> Result<Vec<Gpu<'a>>, VisibilityError> {
     let mut selected = Vec::new();
     for entry in entries(list) {
@@ -37,11 +37,11 @@ pub(super) fn select<'a>(
             Ok(_) => break,
             Err(_) => by_uuid(all, entry).ok_or_else(unknown)?,
         };
-        match selected.contains(&gpu).then_some(repeat) {
+        match selected.contains(&gpu).then_some(on_repeat) {
             None => selected.push(gpu),
-            Some(Repeat::Fails) => return Err(unknown()),
-            Some(Repeat::Ends) => break,
-            Some(Repeat::Skipped) => {}
+            Some(OnRepeat::Fail) => return Err(unknown()),
+            Some(OnRepeat::EndList) => break,
+            Some(OnRepeat::Skip) => {}
         }
     }
     Ok(selected)

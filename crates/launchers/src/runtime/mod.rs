@@ -1,5 +1,5 @@
-//! What each GPU runtime enumerates. Both directions follow from that: which GPUs an environment
-//! shows, and which variables show given GPUs.
+//! Models how CUDA, ROCm and Level Zero number GPUs. The model is used both to read which GPUs an
+//! environment leaves visible, and to write the variables that make given GPUs visible.
 
 mod cuda;
 mod level_zero;
@@ -13,11 +13,11 @@ use pinfold_topo_model::{Device, DeviceKind, ErrorKind, GpuPartition, Topology, 
 
 use crate::variables::{Lookup, Variables};
 
-/// Why it cannot be told which GPUs the environment names.
+/// Why the GPUs that the environment names cannot be determined.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum VisibilityError {
-    /// An entry matches no GPU, or several, or one that is named before it.
+    /// An entry matches no GPU or several, or repeats an earlier entry's GPU.
     #[error(
         "{variable} holds {entry:?}, which is not the index or UUID of exactly one more GPU of this machine"
     )]
@@ -45,9 +45,10 @@ impl VisibilityError {
 pub trait SeeGpus {
     /// Limits a job with GPUs to those that an environment leaves visible, by setting `gpu_list`.
     ///
-    /// `variable` looks one up. It is asked for `CUDA_VISIBLE_DEVICES`, `ROCR_VISIBLE_DEVICES`,
-    /// `HIP_VISIBLE_DEVICES` and `ZE_AFFINITY_MASK`, and for those that change their meaning. Each
-    /// applies to its own runtime's GPUs. A `gpu_list` that the job has already is narrowed.
+    /// `variable` looks up an environment variable. It is asked for `CUDA_VISIBLE_DEVICES`,
+    /// `ROCR_VISIBLE_DEVICES`, `HIP_VISIBLE_DEVICES` and `ZE_AFFINITY_MASK`, and for the variables
+    /// that change their meaning. Each applies only to its own runtime's GPUs. If the job has a
+    /// `gpu_list` already, that is narrowed.
     ///
     /// # Errors
     /// If a variable cannot be matched to the machine's GPUs without guessing.
@@ -68,22 +69,23 @@ impl SeeGpus for JobSpec {
             return Ok(());
         }
         let mut visible = Vec::new();
-        for family in Family::all(topology) {
-            let gpus = match family.runtime {
-                // Only a list reaches the MIG instances after a GPU's first, and only a list's
-                // indexes depend on CUDA's order.
-                Some(Runtime::Cuda) if variable(cuda::LIST).is_none() => family.gpus,
-                _ => family.shown(&variable)?,
+        for group in GpuGroup::all(topology) {
+            let gpus = match group.runtime {
+                // Without a list, every GPU can be used. CUDA's own numbering would drop all but
+                // the first MIG instance of a GPU, and fail on GPUs of mixed models.
+                Some(Runtime::Cuda) if variable(cuda::LIST).is_none() => group.gpus,
+                _ => group.visible(&variable)?,
             };
-            let handed_out = gpus.iter().filter(|gpu| gpu.device.computes());
-            visible.extend(handed_out.map(|gpu| gpu.id));
+            let assignable = gpus.iter().filter(|gpu| gpu.device.computes());
+            visible.extend(assignable.map(|gpu| gpu.id));
         }
         let all = DeviceId::gpus(topology).map(|(id, _)| id);
         if !all.eq(visible.iter().copied()) {
             if let Some(listed) = &self.gpu_list {
                 visible.retain(|id| listed.contains(id));
             } else if !self.task_gpus.is_empty() {
-                // Such a job holds all of its `gpu_list`.
+                // A job with `task_gpus` holds its whole `gpu_list`, so list only the GPUs that its
+                // tasks use.
                 visible.retain(|id| self.task_gpus.iter().any(|own| own.contains(id)));
             }
             self.gpu_list = Some(visible);
@@ -92,75 +94,76 @@ impl SeeGpus for JobSpec {
     }
 }
 
-/// Each GPU's index in the variables that a task gets, which count all that the process may open.
-/// A MIG instance has its GPU's, as in `nvidia-smi`.
+/// The index by which a task's variables name each GPU. The indexes count all GPUs that the process
+/// may open. A MIG instance has the index of its GPU, as in `nvidia-smi`.
 pub fn gpu_indexes(topology: &Topology) -> BTreeMap<DeviceId, u32> {
     let mut indexes = BTreeMap::new();
-    for mut family in Family::all(topology) {
-        let numbered = match family.runtime {
-            Some(Runtime::Rocm) => rocm::numbered(&family),
-            Some(Runtime::LevelZero) => level_zero::numbered(&family, false),
+    for mut group in GpuGroup::all(topology) {
+        let numbered = match group.runtime {
+            Some(Runtime::Rocm) => rocm::numbered(&group),
+            Some(Runtime::LevelZero) => level_zero::numbered(&group, false),
             Some(Runtime::Cuda) | None => {
-                family.gpus.sort_by_key(|gpu| gpu.id);
-                family.gpus
+                group.gpus.sort_by_key(|gpu| gpu.id);
+                group.gpus
             }
         };
-        let is_cuda = family.runtime == Some(Runtime::Cuda);
+        let is_cuda = group.runtime == Some(Runtime::Cuda);
         let counted = numbered.chunk_by(|a, b| is_cuda && a.id.pci == b.id.pci);
         for (gpus, index) in counted.zip(0..) {
-            let handed_out = gpus.iter().filter(|gpu| gpu.device.computes());
-            indexes.extend(handed_out.map(|gpu| (gpu.id, index)));
+            let assignable = gpus.iter().filter(|gpu| gpu.device.computes());
+            indexes.extend(assignable.map(|gpu| (gpu.id, index)));
         }
     }
     indexes
 }
 
-/// Makes each runtime show those of `wanted` that are its own, in that order, and no others.
-pub(crate) fn show(
+/// Sets each runtime's variables so that it sees exactly its GPUs among `wanted`, in that order.
+pub(crate) fn make_visible(
     topology: &Topology,
     wanted: &[DeviceId],
     inherited: Lookup,
     out: &mut Variables,
 ) {
-    for family in Family::all(topology) {
-        family.show(&family.pick(wanted), inherited, out);
+    for group in GpuGroup::all(topology) {
+        group.make_visible(&group.with_ids(wanted), inherited, out);
     }
 }
 
-/// As [`show`], but writes nothing for a runtime that numbers `wanted` from 0 by itself.
-/// The task finds its `own` among them by number.
-pub(crate) fn renumber(
+/// As [`make_visible`], but sets nothing for a runtime that already sees exactly `wanted`, in that
+/// order. The task will select its `own` GPUs among them by index.
+pub(crate) fn make_visible_if_needed(
     topology: &Topology,
     wanted: &[DeviceId],
     own: &[DeviceId],
     inherited: Lookup,
     out: &mut Variables,
 ) {
-    for family in Family::all(topology) {
-        let wanted = family.pick(wanted);
-        let agrees = |variable: Lookup| {
-            family.shown(variable).is_ok_and(|mut shown| {
-                while shown.pop_if(|gpu| !gpu.device.computes()).is_some() {}
-                shown == wanted
+    for group in GpuGroup::all(topology) {
+        let wanted = group.with_ids(wanted);
+        let is_seen_already = |variable: Lookup| {
+            group.visible(variable).is_ok_and(|mut visible| {
+                while visible.pop_if(|gpu| !gpu.device.computes()).is_some() {}
+                visible == wanted
             })
         };
-        if family.runtime == Some(Runtime::LevelZero)
-            && level_zero::lack_numbers(&family.pick(own), inherited)
+        if group.runtime == Some(Runtime::LevelZero)
+            && level_zero::lack_indexes(&group.with_ids(own), inherited)
         {
-            family.show(&wanted, &|_| None, out);
-        } else if !(agrees(&|_| None) && agrees(inherited)) {
-            family.show(&wanted, inherited, out);
+            group.make_visible(&wanted, &|_| None, out);
+        } else if !(is_seen_already(&|_| None) && is_seen_already(inherited)) {
+            group.make_visible(&wanted, inherited, out);
         }
     }
 }
 
-/// Whether any of these GPUs can be named only by a UUID, and if so whether all those are known.
+/// `None` if all of these GPUs can be named by index. Otherwise, whether the topology has the UUID
+/// of every GPU that needs one.
 #[cfg(feature = "flags")]
 pub(crate) fn needs_uuids(topology: &Topology, wanted: &[DeviceId]) -> Option<bool> {
-    let mut families = Family::all(topology).into_iter();
-    let family = families.find(|family| family.runtime == Some(Runtime::Cuda))?;
-    let wanted = family.pick(wanted).into_iter();
-    let by_uuid = wanted.filter(|gpu| cuda::index(&family.gpus, gpu).is_none());
+    let mut groups = GpuGroup::all(topology).into_iter();
+    let group = groups.find(|group| group.runtime == Some(Runtime::Cuda))?;
+    let wanted = group.with_ids(wanted).into_iter();
+    let by_uuid = wanted.filter(|gpu| cuda::index(&group.gpus, gpu).is_none());
     by_uuid
         .map(|gpu| gpu.uuid().is_some())
         .reduce(|a, b| a && b)
@@ -174,7 +177,7 @@ enum Runtime {
 }
 
 impl Runtime {
-    /// `None` for other makers' accelerators, and for WSL's adapters, whose maker is not known.
+    /// `None` for other vendors' accelerators, and for WSL's adapters, whose vendor is not known.
     fn of(device: &Device) -> Option<Self> {
         match (device.vendor, device.kind) {
             (Some(Vendor::AMD), _) => Some(Self::Rocm),
@@ -185,7 +188,7 @@ impl Runtime {
     }
 }
 
-/// One thing that a runtime counts.
+/// What a runtime gives one index: a whole GPU, a MIG instance or a tile.
 #[derive(Clone, Copy)]
 struct Gpu<'a> {
     id: DeviceId,
@@ -193,7 +196,7 @@ struct Gpu<'a> {
 }
 
 impl<'a> Gpu<'a> {
-    /// `None` for an integrated GPU that is counted but not handed out.
+    /// `None` for an integrated GPU, which has an index but is given to no task.
     fn partition(&self) -> Option<&'a GpuPartition> {
         let partition = self.id.partition.unwrap_or(0);
         self.device.partitions.get(partition as usize)
@@ -215,17 +218,18 @@ impl PartialEq for Gpu<'_> {
 }
 
 /// The GPUs of one runtime.
-struct Family<'a> {
+struct GpuGroup<'a> {
     runtime: Option<Runtime>,
-    /// Those that tasks can get, by the index that their source gave them and then by address.
+    /// The GPUs that tasks can get, sorted by the index that the topology has for them and then by
+    /// PCI address.
     gpus: Vec<Gpu<'a>>,
-    /// Those that only take up an index.
+    /// Integrated GPUs, which no task gets but which take up an index.
     integrated: Vec<Gpu<'a>>,
-    /// Whether any GPU of the machine is CUDA's.
-    beside_cuda: bool,
+    /// Whether the machine also has CUDA's GPUs, to which `CUDA_VISIBLE_DEVICES` then belongs.
+    machine_has_cuda: bool,
 }
 
-impl<'a> Family<'a> {
+impl<'a> GpuGroup<'a> {
     fn all(topology: &'a Topology) -> Vec<Self> {
         let gpus = DeviceId::gpus(topology).map(|(id, device)| Gpu { id, device });
         let gpus: Vec<Gpu> = gpus.collect();
@@ -242,38 +246,38 @@ impl<'a> Family<'a> {
                 id: device.pci.into(),
                 device,
             });
-        let family = |&runtime: &Option<Runtime>| {
+        let group = |&runtime: &Option<Runtime>| {
             let is_own = |gpu: &Gpu| Runtime::of(gpu.device) == runtime;
             Self {
                 runtime,
                 gpus: gpus.iter().copied().filter(is_own).collect(),
                 integrated: integrated.clone().filter(is_own).collect(),
-                beside_cuda: runtimes.contains(&Some(Runtime::Cuda)),
+                machine_has_cuda: runtimes.contains(&Some(Runtime::Cuda)),
             }
         };
-        runtimes.iter().map(family).collect()
+        runtimes.iter().map(group).collect()
     }
 
-    fn pick(&self, ids: &[DeviceId]) -> Vec<Gpu<'a>> {
+    fn with_ids(&self, ids: &[DeviceId]) -> Vec<Gpu<'a>> {
         let find = |id: &DeviceId| self.gpus.iter().find(|gpu| gpu.id == *id).copied();
         ids.iter().filter_map(find).collect()
     }
 
-    /// What a program finds in an environment, in the order in which it finds it.
-    fn shown(&self, variable: Lookup) -> Result<Vec<Gpu<'a>>, VisibilityError> {
+    /// The GPUs that a program sees in an environment, in the order of their indexes there.
+    fn visible(&self, variable: Lookup) -> Result<Vec<Gpu<'a>>, VisibilityError> {
         match self.runtime {
-            Some(Runtime::Cuda) => cuda::shown(&self.gpus, variable),
-            Some(Runtime::Rocm) => rocm::shown(self, variable),
-            Some(Runtime::LevelZero) => level_zero::shown(self, variable),
+            Some(Runtime::Cuda) => cuda::visible(&self.gpus, variable),
+            Some(Runtime::Rocm) => rocm::visible(self, variable),
+            Some(Runtime::LevelZero) => level_zero::visible(self, variable),
             None => Ok(self.gpus.clone()),
         }
     }
 
-    fn show(&self, wanted: &[Gpu], inherited: Lookup, out: &mut Variables) {
+    fn make_visible(&self, wanted: &[Gpu], inherited: Lookup, out: &mut Variables) {
         match self.runtime {
-            Some(Runtime::Cuda) => cuda::show(&self.gpus, wanted, out),
-            Some(Runtime::Rocm) => rocm::show(self, wanted, inherited, out),
-            Some(Runtime::LevelZero) => level_zero::show(self, wanted, inherited, out),
+            Some(Runtime::Cuda) => cuda::make_visible(&self.gpus, wanted, out),
+            Some(Runtime::Rocm) => rocm::make_visible(self, wanted, inherited, out),
+            Some(Runtime::LevelZero) => level_zero::make_visible(self, wanted, inherited, out),
             None => {}
         }
     }

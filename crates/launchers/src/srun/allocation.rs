@@ -1,4 +1,4 @@
-//! The hosts of the allocation, as the site's settings and the flags make them.
+//! The hosts of the allocation, with the site's settings and the flags applied.
 
 use std::collections::BTreeMap;
 
@@ -11,24 +11,24 @@ use crate::LaunchRefusal;
 use crate::shape::Shape;
 
 pub(super) struct Allocation<'a> {
-    /// The hosts that differ.
+    /// One entry for each distinct pair of machine and settings.
     pub(super) nodes: Vec<Node<'a>>,
     /// For each host, its index in `nodes`.
     pub(super) node_of: Vec<usize>,
-    /// For hosts whose names the site does not know, the nodes that they are taken to be like.
-    pub(super) models: Vec<&'a str>,
+    /// The site's nodes whose settings are assumed for hosts that the site does not know by name.
+    pub(super) assumed_nodes: Vec<&'a str>,
 }
 
-/// A host of the allocation.
+/// A host of the allocation, which Slurm calls a node.
 pub(super) struct Node<'a> {
     pub(super) srun: &'a Srun,
     pub(super) machine: usize,
     /// Its packages are what the site counts as sockets.
     pub(super) shape: Shape<'a>,
     pub(super) settings: HostSettings,
-    /// By thread: whether it is the job's, and not specialised.
+    /// For each thread, whether tasks may use it. Specialised CPUs are kept for the system.
     pub(super) usable: Vec<bool>,
-    /// Those that the step can have, in Slurm's order.
+    /// The GPUs that the step can have, in Slurm's order.
     pub(super) gpus: Vec<Gpu>,
 }
 
@@ -42,7 +42,7 @@ impl<'a> Allocation<'a> {
         let mut allocation = Self {
             nodes: Vec::new(),
             node_of: Vec::with_capacity(hosts.list().len()),
-            models: Vec::new(),
+            assumed_nodes: Vec::new(),
         };
         let mut known = BTreeMap::new();
         for host in hosts.list() {
@@ -50,17 +50,17 @@ impl<'a> Allocation<'a> {
                 Some(name) if host.name == Hosts::LONE => name,
                 _ => &host.name,
             };
-            let (mentions, shape) = (site.mentions_of(name), &shapes[host.machine]);
-            if let Some(&node) = known.get(&(host.machine, mentions)) {
+            let (entry, shape) = (site.entry_of(name), &shapes[host.machine]);
+            if let Some(&node) = known.get(&(host.machine, entry)) {
                 allocation.node_of.push(node);
                 continue;
             }
-            let settings = match mentions {
-                Some(mentions) => site.settings_of((name, mentions), srun, shape.topology),
+            let settings = match entry {
+                Some(entry) => site.settings_of((name, entry), srun, shape.topology),
                 None => site
                     .settings_like(srun, shape.topology)
-                    .map(|(settings, model)| {
-                        allocation.models.extend(model);
+                    .map(|(settings, assumed)| {
+                        allocation.assumed_nodes.extend(assumed);
                         settings
                     }),
             };
@@ -72,7 +72,7 @@ impl<'a> Allocation<'a> {
             if node == nodes.len() {
                 nodes.push(Node::new(srun, host.machine, shape, settings));
             }
-            known.insert((host.machine, mentions), node);
+            known.insert((host.machine, entry), node);
             allocation.node_of.push(node);
         }
         Ok(allocation)
@@ -82,7 +82,7 @@ impl<'a> Allocation<'a> {
         &self.nodes[self.node_of[host]]
     }
 
-    /// The `CpuBind` of the nodes, which counts only if all have the same.
+    /// The nodes' `CpuBind` setting. srun follows it only if all nodes have the same.
     pub(super) fn common_bind(&self) -> Option<&CpuBind> {
         let mut binds = self
             .nodes
@@ -120,8 +120,8 @@ impl<'a> Node<'a> {
             .map_or(self.shape.threads_per_core(), |threads| threads as usize)
     }
 
-    /// How many CPUs a core counts for.
-    pub(super) fn worth(&self, core: usize) -> usize {
+    /// How many CPUs srun counts for a core: its usable threads, up to `--threads-per-core`.
+    pub(super) fn cpus_of_core(&self, core: usize) -> usize {
         let usable = self.shape.cores[core]
             .clone()
             .filter(|&thread| self.usable[thread])
@@ -133,14 +133,14 @@ impl<'a> Node<'a> {
 
     pub(super) fn cpus(&self) -> usize {
         (0..self.shape.cores.len())
-            .map(|core| self.worth(core))
+            .map(|core| self.cpus_of_core(core))
             .sum()
     }
 
-    /// How many tasks it takes without overcommitting.
+    /// How many tasks fit on the node without `--overcommit`.
     pub(super) fn capacity(&self) -> u32 {
         let each = self.srun.cpus_per_task.unwrap_or(1) as usize;
-        // Here srun counts the specialised cores too.
+        // For `--ntasks-per-core`, srun counts the specialised cores too.
         let cores = self.shape.cores.len();
         let by_cores = match self.srun.tasks_per_core {
             None => usize::MAX,
@@ -153,7 +153,7 @@ impl<'a> Node<'a> {
 
 fn with_sockets(shape: Shape, level: Level) -> Shape {
     Shape {
-        packages: shape.spans(level),
+        packages: shape.domains(level),
         ..shape
     }
 }
@@ -161,29 +161,31 @@ fn with_sockets(shape: Shape, level: Level) -> Shape {
 /// The CPUs that are kept for the system. They are counted on the whole machine, so that they do
 /// not move when the allocation has only a part.
 fn specialised(srun: &Srun, shape: &Shape, settings: &HostSettings) -> CpuSet {
-    let (cores, threads) = match srun.specialises() {
+    let (cores, threads) = match srun.spec_counts() {
         Some(counts) => counts,
         None if settings.core_spec_count == 0 => return settings.spec_cpus.clone(),
         None => (settings.core_spec_count, 0),
     };
     let machine = Shape::over(shape.topology, shape.topology.cpus());
     let machine = with_sockets(machine, settings.sockets);
-    // Each socket's last core, last socket first, and then the cores before those; or all of this
-    // from the other end.
-    let mut in_turn: Vec<(usize, usize)> = Vec::new();
+    // Slurm takes the last core of each socket, starting at the last socket, then the last but one
+    // of each, and so on. With `spec_cores_first` it starts at the first core of the first socket.
+    let mut in_order: Vec<(usize, usize)> = Vec::new();
     if srun.site().spec_cores_first {
         let sockets = machine.packages.iter();
-        in_turn.extend(sockets.flat_map(|socket| machine.cores_in(socket).enumerate()));
+        in_order.extend(sockets.flat_map(|socket| machine.cores_in(socket).enumerate()));
     } else {
         let sockets = machine.packages.iter().rev();
-        in_turn.extend(sockets.flat_map(|socket| machine.cores_in(socket).rev().enumerate()));
+        in_order.extend(sockets.flat_map(|socket| machine.cores_in(socket).rev().enumerate()));
     }
-    in_turn.sort_by_key(|&(depth, _)| depth);
-    let in_turn = in_turn.iter().map(|&(_, core)| machine.cores[core].clone());
+    in_order.sort_by_key(|&(depth, _)| depth);
+    let in_order = in_order
+        .iter()
+        .map(|&(_, core)| machine.cores[core].clone());
 
-    let whole = in_turn.clone().take(cores as usize).flatten();
+    let whole = in_order.clone().take(cores as usize).flatten();
     let single = (0..machine.threads_per_core()).flat_map(|depth| {
-        in_turn
+        in_order
             .clone()
             .filter_map(move |mut core| core.nth_back(depth))
     });

@@ -6,14 +6,14 @@ use super::layout::lay_out;
 use super::step::Step;
 use super::{CpuBind, MemBind};
 use crate::LaunchRefusal;
-use crate::shape::Span;
+use crate::shape::ThreadRange;
 
 pub(super) struct Binding {
     pub(super) bind: CpuBind,
     pub(super) cause: Cause,
 }
 
-/// What can decide the binding, in the order in which srun asks.
+/// What decided the binding. srun takes the first of these that names one.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Cause {
     Flags,
@@ -43,11 +43,11 @@ pub(super) fn binding(step: &Step, of_nodes: Option<&CpuBind>) -> Binding {
     Binding { bind, cause }
 }
 
-/// Each task's CPUs.
+/// Each task's CPUs under a binding.
 pub(super) fn cpus(step: &Step, bind: &CpuBind) -> Result<Vec<CpuSet>, LaunchRefusal> {
-    let held = step.cpus();
-    if matches!(bind, CpuBind::RankLdom | CpuBind::Ldoms(_)) && step.held.contains(&false) {
-        return Err(LaunchRefusal::PartialHost(held));
+    let step_cpus = step.cpus();
+    if matches!(bind, CpuBind::RankLdom | CpuBind::Ldoms(_)) && step.has_thread.contains(&false) {
+        return Err(LaunchRefusal::PartialHost(step_cpus));
     }
     let list = match *bind {
         CpuBind::To(level) => lay_out(step, level).map(|tasks| widen(step, level, &tasks)),
@@ -57,14 +57,14 @@ pub(super) fn cpus(step: &Step, bind: &CpuBind) -> Result<Vec<CpuSet>, LaunchRef
         }
     };
     let Some(list) = list else {
-        return Ok(vec![held; step.tasks]);
+        return Ok(vec![step_cpus; step.tasks]);
     };
     if !matches!(bind, CpuBind::To(_)) {
-        let outside = &list.iter().collect::<CpuSet>() - &held;
+        let outside = &list.iter().collect::<CpuSet>() - &step_cpus;
         if !outside.is_empty() {
             return Err(LaunchRefusal::OutsideStep {
                 cpus: outside,
-                step: held,
+                step: step_cpus,
             });
         }
     }
@@ -72,21 +72,20 @@ pub(super) fn cpus(step: &Step, bind: &CpuBind) -> Result<Vec<CpuSet>, LaunchRef
 }
 
 impl CpuBind {
-    /// The CPUs of each entry, for the bindings that do not depend on the step.
+    /// The CPUs of each entry of a `map_`, `mask_` or `rank` binding. NUMA nodes are cut down to
+    /// the CPUs `among`. `None` for a binding that lists nothing, such as `cores`.
     pub(crate) fn list(
         &self,
         topology: &Topology,
         among: &CpuSet,
         tasks: usize,
     ) -> Option<Vec<CpuSet>> {
-        let mut homes: Vec<_> = topology.domains(Level::Numa).iter().collect();
-        homes.sort_by_key(|home| home.os_id);
+        let mut domains: Vec<_> = topology.domains(Level::Numa).iter().collect();
+        domains.sort_by_key(|domain| domain.os_id);
+        // An "ldom" is a NUMA node. A number past the last one wraps around.
         let ldom = |number: usize| {
-            &homes
-                .get(number % homes.len().max(1))
-                .map_or(topology.cpus(), |home| &home.cpus)
-                .clone()
-                & among
+            let domain = domains.get(number % domains.len().max(1));
+            domain.map_or(topology.cpus(), |domain| &domain.cpus) & among
         };
         let ldoms = |numbers: &NodeSet| {
             numbers
@@ -104,21 +103,22 @@ impl CpuBind {
     }
 }
 
-/// Binds to whatever the step has as many of as the tasks have CPUs.
+/// srun's automatic binding: sockets, cores or threads, whichever the step has exactly as many of
+/// as its tasks ask for CPUs.
 fn automatic(step: &Step) -> Option<Level> {
     let (srun, shape) = (step.node.srun, &step.node.shape);
-    let touched = |spans: &[Span]| {
-        spans
+    let touched = |domains: &[ThreadRange]| {
+        domains
             .iter()
-            .filter(|&span| step.held[span.clone()].contains(&true))
+            .filter(|&span| step.has_thread[span.clone()].contains(&true))
             .count()
     };
     let whole_sockets = shape.packages.iter().all(|socket| {
-        step.held[socket.clone()]
+        step.has_thread[socket.clone()]
             .windows(2)
             .all(|pair| pair[0] == pair[1])
     });
-    let lacks_threads = srun.specialises().is_some_and(|(_, threads)| threads > 0);
+    let lacks_threads = srun.spec_counts().is_some_and(|(_, threads)| threads > 0);
     let sockets = (whole_sockets || lacks_threads).then(|| touched(&shape.packages));
     [
         (Level::Package, sockets),
@@ -130,17 +130,19 @@ fn automatic(step: &Step) -> Option<Level> {
     .map(|(level, _)| level)
 }
 
+/// Extends each task's threads to the whole domains of `level` that they lie in.
 fn widen(step: &Step, level: Level, tasks: &[Vec<usize>]) -> Vec<CpuSet> {
     let shape = &step.node.shape;
     let units = match level {
         Level::Package => shape.packages.clone(),
-        _ => shape.spans(level),
+        _ => shape.domains(level),
     };
-    // A NUMA node is given whole, even beyond the step, unless a cgroup prevents that.
-    let fence = if level == Level::Numa && !step.node.srun.site().confines {
+    // A task gets a whole NUMA node, even CPUs outside the step, unless a cgroup confines the step.
+    // Other domains are cut down to the step.
+    let allowed = if level == Level::Numa && !step.node.srun.site().constrains_cores {
         &step.node.usable
     } else {
-        &step.held
+        &step.has_thread
     };
     let unit = |&thread: &usize| {
         let unit = units.get(units.partition_point(|unit| unit.end <= thread));
@@ -149,36 +151,22 @@ fn widen(step: &Step, level: Level, tasks: &[Vec<usize>]) -> Vec<CpuSet> {
             .unwrap_or(thread..thread + 1)
     };
     let widened = |threads: &Vec<usize>| {
-        shape.cpus(
-            threads
-                .iter()
-                .flat_map(unit)
-                .filter(|&thread| fence[thread]),
-        )
+        let threads = threads.iter().flat_map(unit);
+        shape.cpus(threads.filter(|&thread| allowed[thread]))
     };
     tasks.iter().map(widened).collect()
 }
 
-/// Each task's memory nodes; none where they are its own, or memory is not bound.
+/// Each task's NUMA nodes under `--mem-bind`. Empty if memory is not bound, or is bound to each
+/// task's local nodes.
 pub(super) fn memory(step: &Step, cpus: &[CpuSet]) -> Vec<NodeSet> {
     let (srun, topology) = (step.node.srun, step.node.shape.topology);
     let with_memory = |&node: &NodeId| topology.node(node).is_some_and(|node| node.has_memory());
-    let home = |cpu| {
-        topology
-            .domain_of(Level::Numa, cpu)
-            .and_then(|home| home.os_id)
-            .map(NodeId)
+    let nearest_memory = |cpu| {
+        let node = NodeId(topology.domain_of(Level::Numa, cpu)?.os_id?);
+        (topology.nodes_by_distance(node).into_iter()).find(with_memory)
     };
-    let own = |cpus: &CpuSet| {
-        cpus.iter()
-            .filter_map(|cpu| {
-                topology
-                    .nodes_by_distance(home(cpu)?)
-                    .into_iter()
-                    .find(with_memory)
-            })
-            .collect()
-    };
+    let own = |cpus: &CpuSet| cpus.iter().filter_map(nearest_memory).collect();
     let mut nodes: Vec<NodeSet> = match &srun.mem_bind {
         Some(MemBind::Local) if srun.prefer => cpus.iter().map(own).collect(),
         None | Some(MemBind::Local) => Vec::new(),

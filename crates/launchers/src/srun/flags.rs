@@ -7,19 +7,19 @@ use pinfold_topo_model::Level;
 
 use super::lists::{entries, id, mask, options};
 use super::variables::{self, ALLOCATION};
-use super::{AcrossNodes, AcrossSockets, CpuBind, MemBind, SlurmSite, Srun, getopt};
+use super::{AcrossNodes, AcrossSockets, BINDING_UNITS, CpuBind, MemBind, SlurmSite, Srun, getopt};
 use crate::FlagError;
+use crate::command_line::{self, ReadFile, Value, value_of};
 use crate::variables::Lookup;
-use crate::words::{self, Read, Value};
 
 impl Srun {
     pub(crate) fn parse(
         line: &str,
         site: &SlurmSite,
         variable: Lookup,
-        read: Read,
+        read: ReadFile,
     ) -> Result<Self, FlagError> {
-        let (assignments, words) = words::split(line, &["srun"])?;
+        let (assignments, words) = command_line::split(line, &["srun"])?;
         let variable = |name: &str| {
             let mut assigned = assignments.iter().rev();
             let assigned = assigned.find_map(|word| word.strip_prefix(name)?.strip_prefix('='));
@@ -33,35 +33,9 @@ impl Srun {
         };
         let mut hint = None;
         for flag in &flags {
-            let (name, value, text) = (flag.name, flag.value(), flag.text.as_str());
-            match name {
-                "ntasks" => srun.tasks = Some(value.positive()?),
-                "nodes" => srun.nodes = Some(node_range(value)?),
-                "cpus-per-task" => srun.cpus_per_task = Some(value.positive()?),
-                "nodelist" => srun.nodelist = host_names(value, read, text.contains('/'))?,
-                "nodefile" => srun.nodelist = host_names(value, read, true)?,
-                "exclude" => srun.exclude = host_names(value, read, text.contains('/'))?,
-                "relative" => srun.relative = value.number()?,
-                ALLOCATION => srun.allocation = Some(value.positive()?),
-                "partition" => srun.partition = Some(text.to_owned()),
-                "constraint" => srun.constraint = Some(value.keyword()),
-                "ntasks-per-node" => srun.tasks_per_node = Some(value.positive()?),
-                "ntasks-per-socket" => srun.tasks_per_socket = Some(value.positive()?),
-                "ntasks-per-core" => srun.tasks_per_core = Some(value.positive()?),
-                "threads-per-core" => srun.threads_per_core = Some(value.positive()?),
-                "hint" => hint = Some(read_hint(value)?),
-                "distribution" => srun.read_distribution(value)?,
-                "cpu-bind" => {
-                    srun.cpu_bind = CpuBind::parse(value)?.filter(|bind| *bind != CpuBind::Rank);
-                }
-                "mem-bind" => srun.read_mem_bind(value)?,
-                "core-spec" => srun.core_spec = Some(value.number()?),
-                "thread-spec" => srun.thread_spec = Some(value.number()?),
-                "exact" => srun.exact = true,
-                // With a value it concerns the allocation.
-                "exclusive" => srun.exact |= text.is_empty(),
-                "overcommit" => srun.overcommit = true,
-                _ => srun.gpus.read(name, value)?,
+            match flag.name {
+                "hint" => hint = Some(read_hint(flag.value())?),
+                name => srun.read_flag(name, flag.value(), read)?,
             }
         }
         flags.retain(|flag| {
@@ -72,56 +46,86 @@ impl Srun {
             srun.across_nodes = AcrossNodes::Arbitrary;
         }
         srun.variables = flags;
-
-        if srun.tasks_per_node.is_none() {
-            srun.tasks = srun.tasks.or(srun.gpus.stated_tasks());
-        }
         if let Some((threads, level)) = hint {
             (srun.threads_per_core, srun.cpu_bind) = (threads, Some(CpuBind::To(level)));
         }
-        let implied = [
-            (srun.threads_per_core, Level::Thread),
-            (srun.tasks_per_core.filter(|&most| most > 1), Level::Thread),
-            (srun.tasks_per_core, Level::Core),
-            (srun.tasks_per_socket, Level::Package),
-        ];
-        if srun.cpu_bind.is_none() {
-            srun.cpu_bind = implied
-                .into_iter()
-                .find_map(|(flag, level)| flag.map(|_| CpuBind::To(level)));
-        }
-        srun.exact |= srun.cpus_per_task.is_some() && !srun.overcommit;
-        srun.exact |= srun.gpus.cpus_per_gpu.is_some();
-
-        let conflicts = [
-            (
-                srun.core_spec > Some(0) && srun.thread_spec > Some(0),
-                "--core-spec and --thread-spec cannot be combined",
-            ),
-            (
-                srun.threads_per_core.is_some() && srun.tasks_per_core > srun.threads_per_core,
-                "--ntasks-per-core cannot be above --threads-per-core",
-            ),
-            (
-                srun.is_plane() && srun.pack.is_some(),
-                "--distribution=plane takes neither Pack nor NoPack",
-            ),
-            (
-                srun.prefer && srun.mem_bind.is_none(),
-                "--mem-bind=prefer needs a choice of nodes, such as prefer,local",
-            ),
-            (
-                srun.across_nodes == AcrossNodes::Arbitrary && srun.nodelist.is_empty(),
-                "--distribution=arbitrary needs each rank's host in --nodelist",
-            ),
-        ];
-        let (per_node, cpus) = (srun.tasks_per_node.is_some(), srun.cpus_per_task.is_some());
-        let mut conflicts = conflicts.into_iter();
-        let conflict = conflicts.find_map(|(found, conflict)| found.then_some(conflict));
-        match conflict.or(srun.gpus.conflict(srun.tasks, per_node, cpus)) {
+        srun.add_implied_flags();
+        match srun.conflict() {
             Some(conflict) => Err(FlagError::Conflict(conflict)),
             None => Ok(srun),
         }
+    }
+
+    fn read_flag(&mut self, name: &str, value: Value, read: ReadFile) -> Result<(), FlagError> {
+        let text = value.text;
+        match name {
+            "ntasks" => self.tasks = Some(value.positive()?),
+            "nodes" => self.nodes = Some(node_range(value)?),
+            "cpus-per-task" => self.cpus_per_task = Some(value.positive()?),
+            "nodelist" => self.nodelist = host_names(value, read, text.contains('/'))?,
+            "nodefile" => self.nodelist = host_names(value, read, true)?,
+            "exclude" => self.exclude = host_names(value, read, text.contains('/'))?,
+            "relative" => self.relative = value.number()?,
+            ALLOCATION => self.allocation = Some(value.positive()?),
+            "partition" => self.partition = Some(text.to_owned()),
+            "constraint" => self.constraint = Some(value.keyword()),
+            "ntasks-per-node" => self.tasks_per_node = Some(value.positive()?),
+            "ntasks-per-socket" => self.tasks_per_socket = Some(value.positive()?),
+            "ntasks-per-core" => self.tasks_per_core = Some(value.positive()?),
+            "threads-per-core" => self.threads_per_core = Some(value.positive()?),
+            "distribution" => self.read_distribution(value)?,
+            "cpu-bind" => {
+                self.cpu_bind = CpuBind::parse(value)?.filter(|bind| *bind != CpuBind::Rank);
+            }
+            "mem-bind" => self.read_mem_bind(value)?,
+            "core-spec" => self.core_spec = Some(value.number()?),
+            "thread-spec" => self.thread_spec = Some(value.number()?),
+            "exact" => self.exact = true,
+            // With a value, as in `--exclusive=user`, the flag applies to the allocation and
+            // not the step.
+            "exclusive" => self.exact |= text.is_empty(),
+            "overcommit" => self.overcommit = true,
+            _ => self.gpus.read(name, value)?,
+        }
+        Ok(())
+    }
+
+    /// Sets the count of tasks, the binding and `--exact` where other flags imply them.
+    fn add_implied_flags(&mut self) {
+        if self.tasks_per_node.is_none() {
+            self.tasks = self.tasks.or(self.gpus.stated_tasks());
+        }
+        let implied = [
+            (self.threads_per_core, Level::Thread),
+            (self.tasks_per_core.filter(|&most| most > 1), Level::Thread),
+            (self.tasks_per_core, Level::Core),
+            (self.tasks_per_socket, Level::Package),
+        ];
+        if self.cpu_bind.is_none() {
+            self.cpu_bind = implied
+                .into_iter()
+                .find_map(|(flag, level)| flag.map(|_| CpuBind::To(level)));
+        }
+        self.exact |= self.cpus_per_task.is_some() && !self.overcommit;
+        self.exact |= self.gpus.cpus_per_gpu.is_some();
+    }
+
+    /// The first combination of flags that srun refuses.
+    fn conflict(&self) -> Option<&'static str> {
+        let (per_node, cpus) = (self.tasks_per_node.is_some(), self.cpus_per_task.is_some());
+        Some(if self.core_spec > Some(0) && self.thread_spec > Some(0) {
+            "--core-spec and --thread-spec cannot be combined"
+        } else if self.threads_per_core.is_some() && self.tasks_per_core > self.threads_per_core {
+            "--ntasks-per-core cannot be above --threads-per-core"
+        } else if self.is_plane() && self.pack.is_some() {
+            "--distribution=plane takes neither Pack nor NoPack"
+        } else if self.prefer && self.mem_bind.is_none() {
+            "--mem-bind=prefer needs a choice of nodes, such as prefer,local"
+        } else if self.across_nodes == AcrossNodes::Arbitrary && self.nodelist.is_empty() {
+            "--distribution=arbitrary needs each rank's host in --nodelist"
+        } else {
+            return self.gpus.conflict(self.tasks, per_node, cpus);
+        })
     }
 
     fn read_distribution(&mut self, value: Value) -> Result<(), FlagError> {
@@ -190,24 +194,19 @@ impl CpuBind {
         let mut bind = None;
         for (word, list) in options(&value.keyword()) {
             let list = value.part(list);
-            bind =
-                Some(match word {
-                    "q" | "quiet" | "v" | "verbose" => continue,
-                    "no" | "none" => Self::None,
-                    "thread" | "threads" => Self::To(Level::Thread),
-                    "core" | "cores" => Self::To(Level::Core),
-                    "socket" | "sockets" => Self::To(Level::Package),
-                    "ldom" | "ldoms" => Self::To(Level::Numa),
-                    "rank" => Self::Rank,
-                    "rank_ldom" => Self::RankLdom,
-                    "map_cpu" => Self::Cpus(entries(list, id)?),
-                    "mask_cpu" => Self::Cpus(entries(list, mask)?),
-                    "map_ldom" => Self::Ldoms(entries(list, id)?),
-                    "mask_ldom" => Self::Ldoms(entries(list, mask)?),
-                    _ => return Err(value.part(word).is_not(
-                        "none, threads, cores, sockets, ldoms, rank_ldom, or a map_ or mask_ list",
-                    )),
-                });
+            let unit = value_of(&BINDING_UNITS, word.strip_suffix('s').unwrap_or(word));
+            let known = "none, threads, cores, sockets, ldoms, rank_ldom, or a map_ or mask_ list";
+            bind = Some(match word {
+                "q" | "quiet" | "v" | "verbose" => continue,
+                "no" | "none" => Self::None,
+                "rank" => Self::Rank,
+                "rank_ldom" => Self::RankLdom,
+                "map_cpu" => Self::Cpus(entries(list, id)?),
+                "mask_cpu" => Self::Cpus(entries(list, mask)?),
+                "map_ldom" => Self::Ldoms(entries(list, id)?),
+                "mask_ldom" => Self::Ldoms(entries(list, mask)?),
+                _ => Self::To(unit.ok_or_else(|| value.part(word).is_not(known))?),
+            });
         }
         Ok(bind)
     }
@@ -241,14 +240,14 @@ fn node_range(value: Value) -> Result<(u32, u32), FlagError> {
 }
 
 /// Hosts in the order given, where `n1*2` stands for `n1,n1`.
-fn host_names(value: Value, read: Read, is_file: bool) -> Result<Vec<String>, FlagError> {
+fn host_names(value: Value, read: ReadFile, is_file: bool) -> Result<Vec<String>, FlagError> {
     let parse = |text: &str| -> Result<Vec<String>, ClusterError> {
         let lines: Vec<&str> = text
             .lines()
             .filter_map(|line| line.split('#').next())
             .collect();
         let mut names = Vec::new();
-        // A host's slots are its repeats here.
+        // `n1*2` is parsed as `n1:2`, so a host's count of slots is its count of repeats.
         for host in Host::parse_list(&lines.join(",").replace('*', ":"))? {
             let times = host.slots.unwrap_or(1) as usize;
             if names.len() + times > JobSpec::MAX_TASKS as usize {

@@ -1,10 +1,10 @@
 //! Splits srun's words into flags and values, as `getopt_long` does.
 
 use crate::FlagError;
-use crate::words::next_flag;
+use crate::command_line::next_flag;
 
-/// srun's flags. A letter before `/` is the short form; `=` ends one that takes a value, and `?`
-/// one that may have a value attached.
+/// The flags that affect placement. In these three tables, a letter before `/` is the short form. A
+/// trailing `=` marks a flag that needs a value, and `?` one that may have a value attached.
 const PLACING: &str = "n/ntasks= N/nodes= c/cpus-per-task= w/nodelist= F/nodefile= x/exclude= r/relative= \
     ntasks-per-node= tasks-per-node= ntasks-per-socket= ntasks-per-core= threads-per-core= hint= m/distribution= \
     cpu-bind= cpu_bind= mem-bind= mem_bind= S/core-spec= thread-spec= exact exclusive? O/overcommit \
@@ -13,7 +13,7 @@ const PLACING: &str = "n/ntasks= N/nodes= c/cpus-per-task= w/nodelist= F/nodefil
 const UNSUPPORTED: &str = "accel-bind= B/extra-node-info= sockets-per-node= cores-per-socket= mincpus= \
     gpus-per-socket= het-group= multi-prog \
     spread-job use-min-nodes segment= consolidate-segments spread-segments Z/no-allocate";
-const PASSED_OVER: &str = "A/account= acctg-freq= bb= bbf= bcast? bcast-exclude= b/begin= D/chdir= \
+const IGNORED: &str = "A/account= acctg-freq= bb= bbf= bcast? bcast-exclude= b/begin= D/chdir= \
     cluster-constraint= M/clusters= comment= compress? container= container-id= container-image= \
     container-mounts= container-workdir= container-name= container-env= container-mount-home \
     no-container-mount-home container-remap-root container-writable contiguous cpu-freq= deadline= delay-boot= \
@@ -45,7 +45,7 @@ fn known() -> impl Iterator<Item = Flag> + Clone {
     let tables = [
         (PLACING, Effect::Places),
         (UNSUPPORTED, Effect::Unsupported),
-        (PASSED_OVER, Effect::None),
+        (IGNORED, Effect::None),
     ];
     tables.into_iter().flat_map(|(table, effect)| {
         table.split_whitespace().map(move |entry| {
@@ -61,7 +61,7 @@ fn known() -> impl Iterator<Item = Flag> + Clone {
     })
 }
 
-/// A long flag may be cut short as long as only one fits.
+/// A long flag may be abbreviated, if only one flag starts that way.
 fn by_long_name(name: &str) -> Result<Flag, FlagError> {
     if let Some(flag) = known().find(|flag| flag.long == name) {
         return Ok(flag);
@@ -78,33 +78,31 @@ fn by_long_name(name: &str) -> Result<Flag, FlagError> {
     }
 }
 
+/// The flags of one word, such as `--ntasks=4` or `-lun4`, each with the value attached to it.
+fn flags_in(word: &str) -> Result<Vec<(Flag, Option<&str>)>, FlagError> {
+    if let Some(long) = word.strip_prefix("--") {
+        let (name, attached) = long.split_once('=').unzip();
+        return Ok(vec![(by_long_name(name.unwrap_or(long))?, attached)]);
+    }
+    let (mut flags, mut letters) = (Vec::new(), word[1..].chars());
+    while let Some(letter) = letters.next() {
+        let flag = known().find(|flag| flag.short == Some(letter));
+        let flag = flag.ok_or_else(|| FlagError::Unknown(format!("-{letter}")))?;
+        let attached = Some(letters.as_str()).filter(|rest| flag.takes_value && !rest.is_empty());
+        flags.push((flag, attached));
+        if flag.takes_value {
+            break;
+        }
+    }
+    Ok(flags)
+}
+
 /// The flags before the program that affect placement, by their long names, with their values.
 pub(super) fn placing_flags(words: &[String]) -> Result<Vec<(&'static str, &str)>, FlagError> {
     let mut found = Vec::new();
     let mut words = words.iter().map(String::as_str);
     while let Some(word) = next_flag(&mut words)? {
-        let mut flags = Vec::new();
-        if let Some(long) = word.strip_prefix("--") {
-            let (name, attached) = long
-                .split_once('=')
-                .map_or((long, None), |(name, value)| (name, Some(value)));
-            flags.push((by_long_name(name)?, attached));
-        } else {
-            let mut letters = word[1..].chars();
-            while let Some(letter) = letters.next() {
-                let flag = known()
-                    .find(|flag| flag.short == Some(letter))
-                    .ok_or_else(|| FlagError::Unknown(format!("-{letter}")))?;
-                flags.push((
-                    flag,
-                    Some(letters.as_str()).filter(|rest| flag.takes_value && !rest.is_empty()),
-                ));
-                if flag.takes_value {
-                    break;
-                }
-            }
-        }
-        for (flag, attached) in flags {
+        for (flag, attached) in flags_in(word)? {
             let name = || format!("--{}", flag.long);
             let value = match attached {
                 Some(value) if !flag.takes_value => {

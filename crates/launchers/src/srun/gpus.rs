@@ -4,12 +4,13 @@ use pinfold_topo_model::{CpuId, CpuSet, DeviceId};
 
 use super::lists::{entries, id, mask};
 use super::site::Gpu;
-use crate::words::Value;
+use crate::command_line::Value;
 use crate::{FlagError, LaunchRefusal};
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct GpuFlags {
-    pub(super) in_all: Option<u32>,
+    /// `--gpus`: the count for the whole step.
+    pub(super) total: Option<u32>,
     per_node: Option<u32>,
     gres: Option<u32>,
     per_task: Option<u32>,
@@ -26,7 +27,8 @@ pub(super) enum GpuBind {
     Closest,
     PerTask(u32),
     Single(u32),
-    /// Each entry holds places among the step's GPUs.
+    /// Each entry is a set of indexes into the step's GPUs. The `CpuSet` is only a set of numbers
+    /// here.
     List(Vec<CpuSet>),
 }
 
@@ -34,7 +36,7 @@ impl GpuFlags {
     pub(super) fn read(&mut self, name: &str, value: Value) -> Result<(), FlagError> {
         let keyword = value.keyword();
         match name {
-            "gpus" => self.in_all = self.count(value, &keyword)?,
+            "gpus" => self.total = self.count(value, &keyword)?,
             "gpus-per-node" => self.per_node = self.count(value, &keyword)?,
             "gpus-per-task" => self.per_task = self.count(value, &keyword)?,
             "ntasks-per-gpu" => self.tasks_per_gpu = Some(value.positive()?),
@@ -72,7 +74,8 @@ impl GpuFlags {
                     self.gres = self.count(value, &format!("{kind}:1"))?;
                 }
                 ("gpu", count) => self.gres = self.count(value, count)?,
-                // Slurm binds these too. Others, such as a scratch disk, it only counts.
+                // Slurm also binds tasks to these resources. It only counts others, such as a
+                // scratch disk, so those are ignored.
                 ("mps" | "shard" | "nic", _) => return Err(value.unsupported()),
                 _ => {}
             }
@@ -84,37 +87,27 @@ impl GpuFlags {
     pub(super) fn conflict(
         &self,
         tasks: Option<u32>,
-        per_node: bool,
-        cpus: bool,
+        has_tasks_per_node: bool,
+        has_cpus_per_task: bool,
     ) -> Option<&'static str> {
         let per_gpu = self.tasks_per_gpu.is_some();
         let is_uneven =
             (tasks.zip(self.tasks_per_gpu)).is_some_and(|(tasks, each)| tasks % each > 0);
-        [
-            (
-                cpus && self.cpus_per_gpu.is_some(),
-                "--cpus-per-task and --cpus-per-gpu cannot be combined",
-            ),
-            (
-                self.gres.is_some() && self.per_node.is_some(),
-                "--gres=gpu and --gpus-per-node cannot be combined",
-            ),
-            (
-                per_gpu && self.per_task.is_some(),
-                "--ntasks-per-gpu and --gpus-per-task cannot be combined",
-            ),
-            (
-                per_gpu && per_node,
-                "--ntasks-per-gpu and --ntasks-per-node cannot be combined",
-            ),
-            (is_uneven, "--ntasks must be a multiple of --ntasks-per-gpu"),
-            (
-                per_gpu && tasks.or(self.in_all).or(self.on_each_host()).is_none(),
-                "--ntasks-per-gpu needs --ntasks or a count of GPUs",
-            ),
-        ]
-        .into_iter()
-        .find_map(|(found, conflict)| found.then_some(conflict))
+        Some(if has_cpus_per_task && self.cpus_per_gpu.is_some() {
+            "--cpus-per-task and --cpus-per-gpu cannot be combined"
+        } else if self.gres.is_some() && self.per_node.is_some() {
+            "--gres=gpu and --gpus-per-node cannot be combined"
+        } else if per_gpu && self.per_task.is_some() {
+            "--ntasks-per-gpu and --gpus-per-task cannot be combined"
+        } else if per_gpu && has_tasks_per_node {
+            "--ntasks-per-gpu and --ntasks-per-node cannot be combined"
+        } else if is_uneven {
+            "--ntasks must be a multiple of --ntasks-per-gpu"
+        } else if per_gpu && tasks.or(self.total).or(self.on_each_host()).is_none() {
+            "--ntasks-per-gpu needs --ntasks or a count of GPUs"
+        } else {
+            return None;
+        })
     }
 
     fn on_each_host(&self) -> Option<u32> {
@@ -122,55 +115,61 @@ impl GpuFlags {
     }
 
     pub(super) fn are_asked_for(&self) -> bool {
-        let counts = self.on_each_host().or(self.in_all).or(self.per_task);
+        let counts = self.on_each_host().or(self.total).or(self.per_task);
         counts
             .or(self.tasks_per_gpu)
             .or(self.cpus_per_gpu)
             .is_some()
     }
 
-    /// The tasks that `--ntasks-per-gpu` makes of a count of GPUs.
+    /// The count of tasks that `--ntasks-per-gpu` and a count of GPUs imply together; 0 without
+    /// either.
     pub(super) fn implied_tasks(&self, hosts: usize) -> u64 {
         let by_host = self
             .on_each_host()
             .map(|each| u64::from(each) * hosts as u64);
-        let gpus = by_host.or(self.in_all.map(u64::from)).unwrap_or(0);
+        let gpus = by_host.or(self.total.map(u64::from)).unwrap_or(0);
         gpus.saturating_mul(self.tasks_per_gpu.unwrap_or(0).into())
     }
 
     /// The count of tasks that `--gpus` and `--gpus-per-task` state together.
     pub(super) fn stated_tasks(&self) -> Option<u32> {
-        Some(self.in_all?.div_ceil(self.per_task?))
+        Some(self.total?.div_ceil(self.per_task?))
     }
 
-    /// How many GPUs the step gets on each host, given their `tasks` and the GPUs that they `have`.
+    /// How many GPUs the step gets on each host. `tasks` is each host's count of tasks, and
+    /// `gpus_of(host)` its count of GPUs.
     pub(super) fn counts(
         &self,
         tasks: &[u32],
-        have: impl Fn(usize) -> usize,
+        gpus_of: impl Fn(usize) -> usize,
     ) -> Result<Vec<usize>, LaunchRefusal> {
-        let in_all = self
-            .in_all
+        let total = self
+            .total
             .filter(|_| self.on_each_host().or(self.per_task).is_none());
-        let mut left = u64::from(in_all.unwrap_or(0));
-        let mut later = tasks.iter().filter(|&&tasks| tasks > 0).count() as u64;
+        let mut left = u64::from(total.unwrap_or(0));
+        let mut later_hosts = tasks.iter().filter(|&&tasks| tasks > 0).count() as u64;
         let mut counts = vec![0; tasks.len()];
         for (host, &tasks) in tasks.iter().enumerate().filter(|&(_, &tasks)| tasks > 0) {
-            let available = have(host) as u64;
-            later -= 1;
+            let available = gpus_of(host) as u64;
+            later_hosts -= 1;
             let asked = if let Some(count) = self.on_each_host() {
                 count.into()
             } else if let Some(each) = self.per_task {
                 u64::from(tasks) * u64::from(each)
-            } else if in_all.is_some() {
+            } else if total.is_some() {
                 // A host takes all that it can, and leaves one for each later host.
-                let share = left.saturating_sub(later).max(1).min(left).min(available);
+                let share = left
+                    .saturating_sub(later_hosts)
+                    .max(1)
+                    .min(left)
+                    .min(available);
                 left -= share;
                 share
             } else if let Some(each) = self.tasks_per_gpu {
                 (tasks / each).into()
             } else {
-                // `--cpus-per-gpu` alone takes all.
+                // `--cpus-per-gpu` without a count of GPUs takes all of the host's GPUs.
                 self.cpus_per_gpu.map_or(0, |_| available.max(1))
             };
             if asked > available {
@@ -183,7 +182,7 @@ impl GpuFlags {
             }
             counts[host] = asked as usize;
         }
-        match in_all.map(u64::from) {
+        match total.map(u64::from) {
             Some(asked) if left > 0 => Err(LaunchRefusal::TooFewGpus {
                 asked,
                 available: asked - left,
@@ -193,7 +192,7 @@ impl GpuFlags {
     }
 
     /// Whether the flags bind tasks to GPUs without asking for any.
-    pub(super) fn binds_in_vain(&self) -> bool {
+    pub(super) fn binds_without_gpus(&self) -> bool {
         self.bind.is_some() && !self.are_asked_for()
     }
 
@@ -226,12 +225,13 @@ impl GpuBind {
         }))
     }
 
-    /// Each task's GPUs out of the step's, given its CPUs. No entry if the step has none.
+    /// Chooses each task's GPUs among the step's `gpus`. `tasks` has each task's CPUs. The result
+    /// is empty if the step has no GPU.
     pub(super) fn apply(&self, gpus: &[Gpu], tasks: &[CpuSet]) -> Vec<Vec<DeviceId>> {
         let Some(first) = gpus.first() else {
             return Vec::new();
         };
-        let mut users = vec![0; gpus.len()];
+        let mut tasks_on_gpu = vec![0; gpus.len()];
         let bind = |(local_rank, cpus): (usize, &CpuSet)| {
             let all = 0..gpus.len();
             let is_near = |&gpu: &usize| !gpus[gpu].near.is_disjoint(cpus);
@@ -241,12 +241,12 @@ impl GpuBind {
                 Self::None => all.collect(),
                 Self::Closest => near,
                 Self::PerTask(each) => {
-                    let unused = nearest_first.filter(|&gpu| users[gpu] == 0);
+                    let unused = nearest_first.filter(|&gpu| tasks_on_gpu[gpu] == 0);
                     unused.take(each as usize).collect()
                 }
                 Self::Single(most) => {
-                    let open = nearest_first.find(|&gpu| users[gpu] < most);
-                    vec![open.unwrap_or(local_rank % gpus.len())]
+                    let with_room = nearest_first.find(|&gpu| tasks_on_gpu[gpu] < most);
+                    vec![with_room.unwrap_or(local_rank % gpus.len())]
                 }
                 Self::List(ref list) => {
                     let entry = &list[local_rank % list.len()];
@@ -254,7 +254,7 @@ impl GpuBind {
                         .collect()
                 }
             };
-            own.iter().for_each(|&gpu| users[gpu] += 1);
+            own.iter().for_each(|&gpu| tasks_on_gpu[gpu] += 1);
             own.sort_unstable();
             let own = own.iter().map(|&gpu| gpus[gpu].id);
             let fallback = (own.len() == 0).then_some(first.id);

@@ -4,9 +4,10 @@ use pinfold_topo_model::Level;
 
 use super::AcrossSockets;
 use super::step::Step;
-use crate::shape::Span;
+use crate::shape::ThreadRange;
 
-/// Each task's threads, or `None` where they are so crowded that all get the whole step.
+/// Each task's threads. `None` if the step has too few threads for its tasks, in which case srun
+/// binds every task to the whole step.
 pub(super) fn lay_out(step: &Step, level: Level) -> Option<Vec<Vec<usize>>> {
     let (srun, shape) = (step.node.srun, &step.node.shape);
     let (threads, per_core) = (step.threads().count(), shape.threads_per_core());
@@ -18,6 +19,7 @@ pub(super) fn lay_out(step: &Step, level: Level) -> Option<Vec<Vec<usize>>> {
     let one_per_core = srun
         .tasks_per_core
         .map_or(srun.site().one_task_per_core, |most| most == 1);
+    // Where tasks must not share a core, srun skips this many threads after each task.
     let gap = match level == Level::Core || one_per_core {
         false => 0,
         true if size < per_core => per_core - size,
@@ -28,12 +30,15 @@ pub(super) fn lay_out(step: &Step, level: Level) -> Option<Vec<Vec<usize>>> {
     (0..step.tasks).map(|_| walk.task(size, gap)).collect()
 }
 
+/// One pass over the step's threads, which takes them from the sockets in the given order.
 struct Walk<'a> {
     step: &'a Step<'a>,
     order: AcrossSockets,
-    /// What is not yet passed of each socket; in block order the host counts as one.
-    lanes: Vec<Span>,
-    turn: usize,
+    /// The threads of each socket that have not been visited. In block order the whole host counts
+    /// as one socket.
+    unvisited: Vec<ThreadRange>,
+    /// The index in `unvisited` of the socket that gives the next thread.
+    current: usize,
     threads_on_core: Vec<usize>,
     tasks_on_core: Vec<u32>,
     tasks_on_socket: Vec<u32>,
@@ -45,30 +50,32 @@ impl<'a> Walk<'a> {
         Self {
             step,
             order,
-            lanes: if order == AcrossSockets::Block {
+            unvisited: if order == AcrossSockets::Block {
                 vec![shape.whole()]
             } else {
                 shape.packages.clone()
             },
-            turn: 0,
+            current: 0,
             threads_on_core: vec![0; shape.cores.len()],
             tasks_on_core: vec![0; shape.cores.len()],
             tasks_on_socket: vec![0; shape.packages.len()],
         }
     }
 
+    /// Takes `size` threads for a task, and then skips `gap` threads. If the threads run out, the
+    /// walk starts over, so tasks then share threads.
     fn task(&mut self, size: usize, gap: usize) -> Option<Vec<usize>> {
         let mut threads = Vec::with_capacity(size);
         for _ in 0..size {
             threads.push(self.next_thread().or_else(|| {
                 *self = Self {
-                    turn: self.turn,
+                    current: self.current,
                     ..Self::new(self.step, self.order)
                 };
                 self.next_thread()
             })?);
             if self.order == AcrossSockets::Fcyclic {
-                self.pass_turn();
+                self.next_socket();
             }
         }
         let last = *threads.last()?;
@@ -76,21 +83,22 @@ impl<'a> Walk<'a> {
         self.tasks_on_core[self.step.node.shape.core_of[last]] += 1;
         self.tasks_on_socket[socket] += 1;
 
-        self.lanes[self.turn].start += gap;
+        self.unvisited[self.current].start += gap;
         if self.order == AcrossSockets::Cyclic {
-            self.pass_turn();
+            self.next_socket();
         }
         Some(threads)
     }
 
-    /// Where there is none, the turn stays with the last lane that had anything to pass.
+    /// The next available thread. If there is none, `current` stays at the last socket that had
+    /// threads to visit.
     fn next_thread(&mut self) -> Option<usize> {
-        while self.lanes.iter().any(|lane| !lane.is_empty()) {
-            while self.lanes[self.turn].is_empty() {
-                self.pass_turn();
+        while self.unvisited.iter().any(|socket| !socket.is_empty()) {
+            while self.unvisited[self.current].is_empty() {
+                self.next_socket();
             }
-            while let Some(thread) = self.lanes[self.turn].next() {
-                if self.is_open(thread) {
+            while let Some(thread) = self.unvisited[self.current].next() {
+                if self.is_available(thread) {
                     self.threads_on_core[self.step.node.shape.core_of[thread]] += 1;
                     return Some(thread);
                 }
@@ -99,11 +107,11 @@ impl<'a> Walk<'a> {
         None
     }
 
-    fn is_open(&self, thread: usize) -> bool {
+    fn is_available(&self, thread: usize) -> bool {
         let node = self.step.node;
         let core = node.shape.core_of[thread];
         let below = |count: u32, limit: Option<u32>| limit.is_none_or(|limit| count < limit);
-        self.step.held[thread]
+        self.step.has_thread[thread]
             && self.threads_on_core[core] < node.threads_per_core()
             && below(self.tasks_on_core[core], node.srun.tasks_per_core)
             && (self.order != AcrossSockets::Block
@@ -113,8 +121,8 @@ impl<'a> Walk<'a> {
                 ))
     }
 
-    fn pass_turn(&mut self) {
-        self.turn = (self.turn + 1) % self.lanes.len();
+    fn next_socket(&mut self) {
+        self.current = (self.current + 1) % self.unvisited.len();
     }
 
     fn socket_of(&self, thread: usize) -> usize {

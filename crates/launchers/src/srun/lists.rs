@@ -6,7 +6,7 @@ use pinfold_placement::JobSpec;
 use pinfold_topo_model::{Id, IdSet};
 
 use crate::FlagError;
-use crate::words::Value;
+use crate::command_line::Value;
 
 /// Splits `verbose,map_cpu:0,1,quiet` into words, each with its list.
 pub(super) fn options(mut text: &str) -> impl Iterator<Item = (&str, &str)> {
@@ -26,7 +26,7 @@ pub(super) fn options(mut text: &str) -> impl Iterator<Item = (&str, &str)> {
     })
 }
 
-/// A list in which `x*3` stands for `x,x,x`.
+/// Parses each entry of a list in which `x*3` stands for `x,x,x`.
 pub(super) fn entries<T: Clone>(
     list: Value,
     entry: fn(Value) -> Result<T, FlagError>,

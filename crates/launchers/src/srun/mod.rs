@@ -1,8 +1,8 @@
-//! What `srun` does with a step in an exclusive allocation.
+//! Models how `srun` places a step in an exclusive allocation.
 //!
-//! The flags, srun's [`variables`] and the [`site`]'s settings describe an [`allocation`]. It counts
-//! each host's tasks ([`nodes`]) and [`gpus`], picks the step's cores ([`step`]), lays the tasks out
-//! on them ([`layout`]) and binds them ([`bind`]).
+//! The flags, srun's [`variables`] and the [`site`]'s settings describe an [`allocation`]. The
+//! model counts each host's tasks ([`nodes`]) and [`gpus`], picks the step's cores ([`step`]), lays
+//! the tasks out on them ([`layout`]) and binds them ([`bind`]).
 
 mod allocation;
 mod bind;
@@ -25,7 +25,7 @@ use self::gpus::GpuFlags;
 use self::site::Site;
 pub use self::site::SlurmSite;
 use self::step::Step;
-use self::variables::Given;
+use self::variables::GivenFlag;
 use crate::LaunchRefusal;
 use crate::mapping::{Mapping, Pattern};
 use crate::shape::Shape;
@@ -34,18 +34,18 @@ use crate::shape::Shape;
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Srun {
     pub(crate) tasks: Option<u32>,
-    /// The fewest and the most.
+    /// `--nodes`: the fewest and the most hosts.
     nodes: Option<(u32, u32)>,
     /// How many hosts the allocation has, if a variable says.
     allocation: Option<u32>,
     partition: Option<String>,
-    /// In lower case.
+    /// `--constraint`, in lower case.
     constraint: Option<String>,
     /// The site's name for this machine, if a variable says.
     this_node: Option<String>,
     nodelist: Vec<String>,
     exclude: Vec<String>,
-    /// The hosts that are passed over at the start of the allocation.
+    /// `--relative`: how many hosts to skip at the start of the allocation.
     relative: u32,
     cpus_per_task: Option<u32>,
     tasks_per_node: Option<u32>,
@@ -53,22 +53,23 @@ pub(crate) struct Srun {
     tasks_per_core: Option<u32>,
     threads_per_core: Option<u32>,
     across_nodes: AcrossNodes,
-    /// The site decides these three where the flags do not.
+    /// Where this, `pack` or `cpu_bind` is `None`, the site's settings decide.
     across_sockets: Option<AcrossSockets>,
     pack: Option<bool>,
     cpu_bind: Option<CpuBind>,
     mem_bind: Option<MemBind>,
+    /// `--mem-bind=prefer`.
     prefer: bool,
     core_spec: Option<u32>,
     thread_spec: Option<u32>,
     exact: bool,
     overcommit: bool,
     gpus: GpuFlags,
-    /// The GPUs of the allocation, if it does not have all.
+    /// The allocation's GPUs, if it does not have all of the machine's.
     among_gpus: Option<Vec<DeviceId>>,
     site: SlurmSite,
     /// The variables that took effect.
-    variables: Vec<Given>,
+    variables: Vec<GivenFlag>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -91,12 +92,20 @@ enum AcrossSockets {
 pub(crate) enum CpuBind {
     None,
     To(Level),
-    /// srun ignores it, but `exec` can meet it under an older Slurm.
+    /// srun 26.05 ignores `rank`, but `exec` can find it in `SLURM_CPU_BIND` under an older Slurm.
     Rank,
     RankLdom,
     Cpus(Vec<CpuSet>),
     Ldoms(Vec<NodeSet>),
 }
+
+/// What `--cpu-bind` and a site's settings can bind to. Each keyword also has a plural.
+const BINDING_UNITS: [(&str, Level); 4] = [
+    ("thread", Level::Thread),
+    ("core", Level::Core),
+    ("socket", Level::Package),
+    ("ldom", Level::Numa),
+];
 
 #[derive(Clone, Debug)]
 enum MemBind {
@@ -136,7 +145,7 @@ impl Srun {
     }
 
     pub(crate) fn on_one_host(&mut self, tasks: u32) {
-        if let (Some(gpus), Some(all)) = (&mut self.gpus.in_all, self.tasks) {
+        if let (Some(gpus), Some(all)) = (&mut self.gpus.total, self.tasks) {
             let share = (u64::from(*gpus) * u64::from(tasks)).div_ceil(all.max(tasks).into());
             *gpus = share as u32;
         }
@@ -151,7 +160,7 @@ impl Srun {
         let allocation = Allocation::new(self, hosts, shapes)?;
         let (counts, order) = nodes::distribute(self, hosts, &allocation)?;
         let gpus = self.count_gpus(&counts, &allocation)?;
-        let mut reasons = reasons::premises(self, &allocation);
+        let mut reasons = reasons::assumptions(self, &allocation);
         let mut smt = self.threads_per_core;
         let kind = |host: usize| (allocation.node_of[host], gpus[host]);
         let mut mapping = Mapping::by_count(&counts, order, kind, |host, tasks| {
@@ -164,7 +173,8 @@ impl Srun {
                     reasons.push(reason);
                 }
             }
-            // A binding to cores gives a task even the threads that the step does not count.
+            // Under `--cpu-bind=cores` a task gets even the threads that `--threads-per-core`
+            // leaves out. Those are then not idle, so the job has no `smt`.
             smt = smt.filter(|&threads| {
                 let counted = node.shape.first_threads(threads as usize);
                 cpus.iter().all(|cpus| cpus.is_subset(&counted))
@@ -210,11 +220,12 @@ impl Srun {
         &self.site.0
     }
 
-    /// The cores and the threads that the flags specialise, in place of the site's.
-    fn specialises(&self) -> Option<(u32, u32)> {
+    /// The counts of `--core-spec` and `--thread-spec`, if either is given and the site allows it.
+    /// They replace the site's specialised cores.
+    fn spec_counts(&self) -> Option<(u32, u32)> {
         self.core_spec
             .or(self.thread_spec)
-            .filter(|_| !self.site().keeps_spec_cores)?;
+            .filter(|_| !self.site().ignores_spec_flags)?;
         Some((self.core_spec.unwrap_or(0), self.thread_spec.unwrap_or(0)))
     }
 

@@ -1,12 +1,12 @@
 //! Chooses the step's hosts, and gives each its ranks.
 
-use pinfold_placement::{HostOrder, Hosts};
+use pinfold_placement::{HostOrder, Hosts, JobSpec};
 
 use super::allocation::{Allocation, Node};
 use super::{AcrossNodes, Srun};
 use crate::LaunchRefusal;
-use crate::mapping::{counts_of, order_of, top_up, total};
-use crate::words::host_finder;
+use crate::command_line::host_finder;
+use crate::mapping::{counts_of, fill_in_rounds, order_of, total};
 
 /// Each host's count of tasks, and the order of their ranks.
 pub(super) fn distribute(
@@ -41,22 +41,40 @@ pub(super) fn distribute(
         }
     };
 
-    // The named hosts come first, so that they are in any choice of the first so many.
-    let (mentions, exclusions) = (counts_of(&named, size), counts_of(&excluded, size));
-    if mentions
-        .iter()
-        .zip(&exclusions)
-        .any(|(&named, &excluded)| named > 0 && excluded > 0)
-    {
+    let (chosen, fewest) = choose_hosts(srun, size, &named, &excluded)?;
+    let by_node: Vec<u32> = allocation.nodes.iter().map(Node::capacity).collect();
+    let capacities = Vec::from_iter(chosen.iter().map(|&host| by_node[allocation.node_of[host]]));
+    let tasks = total_tasks(srun, &capacities)?;
+    let on_chosen = count_tasks(srun, tasks, capacities, fewest)?;
+    let mut counts = vec![0; size];
+    for (host, count) in chosen.into_iter().zip(on_chosen) {
+        counts[host] = count;
+    }
+    Ok((counts, if size == 1 { HostOrder::Block } else { order }))
+}
+
+/// The hosts that the step may use, out of the allocation's `size`, and the fewest that it needs.
+fn choose_hosts(
+    srun: &Srun,
+    size: usize,
+    named: &[u32],
+    excluded: &[u32],
+) -> Result<(Vec<usize>, usize), LaunchRefusal> {
+    let (times_named, times_excluded) = (counts_of(named, size), counts_of(excluded, size));
+    if named.iter().any(|&host| times_excluded[host as usize] > 0) {
         return Err(LaunchRefusal::Conflict(
             "a host is in both --nodelist and --exclude",
         ));
     }
     let mut chosen: Vec<usize> = (srun.relative as usize..size)
-        .filter(|&host| exclusions[host] == 0)
+        .filter(|&host| times_excluded[host] == 0)
         .collect();
-    chosen.sort_by_key(|&host| mentions[host] == 0);
-    let named = mentions.iter().filter(|&&mentions| mentions > 0).count();
+    // The hosts of --nodelist come first, so that cutting the list short below keeps them.
+    chosen.sort_by_key(|&host| times_named[host] == 0);
+    let named = times_named
+        .iter()
+        .filter(|&&times_named| times_named > 0)
+        .count();
     let (fewest, most) = match srun.nodes {
         Some((_, most)) if named > most as usize => {
             return Err(LaunchRefusal::Conflict(
@@ -65,7 +83,8 @@ pub(super) fn distribute(
         }
         Some((fewest, most)) => (fewest as usize, most as usize),
         None if named > 0 => (named, named),
-        // The allocation's size stands in for --nodes, whatever is excluded.
+        // Without --nodes, srun asks for as many hosts as the allocation has, even if some are
+        // excluded.
         None if !excluded.is_empty() => (size, size),
         None => (1, srun.allocation.map_or(size, |hosts| hosts as usize)),
     };
@@ -80,36 +99,31 @@ pub(super) fn distribute(
     }
     chosen.truncate(most.min(srun.tasks.map_or(most, |tasks| tasks as usize)));
     chosen.sort_unstable();
-
-    let by_node: Vec<u32> = allocation.nodes.iter().map(Node::capacity).collect();
-    let capacities = chosen.iter().map(|&host| by_node[allocation.node_of[host]]);
-    let capacities: Vec<u32> = capacities.collect();
-    let tasks = match (srun.tasks, srun.tasks_per_node, srun.cpus_per_task) {
-        (Some(tasks), ..) => tasks.into(),
-        (_, Some(each), _) => chosen.len() as u64 * u64::from(each),
-        // -c alone fills the hosts.
-        (.., Some(_)) => total(&capacities).max(chosen.len() as u64),
-        _ => chosen.len() as u64,
-    };
-    let tasks = tasks.max(srun.gpus.implied_tasks(chosen.len()));
-    let tasks = u32::try_from(tasks).map_err(|_| LaunchRefusal::TooManyTasks(tasks))?;
-    let mut counts = vec![0; size];
-    for (host, count) in chosen
-        .into_iter()
-        .zip(count_tasks(srun, tasks, capacities, fewest)?)
-    {
-        counts[host] = count;
-    }
-    Ok((counts, if size == 1 { HostOrder::Block } else { order }))
+    Ok((chosen, fewest))
 }
 
+/// How many tasks the step has on hosts that have room for so many each.
+fn total_tasks(srun: &Srun, capacities: &[u32]) -> Result<u32, LaunchRefusal> {
+    let hosts = capacities.len() as u64;
+    let tasks = match (srun.tasks, srun.tasks_per_node, srun.cpus_per_task) {
+        (Some(tasks), ..) => tasks.into(),
+        (_, Some(each), _) => hosts * u64::from(each),
+        // -c without a count of tasks fills the hosts.
+        (.., Some(_)) => total(capacities).max(hosts),
+        _ => hosts,
+    };
+    let tasks = tasks.max(srun.gpus.implied_tasks(capacities.len()));
+    u32::try_from(tasks).map_err(|_| LaunchRefusal::TooManyTasks(tasks))
+}
+
+/// Each chosen host's count of tasks. The list is shorter than `capacities` if `Pack` needs fewer.
 fn count_tasks(
     srun: &Srun,
     tasks: u32,
     mut capacities: Vec<u32>,
     fewest: usize,
 ) -> Result<Vec<u32>, LaunchRefusal> {
-    // srun drops a limit that leaves too little room.
+    // srun ignores --ntasks-per-node if the tasks do not fit within it.
     let has_room = |&most: &u32| capacities.len() as u64 * u64::from(most) >= tasks.into();
     let most = srun.tasks_per_node.filter(has_room).unwrap_or(tasks);
     capacities
@@ -122,11 +136,12 @@ fn count_tasks(
             limit: "the hosts' CPUs, without --overcommit,",
         });
     }
-    if tasks > pinfold_placement::JobSpec::MAX_TASKS {
+    if tasks > JobSpec::MAX_TASKS {
         return Err(LaunchRefusal::TooManyTasks(tasks.into()));
     }
 
-    // Pack takes the fewest hosts, and under block fills each before the next.
+    // `Pack` uses as few hosts as possible. In a block distribution it also fills each host before
+    // the next.
     let is_block = srun.across_nodes == AcrossNodes::Block;
     let packs = is_block && srun.pack.unwrap_or(srun.site().pack_nodes);
     if packs || srun.pack == Some(true) {
@@ -143,18 +158,10 @@ fn count_tasks(
         _ => 1,
     };
     let mut counts = vec![1; capacities.len()];
-    let left = top_up(
-        &mut counts,
-        &capacities,
-        step,
-        tasks - capacities.len() as u32,
-    );
-    let overcommitted = vec![most; counts.len()];
-    top_up(
-        &mut counts,
-        &overcommitted,
-        if packs { 1 } else { step },
-        left,
-    );
+    let left = tasks - capacities.len() as u32;
+    let left = fill_in_rounds(&mut counts, &capacities, step, left);
+    // Under --overcommit, the tasks that found no room go round the hosts again.
+    let (limits, step) = (vec![most; counts.len()], if packs { 1 } else { step });
+    fill_in_rounds(&mut counts, &limits, step, left);
     Ok(counts)
 }

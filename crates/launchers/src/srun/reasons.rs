@@ -5,12 +5,17 @@ use pinfold_topo_model::Level;
 use super::allocation::Allocation;
 use super::bind::{Binding, Cause};
 use super::gpus::GpuBind;
+use super::site::{
+    BLOCK_BY_DEFAULT, ONE_TASK_PER_CORE, PACK_NODES, SOCKET_LEVELS, SPEC_CORES_FIRST,
+};
 use super::step::Step;
 use super::variables::ALLOCATION;
-use super::{AcrossNodes, AcrossSockets, CpuBind, Srun};
+use super::{AcrossNodes, AcrossSockets, BINDING_UNITS, CpuBind, Srun};
+use crate::command_line::keyword_of;
 
-/// What the answer rests on besides the flags: the site's files, or their absence, and variables.
-pub(super) fn premises(srun: &Srun, allocation: &Allocation) -> Vec<String> {
+/// What the result depends on besides the flags: the site's files or Slurm's defaults, and srun's
+/// variables.
+pub(super) fn assumptions(srun: &Srun, allocation: &Allocation) -> Vec<String> {
     let site = srun.site();
     let mut reasons = Vec::new();
     if !site.has_slurm_conf {
@@ -18,8 +23,8 @@ pub(super) fn premises(srun: &Srun, allocation: &Allocation) -> Vec<String> {
     } else if !site.lists_nodes() {
         reasons.push("The site's file has no NodeName line, so no node is assumed to have specialised cores or a CpuBind; the output of `scontrol show node` would say".to_owned());
     }
-    let models = allocation.models.iter();
-    reasons.extend(models.map(|name| {
+    let assumed_nodes = allocation.assumed_nodes.iter();
+    reasons.extend(assumed_nodes.map(|name| {
         format!("A host whose name the site does not know is taken to be like its node {name}")
     }));
     for variable in &srun.variables {
@@ -38,7 +43,9 @@ pub(super) fn premises(srun: &Srun, allocation: &Allocation) -> Vec<String> {
 /// bound to them.
 pub(super) fn of(step: &Step, binding: &Binding, hosts: usize) -> Vec<String> {
     let mut reasons = Vec::new();
-    let settings = settings(step, binding, hosts);
+    let mut settings = Vec::from_iter(core_settings(step));
+    settings.extend(binding_setting(binding));
+    settings.extend(layout_settings(step, binding, hosts));
     if !settings.is_empty() {
         reasons.push(format!(
             "These settings of the site take effect: {}",
@@ -47,84 +54,66 @@ pub(super) fn of(step: &Step, binding: &Binding, hosts: usize) -> Vec<String> {
     } else if step.node.srun.site().has_slurm_conf {
         reasons.push("No setting in the site's slurm.conf changes this step".to_owned());
     }
-    reasons.extend([extent(step), cpu_binding(step, binding)]);
+    reasons.extend([step_size(step), cpu_binding(step, binding)]);
     reasons.extend(gpus(step));
     reasons
 }
 
-fn settings(step: &Step, binding: &Binding, hosts: usize) -> Vec<String> {
+/// The site's settings that decide what a socket is, and which cores are specialised.
+fn core_settings(step: &Step) -> impl Iterator<Item = String> {
     let (srun, site, host) = (step.node.srun, step.node.srun.site(), &step.node.settings);
-    let unit = match binding.bind {
-        CpuBind::To(level) => objects(level).replace("NUMA nodes", "ldoms"),
-        _ => "none".to_owned(),
-    };
-    let is_laid_out = matches!(binding.bind, CpuBind::To(_));
-    let (asked, of_site) = (srun.specialises(), srun.specialises().is_none());
-    let counts_spec = asked.map_or(host.core_spec_count > 0, |counts| counts != (0, 0));
-    let packs = srun.pack.is_none() && srun.across_nodes == AcrossNodes::Block && hosts > 1;
-    let has_order = srun.across_sockets.is_some() || srun.is_plane();
+    let (by_flags, by_site) = (srun.spec_counts(), srun.spec_counts().is_none());
+    let counts_cores = by_flags.map_or(host.core_spec_count > 0, |counts| counts != (0, 0));
+    let ignores_flags = by_site && srun.core_spec.or(srun.thread_spec).is_some();
+    let (count, cpus) = (host.core_spec_count, &host.spec_cpus);
+    let socket = keyword_of(&SOCKET_LEVELS, &host.sockets);
     let settings = [
-        (host.sockets == Level::L3, "l3cache_as_socket".to_owned()),
-        (
-            host.sockets == Level::Numa,
-            "numa_node_as_socket".to_owned(),
-        ),
-        (
-            of_site && host.core_spec_count > 0,
-            format!("CoreSpecCount={}", host.core_spec_count),
-        ),
-        (
-            of_site && !host.spec_cpus.is_empty(),
-            format!("CpuSpecList (CPUs {})", host.spec_cpus),
-        ),
-        (
-            site.spec_cores_first && counts_spec,
-            "spec_cores_first".to_owned(),
-        ),
-        (
-            of_site && srun.core_spec.or(srun.thread_spec).is_some(),
-            "AllowSpecResourcesUsage=NO".to_owned(),
-        ),
-        (
-            binding.cause == Cause::Node,
-            format!("the nodes' CpuBind={unit}"),
-        ),
-        (
-            binding.cause == Cause::Partition,
-            format!("the partition's CpuBind={unit}"),
-        ),
-        (
-            binding.cause == Cause::Site,
-            format!("TaskPluginParam={unit}"),
-        ),
-        (
-            binding.cause == Cause::Autobind,
-            format!("TaskPluginParam=autobind={unit}"),
-        ),
-        (
-            site.block_by_default && is_laid_out && !has_order,
-            "CR_CORE_DEFAULT_DIST_BLOCK".to_owned(),
-        ),
-        (
-            site.one_task_per_core && is_laid_out,
-            "CR_ONE_TASK_PER_CORE".to_owned(),
-        ),
-        (site.pack_nodes && packs, "CR_Pack_Nodes".to_owned()),
-        (
-            site.confines && binding.bind == CpuBind::To(Level::Numa),
-            "TaskPlugin=task/cgroup".to_owned(),
-        ),
+        (!socket.is_empty()).then(|| socket.to_owned()),
+        (by_site && count > 0).then(|| format!("CoreSpecCount={count}")),
+        (by_site && !cpus.is_empty()).then(|| format!("CpuSpecList (CPUs {cpus})")),
+        (site.spec_cores_first && counts_cores).then(|| SPEC_CORES_FIRST.to_owned()),
+        ignores_flags.then(|| "AllowSpecResourcesUsage=NO".to_owned()),
     ];
-    let in_effect = settings.into_iter().filter(|&(in_effect, _)| in_effect);
-    in_effect.map(|(_, setting)| setting).collect()
+    settings.into_iter().flatten()
 }
 
-fn extent(step: &Step) -> String {
-    let (held, all) = (step.threads().count(), step.held.len());
-    if held == all {
+/// The site's setting that chose the binding, if one did.
+fn binding_setting(binding: &Binding) -> Option<String> {
+    let key = match binding.cause {
+        Cause::Node => "the nodes' CpuBind",
+        Cause::Partition => "the partition's CpuBind",
+        Cause::Site => "TaskPluginParam",
+        Cause::Autobind => "TaskPluginParam=autobind",
+        Cause::Flags | Cause::Counts => return None,
+    };
+    Some(match &binding.bind {
+        CpuBind::To(level) => format!("{key}={}s", keyword_of(&BINDING_UNITS, level)),
+        _ => format!("{key}=none"),
+    })
+}
+
+/// The site's settings that change how the tasks are laid out over hosts and CPUs.
+fn layout_settings(step: &Step, binding: &Binding, hosts: usize) -> impl Iterator<Item = String> {
+    let (srun, site) = (step.node.srun, step.node.srun.site());
+    let is_laid_out = matches!(binding.bind, CpuBind::To(_));
+    let packs = srun.pack.is_none() && srun.across_nodes == AcrossNodes::Block && hosts > 1;
+    let has_order = srun.across_sockets.is_some() || srun.is_plane();
+    let binds_to_numa = binding.bind == CpuBind::To(Level::Numa);
+    let settings = [
+        (site.block_by_default && is_laid_out && !has_order).then_some(BLOCK_BY_DEFAULT),
+        (site.one_task_per_core && is_laid_out).then_some(ONE_TASK_PER_CORE),
+        (site.pack_nodes && packs).then_some(PACK_NODES),
+        (site.constrains_cores && binds_to_numa).then_some("TaskPlugin=task/cgroup"),
+    ];
+    settings.into_iter().flatten().map(str::to_owned)
+}
+
+fn step_size(step: &Step) -> String {
+    let (given, all) = (step.threads().count(), step.has_thread.len());
+    if given == all {
         format!("srun gives the step all {all} CPUs of the host")
-    } else if step.held == step.node.usable {
-        format!("srun gives the step the {held} of the host's {all} CPUs that are not specialised")
+    } else if step.has_thread == step.node.usable {
+        format!("srun gives the step the {given} of the host's {all} CPUs that are not specialised")
     } else {
         let (flag, beside) = match (step.node.srun.gpus.cpus_per_gpu, step.gpus) {
             (Some(_), _) => ("--cpus-per-gpu", ", first those near its GPUs"),
@@ -132,7 +121,7 @@ fn extent(step: &Step) -> String {
             (None, _) => ("-c or --exact", ", first those near its GPUs"),
         };
         format!(
-            "With {flag}, srun gives the step only the cores that its tasks need, {held} of the host's {all} CPUs{beside}"
+            "With {flag}, srun gives the step only the cores that its tasks need, {given} of the host's {all} CPUs{beside}"
         )
     }
 }
@@ -167,14 +156,13 @@ fn cpu_binding(step: &Step, binding: &Binding) -> String {
 
 fn objects(level: Level) -> String {
     match level {
-        Level::Package => "sockets".to_owned(),
         Level::Numa => "NUMA nodes".to_owned(),
-        _ => format!("{level}s"),
+        _ => format!("{}s", keyword_of(&BINDING_UNITS, &level)),
     }
 }
 
 fn gpus(step: &Step) -> Vec<String> {
-    if step.node.srun.gpus.binds_in_vain() {
+    if step.node.srun.gpus.binds_without_gpus() {
         return vec!["The step asks for no GPU, so it has none to bind; if it inherits its job's, add their count, such as --gpus-per-node".to_owned()];
     } else if step.gpus.is_empty() {
         return Vec::new();
@@ -197,6 +185,6 @@ fn gpus(step: &Step) -> Vec<String> {
         true => "all".to_owned(),
         false => format!("the first {count}"),
     };
-    let extent = format!("srun gives the step {which} of the host's GPUs. {nearness}");
-    vec![extent, binding]
+    let step_size = format!("srun gives the step {which} of the host's GPUs. {nearness}");
+    vec![step_size, binding]
 }

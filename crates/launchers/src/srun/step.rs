@@ -15,12 +15,12 @@ pub(super) struct Step<'a> {
     pub(super) tasks: usize,
     pub(super) cpus_per_task: usize,
     pub(super) gpus: &'a [Gpu],
-    /// By thread: whether the step has it.
-    pub(super) held: Vec<bool>,
+    /// For each thread of the node, whether it belongs to the step.
+    pub(super) has_thread: Vec<bool>,
 }
 
 impl<'a> Step<'a> {
-    /// The step has the node's first GPUs, wherever its tasks run.
+    /// Makes a step of `tasks` tasks. It gets the node's first `gpus` GPUs, wherever its tasks run.
     pub(super) fn new(
         node: &'a Node<'a>,
         tasks: usize,
@@ -56,18 +56,19 @@ impl<'a> Step<'a> {
             tasks,
             cpus_per_task: cpus / tasks,
             gpus: &node.gpus[..gpus],
-            held: node.usable.clone(),
+            has_thread: node.usable.clone(),
         };
+        // With exactly as many tasks as cores, the step gets the whole node even under --exact.
         if srun.exact && tasks != shape.cores.len() {
             let chosen = step.choose_cores(cpus);
-            (step.held.iter_mut().zip(&shape.core_of))
-                .for_each(|(held, &core)| *held &= chosen[core]);
+            (step.has_thread.iter_mut().zip(&shape.core_of))
+                .for_each(|(has_thread, &core)| *has_thread &= chosen[core]);
         }
         Ok(step)
     }
 
-    /// Takes the lowest cores of each socket in turn until they have so many `cpus`: first those
-    /// that are near the step's GPUs, and then the others.
+    /// For each core, whether the step gets it. The sockets take turns to give their lowest cores,
+    /// until those have `cpus` CPUs. Cores near the step's GPUs are taken before all others.
     fn choose_cores(&self, mut cpus: usize) -> Vec<bool> {
         let (node, srun, shape) = (self.node, self.node.srun, &self.node.shape);
         let per_task = self.cpus_per_task.div_ceil(node.threads_per_core());
@@ -76,7 +77,7 @@ impl<'a> Step<'a> {
             Some(1) => self.tasks * per_task,
             Some(most) => self.tasks.div_ceil(most as usize),
         };
-        // A site's default of block does not reach this stage.
+        // `CR_CORE_DEFAULT_DIST_BLOCK` changes only the layout of tasks, not this choice of cores.
         let per_turn = match srun.across_sockets {
             Some(AcrossSockets::Block) => usize::MAX,
             Some(AcrossSockets::Cyclic) | None => per_task,
@@ -86,24 +87,28 @@ impl<'a> Step<'a> {
         let near: CpuSet = self.gpus.iter().map(|gpu| &gpu.near).collect();
         let mut chosen = vec![false; shape.cores.len()];
         for wants_near in [true, false] {
-            let is_open = |&core: &usize| {
+            let is_available = |&core: &usize| {
                 let first = shape.threads[shape.cores[core].start];
-                node.worth(core) > 0 && near.contains(first) == wants_near
+                node.cpus_of_core(core) > 0 && near.contains(first) == wants_near
             };
             let sockets = shape.packages.iter().map(|socket| shape.cores_in(socket));
             let mut sockets: Vec<Range<usize>> = sockets.collect();
-            let (mut turn, mut due) = (0, per_turn);
+            let (mut turn, mut left_in_turn) = (0, per_turn);
             while (cpus > 0 || cores > 0) && sockets.iter().any(|socket| !socket.is_empty()) {
-                let core = sockets[turn].find(is_open);
+                let core = sockets[turn].find(is_available);
                 if let Some(core) = core {
                     chosen[core] = true;
-                    cpus = cpus.saturating_sub(node.worth(core));
+                    cpus = cpus.saturating_sub(node.cpus_of_core(core));
                     cores = cores.saturating_sub(1);
-                    due -= 1;
+                    left_in_turn -= 1;
                 }
-                if core.is_none() || due == 0 {
+                if core.is_none() || left_in_turn == 0 {
                     turn = (turn + 1) % sockets.len();
-                    due = if due == 0 { per_turn } else { due };
+                    left_in_turn = if left_in_turn == 0 {
+                        per_turn
+                    } else {
+                        left_in_turn
+                    };
                 }
             }
         }
@@ -111,7 +116,7 @@ impl<'a> Step<'a> {
     }
 
     pub(super) fn threads(&self) -> impl Iterator<Item = usize> {
-        (0..self.held.len()).filter(|&thread| self.held[thread])
+        (0..self.has_thread.len()).filter(|&thread| self.has_thread[thread])
     }
 
     pub(super) fn cpus(&self) -> CpuSet {

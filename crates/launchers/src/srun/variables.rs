@@ -1,10 +1,12 @@
-//! srun's variables, which stand for flags that the command line does not have.
+//! Reads srun's environment variables, each of which acts as a flag unless the command line has
+//! that flag.
 
 use crate::FlagError;
+use crate::command_line::Value;
 use crate::variables::Lookup;
-use crate::words::Value;
 
-/// Each variable without its `SLURM_`, and its flag. Of two for one flag, the first counts.
+/// Each variable without its `SLURM_` prefix, and the flag that it acts as. If two variables for
+/// one flag are set, the first in this table wins.
 const VARIABLES: [(&str, &str); 34] = [
     ("NTASKS", "ntasks"),
     ("NPROCS", "ntasks"),
@@ -41,21 +43,21 @@ const VARIABLES: [(&str, &str); 34] = [
     ("JOB_NUM_NODES", ALLOCATION),
     ("NNODES", ALLOCATION),
 ];
-/// No flag of srun's, but the size of the allocation that it runs in.
+/// Stands in this table for the size of the allocation, for which srun has no flag.
 pub(super) const ALLOCATION: &str = "allocation";
 const SWITCHES: [&str; 4] = ["exact", "overcommit", "spread-job", "use-min-nodes"];
 const CANCELS_HINT: [&str; 3] = ["cpu-bind", "threads-per-core", "ntasks-per-core"];
 
 /// A flag by its long name, with its value.
 #[derive(Clone, Debug)]
-pub(super) struct Given {
+pub(super) struct GivenFlag {
     pub(super) name: &'static str,
     pub(super) text: String,
     /// The flag as it is typed, or the variable that stands for it.
     pub(super) source: String,
 }
 
-impl Given {
+impl GivenFlag {
     pub(super) fn value(&self) -> Value<'_> {
         Value {
             flag: &self.source,
@@ -72,8 +74,9 @@ impl Given {
         CANCELS_HINT.contains(&self.name) && !self.value().keyword().split(',').all(says_nothing)
     }
 
-    /// The same in the flags that have no other spelling.
-    fn spelt_out(self) -> Result<Vec<Self>, FlagError> {
+    /// Rewrites an alias as the flags that it stands for: `--tres-per-task=cpu=4` becomes
+    /// `--cpus-per-task=4`.
+    fn normalize(self) -> Result<Vec<Self>, FlagError> {
         let keyword = self.value().keyword();
         let like = |name, text: &str| Self {
             name,
@@ -115,28 +118,29 @@ impl Given {
     }
 }
 
-/// The `typed` flags and the variables that they leave in force, without a hint that is cancelled.
+/// The `typed` flags, followed by the variables that no flag overrides. A hint is dropped if one of
+/// [`CANCELS_HINT`] is in force.
 pub(super) fn merge(
     typed: &[(&'static str, &str)],
     variable: Lookup,
-) -> Result<Vec<Given>, FlagError> {
+) -> Result<Vec<GivenFlag>, FlagError> {
     let mut flags = Vec::new();
     for &(name, text) in typed {
         let (text, source) = (text.to_owned(), format!("--{name}"));
-        flags.extend(Given { name, text, source }.spelt_out()?);
+        flags.extend(GivenFlag { name, text, source }.normalize()?);
     }
-    let has = |flags: &[Given], name: &str| flags.iter().any(|flag| flag.name == name);
+    let has = |flags: &[GivenFlag], name: &str| flags.iter().any(|flag| flag.name == name);
     let is_sized = has(&flags, "cpus-per-task") || has(&flags, "cpus-per-gpu");
     let has_no_gres =
         (flags.iter()).any(|flag| flag.name == "gres" && flag.value().keyword() == "none");
-    let hint_wins = has(&flags, "hint") && !flags.iter().any(Given::cancels_hint);
+    let hint_wins = has(&flags, "hint") && !flags.iter().any(GivenFlag::cancels_hint);
 
     for (suffix, name) in VARIABLES {
         let source = format!("SLURM_{suffix}");
         let Some(text) = variable(&source).filter(|text| is_set(name, text.trim())) else {
             continue;
         };
-        for given in (Given { name, text, source }).spelt_out()? {
+        for given in (GivenFlag { name, text, source }).normalize()? {
             let is_overridden = match given.name {
                 "cpus-per-task" | "cpus-per-gpu" => is_sized,
                 "nodefile" => has(&flags, "nodelist"),
@@ -156,7 +160,7 @@ pub(super) fn merge(
             flag.text = format!("plane={size}");
         }
     }
-    if flags.iter().any(Given::cancels_hint) {
+    if flags.iter().any(GivenFlag::cancels_hint) {
         flags.retain(|flag| flag.name != "hint");
     }
     Ok(flags)

@@ -1,6 +1,5 @@
 //! On any machine, any flags give a refusal or a plan that passes the checker.
 
-use std::fs;
 use std::sync::LazyLock;
 
 use pinfold_placement::{Cluster, Host};
@@ -8,7 +7,7 @@ use pinfold_topo_model::Topology;
 use proptest::prelude::*;
 use proptest::sample::select;
 
-use crate::support::planned;
+use crate::support::{fixture, planned};
 
 static MACHINES: LazyLock<Vec<Topology>> = LazyLock::new(|| {
     let names = [
@@ -20,14 +19,7 @@ static MACHINES: LazyLock<Vec<Topology>> = LazyLock::new(|| {
         "gpu4-switched",
         "xeon-hbm",
     ];
-    let read = |name| {
-        fs::read_to_string(format!(
-            "{}/../../fixtures/machines/{name}.json",
-            env!("CARGO_MANIFEST_DIR")
-        ))
-        .unwrap()
-    };
-    names.map(|name| read(name).parse().unwrap()).into()
+    names.map(|name| fixture(&format!("{name}.json"))).into()
 });
 
 const SRUN: &str = "srun( -n[1-9][0-9]?)?( -N[12])?( -c[1-5])?( --ntasks-per-(node|socket|core)=[1-4])?( --threads-per-core=[12])?\

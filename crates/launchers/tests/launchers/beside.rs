@@ -18,7 +18,7 @@ fn fill(machine: &Topology, line: &str) -> Vec<Grant> {
 }
 
 #[test]
-fn each_job_is_placed_as_if_what_is_left_were_its_allocation() {
+fn each_job_takes_the_free_cores_as_its_allocation() {
     let all = |line| {
         Vec::from_iter(
             fill(&machine(), line)

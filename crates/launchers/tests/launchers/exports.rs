@@ -1,4 +1,4 @@
-//! Plans in other tools' words. The guest tests give them to the tools themselves.
+//! Plans exported for other tools. The guest tests run the exports with the real tools.
 
 use pinfold_launchers::{ExportError, ExportFormat, Groups, export};
 use pinfold_placement::{Cluster, Host, JobSpec, Outline, Overview, Plan, plan};
@@ -13,7 +13,7 @@ fn exported(cluster: &Cluster, job: &str, format: ExportFormat) -> Result<String
 }
 
 #[test]
-fn each_format_has_its_tools_words() {
+fn each_format_uses_its_tools_syntax() {
     let text = |format| {
         exported(
             &cluster(machine(), 1),
@@ -81,8 +81,8 @@ fn a_rankfile_counts_logically_and_a_line_names_its_gpu() {
 }
 
 #[test]
-fn a_container_gets_its_gpus_as_their_maker_names_them() {
-    let of_maker = |vendor, hosts| {
+fn a_container_gets_its_gpus_by_their_vendors_names() {
+    let of_vendor = |vendor, hosts| {
         let mut facts = gpu_machine().description();
         let gpus = facts
             .devices
@@ -118,7 +118,7 @@ fn a_container_gets_its_gpus_as_their_maker_names_them() {
             "PINFOLD_GPUS=0000:51:00.0",
         ),
     ] {
-        let text = |format| exported(&of_maker(vendor, hosts), job, format).unwrap();
+        let text = |format| exported(&of_vendor(vendor, hosts), job, format).unwrap();
         let flags = format!("--cpuset-cpus=8 --device={device} --env=PINFOLD_GPUS=0000:51:00.0");
         assert_eq!(text(ExportFormat::Docker).lines().last(), Some(&*flags));
         let oci: serde_json::Value = serde_json::from_str(&text(ExportFormat::Oci)).unwrap();
@@ -130,7 +130,7 @@ fn a_container_gets_its_gpus_as_their_maker_names_them() {
         assert_eq!(oci[0]["process"]["env"][0], runtime);
     }
     let all = exported(
-        &of_maker(Vendor::AMD, 1),
+        &of_vendor(Vendor::AMD, 1),
         "tasks = 1; gpus = 1; gpu_visibility = 'all'",
         ExportFormat::Docker,
     );
@@ -147,7 +147,7 @@ fn a_containers_quota_limits_its_threads_too() {
 }
 
 #[test]
-fn srun_is_not_given_what_it_would_get_wrong() {
+fn a_plan_that_srun_cannot_express_is_refused() {
     let cluster = cluster(machine(), 2);
     assert_eq!(
         exported(&cluster, "tasks = 3", ExportFormat::Srun),
@@ -161,7 +161,7 @@ fn srun_is_not_given_what_it_would_get_wrong() {
 
 proptest! {
     #[test]
-    fn an_outline_gives_what_its_plan_does(
+    fn an_outline_exports_the_same_as_its_plan(
         tasks in 1..20_u32,
         order in "block|cyclic|plane=[23]|3,0,0,1,4",
         slots in prop::collection::vec(4..8_u32, 5),

@@ -152,7 +152,7 @@ fn a_variable_acts_as_its_flag_unless_the_flags_override_it() {
 }
 
 #[test]
-fn a_word_that_is_no_flag_hides_no_flags() {
+fn a_stray_word_does_not_hide_later_flags() {
     assert_eq!(
         answer("srun -n2 \\ -c2", ""),
         answer("srun -n2 -c2 $HOME/solver -c4", "")

@@ -70,7 +70,7 @@ fn each_launcher_is_read_and_wins_over_slurm() {
 }
 
 #[test]
-fn a_batch_script_is_no_rank_and_a_copy_is_no_launcher() {
+fn batch_scripts_and_copied_variables_add_no_rank() {
     assert_eq!(
         innermost("SLURM_LOCALID=0 SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_TASKS_PER_NODE=8"),
         None
@@ -94,7 +94,7 @@ fn a_batch_script_is_no_rank_and_a_copy_is_no_launcher() {
 }
 
 #[test]
-fn doubtful_variables_are_errors() {
+fn incomplete_or_malformed_variables_are_errors() {
     for (variables, cause) in [
         ("LOCAL_RANK=1", "LOCAL_WORLD_SIZE is not"),
         (&format!("LOCAL_RANK=2 {SLURM}"), "LOCAL_WORLD_SIZE is not"),
@@ -140,7 +140,7 @@ fn slurms_ranks_find_the_same_cpus_however_they_are_bound() {
 }
 
 #[test]
-fn mpiruns_cpu_set_and_torchruns_own_affinity_bound_what_is_shared_out() {
+fn common_cpus_follow_mpiruns_cpu_set_and_torchruns_affinity() {
     let common = |variables: &str, own: &str| {
         let mut facts = machine().description();
         facts.inherited_cpus = Some(own.parse().unwrap());
@@ -182,7 +182,7 @@ fn flux_and_mpiexec_can_each_start_the_other() {
 
 proptest! {
     #[test]
-    fn a_task_map_counts_what_dealing_the_ranks_out_gives(
+    fn a_task_maps_counts_match_a_list_of_every_rank(
         blocks in prop::collection::vec([0..4_u32, 0..4_u32, 0..4_u32, 0..3_u32], 0..5),
         is_wrapped: bool,
     ) {

@@ -30,7 +30,7 @@ struct Place {
     node: u32,
     cpus: Option<CpuSet>,
     mem: Option<Memory>,
-    /// By their order on the bus.
+    /// Indexes in the order of PCI addresses.
     #[serde(default)]
     gpus: Vec<usize>,
 }
@@ -79,7 +79,7 @@ fn answer(
     let flags = shlex::try_join(case.args.iter().map(String::as_str))?;
     let read = |_: &str| Ok(case.rankfile.clone().unwrap_or_default());
     let launch = if is_srun {
-        // Each file's name is its text.
+        // The case has the files' text. It is passed as their paths, and reading a path returns it.
         let (slurm_conf, gres_conf) = (case.slurm_conf.as_deref(), case.gres_conf.as_deref());
         let site = SlurmSite::read(slurm_conf, gres_conf, |text| Ok(text.to_owned())).unwrap();
         Launch::srun_at(&site, &flags, |name| case.env.get(name).cloned(), read)
@@ -98,8 +98,9 @@ fn answer(
         .collect())
 }
 
-/// Runs a file of cases. Only those that `departures` names, by quirk or by id, may differ.
-fn replay(file: &str, least: usize, departures: &[&str]) {
+/// Runs a file of at least `least` cases. Only those that `exceptions` names, by quirk or by id,
+/// may differ.
+fn replay(file: &str, least: usize, exceptions: &[&str]) {
     let text = fs::read_to_string(fixture(file)).unwrap();
     let mut machines = BTreeMap::new();
     let mut misses = Vec::new();
@@ -113,7 +114,7 @@ fn replay(file: &str, least: usize, departures: &[&str]) {
         });
         let ours = answer(&case, machine, file.starts_with("srun"));
         let mark = case.quirk.as_ref().unwrap_or(&case.id);
-        let excused = departures.iter().any(|departure| mark.contains(departure));
+        let excused = exceptions.iter().any(|exception| mark.contains(exception));
         if ours.as_ref().ok() != case.tasks.as_ref() && !excused {
             misses.push(format!(
                 "{} {} x{} {}\n   ours   {}\n   theirs {}",
@@ -154,23 +155,24 @@ fn show(places: &[Place]) -> String {
     places.iter().map(show).collect::<Vec<_>>().join(" ")
 }
 
-const SRUN_DEPARTURES: [&str; 3] = [
+const SRUN_EXCEPTIONS: [&str; 3] = [
     "more tasks than --ntasks-per-node",
     "specialised CPUs",
     "starts with a letter",
 ];
-const MPIRUN_DEPARTURES: [&str; 3] = ["rankfile-offset", "rankfile-list", "rankfile-order"];
-/// mpirun binds a crowded pe-list's ranks only in part, and refuses a second round of a PE that ran short.
+const MPIRUN_EXCEPTIONS: [&str; 3] = ["rankfile-offset", "rankfile-list", "rankfile-order"];
+/// In these cases mpirun binds only some ranks of an oversubscribed pe-list, or refuses a second
+/// round of mapping after a rank got fewer CPUs than its PE.
 const MPIRUN_MISSES: [&str; 2] = ["fresh-1-172", "fresh-1-708"];
 
 #[test]
 fn srun_is_matched() {
-    replay("srun.jsonl", 1567, &SRUN_DEPARTURES);
+    replay("srun.jsonl", 1567, &SRUN_EXCEPTIONS);
 }
 
 #[test]
 fn mpirun_is_matched() {
-    replay("mpirun.jsonl", 840, &MPIRUN_DEPARTURES);
+    replay("mpirun.jsonl", 840, &MPIRUN_EXCEPTIONS);
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! A site's files as sites write them.
+//! A Slurm site's `slurm.conf` and `gres.conf`, in the forms that real sites use.
 
 use std::io;
 use std::sync::LazyLock;
@@ -13,7 +13,7 @@ const STEP: &str = "-n2 -c7 --threads-per-core=1 --gpus-per-task=1";
 /// What [`STEP`] gets where each L3 is a socket whose first core is specialised.
 const BESIDE_GPUS: &str = "49-55+0 57-63+1";
 
-/// Each rank's CPUs and GPUs and the reasons, or why there are none. The first file is slurm.conf.
+/// Each rank's CPUs and GPUs, and srun's reasons. The first of `files` is slurm.conf.
 fn outcome(
     files: &[(&str, &str)],
     hosts: &str,
@@ -204,7 +204,7 @@ fn a_setting_that_is_not_modelled_is_named() {
             "{error}"
         );
     }
-    // Those of other nodes do no harm.
+    // An unsupported setting of another node is no error.
     assert_eq!(at(&node("RestrictedCoresPerGPU=2"), "cpu01", "-n1"), "0,64");
     assert!(at(&node("CoreSpecCount=many"), "gpu001", STEP).contains("line 15: CoreSpecCount"));
     assert_eq!(
@@ -238,7 +238,7 @@ fn the_reasons_name_what_took_effect_and_nothing_else() {
 }
 
 #[test]
-fn what_a_whole_file_leaves_out_has_slurms_default() {
+fn a_key_missing_from_a_complete_file_has_slurms_default() {
     let step = "-n1 -c2 --hint=nomultithread -S0";
     let whole = SLURM_CONF.replace("AllowSpecResourcesUsage=YES", "");
     assert_eq!(at(&whole, "gpu001", step), "1-2");
@@ -299,7 +299,7 @@ fn a_nodes_own_autodetect_holds_for_all_of_its_lines() {
 }
 
 #[test]
-fn no_task_goes_without_a_gpu_unannounced() {
+fn a_task_without_a_gpu_is_refused_or_explained() {
     let counted = STEP.replace("-n2", "--gpus=2");
     assert_eq!(at(SLURM_CONF, "gpu001", &counted), BESIDE_GPUS);
     for flags in ["-N2 -n2 --gpus=1", "-N2 -n2 --ntasks-per-gpu=2"] {

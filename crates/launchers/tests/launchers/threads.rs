@@ -6,11 +6,11 @@ use pinfold_launchers::{
     OpenMp, Placeholders, SeeGpus, Template, TemplateError, openmp_pins, resource_variables,
     thread_count, thread_variables, torch_job, torch_variables,
 };
-use pinfold_placement::{JobSpec, Plan, plan};
+use pinfold_placement::{JobSpec, plan};
 use pinfold_topo_model::{CpuQuota, CpuSet, Level, Topology, Vendor};
 use proptest::prelude::*;
 
-use crate::support::{gpu_machine, machine};
+use crate::support::{fixture, gpu_machine, machine, plan_job, variables};
 
 type Environment = BTreeMap<String, String>;
 
@@ -23,10 +23,6 @@ fn under_quota(cpus: Option<u64>) -> Topology {
     Topology::new(facts).unwrap()
 }
 
-fn planned(machine: &Topology, job: &str) -> Plan {
-    plan(machine, &JobSpec::parse(&job.replace(';', "\n")).unwrap()).unwrap()
-}
-
 fn environment(variables: &str) -> Environment {
     let pairs = variables
         .split_whitespace()
@@ -37,8 +33,13 @@ fn environment(variables: &str) -> Environment {
 }
 
 /// The last task's whole environment.
-fn told(machine: &Topology, job: &str, openmp: OpenMp, mut inherited: Environment) -> Environment {
-    let plan = planned(machine, job);
+fn env_of_task(
+    machine: &Topology,
+    job: &str,
+    openmp: OpenMp,
+    mut inherited: Environment,
+) -> Environment {
+    let plan = plan_job(machine, job);
     let (task, lookup) = (plan.tasks.last().unwrap(), |name: &str| {
         inherited.get(name).cloned()
     });
@@ -84,7 +85,7 @@ fn a_count_is_set_only_where_a_program_would_get_it_wrong() {
             Some("1"),
         ),
     ] {
-        let got = told(&under_quota(quota), job, openmp, Environment::new());
+        let got = env_of_task(&under_quota(quota), job, openmp, Environment::new());
         assert_eq!(
             got.get("OMP_NUM_THREADS").map(String::as_str),
             count,
@@ -98,20 +99,21 @@ fn a_count_is_set_only_where_a_program_would_get_it_wrong() {
 fn the_users_value_wins_and_an_outer_jobs_does_not() {
     let machine = machine();
     let users = environment("OMP_NUM_THREADS=8 OMP_PROC_BIND=spread");
-    let outer = told(&machine, "tasks = 1", OpenMp::Pin, users);
-    let inner = told(&machine, "tasks = 4", OpenMp::AsNeeded, outer);
+    let outer = env_of_task(&machine, "tasks = 1", OpenMp::Pin, users);
+    let inner = env_of_task(&machine, "tasks = 4", OpenMp::AsNeeded, outer);
     let values = |got: &Environment| {
         ["OMP_NUM_THREADS", "OMP_PROC_BIND", "OMP_PLACES"].map(|name| got[name].clone())
     };
     assert_eq!(values(&inner), ["8", "spread", "{12,13},{14,15}"]);
 
-    let mut outer = told(&machine, "tasks = 1", OpenMp::Count, Environment::new());
-    let inner = |outer: &Environment| told(&machine, "tasks = 4", OpenMp::AsNeeded, outer.clone());
+    let mut outer = env_of_task(&machine, "tasks = 1", OpenMp::Count, Environment::new());
+    let inner =
+        |outer: &Environment| env_of_task(&machine, "tasks = 4", OpenMp::AsNeeded, outer.clone());
     assert_eq!(inner(&outer)["OMP_NUM_THREADS"], "2");
     outer.extend(environment("OMP_NUM_THREADS=3"));
     assert_eq!(inner(&outer)["OMP_NUM_THREADS"], "3");
 
-    let pinned = told(
+    let pinned = env_of_task(
         &machine,
         "tasks = 1",
         OpenMp::Pin,
@@ -123,8 +125,8 @@ fn the_users_value_wins_and_an_outer_jobs_does_not() {
 #[test]
 fn nested_jobs_divide_one_quota() {
     let machine = under_quota(Some(4));
-    let outer = told(&machine, "tasks = 2", OpenMp::AsNeeded, Environment::new());
-    let inner = told(
+    let outer = env_of_task(&machine, "tasks = 2", OpenMp::AsNeeded, Environment::new());
+    let inner = env_of_task(
         &machine,
         "tasks = 2; within = '8-15'",
         OpenMp::AsNeeded,
@@ -153,9 +155,19 @@ fn only_some_settings_pin_threads() {
 }
 
 #[test]
+fn each_role_has_a_variable() {
+    let host = fixture("gpu4-switched.json");
+    let plan = plan_job(&host, "tasks=2; roles={comm=1, loader=2}");
+    assert_eq!(
+        variables(&host, &plan, 1),
+        "PINFOLD_ROLE_COMM=13,29 PINFOLD_ROLE_LOADER=14-15,30-31 PINFOLD_ROLE_MAIN=8-12,24-28"
+    );
+}
+
+#[test]
 fn a_template_fills_in_its_placeholders_and_keeps_other_text() {
     let machine = gpu_machine();
-    let plan = planned(&machine, "gpus = 2; cores = 1");
+    let plan = plan_job(&machine, "gpus = 2; cores = 1");
     let task = Placeholders::new(&machine, &plan.tasks[1], 4);
     let value = |text: &str| text.parse().map(|template: Template| template.value(&task));
     for (text, expected) in [
@@ -186,7 +198,7 @@ fn a_template_fills_in_its_placeholders_and_keeps_other_text() {
 
 proptest! {
     #[test]
-    fn threads_keep_to_the_cpus_and_the_quota_and_are_never_stacked(
+    fn threads_stay_within_their_cpus_and_the_quota_and_share_no_place(
         tasks in 1..5_u32,
         size in "|cores = [12]|cpus = [1-4]",
         bind in "core|package|none",
@@ -194,13 +206,13 @@ proptest! {
     ) {
         let machine = under_quota(quota);
         let bind = if bind == "core" { String::new() } else { format!("bind = '{bind}'") };
-        let plan = planned(&machine, &format!("tasks = {tasks}; {size}; {bind}"));
+        let plan = plan_job(&machine, &format!("tasks = {tasks}; {size}; {bind}"));
         let (mut busy, mut threads) = (CpuSet::new(), 0);
         for task in &plan.tasks {
             let count = thread_count(&machine, &plan.job, task, &plan.tasks);
-            let told = thread_variables(&machine, &plan.job, task, &plan.tasks, OpenMp::Pin, |_| None).set;
-            prop_assert_eq!(&told["OMP_NUM_THREADS"], &count.to_string());
-            let places = told["OMP_PLACES"].trim_matches(['{', '}']).split("},{");
+            let env = thread_variables(&machine, &plan.job, task, &plan.tasks, OpenMp::Pin, |_| None).set;
+            prop_assert_eq!(&env["OMP_NUM_THREADS"], &count.to_string());
+            let places = env["OMP_PLACES"].trim_matches(['{', '}']).split("},{");
             for place in places.take(count as usize) {
                 let place: CpuSet = place.parse().unwrap();
                 prop_assert!(task.cpus.as_ref().is_none_or(|cpus| place.is_subset(cpus)));
@@ -213,9 +225,9 @@ proptest! {
         prop_assert!(quota.is_none_or(|quota| threads <= quota.max(tasks.into())), "{threads}");
     }
 
-    /// `see_gpus` reads the variables as the runtime would.
+    /// `see_gpus` stands in for the GPU runtime, and reads the variables back.
     #[test]
-    fn under_torch_gpu_number_local_rank_is_the_tasks_own(
+    fn under_torch_local_rank_is_the_index_of_the_tasks_gpu(
         vendor in prop::sample::select(vec![Vendor::NVIDIA, Vendor::AMD, Vendor::INTEL]),
         free in prop::sample::subsequence(Vec::from_iter(0..8), 1..=8),
     ) {
@@ -229,13 +241,13 @@ proptest! {
         job.gpu_list = Some(free.iter().map(|&index: &usize| all[index]).collect());
         let plan = plan(&machine, &job).unwrap();
         for task in &plan.tasks {
-            let mut told = resource_variables(&machine, &torch_job(&machine, &plan), task, &plan.tasks, |_| None);
-            told.extend(torch_variables(&machine, &plan, task, "127.0.0.1:1".parse().unwrap()));
+            let mut env = resource_variables(&machine, &torch_job(&machine, &plan), task, &plan.tasks, |_| None);
+            env.extend(torch_variables(&machine, &plan, task, "127.0.0.1:1".parse().unwrap()));
             let mut seen = JobSpec::default().gpus(1);
-            seen.see_gpus(&machine, |name| told.set.get(name).cloned()).unwrap();
+            seen.see_gpus(&machine, |name| env.set.get(name).cloned()).unwrap();
             let seen = seen.gpu_list.unwrap_or(all.clone());
             prop_assert_eq!(seen.len(), free.len());
-            prop_assert_eq!(seen[told.set["LOCAL_RANK"].parse::<usize>().unwrap()], task.devices[0].id());
+            prop_assert_eq!(seen[env.set["LOCAL_RANK"].parse::<usize>().unwrap()], task.devices[0].id());
         }
     }
 }

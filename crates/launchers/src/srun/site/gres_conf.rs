@@ -42,7 +42,7 @@ impl Site {
                 None => self.detects_gpus = detects,
                 Some(list) => {
                     for name in reader.names(list)? {
-                        self.mentions.entry(name).or_default().detects_gpus = Some(detects);
+                        self.node_entries.entry(name).or_default().detects_gpus = Some(detects);
                     }
                 }
             }
@@ -64,7 +64,7 @@ impl Site {
         }
         let files = match (line.get("File"), line.get("MultipleFiles")) {
             (Some(files), _) => file_numbers(files)?,
-            // They make up one GPU.
+            // All the files of `MultipleFiles` belong to one GPU.
             (None, Some(files)) => file_numbers(files)?.into_iter().take(1).collect(),
             (None, None) if line.get("Cores").is_some() => {
                 return Err("a GPU with Cores= needs File=".to_owned());
@@ -76,8 +76,8 @@ impl Site {
             .map(|list| reader.names(list))
             .transpose()?;
         for name in nodes.iter().flatten() {
-            let mentions = self.mentions.entry(name.clone()).or_default();
-            mentions.gpus.push(self.gpus.len());
+            let entry = self.node_entries.entry(name.clone()).or_default();
+            entry.gpus.push(self.gpus.len());
         }
         if nodes.is_none() {
             self.gpus_of_all.push(self.gpus.len());
@@ -91,7 +91,7 @@ impl Site {
     }
 }
 
-/// The numbers of `/dev/nvidia[0-1],/dev/nvidia3`.
+/// The number at the end of each file's name: 0, 1 and 3 for `/dev/nvidia[0-1],/dev/nvidia3`.
 fn file_numbers(files: &Setting) -> Result<Vec<u32>, String> {
     let names = Host::parse_list(&files.value.replace(['/', ':'], "_")).ok();
     let names = names.filter(|names| (1..=MAX_GPUS).contains(&names.len()));

@@ -16,6 +16,19 @@ use self::syntax::Reader;
 use super::CpuBind;
 use crate::FlagError;
 
+/// The entries of `SlurmdParameters` that make another level count as a socket.
+pub(super) const SOCKET_LEVELS: [(&str, Level); 2] = [
+    ("l3cache_as_socket", Level::L3),
+    ("numa_node_as_socket", Level::Numa),
+];
+/// An entry of `SchedulerParameters`.
+pub(super) const SPEC_CORES_FIRST: &str = "spec_cores_first";
+// Entries of `SelectTypeParameters`, spelt as in Slurm's manual.
+pub(super) const BLOCK_BY_DEFAULT: &str = "CR_CORE_DEFAULT_DIST_BLOCK";
+pub(super) const ONE_TASK_PER_CORE: &str = "CR_ONE_TASK_PER_CORE";
+pub(super) const PACK_NODES: &str = "CR_Pack_Nodes";
+const ENFORCE_BINDING: &str = "ENFORCE_BINDING_GRES";
+
 /// The settings of a Slurm site that affect placement. The default has Slurm's defaults.
 #[derive(Clone, Debug, Default)]
 pub struct SlurmSite(pub(super) Arc<Site>);
@@ -51,8 +64,8 @@ pub(super) struct Site {
     /// What counts as a socket, if not a package.
     sockets: Option<Level>,
     pub(super) spec_cores_first: bool,
-    /// `AllowSpecResourcesUsage=NO`.
-    pub(super) keeps_spec_cores: bool,
+    /// `AllowSpecResourcesUsage=NO`: `--core-spec` and `--thread-spec` are ignored.
+    pub(super) ignores_spec_flags: bool,
     /// The binding that `TaskPluginParam` names.
     pub(super) cpu_bind: Option<CpuBind>,
     pub(super) autobind: Option<Level>,
@@ -61,23 +74,24 @@ pub(super) struct Site {
     pub(super) pack_nodes: bool,
     enforces_gres_binding: bool,
     /// Whether a cgroup keeps tasks on their step's CPUs.
-    pub(super) confines: bool,
+    pub(super) constrains_cores: bool,
     nodes: Vec<NodeLine>,
     partitions: Vec<Partition>,
     gpus: Vec<GpuLine>,
-    /// The indexes of those that name no node.
+    /// The indexes in `gpus` of the lines without `NodeName`, which apply to every node.
     gpus_of_all: Vec<usize>,
-    /// Whether Slurm asks the driver for what a GPU's line leaves out.
+    /// `AutoDetect`: whether Slurm asks the driver for what a GPU's line leaves out.
     detects_gpus: bool,
-    /// Whether any node has GPUs in its `Gres`. If none has, the file may just leave that out.
+    /// Whether any node has GPUs in its `Gres`. If none has, the file may be an excerpt, so the
+    /// machine's GPUs are used.
     counts_gpus: bool,
     /// For each node that the files name, the lines that name it.
-    mentions: BTreeMap<String, Mentions>,
+    node_entries: BTreeMap<String, NodeEntry>,
 }
 
 /// What the files say of one node, mostly as indexes into a [`Site`]'s lines.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Mentions {
+pub(super) struct NodeEntry {
     node: Option<usize>,
     partitions: Vec<usize>,
     gpus: Vec<usize>,
@@ -85,7 +99,7 @@ pub(super) struct Mentions {
     detects_gpus: Option<bool>,
 }
 
-/// A `NodeName` line, over those of `NodeName=DEFAULT` before it.
+/// A `NodeName` line, with the defaults of the `NodeName=DEFAULT` lines before it.
 #[derive(Clone, Debug, Default)]
 struct NodeLine {
     cpus: Option<u32>,
@@ -96,7 +110,7 @@ struct NodeLine {
     threads_per_core: Option<u32>,
     socket_level: Option<Level>,
     core_spec_count: u32,
-    /// In socket, core, thread order.
+    /// Logical indexes of threads, counted by socket, then core, then thread.
     cpu_spec_list: CpuSet,
     cpu_bind: Option<CpuBind>,
     /// Each type of GPU with its count.
@@ -106,13 +120,13 @@ struct NodeLine {
     features: Arc<BTreeSet<String>>,
 }
 
-/// A `PartitionName` line, over those of `PartitionName=DEFAULT` before it.
+/// A `PartitionName` line, with the defaults of the `PartitionName=DEFAULT` lines before it.
 #[derive(Clone, Debug, Default)]
 struct Partition {
     name: String,
     is_default: bool,
     has_all_nodes: bool,
-    /// It also has the nodes with any of these features.
+    /// A node with any of these features belongs to the partition too, through a `NodeSet`.
     features: BTreeSet<String>,
     cpu_bind: Option<CpuBind>,
     /// By key, the settings that are an error for a step in this partition.
@@ -125,7 +139,7 @@ struct GpuLine {
     kind: Option<String>,
     /// For each GPU, the number at the end of its device file's name.
     files: Vec<u32>,
-    /// In socket, core order.
+    /// `Cores=`: logical indexes of cores, counted by socket and then core.
     cores: Option<CpuSet>,
 }
 

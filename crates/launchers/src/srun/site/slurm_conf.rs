@@ -6,12 +6,17 @@ use std::sync::Arc;
 use pinfold_topo_model::Level;
 
 use super::syntax::{Line, Reader, Setting};
-use super::{NodeLine, Partition, Site};
+use super::{
+    BLOCK_BY_DEFAULT, ENFORCE_BINDING, NodeLine, ONE_TASK_PER_CORE, PACK_NODES, Partition,
+    SOCKET_LEVELS, SPEC_CORES_FIRST, Site,
+};
 use crate::FlagError;
-use crate::srun::CpuBind;
+use crate::command_line::value_of;
+use crate::srun::{BINDING_UNITS, CpuBind};
 
-/// The keys that never belong to the node or partition on the line before.
-const STARTS_ANEW: [&str; 11] = [
+/// Keys that start a new record. Even on an indented line, they do not continue the node or
+/// partition before it.
+const RECORD_KEYS: [&str; 11] = [
     "NodeName",
     "NodeSet",
     "PartitionName",
@@ -25,7 +30,7 @@ const STARTS_ANEW: [&str; 11] = [
     "TaskPluginParam",
 ];
 /// Entries of `SelectTypeParameters` that change nothing inside an exclusive allocation.
-const SELECTS_ALIKE: [&str; 10] = [
+const IGNORED_SELECT_PARAMETERS: [&str; 10] = [
     "none",
     "cr_core",
     "cr_core_memory",
@@ -38,14 +43,25 @@ const SELECTS_ALIKE: [&str; 10] = [
     "one_task_per_sharing_gres",
 ];
 
-/// What earlier lines leave for later ones.
+/// The `DEFAULT` lines and the `NodeSet`s that have been read so far.
 #[derive(Default)]
 struct Defaults {
     node: NodeLine,
     partition: Partition,
     partition_nodes: Option<Setting>,
-    /// The nodes that each `NodeSet` names, and the features that bring it more.
+    /// For each `NodeSet`, the nodes that it names and the features that add further nodes to it.
     node_sets: BTreeMap<String, (Vec<String>, Vec<String>)>,
+}
+
+impl Defaults {
+    fn read_node_set(&mut self, line: &Line, reader: &mut Reader) -> Result<(), String> {
+        let nodes = line.get("Nodes").map(|list| reader.names(list));
+        let nodes = nodes.transpose()?.unwrap_or_default();
+        let features = line.get("Feature").into_iter().flat_map(Setting::words);
+        let name = line.settings[0].value.clone();
+        self.node_sets.insert(name, (nodes, features.collect()));
+        Ok(())
+    }
 }
 
 impl Site {
@@ -66,21 +82,12 @@ impl Site {
             let outcome = if line.starts_with("NodeName") {
                 self.read_node(line, &mut defaults.node, reader)
             } else if line.starts_with("NodeSet") {
-                let nodes = line
-                    .get("Nodes")
-                    .map_or(Ok(Vec::new()), |list| reader.names(list));
-                let features = line
-                    .get("Feature")
-                    .into_iter()
-                    .flat_map(Setting::words)
-                    .collect();
-                let name = line.settings[0].value.clone();
-                nodes.map(|nodes| drop(defaults.node_sets.insert(name, (nodes, features))))
+                defaults.read_node_set(line, reader)
             } else if line.starts_with("Name") || line.starts_with("AutoDetect") {
                 Err("this is a line of gres.conf, not of slurm.conf".to_owned())
             } else {
-                // Of a key that is given twice, the last value counts.
-                let keys = STARTS_ANEW
+                // If a key is given twice, the last value counts.
+                let keys = RECORD_KEYS
                     .iter()
                     .filter(|_| !line.starts_with("PartitionName"));
                 general.extend(keys.filter_map(|&key| Some((key, line.get(key)?))));
@@ -88,7 +95,7 @@ impl Site {
             };
             outcome.map_err(|problem| line.error(problem))?;
         }
-        // A partition may come before the sets that it names.
+        // A partition may come before the `NodeSet`s that it names, so partitions are read last.
         for line in lines
             .iter()
             .filter(|line| line.starts_with("PartitionName"))
@@ -96,25 +103,31 @@ impl Site {
             self.read_partition(line, &mut defaults, reader)
                 .map_err(|problem| line.error(problem))?;
         }
-        for (key, setting) in &general {
-            self.read_general(key, setting)
-                .map_err(FlagError::Unsupported)?;
+        self.read_all_general(&general, &lines)
+            .map_err(FlagError::Unsupported)
+    }
+
+    /// Reads the `general` settings, which hold for the whole site. An error names an unsupported
+    /// one.
+    fn read_all_general(
+        &mut self,
+        general: &BTreeMap<&str, &Setting>,
+        lines: &[Line],
+    ) -> Result<(), String> {
+        for (key, setting) in general {
+            self.read_general(key, setting)?;
         }
-        // Only a whole file names the controller. What it leaves out has Slurm's default, whereas
-        // an excerpt says nothing of it.
-        let names_controller = |line: &Line| {
-            line.get("SlurmctldHost")
-                .or(line.get("ControlMachine"))
-                .is_some()
-        };
-        if lines.iter().any(names_controller) {
-            self.keeps_spec_cores |= !general.contains_key("AllowSpecResourcesUsage");
+        // A file that names the controller is taken to be complete, so a key that it lacks has
+        // Slurm's default. Nothing follows from a key that an excerpt lacks.
+        let has = |key| lines.iter().any(|line| line.get(key).is_some());
+        if has("SlurmctldHost") || has("ControlMachine") {
+            self.ignores_spec_flags |= !general.contains_key("AllowSpecResourcesUsage");
             if !general.contains_key("TaskPlugin") {
                 let unset = "a slurm.conf without TaskPlugin, under which Slurm binds no task,";
-                return Err(FlagError::Unsupported(unset.to_owned()));
+                return Err(unset.to_owned());
             }
         }
-        self.confines &= general.get("ConstrainCores").is_none_or(|on| on.is_yes());
+        self.constrains_cores &= general.get("ConstrainCores").is_none_or(|on| on.is_yes());
         Ok(())
     }
 
@@ -125,8 +138,8 @@ impl Site {
             words.any(|word| word.rsplit('/').next() == Some(wanted))
         };
         match key {
-            "AllowSpecResourcesUsage" => self.keeps_spec_cores = !setting.is_yes(),
-            "SchedulerParameters" => self.spec_cores_first = has("spec_cores_first"),
+            "AllowSpecResourcesUsage" => self.ignores_spec_flags = !setting.is_yes(),
+            "SchedulerParameters" => self.spec_cores_first = has(SPEC_CORES_FIRST),
             "SlurmdParameters" => self.sockets = socket_level(setting),
             "SelectType" if !has("cons_tres") && !has("cons_res") => {
                 return Err(setting.unsupported(""));
@@ -134,15 +147,16 @@ impl Site {
             "TaskPlugin" if !has("affinity") => {
                 return Err(setting.unsupported("") + ", without task/affinity,");
             }
-            "TaskPlugin" => self.confines = has("cgroup"),
+            "TaskPlugin" => self.constrains_cores = has("cgroup"),
             "SelectTypeParameters" => {
                 for word in setting.words() {
+                    let is = |keyword: &str| word.eq_ignore_ascii_case(keyword);
                     match word.as_str() {
-                        "cr_core_default_dist_block" => self.block_by_default = true,
-                        "cr_one_task_per_core" => self.one_task_per_core = true,
-                        "cr_pack_nodes" => self.pack_nodes = true,
-                        "enforce_binding_gres" => self.enforces_gres_binding = true,
-                        word if SELECTS_ALIKE.contains(&word) => {}
+                        _ if is(BLOCK_BY_DEFAULT) => self.block_by_default = true,
+                        _ if is(ONE_TASK_PER_CORE) => self.one_task_per_core = true,
+                        _ if is(PACK_NODES) => self.pack_nodes = true,
+                        _ if is(ENFORCE_BINDING) => self.enforces_gres_binding = true,
+                        word if IGNORED_SELECT_PARAMETERS.contains(&word) => {}
                         word => return Err(setting.unsupported(word)),
                     }
                 }
@@ -170,54 +184,14 @@ impl Site {
         reader: &mut Reader,
     ) -> Result<(), String> {
         let mut node = default.clone();
-        let counts = [
-            (&["CPUs", "Procs", "CPUTot"][..], &mut node.cpus),
-            (&["Boards"], &mut node.boards),
-            (&["Sockets"], &mut node.sockets),
-            (&["SocketsPerBoard"], &mut node.sockets_per_board),
-            (&["CoresPerSocket"], &mut node.cores_per_socket),
-            (&["ThreadsPerCore"], &mut node.threads_per_core),
-        ];
-        for (keys, count) in counts {
-            if let Some(setting) = keys.iter().find_map(|key| line.get(key)) {
-                *count = Some(setting.number()?);
-            }
-        }
-        if line.get("SocketsPerBoard").is_some() {
-            node.sockets = None;
-        }
-        if let Some(count) = line.get("CoreSpecCount") {
-            (node.core_spec_count, node.cpu_spec_list) = (count.number()?, Default::default());
-        }
-        // scontrol prints both, and the list is what came of the count.
-        if let Some(list) = line.get("CpuSpecList") {
-            (node.core_spec_count, node.cpu_spec_list) = (0, list.indexes()?);
-        }
-        if let Some(count) = line.get("RestrictedCoresPerGPU") {
-            let digits = count.value.split('(').next().unwrap_or_default();
-            node.restricted_cores = digits.parse().map_err(|_| count.is_not("a number"))?;
-        }
-        if let Some(parameters) = line.get("Parameters") {
-            node.socket_level = socket_level(parameters);
-        }
-        if let Some(bind) = line.get("CpuBind") {
-            node.cpu_bind = default_binding(bind)?;
-        }
-        let features = ["Features", "Feature", "AvailableFeatures"];
-        if let Some(features) = features.iter().find_map(|key| line.get(key)) {
-            node.features = Arc::new(features.words().collect());
-        }
-        if let Some(gres) = line.get("Gres") {
-            node.gpus = gpus(gres)?;
-        }
-
+        node.read(line)?;
         let names = &line.settings[0];
         if names.value.eq_ignore_ascii_case("default") {
             *default = node;
             return Ok(());
         }
         for name in reader.names(names)? {
-            self.mentions.entry(name).or_default().node = Some(self.nodes.len());
+            self.node_entries.entry(name).or_default().node = Some(self.nodes.len());
         }
         self.counts_gpus |= !node.gpus.is_empty();
         self.nodes.push(node);
@@ -231,32 +205,7 @@ impl Site {
         reader: &mut Reader,
     ) -> Result<(), String> {
         let mut partition = defaults.partition.clone();
-        partition.name.clone_from(&line.settings[0].value);
-        if let Some(is_default) = line.get("Default") {
-            partition.is_default = is_default.is_yes();
-        }
-        if let Some(bind) = line.get("CpuBind") {
-            partition.cpu_bind = default_binding(bind)?;
-        }
-        let unlimited = ["unlimited", "infinite"];
-        for (key, harmless) in [
-            ("MaxCPUsPerNode", &unlimited[..]),
-            ("MaxCPUsPerSocket", &unlimited),
-            ("SelectTypeParameters", &SELECTS_ALIKE),
-        ] {
-            let Some(setting) = line.get(key) else {
-                continue;
-            };
-            partition.unsupported.remove(key);
-            if let Some(word) = setting
-                .words()
-                .find(|word| !harmless.contains(&word.as_str()))
-            {
-                partition
-                    .unsupported
-                    .insert(key, setting.unsupported(&word));
-            }
-        }
+        partition.read(line)?;
         let nodes = line
             .get("Nodes")
             .or(defaults.partition_nodes.as_ref())
@@ -283,10 +232,88 @@ impl Site {
                 partition.has_all_nodes = true;
                 continue;
             }
-            let mentions = self.mentions.entry(name).or_default();
-            mentions.partitions.push(self.partitions.len());
+            let entry = self.node_entries.entry(name).or_default();
+            entry.partitions.push(self.partitions.len());
         }
         self.partitions.push(partition);
+        Ok(())
+    }
+}
+
+impl NodeLine {
+    /// Overrides the settings that `line` has.
+    fn read(&mut self, line: &Line) -> Result<(), String> {
+        let counts = [
+            (&["CPUs", "Procs", "CPUTot"][..], &mut self.cpus),
+            (&["Boards"], &mut self.boards),
+            (&["Sockets"], &mut self.sockets),
+            (&["SocketsPerBoard"], &mut self.sockets_per_board),
+            (&["CoresPerSocket"], &mut self.cores_per_socket),
+            (&["ThreadsPerCore"], &mut self.threads_per_core),
+        ];
+        for (keys, count) in counts {
+            if let Some(setting) = keys.iter().find_map(|key| line.get(key)) {
+                *count = Some(setting.number()?);
+            }
+        }
+        if line.get("SocketsPerBoard").is_some() {
+            self.sockets = None;
+        }
+        if let Some(count) = line.get("CoreSpecCount") {
+            (self.core_spec_count, self.cpu_spec_list) = (count.number()?, Default::default());
+        }
+        // scontrol prints both keys, and the list has the CPUs that Slurm chose for the count.
+        if let Some(list) = line.get("CpuSpecList") {
+            (self.core_spec_count, self.cpu_spec_list) = (0, list.indexes()?);
+        }
+        if let Some(count) = line.get("RestrictedCoresPerGPU") {
+            let digits = count.value.split('(').next().unwrap_or_default();
+            self.restricted_cores = digits.parse().map_err(|_| count.is_not("a number"))?;
+        }
+        if let Some(parameters) = line.get("Parameters") {
+            self.socket_level = socket_level(parameters);
+        }
+        if let Some(bind) = line.get("CpuBind") {
+            self.cpu_bind = default_binding(bind)?;
+        }
+        let features = ["Features", "Feature", "AvailableFeatures"];
+        if let Some(features) = features.iter().find_map(|key| line.get(key)) {
+            self.features = Arc::new(features.words().collect());
+        }
+        if let Some(gres) = line.get("Gres") {
+            self.gpus = gpus(gres)?;
+        }
+        Ok(())
+    }
+}
+
+impl Partition {
+    /// Overrides the settings that `line` has, except for its nodes.
+    fn read(&mut self, line: &Line) -> Result<(), String> {
+        self.name.clone_from(&line.settings[0].value);
+        if let Some(is_default) = line.get("Default") {
+            self.is_default = is_default.is_yes();
+        }
+        if let Some(bind) = line.get("CpuBind") {
+            self.cpu_bind = default_binding(bind)?;
+        }
+        let unlimited = ["unlimited", "infinite"];
+        for (key, ignored) in [
+            ("MaxCPUsPerNode", &unlimited[..]),
+            ("MaxCPUsPerSocket", &unlimited),
+            ("SelectTypeParameters", &IGNORED_SELECT_PARAMETERS),
+        ] {
+            let Some(setting) = line.get(key) else {
+                continue;
+            };
+            self.unsupported.remove(key);
+            if let Some(word) = setting
+                .words()
+                .find(|word| !ignored.contains(&word.as_str()))
+            {
+                self.unsupported.insert(key, setting.unsupported(&word));
+            }
+        }
         Ok(())
     }
 }
@@ -294,7 +321,7 @@ impl Site {
 /// Joins the indented lines over which scontrol spreads a node or a partition.
 fn records(lines: Vec<Line>) -> Vec<Line> {
     let mut records: Vec<Line> = Vec::new();
-    // What an administrator has typed there may look like settings.
+    // These keys hold free text, which may look like settings: `Reason=bad Sockets=3`.
     let is_free_text = |line: &Line| {
         line.is_indented
             && ["Reason", "Comment", "Extra"]
@@ -302,10 +329,10 @@ fn records(lines: Vec<Line>) -> Vec<Line> {
                 .any(|key| line.starts_with(key))
     };
     for line in lines.into_iter().filter(|line| !is_free_text(line)) {
-        let goes_on = line.is_indented && !STARTS_ANEW.iter().any(|key| line.starts_with(key));
+        let continues = line.is_indented && !RECORD_KEYS.iter().any(|key| line.starts_with(key));
         match records.last_mut() {
             Some(last)
-                if goes_on
+                if continues
                     && (last.starts_with("NodeName") || last.starts_with("PartitionName")) =>
             {
                 last.settings.extend(line.settings);
@@ -317,22 +344,14 @@ fn records(lines: Vec<Line>) -> Vec<Line> {
 }
 
 fn socket_level(parameters: &Setting) -> Option<Level> {
-    parameters.words().find_map(|word| match word.as_str() {
-        "l3cache_as_socket" => Some(Level::L3),
-        "numa_node_as_socket" => Some(Level::Numa),
-        _ => None,
-    })
+    (parameters.words()).find_map(|word| value_of(&SOCKET_LEVELS, &word))
 }
 
 fn binding(word: &str) -> Option<CpuBind> {
-    Some(match word.trim_end_matches('s') {
-        "none" => CpuBind::None,
-        "thread" => CpuBind::To(Level::Thread),
-        "core" => CpuBind::To(Level::Core),
-        "socket" => CpuBind::To(Level::Package),
-        "ldom" => CpuBind::To(Level::Numa),
-        _ => return None,
-    })
+    match word.trim_end_matches('s') {
+        "none" => Some(CpuBind::None),
+        unit => value_of(&BINDING_UNITS, unit).map(CpuBind::To),
+    }
 }
 
 /// A node's or a partition's `CpuBind`.

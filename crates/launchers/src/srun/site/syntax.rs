@@ -6,10 +6,10 @@ use pinfold_placement::Host;
 use pinfold_topo_model::CpuSet;
 
 use crate::FlagError;
-use crate::words::Read;
+use crate::command_line::ReadFile;
 
 const MAX_FILES: usize = 256;
-/// The names that all lists of nodes may stand for together.
+/// The most names that all lists of nodes may expand to together.
 const MAX_NAMES: usize = 1 << 21;
 
 /// A line with its continuations. It has at least one setting.
@@ -28,7 +28,7 @@ pub(super) struct Setting {
 
 /// Reads the files of one site.
 pub(super) struct Reader<'a> {
-    read: Read<'a>,
+    read: ReadFile<'a>,
     /// What `%c` stands for in the name of an included file.
     cluster: String,
     files: usize,
@@ -36,7 +36,7 @@ pub(super) struct Reader<'a> {
 }
 
 impl<'a> Reader<'a> {
-    pub(super) fn new(read: Read<'a>) -> Self {
+    pub(super) fn new(read: ReadFile<'a>) -> Self {
         Self {
             read,
             cluster: String::new(),
@@ -60,7 +60,7 @@ impl<'a> Reader<'a> {
             reason: error.to_string(),
         })?;
         let is_listing = text.contains("Configuration data as of");
-        for (number, text) in joined(text.trim_start_matches('\u{feff}')) {
+        for (number, text) in logical_lines(text.trim_start_matches('\u{feff}')) {
             let line = Line {
                 path: path.clone(),
                 number,
@@ -121,10 +121,11 @@ fn is_heading(text: &str) -> bool {
     text.ends_with("Configuration:") || text.starts_with("Slurmctld(")
 }
 
-/// Lines without comments, each with its number. One that ends in a backslash goes on in the next.
-fn joined(text: &str) -> Vec<(usize, String)> {
+/// The lines without their comments, each with its number. A line that ends in a backslash is
+/// joined with the next.
+fn logical_lines(text: &str) -> Vec<(usize, String)> {
     let mut lines: Vec<(usize, String)> = Vec::new();
-    let mut goes_on = false;
+    let mut continues = false;
     for (line, number) in text.lines().zip(1..) {
         let mut marks = line.match_indices('#').map(|(at, _)| at);
         let comment = marks.find(|&at| !line[..at].ends_with('\\'));
@@ -132,17 +133,17 @@ fn joined(text: &str) -> Vec<(usize, String)> {
         let comment = comment.filter(|&at| !line[..at].contains(" OS="));
         let line = line[..comment.unwrap_or(line.len())].trim_end();
         let content = line.strip_suffix('\\').unwrap_or(line);
-        match lines.last_mut().filter(|_| goes_on) {
+        match lines.last_mut().filter(|_| continues) {
             Some((_, so_far)) => so_far.push_str(content),
             None => lines.push((number, content.to_owned())),
         }
-        goes_on = content.len() < line.len();
+        continues = content.len() < line.len();
     }
     lines
 }
 
-/// Nothing if the line does not start with a setting. Later words that are none are passed over,
-/// as in `MessageTimeout = 10 sec`.
+/// The `KEY=VALUE` pairs of a line; none if it does not start with one. Other words are skipped,
+/// such as `sec` in `MessageTimeout = 10 sec`.
 fn settings(line: &str) -> Vec<Setting> {
     let mut settings = Vec::new();
     let mut rest = line.trim();
@@ -170,7 +171,8 @@ fn settings(line: &str) -> Vec<Setting> {
     settings
 }
 
-/// The value at the start of `text`, and the rest. A list goes on after a comma and a blank.
+/// Splits `text` into the value at its start and the rest. A space ends the value unless it follows
+/// a comma.
 fn value(text: &str) -> (&str, &str) {
     if let Some(quoted) = text.strip_prefix('"').and_then(|rest| rest.split_once('"')) {
         return quoted;
@@ -234,7 +236,8 @@ impl Setting {
         format!("{}: {:?} is not {expected}", self.key, self.value)
     }
 
-    /// Says that pinfold does not model its value, or the entry of it that is this `word`.
+    /// `KEY=ENTRY` for a message about an unsupported setting. `ENTRY` is `word` as the file spells
+    /// it, or the whole value if that has no such entry.
     pub(super) fn unsupported(&self, word: &str) -> String {
         let mut entries = self.value.split(',').map(str::trim);
         let entry = entries.find(|entry| entry.eq_ignore_ascii_case(word));

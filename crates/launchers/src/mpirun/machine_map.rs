@@ -1,4 +1,4 @@
-//! What the first, second and further ranks that are mapped to one machine get.
+//! Maps and binds ranks on one machine, one after another, to find the CPUs of each.
 
 use std::ops::RangeInclusive;
 
@@ -8,10 +8,10 @@ use super::MapBy;
 use super::bind::Binder;
 use super::policy::Policy;
 use crate::LaunchRefusal;
-use crate::shape::{Shape, Span};
+use crate::shape::{Shape, ThreadRange};
 
-/// One rank, in the order of mapping.
-pub(super) struct Pick {
+/// One rank on the machine.
+pub(super) struct MappedRank {
     /// The index of the object that it is mapped to.
     pub(super) object: usize,
     /// How many ranks were mapped there before it.
@@ -19,28 +19,31 @@ pub(super) struct Pick {
     pub(super) cpus: Option<CpuSet>,
 }
 
+/// The ranks that a machine would get, in the order of mapping. A host with *n* ranks has the first
+/// *n*.
 #[derive(Default)]
-pub(super) struct Trace {
-    pub(super) picks: Vec<Pick>,
+pub(super) struct MachineMap {
+    pub(super) mapped: Vec<MappedRank>,
     /// The counts of ranks after which mapping by object moves on to the next host.
-    pub(super) pauses: Vec<u32>,
-    /// Why one more rank cannot be bound. Without it, mapping would not put one more here.
+    pub(super) host_switches: Vec<u32>,
+    /// Why one more rank cannot be bound. `None` if mapping would stop before it tried another.
     pub(super) failure: Option<LaunchRefusal>,
+    /// How many ranks each object has so far.
     on_object: Vec<u32>,
 }
 
-impl Trace {
-    /// Follows up to `limit` ranks.
+impl MachineMap {
+    /// Maps up to `limit` ranks.
     pub(super) fn new(policy: &Policy, shape: &Shape, limit: usize) -> Self {
-        let mut trace = Self::default();
+        let mut map = Self::default();
         let mut binder = Binder::new(policy, shape);
         let objects = policy
             .object()
-            .map_or_else(|| vec![shape.whole()], |level| shape.spans(level));
-        trace.on_object = vec![0; objects.len()];
+            .map_or_else(|| vec![shape.whole()], |level| shape.domains(level));
+        map.on_object = vec![0; objects.len()];
         let outcome = match &policy.map_by {
-            MapBy::Object(_) => trace.sweep(policy, &mut binder, &objects, limit),
-            &MapBy::Ppr(ranks, level) => trace.per_object(
+            MapBy::Object(_) => map.by_object(policy, &mut binder, &objects, limit),
+            &MapBy::Ppr(ranks, level) => map.by_ppr(
                 policy,
                 &mut binder,
                 &objects,
@@ -48,35 +51,46 @@ impl Trace {
                 level.is_some(),
                 limit,
             ),
-            MapBy::PeList(entries) => trace.by_list(policy, shape, entries, limit),
-            _ => (0..limit).try_for_each(|_| binder.bind(None).map(|cpus| trace.push(0, cpus))),
+            MapBy::PeList(entries) => map.by_pe_list(policy, shape, entries, limit),
+            _ => (0..limit).try_for_each(|_| binder.bind(None).map(|cpus| map.push(0, cpus))),
         };
-        trace.failure = outcome.err();
-        trace
+        map.failure = outcome.err();
+        map
     }
 
-    /// How many ranks mapping would put here, even if the last cannot be bound.
-    pub(super) fn room(&self) -> u32 {
+    /// How many ranks mapping would put here. There is no limit if binding fails first, because
+    /// mpirun then fails and does not move on to another host.
+    pub(super) fn capacity(&self) -> u32 {
         if self.failure.is_some() {
             u32::MAX
         } else {
-            self.picks.len() as u32
+            self.mapped.len() as u32
         }
     }
 
-    pub(super) fn first(&self, count: usize) -> Result<&[Pick], LaunchRefusal> {
+    /// The count at which mapping by object next leaves a host that has `so_far` ranks.
+    pub(super) fn next_host_switch(&self, so_far: u32) -> u32 {
+        let next = self.host_switches.partition_point(|&count| count <= so_far);
+        self.host_switches
+            .get(next)
+            .copied()
+            .unwrap_or(self.capacity())
+    }
+
+    /// The first `count` ranks, or why the machine cannot take so many.
+    pub(super) fn first(&self, count: usize) -> Result<&[MappedRank], LaunchRefusal> {
         let no_room = LaunchRefusal::NoRoom {
             tasks: count as u64,
-            room: self.picks.len() as u64,
+            room: self.mapped.len() as u64,
             limit: "the slots of their host",
         };
-        self.picks
+        self.mapped
             .get(..count)
             .ok_or_else(|| self.failure.clone().unwrap_or(no_room))
     }
 
     fn push(&mut self, object: usize, cpus: Option<CpuSet>) {
-        self.picks.push(Pick {
+        self.mapped.push(MappedRank {
             object,
             earlier_on_object: self.on_object[object],
             cpus,
@@ -84,53 +98,57 @@ impl Trace {
         self.on_object[object] += 1;
     }
 
-    fn sweep(
+    /// `--map-by OBJECT`: each pass gives one rank to every object that has room.
+    fn by_object(
         &mut self,
         policy: &Policy,
         binder: &mut Binder,
-        objects: &[Span],
+        objects: &[ThreadRange],
         limit: usize,
     ) -> Result<(), LaunchRefusal> {
         loop {
-            let before = self.picks.len();
+            let before = self.mapped.len();
             for (index, object) in objects.iter().enumerate() {
-                if self.picks.len() == limit {
+                if self.mapped.len() == limit {
                     return Ok(());
                 }
                 if policy.flags.overload || binder.has_room(object, 1) {
                     self.push(index, binder.bind(Some(object))?);
                 }
             }
-            let mapped = self.picks.len() - before;
+            let mapped = self.mapped.len() - before;
             if mapped == 0 {
                 return Ok(());
             }
             if mapped < objects.len() || policy.flags.span {
-                self.pauses.push(self.picks.len() as u32);
+                self.host_switches.push(self.mapped.len() as u32);
             }
         }
     }
 
-    fn per_object(
+    /// `--map-by ppr`: gives each object its `ranks` at once. `has_objects` is false for
+    /// `ppr:N:node`.
+    fn by_ppr(
         &mut self,
         policy: &Policy,
         binder: &mut Binder,
-        objects: &[Span],
+        objects: &[ThreadRange],
         ranks: usize,
-        are_parts: bool,
+        has_objects: bool,
         limit: usize,
     ) -> Result<(), LaunchRefusal> {
         for (index, object) in objects.iter().enumerate() {
             if policy.flags.overload || policy.bind_to.is_none() || binder.has_room(object, ranks) {
-                for _ in 0..ranks.min(limit - self.picks.len()) {
-                    self.push(index, binder.bind(Some(object).filter(|_| are_parts))?);
+                for _ in 0..ranks.min(limit - self.mapped.len()) {
+                    self.push(index, binder.bind(Some(object).filter(|_| has_objects))?);
                 }
             }
         }
         Ok(())
     }
 
-    fn by_list(
+    /// `--map-by pe-list`: every rank gets all the listed CPUs, or with `ORDERED` one entry each.
+    fn by_pe_list(
         &mut self,
         policy: &Policy,
         shape: &Shape,
@@ -139,19 +157,22 @@ impl Trace {
     ) -> Result<(), LaunchRefusal> {
         let flags = policy.flags;
         let level = if flags.ordered {
-            policy.bind_to.unwrap_or(policy.cpu)
+            policy.bind_to.unwrap_or(policy.cpu_level)
         } else {
-            policy.cpu
+            policy.cpu_level
         };
-        let units = shape.spans(level);
+        let units = shape.domains(level);
         if flags.ordered {
             for entry in entries.iter().take(limit) {
-                self.push(0, Some(shape.cpus(unit(&units, level, *entry.start())?)));
+                self.push(
+                    0,
+                    Some(shape.cpus(object_at(&units, level, *entry.start())?)),
+                );
             }
             return Ok(());
         }
 
-        // CPUs that are not there are passed over, unless all are.
+        // Listed CPUs that the machine lacks are ignored. It is an error if it lacks them all.
         let listed = |index: &u32| entries.iter().any(|entry| entry.contains(index));
         let threads: Vec<usize> = (0..)
             .zip(&units)
@@ -159,7 +180,7 @@ impl Trace {
             .flat_map(|(_, unit)| unit.clone())
             .collect();
         if let ([], [first, ..]) = (&threads[..], entries) {
-            unit(&units, level, *first.start())?;
+            object_at(&units, level, *first.start())?;
         }
         if !shape
             .packages
@@ -186,7 +207,11 @@ impl Trace {
 }
 
 /// The object of a level with this logical index.
-pub(super) fn unit(units: &[Span], level: Level, index: u32) -> Result<Span, LaunchRefusal> {
+pub(super) fn object_at(
+    units: &[ThreadRange],
+    level: Level,
+    index: u32,
+) -> Result<ThreadRange, LaunchRefusal> {
     units
         .get(index as usize)
         .cloned()

@@ -4,33 +4,18 @@ use pinfold_launchers::{
     ExportError, ExportFormat, SeeGpus, VisibilityError, export, resource_variables,
 };
 use pinfold_placement::{
-    AssignedDevice, Cluster, DeviceId, Host, JobSpec, Outline, Plan, Reason, Task, check, plan,
+    AssignedDevice, Cluster, DeviceId, Host, Outline, Plan, Reason, Task, plan,
 };
 use pinfold_topo_model::{Description, GpuPartition, Topology, Vendor};
 
-use crate::support::places;
-
-fn machine(fixture: &str) -> Topology {
-    let path = format!(
-        "{}/../../fixtures/machines/{fixture}",
-        env!("CARGO_MANIFEST_DIR")
-    );
-    std::fs::read_to_string(path).unwrap().parse().unwrap()
-}
+use crate::support::{
+    fixture, job, lookup, places, plan_job, plan_job_in, variables, variables_in, with_devices,
+};
 
 fn changed(machine: &Topology, change: impl FnOnce(&mut Description)) -> Topology {
     let mut description = machine.description();
     change(&mut description);
     Topology::new(description).unwrap()
-}
-
-/// A job file on one line, with `;` between its keys.
-fn job(keys: &str) -> JobSpec {
-    JobSpec::parse(&keys.replace(';', "\n")).unwrap()
-}
-
-fn planned(machine: &Topology, keys: &str) -> Plan {
-    planned_in(machine, keys, "").unwrap()
 }
 
 /// Each task's PCI buses and partitions, as in `13+14 02/1`.
@@ -45,24 +30,7 @@ fn buses(plan: &Plan) -> String {
     plan.tasks.iter().map(of_task).collect::<Vec<_>>().join(" ")
 }
 
-/// An environment written `A=1 B=2`, in which the first mention counts.
-fn lookup(environment: &str) -> impl Fn(&str) -> Option<String> {
-    |name| {
-        environment
-            .split(' ')
-            .find_map(|pair| Some(pair.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
-    }
-}
-
-fn planned_in(machine: &Topology, keys: &str, environment: &str) -> Result<Plan, VisibilityError> {
-    let mut job = job(keys);
-    job.see_gpus(machine, lookup(environment))?;
-    let plan = plan(machine, &job).unwrap();
-    check(machine, &job, &plan).unwrap();
-    Ok(plan)
-}
-
-/// The GPUs that an environment leaves to a job, in its order.
+/// The GPUs that a job may use in an environment, in the environment's order.
 fn seen(machine: &Topology, environment: &str) -> Vec<DeviceId> {
     let mut job = job("gpus=1");
     job.see_gpus(machine, lookup(environment)).unwrap();
@@ -76,44 +44,7 @@ fn seen_buses(machine: &Topology, environment: &str) -> String {
     names.collect::<Vec<_>>().join(" ")
 }
 
-fn variables(machine: &Topology, plan: &Plan, rank: usize) -> String {
-    variables_in(machine, plan, rank, "")
-}
-
-/// What is set, and then with a minus what is removed.
-fn variables_in(machine: &Topology, plan: &Plan, rank: usize, environment: &str) -> String {
-    let variables = resource_variables(
-        machine,
-        &plan.job,
-        &plan.tasks[rank],
-        &plan.tasks,
-        lookup(environment),
-    );
-    let set = variables
-        .set
-        .iter()
-        .map(|(name, value)| format!("{name}={value}"));
-    let removed = variables.removed.keys().map(|name| format!("-{name}"));
-    set.chain(removed).collect::<Vec<_>>().join(" ")
-}
-
-/// A machine with a device for each `BUS MORE`, where `MORE` is the rest of its entry in JSON.
-fn with_devices(devices: &[(&str, &str)]) -> Topology {
-    let entry = |(place, more): &(&str, &str)| {
-        let slot = if place.contains(':') { "" } else { ":00" };
-        format!(
-            r#"{{"pci": "0000:{place}{slot}.0", "cpus": "0-7", {}}}"#,
-            more.replace('\'', "\"")
-        )
-    };
-    let entries = devices.iter().map(entry).collect::<Vec<_>>().join(",");
-    Topology::from_json(&format!(
-        r#"{{"version": 1, "cpus": "0-7", "devices": [{entries}]}}"#
-    ))
-    .unwrap()
-}
-
-/// Two AMD cards, and an integrated GPU with the index that they leave.
+/// Two AMD cards with these indexes, and an integrated GPU with the remaining index.
 fn amd_with_integrated(indexes: [u32; 2]) -> Topology {
     let card =
         |index| format!("'kind': 'gpu', 'vendor': '1002', 'partitions': [{{'index': {index}}}]");
@@ -148,7 +79,7 @@ fn amd_and_nvidia() -> Topology {
     with_devices(&[("01", nvidia), ("02", "'kind': 'gpu', 'vendor': '1002'")])
 }
 
-/// The machine with GPUs of another vendor, of which the runtime has told nothing.
+/// The machine with its GPUs changed to another vendor's, without indexes or UUIDs.
 fn made_by(machine: &Topology, vendor: Vendor, tiles: usize) -> Topology {
     changed(machine, |facts| {
         for device in facts
@@ -165,8 +96,8 @@ fn made_by(machine: &Topology, vendor: Vendor, tiles: usize) -> Topology {
 
 #[test]
 fn a_reordered_list_sets_the_order_of_ranks() {
-    let host = made_by(&machine("gpu8-crossed.json"), Vendor::NVIDIA, 1);
-    let plan = planned_in(&host, "gpus=1", "CUDA_VISIBLE_DEVICES=3,6,5,4,0,7,1,2").unwrap();
+    let host = made_by(&fixture("gpu8-crossed.json"), Vendor::NVIDIA, 1);
+    let plan = plan_job_in(&host, "gpus=1", "CUDA_VISIBLE_DEVICES=3,6,5,4,0,7,1,2").unwrap();
     assert_eq!(buses(&plan), "52 b1 82 81 21 b2 22 51");
     assert!(places(&plan).starts_with("0:8-11,40-43 "));
     assert_eq!(
@@ -177,12 +108,12 @@ fn a_reordered_list_sets_the_order_of_ranks() {
 
 #[test]
 fn a_subset_keeps_each_gpus_identity() {
-    let host = made_by(&machine("gpu8-crossed.json"), Vendor::NVIDIA, 1);
+    let host = made_by(&fixture("gpu8-crossed.json"), Vendor::NVIDIA, 1);
     assert_eq!(
-        buses(&planned_in(&host, "gpus=1", "CUDA_VISIBLE_DEVICES=3,4").unwrap()),
+        buses(&plan_job_in(&host, "gpus=1", "CUDA_VISIBLE_DEVICES=3,4").unwrap()),
         "81 52"
     );
-    let all = planned_in(
+    let all = plan_job_in(
         &host,
         "gpus=1; gpu_visibility='all'",
         "CUDA_VISIBLE_DEVICES=3,4",
@@ -192,13 +123,13 @@ fn a_subset_keeps_each_gpus_identity() {
 }
 
 #[test]
-fn uuids_are_read_by_any_unique_start_and_handed_on_as_indexes() {
-    let host = machine("gpu4-switched.json");
-    let plan = planned_in(&host, "gpus=1", "CUDA_VISIBLE_DEVICES=GPU-4444,gpu-2").unwrap();
+fn uuids_are_read_by_any_unique_prefix_and_written_as_indexes() {
+    let host = fixture("gpu4-switched.json");
+    let plan = plan_job_in(&host, "gpus=1", "CUDA_VISIBLE_DEVICES=GPU-4444,gpu-2").unwrap();
     assert_eq!(buses(&plan), "d3 53");
     assert!(variables(&host, &plan, 0).contains("CUDA_VISIBLE_DEVICES=3 "));
     for list in ["GPU-", "GPU-9", "0,0", "first"] {
-        let outcome = planned_in(&host, "gpus=1", &format!("CUDA_VISIBLE_DEVICES={list}"));
+        let outcome = plan_job_in(&host, "gpus=1", &format!("CUDA_VISIBLE_DEVICES={list}"));
         assert!(
             matches!(outcome, Err(VisibilityError::Unknown { .. })),
             "{list}"
@@ -208,7 +139,7 @@ fn uuids_are_read_by_any_unique_start_and_handed_on_as_indexes() {
 
 #[test]
 fn an_empty_list_or_minus_one_hides_every_gpu() {
-    let host = machine("gpu4-switched.json");
+    let host = fixture("gpu4-switched.json");
     for list in ["", "-1"] {
         let mut job = job("gpus=1");
         job.see_gpus(&host, |name| {
@@ -227,9 +158,9 @@ fn an_empty_list_or_minus_one_hides_every_gpu() {
 }
 
 #[test]
-fn with_all_visible_rank_r_sits_by_gpu_r_and_nothing_is_hidden() {
-    let host = machine("gpu8-crossed.json");
-    let plan = planned(&host, "gpus=1; gpu_visibility='all'");
+fn with_all_visible_rank_r_runs_near_gpu_r_and_nothing_is_hidden() {
+    let host = fixture("gpu8-crossed.json");
+    let plan = plan_job(&host, "gpus=1; gpu_visibility='all'");
     assert_eq!(buses(&plan), "21 22 51 52 81 82 b1 b2");
     assert!(places(&plan).starts_with("0:24-27,56-59 0:28-31,60-63 "));
     assert_eq!(variables(&host, &plan, 1), "PINFOLD_GPUS=0000:22:00.0");
@@ -238,18 +169,18 @@ fn with_all_visible_rank_r_sits_by_gpu_r_and_nothing_is_hidden() {
 #[test]
 fn mixed_models_need_cudas_order_to_be_named() {
     let host = changed(
-        &made_by(&machine("gpu4-switched.json"), Vendor::NVIDIA, 1),
+        &made_by(&fixture("gpu4-switched.json"), Vendor::NVIDIA, 1),
         |facts| facts.devices.as_mut().unwrap()[1].product = Some(1),
     );
     assert_eq!(
-        planned_in(&host, "gpus=1", "CUDA_VISIBLE_DEVICES=1").unwrap_err(),
+        plan_job_in(&host, "gpus=1", "CUDA_VISIBLE_DEVICES=1").unwrap_err(),
         VisibilityError::UnknownOrder
     );
     assert_eq!(
         seen_buses(&host, "CUDA_VISIBLE_DEVICES=1 CUDA_DEVICE_ORDER=PCI_BUS_ID"),
         "53"
     );
-    let plan = planned(&host, "gpus=1; gpu_visibility='all'");
+    let plan = plan_job(&host, "gpus=1; gpu_visibility='all'");
     assert_eq!(buses(&plan), "13 53 93 d3");
     assert!(
         variables(&host, &plan, 0)
@@ -258,9 +189,9 @@ fn mixed_models_need_cudas_order_to_be_named() {
 }
 
 #[test]
-fn hips_list_indexes_what_rocrs_leaves() {
-    let host = machine("gpu8-crossed.json");
-    let plan = planned_in(
+fn hips_list_counts_within_rocrs_list() {
+    let host = fixture("gpu8-crossed.json");
+    let plan = plan_job_in(
         &host,
         "gpus=1",
         "ROCR_VISIBLE_DEVICES=2,4,6 HIP_VISIBLE_DEVICES=2",
@@ -273,15 +204,15 @@ fn hips_list_indexes_what_rocrs_leaves() {
 }
 
 #[test]
-fn a_job_that_came_with_rocrs_list_alone_keeps_to_it() {
+fn a_job_that_inherits_rocrs_list_without_hips_gets_only_rocrs() {
     let (host, slurm) = (
-        machine("gpu8-crossed.json"),
+        fixture("gpu8-crossed.json"),
         "ROCR_VISIBLE_DEVICES=6 CUDA_VISIBLE_DEVICES=6",
     );
     assert_eq!(
         variables_in(
             &host,
-            &planned_in(&host, "gpus=1", slurm).unwrap(),
+            &plan_job_in(&host, "gpus=1", slurm).unwrap(),
             0,
             slurm
         ),
@@ -291,7 +222,7 @@ fn a_job_that_came_with_rocrs_list_alone_keeps_to_it() {
 
 #[test]
 fn rocr_ends_its_list_at_a_repeat_and_hip_skips_it() {
-    let host = machine("gpu8-crossed.json");
+    let host = fixture("gpu8-crossed.json");
     assert_eq!(seen_buses(&host, "ROCR_VISIBLE_DEVICES=0,0,1"), "21");
     assert_eq!(seen_buses(&host, "HIP_VISIBLE_DEVICES=0,0,1"), "21 22");
 }
@@ -311,7 +242,7 @@ fn rocm_counts_an_integrated_gpu_wherever_the_driver_has_it() {
     }
     let all = |indexes| {
         let host = amd_with_integrated(indexes);
-        variables(&host, &planned(&host, "gpus=1; gpu_visibility='all'"), 0)
+        variables(&host, &plan_job(&host, "gpus=1; gpu_visibility='all'"), 0)
     };
     assert!(all([1, 2]).contains("HIP_VISIBLE_DEVICES=1,2 "));
     assert_eq!(all([0, 1]), "PINFOLD_GPUS=0000:03:00.0");
@@ -319,7 +250,7 @@ fn rocm_counts_an_integrated_gpu_wherever_the_driver_has_it() {
 
 #[test]
 fn level_zero_counts_tiles_or_cards() {
-    let host = made_by(&machine("gpu4-switched.json"), Vendor::INTEL, 2);
+    let host = made_by(&fixture("gpu4-switched.json"), Vendor::INTEL, 2);
     let seen = |mask| seen_buses(&host, &format!("ZE_AFFINITY_MASK={mask}"));
     assert_eq!(seen("2,99,1,3.1"), "13/1 53/0");
     assert_eq!(seen("1 ZE_FLAT_DEVICE_HIERARCHY=COMBINED"), "13/1");
@@ -327,7 +258,7 @@ fn level_zero_counts_tiles_or_cards() {
         seen("3.1,1 ZE_FLAT_DEVICE_HIERARCHY=COMPOSITE"),
         "53/0 53/1 d3/1"
     );
-    let plan = planned(&host, "gpus=1");
+    let plan = plan_job(&host, "gpus=1");
     assert!(variables(&host, &plan, 3).ends_with(
         "ZE_AFFINITY_MASK=3 ZE_ENABLE_PCI_ID_DEVICE_ORDER=1 ZE_FLAT_DEVICE_HIERARCHY=FLAT"
     ));
@@ -338,9 +269,9 @@ fn level_zero_counts_tiles_or_cards() {
 
 #[test]
 fn a_rank_that_sees_all_cards_finds_its_tile_by_number() {
-    let host = made_by(&machine("gpu4-switched.json"), Vendor::INTEL, 2);
+    let host = made_by(&fixture("gpu4-switched.json"), Vendor::INTEL, 2);
     let told = |each| {
-        let plan = planned(&host, &format!("gpus={each}; gpu_visibility='all'"));
+        let plan = plan_job(&host, &format!("gpus={each}; gpu_visibility='all'"));
         variables_in(&host, &plan, 1, "ZE_FLAT_DEVICE_HIERARCHY=COMPOSITE")
     };
     assert!(told(1).contains("ZE_AFFINITY_MASK=0,1,2,3,4,5,6,7 "));
@@ -360,7 +291,7 @@ fn level_zero_counts_an_integrated_gpu_last_unless_told_otherwise() {
         "03"
     );
     assert!(
-        variables(&host, &planned(&host, "gpus=1"), 0)
+        variables(&host, &plan_job(&host, "gpus=1"), 0)
             .contains("ZE_AFFINITY_MASK=0 ZE_ENABLE_PCI_ID_DEVICE_ORDER=0 ")
     );
 }
@@ -370,13 +301,13 @@ fn mig_instances_go_by_uuid_and_come_last_in_cudas_count() {
     let host = under_mig();
     assert_eq!(seen_buses(&host, "CUDA_VISIBLE_DEVICES=MIG-c,0"), "02/1 01");
     assert_eq!(seen_buses(&host, "CUDA_VISIBLE_DEVICES=1,2,3"), "03 02/0");
-    let plan = planned(&host, "gpus=1");
+    let plan = plan_job(&host, "gpus=1");
     let list = |rank| lookup(&variables(&host, &plan, rank))("CUDA_VISIBLE_DEVICES").unwrap();
     assert_eq!([0, 1, 2, 3].map(list), ["0", "MIG-b", "MIG-c", "GPU-d"]);
 }
 
 #[test]
-fn no_host_is_exported_the_uuids_of_another() {
+fn an_export_never_uses_another_hosts_uuids() {
     let exported = |machine, hosts| {
         let cluster = Cluster::new(vec![machine], Host::numbered(hosts).unwrap()).unwrap();
         let outline = Outline::new(&cluster, &job("gpus=1")).unwrap();
@@ -385,31 +316,31 @@ fn no_host_is_exported_the_uuids_of_another() {
     assert!(exported(under_mig(), 1).unwrap().contains("=MIG-c "));
     assert_eq!(exported(under_mig(), 2), Err(ExportError::UnknownUuids(1)));
     assert!(
-        !exported(machine("gpu4-switched.json"), 2)
+        !exported(fixture("gpu4-switched.json"), 2)
             .unwrap()
             .contains("GPU-")
     );
     assert!(
-        exported(machine("gpu8-crossed.json"), 2)
+        exported(fixture("gpu8-crossed.json"), 2)
             .unwrap()
             .starts_with("env -u ROCR_VISIBLE_DEVICES CUDA_")
     );
 }
 
 #[test]
-fn other_makers_devices_go_by_address_alone() {
+fn other_vendors_devices_are_named_only_by_address() {
     for device in [
         "'kind': 'accel', 'vendor': '1da3'",
         "'kind': 'accel', 'vendor': '8086'",
         "'kind': 'gpu', 'vendor': '1414'",
     ] {
         let host = with_devices(&[("01", device)]);
-        let plan = planned_in(&host, "gpus=1", "CUDA_VISIBLE_DEVICES=").unwrap();
+        let plan = plan_job_in(&host, "gpus=1", "CUDA_VISIBLE_DEVICES=").unwrap();
         assert_eq!(variables(&host, &plan, 0), "PINFOLD_GPUS=0000:01:00.0");
     }
 }
 
-/// A task gets a MIG instance only as its one GPU.
+/// Whether a GPU is a MIG instance. A task can have one only as its sole GPU.
 fn is_instance(host: &Topology, id: DeviceId) -> bool {
     let devices = host.devices().unwrap().iter();
     let mut gpus = devices.flat_map(|device| device.ids().zip(&device.partitions));
@@ -417,14 +348,14 @@ fn is_instance(host: &Topology, id: DeviceId) -> bool {
 }
 
 #[test]
-fn what_a_task_is_handed_reads_back_as_its_own_gpus() {
-    let switched = machine("gpu4-switched.json");
+fn a_tasks_variables_read_back_as_its_own_gpus() {
+    let switched = fixture("gpu4-switched.json");
     let hosts = [
         made_by(&switched, Vendor::INTEL, 2),
         made_by(&switched, Vendor::NVIDIA, 1),
         switched,
-        machine("gpu8-crossed.json"),
-        machine("apu-partitioned.json"),
+        fixture("gpu8-crossed.json"),
+        fixture("apu-partitioned.json"),
         amd_with_integrated([2, 0]),
         intel_with_integrated(),
         under_mig(),
@@ -444,7 +375,7 @@ fn what_a_task_is_handed_reads_back_as_its_own_gpus() {
         let visible = seen(host, outer);
         let whole = visible.iter().filter(|id| !is_instance(host, **id)).count();
         for each in (1..=3).take(visible.len().min(whole.max(1))) {
-            let plan = planned_in(host, &format!("gpus={each}"), outer).unwrap();
+            let plan = plan_job_in(host, &format!("gpus={each}"), outer).unwrap();
             for task in &plan.tasks {
                 let told = resource_variables(host, &plan.job, task, &plan.tasks, lookup(outer));
                 let all = told.set.iter().chain(&told.removed);
@@ -459,60 +390,4 @@ fn what_a_task_is_handed_reads_back_as_its_own_gpus() {
             }
         }
     }
-}
-
-#[test]
-fn each_fabric_is_named_as_its_libraries_want() {
-    let told = |more: &str| {
-        let host = with_devices(&[("01", &format!("'kind': 'nic', {more}"))]);
-        variables(&host, &planned(&host, "nics=1"), 0).replace(" PINFOLD_NICS=0000:01:00.0", "")
-    };
-    let ports = "'rdma_ports': [{'device': 'mlx4_0', 'port': 1, 'down': true}, {'device': 'mlx4_0', 'port': 2}]";
-    for (nic, variables) in [
-        (
-            ports,
-            "FI_VERBS_DEVICE_NAME=mlx4_0 NCCL_IB_HCA==mlx4_0:2 UCX_NET_DEVICES=mlx4_0:2",
-        ),
-        (
-            "'vendor': '1d0f', 'names': ['rdmap1s0']",
-            "FI_EFA_IFACE=rdmap1s0 NCCL_IB_HCA==rdmap1s0:1 UCX_NET_DEVICES=rdmap1s0:1",
-        ),
-        (
-            "'names': ['hsn1', 'cxi0']",
-            "FI_CXI_DEVICE_NAME=cxi0 UCX_NET_DEVICES=hsn1",
-        ),
-        (
-            "'names': ['hfi1_1', 'ib0']",
-            "FI_OPX_HFI_SELECT=1 NCCL_IB_HCA==hfi1_1:1 UCX_NET_DEVICES=hfi1_1:1",
-        ),
-        (
-            "'names': ['eth0']",
-            "FI_TCP_IFACE=eth0 UCX_NET_DEVICES=eth0",
-        ),
-    ] {
-        assert_eq!(told(nic), variables);
-    }
-}
-
-#[test]
-fn nccl_gets_the_jobs_nics_and_only_the_users_own_choice_stays() {
-    let nic = |index| format!("'kind': 'nic', 'names': ['mlx5_{index}']");
-    let host = with_devices(&[("01", &nic(0)), ("02", &nic(1)), ("03", &nic(2))]);
-    let plan = planned(&host, "tasks=2; nics=1");
-    let told = |environment, name| lookup(&variables_in(&host, &plan, 1, environment))(name);
-    assert_eq!(told("", "NCCL_IB_HCA").unwrap(), "=mlx5_0:1,mlx5_1:1");
-    assert_eq!(told("NCCL_IB_HCA=mlx5", "NCCL_IB_HCA"), None);
-    assert_eq!(told("UCX_NET_DEVICES=mlx5_2:1", "UCX_NET_DEVICES"), None);
-    let of_outer_job = "PINFOLD_NICS=0000:03:00.0 UCX_NET_DEVICES=mlx5_2:1";
-    assert_eq!(told(of_outer_job, "UCX_NET_DEVICES").unwrap(), "mlx5_1:1");
-}
-
-#[test]
-fn each_role_has_a_variable() {
-    let host = machine("gpu4-switched.json");
-    let plan = planned(&host, "tasks=2; roles={comm=1, loader=2}");
-    assert_eq!(
-        variables(&host, &plan, 1),
-        "PINFOLD_ROLE_COMM=13,29 PINFOLD_ROLE_LOADER=14-15,30-31 PINFOLD_ROLE_MAIN=8-12,24-28"
-    );
 }
