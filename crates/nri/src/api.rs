@@ -1,5 +1,5 @@
-//! The messages of NRI that the plugin uses, with only the fields that it uses. The numbers are
-//! those of `pkg/api/api.proto` in containerd/nri. Messages of one shape share a type.
+//! The NRI messages that the plugin uses, with only the fields that it needs. The field numbers are
+//! those of `pkg/api/api.proto` in containerd/nri. Messages with the same fields share a type.
 
 #![allow(missing_docs)]
 
@@ -220,7 +220,7 @@ pub struct Number {
 }
 
 impl Number {
-    /// The value of a field, unless it is absent or 0, which the CRI has for absent.
+    /// The value of a field, unless it is absent or 0. The CRI sends 0 for a field that is not set.
     pub fn of(field: Option<Self>) -> Option<i64> {
         field.map(|number| number.value).filter(|&value| value != 0)
     }

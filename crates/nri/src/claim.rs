@@ -1,4 +1,5 @@
-//! One container name of one pod. It outlives the containers that bear it, and so does its grant.
+//! A claim is one container name in one pod. It owns the grant, so a container that restarts gets
+//! the same CPUs.
 
 use pinfold::{CpuSet, NodeSet};
 
@@ -6,22 +7,22 @@ use crate::api::{self, Number};
 use crate::grants::{Cpuset, Grants};
 use crate::request::Request;
 
-/// What the plugin sets of a container.
+/// The cgroup settings of a container that the plugin manages.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Setting {
+pub struct CpuSettings {
     /// Its CPUs.
     pub cpus: CpuSet,
-    /// Its memory nodes; none to leave them as they are.
+    /// Its NUMA nodes; empty to leave them as they are.
     pub nodes: NodeSet,
     /// Its CPU quota; `None` to leave it as it is.
     pub quota: Option<i64>,
 }
 
-impl Setting {
+impl CpuSettings {
     /// The quota that never throttles.
     pub const NO_QUOTA: i64 = -1;
 
-    /// This setting once `resources` are applied, whose empty fields change nothing.
+    /// These settings with `resources` applied. An empty field of `resources` changes nothing.
     pub(crate) fn with(mut self, resources: &api::Resources) -> Self {
         let Some(cpu) = &resources.cpu else {
             return self;
@@ -36,8 +37,8 @@ impl Setting {
         self
     }
 
-    /// Takes on what `wanted` sets, and says whether that is a change.
-    pub(crate) fn follow(&mut self, wanted: &Self) -> bool {
+    /// Applies the fields that `wanted` sets, and returns whether anything changed.
+    pub(crate) fn update(&mut self, wanted: &Self) -> bool {
         let mut next = wanted.clone();
         if next.nodes.is_empty() {
             next.nodes.clone_from(&self.nodes);
@@ -68,8 +69,9 @@ impl Setting {
 pub(crate) struct Instance {
     pub(crate) id: String,
     pub(crate) cgroup: String,
-    /// What the runtime has on record for it.
-    pub(crate) recorded: Setting,
+    /// The settings that the runtime has on record for the container. Its cgroup may be ahead of
+    /// them.
+    pub(crate) recorded: CpuSettings,
 }
 
 #[derive(Default)]
@@ -77,11 +79,12 @@ pub(crate) struct Claim {
     pub(crate) container: String,
     /// Its name in the ledger.
     pub(crate) key: String,
-    /// Its name for people: `NAMESPACE/POD/CONTAINER`.
+    /// Its name in the log and the status: `NAMESPACE/POD/CONTAINER`.
     pub(crate) label: String,
     pub(crate) request: Request,
+    /// The CPUs and NUMA nodes of its grant; `None` in the shared pool.
     pub(crate) cpuset: Option<Cpuset>,
-    /// Why it has no grant, although it runs and its request is exclusive.
+    /// Why it has no grant, if it is running in the shared pool while it waits for one.
     pub(crate) refusal: Option<String>,
     pub(crate) instances: Vec<Instance>,
     /// The id of the container that stopped last.
@@ -98,37 +101,41 @@ impl Claim {
         }
     }
 
-    /// Whether it runs on the pool for want of a grant.
+    /// Whether a container runs in the shared pool because there was no room for its grant.
     pub(crate) fn waits(&self) -> bool {
         self.request.exclusive && self.cpuset.is_none() && !self.instances.is_empty()
     }
 
-    /// Whether it was resized unseen. A grant is recorded with nodes, and a resize puts the quota back.
+    /// Whether kubelet resized the container without the plugin's knowledge. A grant sets NUMA
+    /// nodes and lifts the quota, and a resize restores the quota. So a record that has both shows
+    /// such a resize.
     pub(crate) fn was_resized(&self) -> bool {
         let mut records = self.instances.iter().map(|instance| &instance.recorded);
         records.any(|record| !record.nodes.is_empty() && !record.is_unthrottled())
     }
 
-    /// The runtime's record that shows its grant.
-    pub(crate) fn record(&self) -> Option<&Setting> {
+    /// The runtime's record of a container that has exactly the grant's CPUs, if there is one.
+    pub(crate) fn record(&self) -> Option<&CpuSettings> {
         let cpus = &self.cpuset.as_ref()?.cpus;
         let mut records = self.instances.iter().map(|instance| &instance.recorded);
         records.find(|record| record.cpus == *cpus)
     }
 
-    /// What its containers are to have, if the shared ones have `shared`.
-    pub(crate) fn wanted(&self, shared: &Cpuset) -> Setting {
+    /// The settings that its containers' cgroups should have. `shared` is the shared pool.
+    pub(crate) fn wanted(&self, shared: &Cpuset) -> CpuSettings {
         let Cpuset { cpus, nodes } = self.cpuset.as_ref().unwrap_or(shared).clone();
         let quota = match self.cpuset {
-            Some(_) => Some(Setting::NO_QUOTA),
-            // An earlier grant may have lifted it.
+            Some(_) => Some(CpuSettings::NO_QUOTA),
+            // An earlier grant may have lifted the quota, so restore it.
             None => self.request.exclusive.then_some(self.request.quota),
         };
-        Setting { cpus, nodes, quota }
+        CpuSettings { cpus, nodes, quota }
     }
 
-    /// The same for the runtime's record. On the pool that names nodes only to undo a grant's.
-    pub(crate) fn to_record(&self, shared: &Cpuset, recorded: &Setting) -> Setting {
+    /// As [`wanted`](Self::wanted), for the runtime's record. A container in the shared pool gets
+    /// NUMA nodes only if it has some on record, because recorded nodes mark a grant after a
+    /// restart.
+    pub(crate) fn wanted_record(&self, shared: &Cpuset, recorded: &CpuSettings) -> CpuSettings {
         let mut wanted = self.wanted(shared);
         if self.cpuset.is_none() && recorded.nodes.is_empty() {
             wanted.nodes = NodeSet::new();
@@ -136,8 +143,9 @@ impl Claim {
         wanted
     }
 
-    /// Makes the grant follow a request. After a refusal nothing has changed.
-    pub(crate) fn ask(
+    /// Creates, resizes or releases the grant to match a request. A new grant prefers the `vacated`
+    /// CPUs. After a refusal nothing has changed.
+    pub(crate) fn apply_request(
         &mut self,
         grants: &mut Grants,
         request: Request,
@@ -154,7 +162,7 @@ impl Claim {
         };
         (self.request, self.refusal) = (request, None);
         if let Some((verb, cpuset)) = cpuset {
-            self.hold(grants, verb, cpuset);
+            self.set_grant(grants, verb, cpuset);
         }
         Ok(())
     }
@@ -162,43 +170,45 @@ impl Claim {
     /// Tries again for a grant, if it waits for one.
     pub(crate) fn retry(&mut self, grants: &mut Grants) {
         if self.waits()
-            && let Err(refusal) = self.ask(grants, self.request.clone(), &CpuSet::new())
+            && let Err(refusal) = self.apply_request(grants, self.request.clone(), &CpuSet::new())
             && self.refusal.replace(refusal.clone()).is_none()
         {
-            let news = format!("{}: runs on the pool for now: {refusal}", self.label);
-            grants.news.push(news);
+            let line = format!("{}: runs on the pool for now: {refusal}", self.label);
+            grants.log.push(line);
         }
     }
 
-    /// Enters its cpuset in a cleared ledger. If that fails, it needs a [`repair`](Self::repair).
+    /// Enters the claim's existing cpuset in a cleared ledger. Returns false if the cpuset no
+    /// longer meets the request, and the claim then needs a [`repair`](Self::repair).
     pub(crate) fn adopt(&mut self, grants: &mut Grants) -> bool {
         let was_resized = self.was_resized();
         let adopt = |had| grants.adopt(&self.key, &self.request, had, was_resized);
-        let whole = self.cpuset.as_ref().and_then(adopt);
-        whole.map(|cpuset| self.cpuset = Some(cpuset)).is_some()
+        let adopted = self.cpuset.as_ref().and_then(adopt);
+        adopted.map(|cpuset| self.cpuset = Some(cpuset)).is_some()
     }
 
     pub(crate) fn repair(&mut self, grants: &mut Grants) {
         match grants.resize(&self.key, &self.request) {
-            Ok(cpuset) => self.hold(grants, "repaired to", cpuset),
+            Ok(cpuset) => self.set_grant(grants, "repaired to", cpuset),
             Err(_) => _ = self.release(grants, "its grant cannot be repaired"),
         }
     }
 
-    /// Ends its grant, if it has one, and gives the CPUs that are free again.
+    /// Ends the grant, if there is one, and returns the CPUs that are free again.
     pub(crate) fn release(&mut self, grants: &mut Grants, reason: &str) -> CpuSet {
         if let Some(Cpuset { cpus, .. }) = self.cpuset.take() {
-            let news = format!("{}: released CPUs {cpus}, as {reason}", self.label);
-            grants.news.push(news);
+            let line = format!("{}: released CPUs {cpus}, as {reason}", self.label);
+            grants.log.push(line);
         }
         grants.release(&self.key)
     }
 
-    fn hold(&mut self, grants: &mut Grants, verb: &str, cpuset: Cpuset) {
+    /// Stores a new or changed grant, and logs it.
+    fn set_grant(&mut self, grants: &mut Grants, verb: &str, cpuset: Cpuset) {
         let (label, Cpuset { cpus, nodes }) = (&self.label, &cpuset);
         let reasons = grants.reasons(&self.key, &self.request);
-        let news = format!("{label}: {verb} CPUs {cpus} and nodes {nodes}. {reasons}");
-        grants.news.push(news);
+        let line = format!("{label}: {verb} CPUs {cpus} and nodes {nodes}. {reasons}");
+        grants.log.push(line);
         self.cpuset = Some(cpuset);
     }
 }

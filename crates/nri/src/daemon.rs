@@ -1,5 +1,5 @@
-//! The running plugin: one thread answers the runtime, one answers `status`, and one looks after the
-//! machine and the cgroups.
+//! The plugin's three threads. One answers the runtime, one answers `pinfold-nri status`, and the
+//! main thread watches the machine and corrects the cgroups.
 
 use std::convert::Infallible;
 use std::ffi::OsString;
@@ -20,11 +20,12 @@ use crate::cgroups::Cgroups;
 use crate::session::lock;
 use crate::{Node, near_devices, serve};
 
-/// How often the machine and the cgroups are looked at while nothing happens.
-const ROUND: Duration = Duration::from_secs(1);
-/// Containers start unplaced while the plugin is away, so it tries again soon.
-const RECONNECT: Duration = Duration::from_millis(100);
-/// Nodes come late too: a GPU's memory becomes one when its driver is loaded.
+/// How often the machine and the cgroups are checked when the runtime sends nothing.
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
+/// Containers start unplaced while the plugin is disconnected, so it reconnects quickly.
+const RECONNECT_DELAY: Duration = Duration::from_millis(100);
+/// The files that show a change of the machine. NUMA nodes can appear too: a GPU's memory becomes a
+/// node when its driver is loaded.
 const ONLINE: [&str; 2] = [
     "/sys/devices/system/cpu/online",
     "/sys/devices/system/node/has_memory",
@@ -50,7 +51,7 @@ pub struct Options {
     topology: Option<OsString>,
 }
 
-/// Runs the plugin, which tells its status to whoever connects to `status_socket`.
+/// Runs the plugin. It writes its status to each client that connects to `status_socket`.
 ///
 /// # Errors
 /// If it cannot start, or kubelet turns out to manage CPUs or memory itself.
@@ -65,17 +66,18 @@ pub fn run(options: Options, status_socket: &Path) -> Result<Infallible> {
     let listener = listen(status_socket)
         .with_context(|| format!("cannot listen on {}", status_socket.display()))?;
     let shown = node.clone();
-    thread::spawn(move || tell_status(&listener, &shown));
+    thread::spawn(move || serve_status(&listener, &shown));
     let (wake, woken) = mpsc::sync_channel(1);
     let (socket, served) = (options.socket.clone(), node.clone());
     thread::spawn(move || stay_connected(&socket, &served, &wake));
 
     loop {
-        if woken.recv_timeout(ROUND) == Err(mpsc::RecvTimeoutError::Disconnected) {
+        if woken.recv_timeout(POLL_INTERVAL) == Err(mpsc::RecvTimeoutError::Disconnected) {
             bail!("the thread that answers the runtime has ended");
         }
         refuse_static_policies(&options.kubelet_dir)?;
-        // A CPU is listed before its caches are, so the round after a change reads the machine too.
+        // The kernel lists a new CPU before its caches, so read the machine both when the files
+        // change and one iteration later.
         let [earlier, last] = online;
         online = [last, read_online()];
         if earlier != online[0] || online[0] != online[1] {
@@ -84,15 +86,15 @@ pub fn run(options: Options, status_socket: &Path) -> Result<Infallible> {
                 Err(error) => log(&format!("{error:#}")),
             }
         }
-        // The node is not locked meanwhile, since a change of nodes waits for the pages to move. An
-        // answer in that time starts another round.
+        // Do not hold the lock while writing, because a write to `cpuset.mems` waits for pages to
+        // move. An event that arrives meanwhile wakes this loop again.
         let pods = lock(&node).cgroups();
-        cgroups.enforce(&pods).iter().for_each(|fault| log(fault));
+        cgroups.enforce(&pods).iter().for_each(|error| log(error));
         for id in cgroups.vanished(&pods) {
             lock(&node).lose_sandbox(id);
         }
-        let news = lock(&node).take_news();
-        news.iter().for_each(|line| log(line));
+        let lines = lock(&node).take_log();
+        lines.iter().for_each(|line| log(line));
     }
 }
 
@@ -105,7 +107,8 @@ impl Options {
         })
     }
 
-    /// Settled once, so that `core:0` stays the same CPUs when others go offline.
+    /// The CPUs of `--reserve`. They are resolved once, so that `core:0` stays the same CPUs when
+    /// others go offline.
     fn reserved(&self, machine: &Topology) -> Result<CpuSet> {
         let Some(location) = &self.reserve else {
             return Ok(CpuSet::new());
@@ -147,11 +150,11 @@ fn listen(path: &Path) -> Result<UnixListener> {
     Ok(UnixListener::bind(path)?)
 }
 
-fn tell_status(listener: &UnixListener, node: &Mutex<Node>) {
-    for mut asker in listener.incoming().flatten() {
+fn serve_status(listener: &UnixListener, node: &Mutex<Node>) {
+    for mut client in listener.incoming().flatten() {
         let status = lock(node).status();
-        _ = asker.set_write_timeout(Some(ROUND));
-        _ = asker.write_all(status.as_bytes());
+        _ = client.set_write_timeout(Some(POLL_INTERVAL));
+        _ = client.write_all(status.as_bytes());
     }
 }
 
@@ -175,11 +178,11 @@ fn stay_connected(path: &Path, node: &Mutex<Node>, wake: &SyncSender<()>) {
             log(&format!("{problem}; trying again"));
             logged = problem;
         }
-        thread::sleep(RECONNECT);
+        thread::sleep(RECONNECT_DELAY);
     }
 }
 
-/// One line, whatever a tenant has put in it.
+/// Logs one line. Control characters are replaced, because a pod's author chooses some of the text.
 fn log(line: &str) {
     _ = writeln!(io::stderr(), "{}", line.replace(char::is_control, " "));
 }

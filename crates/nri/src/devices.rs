@@ -1,7 +1,8 @@
-//! Finds where the GPUs and NICs are that Kubernetes gave a container.
+//! Finds the CPUs near the GPUs and NICs that Kubernetes gave a container.
 //!
-//! This asks the kernel at each creation, and not the `Topology`: drivers are loaded and virtual
-//! functions made long after the plugin starts, and its own container may open no GPU.
+//! This reads sysfs for each new container, and does not use the `Topology`. Drivers are loaded and
+//! virtual functions are created long after the plugin starts, and the plugin's own container may
+//! not be allowed to open any GPU.
 
 use std::cell::LazyCell;
 use std::collections::BTreeSet;
@@ -14,8 +15,8 @@ use pinfold::machine::PciAddress;
 use crate::api;
 
 const NVIDIA_MAJOR: i64 = 195;
-/// A tenant writes the variables, so only so many of their entries are looked up.
-const MOST_NAMES: usize = 256;
+/// A pod's author controls the variables, so only this many device names are looked up.
+const MAX_NAMES: usize = 256;
 
 struct NvidiaGpu {
     pci: PciAddress,
@@ -29,7 +30,8 @@ pub fn near_devices(root: &Path, container: &api::Container) -> CpuSet {
     let nvidia = LazyCell::new(|| nvidia_gpus(root));
     let mut addresses = BTreeSet::new();
 
-    // A privileged container has every node of the host, down to the kernel's log.
+    // A privileged container has all of the host's device nodes, so they say nothing. Only such a
+    // container has `/dev/kmsg`.
     let nodes = &container.linux.devices;
     let is_privileged = nodes.iter().any(|node| node.path == "/dev/kmsg");
     for node in nodes.iter().filter(|it| it.kind == "c" && !is_privileged) {
@@ -48,7 +50,7 @@ pub fn near_devices(root: &Path, container: &api::Container) -> CpuSet {
         }
     }
 
-    for (name, is_nvidias) in names(container).take(MOST_NAMES) {
+    for (name, is_nvidias) in names(container).take(MAX_NAMES) {
         addresses.extend(name.parse().ok().or_else(|| {
             let gpus = is_nvidias.then(|| &*nvidia)?;
             // `0:1` and `MIG-GPU-UUID/1/0` are instances of a GPU.
@@ -80,7 +82,8 @@ pub fn near_devices(root: &Path, container: &api::Container) -> CpuSet {
     }
 }
 
-/// The names that CDI and the variables have for its devices, and whether each is NVIDIA's.
+/// The names of a container's devices in its CDI entries and variables, each with whether it is
+/// NVIDIA's.
 fn names(container: &api::Container) -> impl Iterator<Item = (&str, bool)> {
     let annotations = container.annotations.iter();
     let annotated = annotations.filter(|(key, _)| key.starts_with("cdi.k8s.io/"));
@@ -102,19 +105,14 @@ fn names(container: &api::Container) -> impl Iterator<Item = (&str, bool)> {
     })
 }
 
-/// In the order of their addresses, which is that of NVIDIA's indexes.
+/// NVIDIA's GPUs by PCI address, which is the order of their indexes.
 fn nvidia_gpus(root: &Path) -> Vec<NvidiaGpu> {
     let directory = root.join("proc/driver/nvidia/gpus");
     let read = |pci| {
         let text = fs::read_to_string(directory.join(format!("{pci}/information")));
         let text = text.unwrap_or_default();
-        let field = |name| {
-            Some(
-                text.lines()
-                    .find_map(|line| line.strip_prefix(name))?
-                    .trim(),
-            )
-        };
+        let after = |name| text.lines().find_map(|line| line.strip_prefix(name));
+        let field = |name| after(name).map(str::trim);
         NvidiaGpu {
             pci,
             uuid: field("GPU UUID:").map(str::to_owned),

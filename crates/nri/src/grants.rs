@@ -1,4 +1,4 @@
-//! The node's ledger, and how a container's request becomes a job of it.
+//! The node's ledger, and the translation of a container's request into a job for it.
 
 use std::collections::BTreeMap;
 
@@ -11,8 +11,8 @@ use pinfold::{CpuSet, Grant, JobSpec, Ledger, Level, MemoryPolicy, NodeSet, Topo
 
 use crate::request::Request;
 
-/// A fractional job that stands for the shared containers, so that they always keep a CPU. That
-/// their requests fit beside the grants is for the cluster's scheduler to see to.
+/// The name of a fractional job that stands for the shared containers, so that they always keep one
+/// CPU. It is up to the cluster's scheduler to see that their requests fit beside the grants.
 const POOL: &str = "pool";
 
 /// The cpuset of a container that has a grant.
@@ -25,8 +25,8 @@ pub(crate) struct Cpuset {
 pub(crate) struct Grants {
     pub(crate) machine: Topology,
     pub(crate) reserved: CpuSet,
-    /// Lines for the log.
-    pub(crate) news: Vec<String>,
+    /// Log lines that have not been printed yet.
+    pub(crate) log: Vec<String>,
     ledger: Ledger,
 }
 
@@ -35,7 +35,7 @@ impl Grants {
         let mut grants = Self {
             machine: unconfined(machine),
             reserved,
-            news: Vec::new(),
+            log: Vec::new(),
             ledger: Ledger::default(),
         };
         grants.clear();
@@ -54,7 +54,7 @@ impl Grants {
         self.machine.inherited_cpus() - self.ledger.held_cpus()
     }
 
-    /// The nodes that have memory, of GPUs or not.
+    /// The NUMA nodes that are GPU memory if `of_gpus`, or else those with any other memory.
     fn nodes(&self, of_gpus: bool) -> NodeSet {
         let nodes = self.machine.nodes().iter().filter(|node| node.has_memory());
         let nodes = nodes.filter(|node| (node.kind == Some(MemoryKind::Gpu)) == of_gpus);
@@ -65,19 +65,20 @@ impl Grants {
         &self.nodes(false) | &self.nodes(true)
     }
 
-    /// The CPUs that a grant keeps from others, with the threads that `smt` leaves idle.
+    /// The CPUs that a grant holds, including the hardware threads that `smt` leaves idle.
     pub(crate) fn held(&self, name: &str) -> CpuSet {
         let grant = self.ledger.grant(name);
         grant.map(|grant| grant.cpus.clone()).unwrap_or_default()
     }
 
-    /// Gives the CPUs that the grant held.
+    /// Ends a grant, and returns the CPUs that it held.
     pub(crate) fn release(&mut self, name: &str) -> CpuSet {
         let grant = self.ledger.release(name);
         grant.map(|grant| grant.cpus).unwrap_or_default()
     }
 
-    /// Grants a request, out of the `vacated` CPUs if they will do.
+    /// Grants a request. It prefers the `vacated` CPUs, which the pod's init containers have just
+    /// given up.
     pub(crate) fn admit(
         &mut self,
         name: &str,
@@ -88,9 +89,9 @@ impl Grants {
             true => vacated.clone(),
             false => vacated & &request.near,
         };
-        let jobs = self.choices(request, vacated)?;
+        let jobs = self.candidate_jobs(request, vacated)?;
         let fits = |job: &&JobSpec| self.ledger.fits(&self.machine, job);
-        // The last and loosest choice also words the refusal.
+        // If no job fits, the refusal comes from the last one, which has the fewest constraints.
         let (last, stricter) = jobs.split_last().ok_or("there is no way to place it")?;
         let job = stricter.iter().find(fits).unwrap_or(last);
         let admitted = self.ledger.admit(&self.machine, name, job).map(drop);
@@ -99,18 +100,21 @@ impl Grants {
             .inspect_err(|_| _ = self.release(name))
     }
 
-    /// Changes a grant and keeps all the CPUs that it can. After a refusal the old grant stands.
+    /// Resizes a grant, and keeps as many of its CPUs as possible. After a refusal the old grant is
+    /// unchanged.
     pub(crate) fn resize(&mut self, name: &str, request: &Request) -> Result<Cpuset, String> {
         let old = self.ledger.grant(name).cloned().ok_or("it has no grant")?;
         let job = self.job(request)?;
-        // The ledger by itself would move a running container to save an L3.
-        let scopes = self.keeping(&old.cpus, request);
-        let keeping = scopes.iter().flat_map(|scope| {
+        // The ledger alone would move a running container to use one L3 fewer. So first try jobs
+        // that are limited to sets with the old CPUs.
+        let scopes = self.resize_scopes(&old.cpus, request);
+        let in_scopes = scopes.iter().flat_map(|scope| {
             let job = self.within(&job, scope);
-            [spilling(&job), Some(job)].into_iter().rev().flatten()
+            let spilled = with_memory_spill(&job);
+            [Some(job), spilled].into_iter().flatten()
         });
-        let mut jobs = Vec::from_iter(keeping);
-        jobs.extend(self.choices(request, CpuSet::new())?);
+        let mut jobs = Vec::from_iter(in_scopes);
+        jobs.extend(self.candidate_jobs(request, CpuSet::new())?);
         let mut result = Ok(());
         for job in &jobs {
             result = self.ledger.resize(&self.machine, name, job).map(drop);
@@ -125,9 +129,10 @@ impl Grants {
         })
     }
 
-    /// Enters a grant that a container has already, if it still meets the request. If not, what is
-    /// left of it is entered, for [`resize`](Self::resize) to build on. One that `was_resized` while
-    /// the plugin was away gets the further nodes that its memory now needs.
+    /// Enters the cpuset that a container `had` as its grant, if that still meets the request.
+    /// Otherwise returns `None`, and enters the CPUs that are still free for
+    /// [`resize`](Self::resize) to build on. If the container `was_resized` while the plugin was
+    /// away, it also gets the NUMA nodes that its memory now needs.
     pub(crate) fn adopt(
         &mut self,
         name: &str,
@@ -142,16 +147,17 @@ impl Grants {
             policy.nodes = NodeChoice::Listed(nodes);
         }
         job.mem_policy = Some(policy);
-        let held = match takes_cores(&job) {
-            true => self.around(&had.cpus, Level::Core),
+        let held = match takes_whole_cores(&job) {
+            true => self.whole_domains(&had.cpus, Level::Core),
             false => had.cpus.clone(),
         };
         let left = &(&held & &self.pool()) - &self.reserved;
-        let mut job = self.within(&job, &left);
+        let job = self.within(&job, &left);
         if self.ledger.admit(&self.machine, name, &job).is_ok() {
             match self.cpuset(name, request) {
                 Ok(mut cpuset) if cpuset.cpus == had.cpus => {
-                    // Its pages are where they are, even if they are now counted elsewhere.
+                    // The container's pages stay on its old NUMA nodes, even if the ledger now
+                    // counts its memory on others.
                     if !had.nodes.is_empty() && had.nodes.is_subset(&self.all_nodes()) {
                         cpuset.nodes = match was_resized {
                             true => &had.nodes | &cpuset.nodes,
@@ -163,16 +169,23 @@ impl Grants {
                 _ => _ = self.release(name),
             }
         }
+        self.enter_remainder(name, job, &left);
+        None
+    }
+
+    /// Enters the CPUs that are `left` of a grant, without the constraints that they no longer
+    /// meet.
+    fn enter_remainder(&mut self, name: &str, mut job: JobSpec, left: &CpuSet) {
         job.roles.clear();
         (job.whole_cores, job.smt, job.require_one) = (false, None, None);
-        let job = self.within(&job, &left);
-        // The pool may need one of them, if its own have gone offline.
+        let job = self.within(&job, left);
+        // Try one CPU fewer too: if the shared pool's CPUs have gone offline, it needs one of
+        // these.
         let mut counts = (1..=left.len() as u32).rev().take(2);
         counts.any(|count| {
             let job = job.clone().cpus(count);
             self.ledger.admit(&self.machine, name, &job).is_ok()
         });
-        None
     }
 
     /// The variables that tell a container of its grant.
@@ -188,20 +201,18 @@ impl Grants {
         plan.tasks.first().map(of_task).unwrap_or_default()
     }
 
-    /// Why a grant lies where it does, on one line.
+    /// Explains a grant's placement for the log, on one line.
     pub(crate) fn reasons(&self, name: &str, request: &Request) -> String {
         let Some(Grant { plan, cpus, .. }) = self.ledger.grant(name) else {
             return String::new();
         };
         let overview = plan.overview(&self.machine);
         let text = explanation_text(&overview, Ink::Plain);
-        let choices = text
-            .split("warning:")
-            .take(1)
-            .flat_map(|it| it.split("why:"));
-        let mut reasons = Vec::from_iter(choices.skip(1).map(|choice| format!("why: {choice}")));
+        let before_warnings = text.split("warning:").next().unwrap_or_default();
+        let choices = before_warnings.split("why:").skip(1);
+        let mut reasons = Vec::from_iter(choices.map(|choice| format!("why: {choice}")));
         let explained = overview.patterns.iter().map(|it| overview.explain(it));
-        // A container is not meant to fill the machine.
+        // A container is not meant to fill the machine, so idle cores deserve no warning.
         let warnings = explained.flat_map(|it| it.warnings);
         let warnings = warnings.filter(|it| !matches!(it, Warning::IdleCores { .. }));
         reasons.extend(warnings.map(|it| format!("warning: {}", warning_text(&it))));
@@ -216,11 +227,12 @@ impl Grants {
         Vec::from_iter(reasons.iter().map(on_one_line)).join(". ")
     }
 
-    /// The job that holds no more CPUs than the request.
+    /// The job for a request. It holds no more CPUs than were requested, counting those that `smt`
+    /// leaves idle.
     fn job(&self, request: &Request) -> Result<JobSpec, String> {
-        let mut job = request.shape.clone();
+        let mut job = request.annotation.clone();
         let mut count = request.cpus();
-        if takes_cores(&job) {
+        if takes_whole_cores(&job) {
             let threads = self.threads_per_core();
             if !count.is_multiple_of(threads) {
                 return Err(format!(
@@ -242,27 +254,31 @@ impl Grants {
         &self.reserved & self.machine.cpus()
     }
 
-    /// The jobs that meet a request, the best first: on the `favoured` CPUs, beside its devices, in
-    /// their packages, or anywhere, and then the same with memory that spills to other nodes.
-    fn choices(&self, request: &Request, favoured: CpuSet) -> Result<Vec<JobSpec>, String> {
+    /// The jobs that meet a request, best first: on the `favoured` CPUs, near the container's
+    /// devices, in the devices' packages, and anywhere. The same four follow with memory that may
+    /// spill to other NUMA nodes.
+    fn candidate_jobs(&self, request: &Request, favoured: CpuSet) -> Result<Vec<JobSpec>, String> {
         let (anywhere, near) = (self.job(request)?, &request.near);
-        let scopes = [favoured, near.clone(), self.around(near, Level::Package)];
+        let packages = self.whole_domains(near, Level::Package);
+        let scopes = [favoured, near.clone(), packages];
         let scopes = scopes.iter().filter(|scope| !scope.is_empty());
         let mut jobs = Vec::from_iter(scopes.map(|scope| self.within(&anywhere, scope)));
         jobs.push(anywhere);
-        jobs.extend(Vec::from_iter(jobs.iter().filter_map(spilling)));
+        jobs.extend(Vec::from_iter(jobs.iter().filter_map(with_memory_spill)));
         Ok(jobs)
     }
 
-    /// Sets of CPUs inside which a resize keeps the most of the `old` ones, the most compact first.
-    fn keeping(&self, old: &CpuSet, request: &Request) -> Vec<CpuSet> {
+    /// The CPU sets to try for a resize, most compact first. A shrinking grant stays within its
+    /// `old` CPUs. A growing grant gets those and the extra CPUs, taken from the same cores, L3s,
+    /// NUMA nodes or packages if possible.
+    fn resize_scopes(&self, old: &CpuSet, request: &Request) -> Vec<CpuSet> {
         let Ok(more @ 1..) = u32::try_from(request.cpus().saturating_sub(old.len())) else {
             return vec![old.clone()];
         };
         let mut addition = JobSpec::tasks(1).cpus(more);
-        addition.whole_cores = takes_cores(&request.shape);
+        addition.whole_cores = takes_whole_cores(&request.annotation);
         let levels = [Level::Core, Level::L3, Level::Numa, Level::Package];
-        let mut scopes = Vec::from_iter(levels.map(|level| self.around(old, level)));
+        let mut scopes = Vec::from_iter(levels.map(|level| self.whole_domains(old, level)));
         scopes.sort_by_key(CpuSet::len);
         scopes.push(self.machine.cpus().clone());
         scopes.dedup();
@@ -273,17 +289,19 @@ impl Grants {
         scopes.iter().filter_map(grown).collect()
     }
 
+    /// The job, limited to these CPUs.
     fn within(&self, job: &JobSpec, cpus: &CpuSet) -> JobSpec {
         let (mut job, mut cpus) = (job.clone(), cpus & self.machine.inherited_cpus());
-        // With a narrower core among them, whole cores would not add up to the request. And the
-        // ledger takes the part of a core that lies within them for all of it.
-        if takes_cores(&job) {
+        // A job that takes whole cores must not be offered two kinds of core. One with fewer
+        // threads would not add up to the request. One that lies only partly in `cpus` would count
+        // as whole in the ledger.
+        if takes_whole_cores(&job) {
             let threads = self.threads_per_core();
-            let covered = &cpus | &self.reserved;
+            let offered = &cpus | &self.reserved;
             let cores = self.machine.domains(Level::Core).iter();
-            let unfit =
-                cores.filter(|core| core.cpus.len() < threads || !core.cpus.is_subset(&covered));
-            unfit.for_each(|core| cpus -= &core.cpus);
+            let unsuitable =
+                cores.filter(|core| core.cpus.len() < threads || !core.cpus.is_subset(&offered));
+            unsuitable.for_each(|core| cpus -= &core.cpus);
         }
         job.within = Some(cpus.into());
         job
@@ -295,12 +313,14 @@ impl Grants {
     }
 
     /// `cpus`, and the rest of each domain that they touch.
-    pub(crate) fn around(&self, cpus: &CpuSet, level: Level) -> CpuSet {
+    pub(crate) fn whole_domains(&self, cpus: &CpuSet, level: Level) -> CpuSet {
         let domains = self.machine.domains(level).iter();
         let touched = domains.filter(|domain| !domain.cpus.is_disjoint(cpus));
         touched.map(|domain| &domain.cpus).chain([cpus]).collect()
     }
 
+    /// The cpuset for a grant in the ledger. It is an error if the grant has more CPUs than the
+    /// request.
     fn cpuset(&self, name: &str, request: &Request) -> Result<Cpuset, String> {
         let grant = self.ledger.grant(name).ok_or("it has no grant")?;
         if grant.cpus.len() > request.cpus() {
@@ -313,11 +333,13 @@ impl Grants {
         let tasks = grant.plan.tasks.iter();
         let mut nodes: NodeSet = tasks.clone().map(|task| &task.memory.nodes).collect();
         nodes.extend(grant.charges().map(|charge| charge.node));
-        // A job counts huge pages of one size, so those of another could be anywhere.
+        // A job can count huge pages of only one size. Pages of a second size may be on any NUMA
+        // node, so allow them all.
         if request.huge_pages.len() > 1 {
             nodes = self.nodes(false);
         }
-        // Where a GPU's memory is a node, as on Grace Hopper, the driver allocates it in the cpuset.
+        // Where a GPU's memory is a NUMA node, as on Grace Hopper, the driver can allocate it only
+        // if the cpuset has that node.
         if !request.near.is_empty() {
             nodes |= &self.nodes(true);
         }
@@ -326,8 +348,8 @@ impl Grants {
     }
 }
 
-/// The machine as the node's containers have it. The limits of the plugin's own container do not
-/// count, and neither does the use of huge pages, which the grants account for.
+/// The machine without the limits of the plugin's own container. All huge pages count as free,
+/// because the grants account for those in use.
 pub(crate) fn unconfined(machine: &Topology) -> Topology {
     let mut facts = machine.description();
     (facts.allowed_cpus, facts.inherited_cpus) = (None, None);
@@ -337,24 +359,25 @@ pub(crate) fn unconfined(machine: &Topology) -> Topology {
     Topology::new(facts).unwrap_or_else(|_| machine.clone())
 }
 
-fn takes_cores(job: &JobSpec) -> bool {
+fn takes_whole_cores(job: &JobSpec) -> bool {
     job.whole_cores || job.smt.is_some()
 }
 
-/// The job with memory on more nodes than it runs on. The scheduler counts only the machine's sum,
-/// so it would never move a pod that is refused for the size of a node.
-fn spilling(job: &JobSpec) -> Option<JobSpec> {
+/// The job with memory that may spill to NUMA nodes that it does not run on; `None` under
+/// `require_one`. The cluster's scheduler counts only a host's total memory, so it would never move
+/// a pod that is refused because one NUMA node is too small.
+fn with_memory_spill(job: &JobSpec) -> Option<JobSpec> {
     let may_spill = job.require_one.is_none();
     may_spill.then(|| job.clone().mem_policy(MemoryPolicy::Prefer))
 }
 
-/// Keeps only the suggestions that a pod can follow.
+/// Words a refusal, with only the suggestions that a pod can follow by changing its `resources`.
 fn refusal_text(mut error: LedgerError, request: &Request) -> String {
     if let LedgerError::Refused(refusal) = &mut error {
         let is_resource = |key: &str| key == "memory" || key == "cpus";
         refusal.suggestions.retain(|suggestion| {
             let mut keys = suggestion.changes.iter().map(|change| change.key.as_str());
-            !takes_cores(&request.shape) && keys.all(is_resource)
+            !takes_whole_cores(&request.annotation) && keys.all(is_resource)
         });
     }
     error.to_string()

@@ -1,5 +1,6 @@
 //! A Kubernetes node's CPU and memory manager, as a plugin for containerd's Node Resource Interface
-//! (NRI). The program is `pinfold-nri`; this library is for its tests, and is no stable API.
+//! (NRI). The program is `pinfold-nri`. This library exists for its tests, and its API is not
+//! stable.
 //!
 //! A [`Node`] turns the runtime's events into updates of containers, and does no I/O:
 //!
@@ -31,7 +32,7 @@ mod session;
 mod status;
 pub mod wire;
 
-pub use claim::Setting;
+pub use claim::CpuSettings;
 pub use daemon::{Options, run};
 pub use devices::near_devices;
 pub use node::{Node, PodCgroups};

@@ -46,7 +46,8 @@ fn run(args: Args) -> Result<()> {
             _ => Ok(()),
         };
     }
-    // A container's first process ignores a signal for which it has no handler. Nothing needs saving.
+    // Process 1 of a container ignores any signal for which it has no handler. The plugin has
+    // nothing to save, so the handler just exits.
     for signal in [SIGINT, SIGTERM] {
         signal_hook::flag::register_conditional_shutdown(signal, 0, Arc::new(true.into()))?;
     }

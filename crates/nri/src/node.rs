@@ -1,4 +1,4 @@
-//! The decisions: from the runtime's events to what each container is to have. Nothing here does I/O.
+//! Decides each container's cgroup settings from the runtime's events. Nothing here does I/O.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
@@ -6,17 +6,18 @@ use std::mem;
 use pinfold::{CpuSet, Level, Topology};
 
 use crate::api;
-use crate::claim::{Claim, Instance, Setting};
+use crate::claim::{Claim, CpuSettings, Instance};
 use crate::grants::{Cpuset, Grants, unconfined};
 use crate::request::{self, Locate, Request};
 
 /// The pods of one machine, and who holds which of its CPUs.
 ///
-/// Each event changes what containers are to have. [`take_updates`](Self::take_updates) gives what
-/// the runtime has not yet been told of that.
+/// An event can change the settings of any container. [`take_updates`](Self::take_updates) returns
+/// the changes that the runtime has not been told yet.
 pub struct Node {
     pub(crate) grants: Grants,
-    /// Why the pods may not be the runtime's, until it has listed them again.
+    /// Why `pods` may be out of date. It is `None` from the runtime's listing until the connection
+    /// is lost.
     pub(crate) problem: Option<String>,
     /// By the id of the sandbox.
     pods: BTreeMap<String, Pod>,
@@ -26,13 +27,14 @@ pub struct Node {
 struct Pod {
     cgroup: String,
     sandbox_cgroup: String,
-    /// What it asks for: the sum over its containers, or its largest init container if that is more.
+    /// The pod's CPU request: the sum over its containers, or that of its largest init container if
+    /// that is more.
     millicpus: u64,
     /// In the order of their first creation.
     claims: Vec<Claim>,
 }
 
-/// What the cgroups of one pod are to have.
+/// The settings that one pod's cgroups should have.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct PodCgroups {
@@ -45,7 +47,7 @@ pub struct PodCgroups {
     /// Whether it has a grant, and so must have no quota.
     pub has_grant: bool,
     /// The cgroup of each container that has not stopped.
-    pub containers: Vec<(String, Setting)>,
+    pub containers: Vec<(String, CpuSettings)>,
 }
 
 impl Node {
@@ -58,7 +60,8 @@ impl Node {
         }
     }
 
-    /// Rebuilds the ledger from all that the runtime has, and places what it started meanwhile.
+    /// Rebuilds the ledger from the runtime's list of all pods and containers. Containers that
+    /// started while the plugin was away are placed now.
     pub fn synchronize(
         &mut self,
         pods: &[api::Pod],
@@ -77,30 +80,32 @@ impl Node {
                 self.forget_pod(&id);
             }
         }
+        // Containers with a grant come first, so that no sibling takes the pod's own limit before
+        // them. See `Pod::request`.
         live.sort_by_key(|container| !recorded(container).is_unthrottled());
         for container in live {
             match pods.get(container.pod_id.as_str()) {
-                Some(pod) => self.observe(pod, container, locate),
+                Some(pod) => self.import_container(pod, container, locate),
                 // The runtime leaves out a sandbox whose state it does not know.
                 None => match self.instance(container) {
                     Some(known) => known.recorded = recorded(container),
-                    None => self.observe(&unlisted_pod(container), container, locate),
+                    None => self.import_container(&unlisted_pod(container), container, locate),
                 },
             }
         }
         self.rebuild();
         self.problem = None;
         let grants = self.claims().filter(|claim| claim.cpuset.is_some()).count();
-        let news = format!("synchronized: containers {}, grants {grants}", ids.len());
-        self.grants.news.push(news);
+        let line = format!("synchronized: containers {}, grants {grants}", ids.len());
+        self.grants.log.push(line);
     }
 
     /// Takes the machine as it is now, and repairs the grants that have lost CPUs.
     pub fn set_machine(&mut self, machine: &Topology) {
         let machine = unconfined(machine);
         if machine != self.grants.machine {
-            let news = format!("the machine has changed, and has CPUs {}", machine.cpus());
-            self.grants.news.push(news);
+            let line = format!("the machine has changed, and has CPUs {}", machine.cpus());
+            self.grants.log.push(line);
             self.grants.machine = machine;
             self.rebuild();
         }
@@ -109,21 +114,21 @@ impl Node {
     /// Places a container that is about to be created.
     ///
     /// # Errors
-    /// Why it must not be.
+    /// If the container is refused. The runtime then does not create it.
     pub fn create(
         &mut self,
         pod: &api::Pod,
         container: &api::Container,
         locate: Locate,
     ) -> Result<api::Adjustment, String> {
-        let asked = self.ask(pod, container, &api::Resources::default(), locate);
-        self.settle();
-        asked?;
+        let outcome = self.apply_request(pod, container, &api::Resources::default(), locate);
+        self.grant_waiting();
+        outcome?;
         let shared = self.shared();
-        let claim = enter(&mut self.pods, pod).claim(pod, &container.name);
+        let claim = pod_entry(&mut self.pods, pod).claim(pod, &container.name);
         let mut instance = instance(container);
-        let wanted = claim.to_record(&shared, &instance.recorded);
-        instance.recorded.follow(&wanted);
+        let wanted = claim.wanted_record(&shared, &instance.recorded);
+        instance.recorded.update(&wanted);
         claim.instances.push(instance);
 
         let variables = claim.cpuset.iter();
@@ -135,26 +140,28 @@ impl Node {
         })
     }
 
-    /// Notes that a container runs. The runtime drops the updates of one that it is still creating,
-    /// and it may have been created before the plugin connected.
+    /// Notes that a container has started, and reads its record again. The runtime drops updates
+    /// for a container that it is still creating, and the container may have been created before
+    /// the plugin connected.
     pub fn started(&mut self, pod: &api::Pod, container: &api::Container, locate: Locate) {
-        // A short-lived container's end can be told before its start.
+        // The runtime can report a short-lived container's end before its start.
         if has_stopped(container) || self.claims().any(|claim| claim.stopped == container.id) {
             return;
         }
         match self.instance(container) {
             Some(instance) => instance.recorded = recorded(container),
             None => {
-                self.observe(pod, container, locate);
+                self.import_container(pod, container, locate);
                 self.rebuild();
             }
         }
     }
 
-    /// Follows an in-place resize, which is about to make `change` to a container's resources.
+    /// Handles an in-place resize, in which the runtime is about to apply `change` to a container's
+    /// resources.
     ///
     /// # Errors
-    /// Why it must not. The container then keeps what it has.
+    /// If the resize is refused. The container then keeps its grant.
     pub fn resize(
         &mut self,
         pod: &api::Pod,
@@ -166,15 +173,16 @@ impl Node {
         if self.instance(container).is_none() {
             return Ok(());
         }
-        self.ask(pod, container, change, locate)?;
+        self.apply_request(pod, container, change, locate)?;
         if let Some(instance) = self.instance(container) {
             instance.recorded = recorded(container).with(change);
         }
-        self.settle();
+        self.grant_waiting();
         Ok(())
     }
 
-    /// Notes that a container has stopped. Its grant stays for the next of its name.
+    /// Notes that a container has stopped. Its grant is kept for the pod's next container with the
+    /// same name.
     pub fn stop(&mut self, container: &api::Container) {
         for claim in self.pods.values_mut().flat_map(|pod| &mut pod.claims) {
             if claim.instances.iter().any(|one| one.id == container.id) {
@@ -187,33 +195,36 @@ impl Node {
     /// Ends the grants of a pod whose sandbox has stopped.
     pub fn stop_pod(&mut self, id: &str) {
         self.forget_pod(id);
-        self.settle();
+        self.grant_waiting();
     }
 
-    /// As [`stop_pod`](Self::stop_pod) for a sandbox that was found gone, once its containers are too.
+    /// As [`stop_pod`](Self::stop_pod), for a sandbox whose cgroup has vanished. It does nothing
+    /// while the pod has running containers.
     pub fn lose_sandbox(&mut self, id: &str) {
         if self.pods.get(id).is_some_and(Pod::is_empty) {
             self.stop_pod(id);
         }
     }
 
-    /// The updates that bring the runtime's records up to date. It is taken to apply them.
+    /// The updates that bring the runtime's records up to date. The node assumes that the runtime
+    /// applies them.
     pub fn take_updates(&mut self) -> Vec<api::Update> {
         let shared = self.shared();
         let (mut updates, mut of_grants) = (Vec::new(), Vec::new());
-        // Most updates are the same, and a set takes longer to print than to copy.
-        let mut printed = (Setting::default(), api::Resources::default());
+        // Most updates are the shared pool, and copying its text is faster than formatting it
+        // again.
+        let mut formatted = (CpuSettings::default(), api::Resources::default());
         for claim in self.pods.values_mut().flat_map(|pod| &mut pod.claims) {
             for index in 0..claim.instances.len() {
-                let wanted = claim.to_record(&shared, &claim.instances[index].recorded);
+                let wanted = claim.wanted_record(&shared, &claim.instances[index].recorded);
                 let instance = &mut claim.instances[index];
-                if !instance.recorded.follow(&wanted) {
+                if !instance.recorded.update(&wanted) {
                     continue;
                 }
-                if printed.0 != wanted {
-                    printed = (wanted.clone(), wanted.resources());
+                if formatted.0 != wanted {
+                    formatted = (wanted.clone(), wanted.resources());
                 }
-                let resources = printed.1.clone();
+                let resources = formatted.1.clone();
                 let list = match claim.cpuset {
                     Some(_) => &mut of_grants,
                     None => &mut updates,
@@ -221,17 +232,19 @@ impl Node {
                 list.push(api::Update {
                     container_id: instance.id.clone(),
                     linux: api::LinuxUpdate { resources },
-                    // It may be ending, which must not fail another container's creation.
+                    // The container may be exiting. That must not fail the creation of another
+                    // container.
                     ignore_failure: true,
                 });
             }
         }
-        // Shared containers leave a CPU before its holder comes.
+        // The runtime applies updates in order, so shared containers leave a CPU before its new
+        // holder arrives.
         updates.append(&mut of_grants);
         updates
     }
 
-    /// What every pod's cgroups are to have, whatever the runtime has been told.
+    /// The settings that every pod's cgroups should have, whether or not the runtime has been told.
     pub fn cgroups(&self) -> Vec<PodCgroups> {
         let shared = self.shared();
         let of_claim = |claim: &Claim| {
@@ -249,8 +262,8 @@ impl Node {
     }
 
     /// The lines for the log since the last call.
-    pub fn take_news(&mut self) -> Vec<String> {
-        mem::take(&mut self.grants.news)
+    pub fn take_log(&mut self) -> Vec<String> {
+        mem::take(&mut self.grants.log)
     }
 
     pub(crate) fn claims(&self) -> impl Iterator<Item = &Claim> {
@@ -268,55 +281,57 @@ impl Node {
         instances.find(|instance| instance.id == container.id)
     }
 
-    /// Makes a container's claim follow what it asks for after `change`.
-    fn ask(
+    /// Updates a container's claim and grant to what the container requests once `change` is
+    /// applied.
+    fn apply_request(
         &mut self,
-        of_pod: &api::Pod,
+        api_pod: &api::Pod,
         container: &api::Container,
         change: &api::Resources,
         locate: Locate,
     ) -> Result<(), String> {
-        let (pod, grants) = (enter(&mut self.pods, of_pod), &mut self.grants);
-        let mut request = pod.request(of_pod, container, change, locate);
-        let annotated = request.annotate(of_pod, &container.name);
+        let (pod, grants) = (pod_entry(&mut self.pods, api_pod), &mut self.grants);
+        let mut request = pod.request(api_pod, container, change, locate);
+        let annotated = request.annotate(api_pod, &container.name);
         let vacated = pod.end_init_containers(grants, &container.name, request.millicpus);
-        let claim = pod.claim(of_pod, &container.name);
-        let asked = annotated.and_then(|()| claim.ask(grants, request, &vacated));
-        if let Err(refusal) = &asked {
-            let news = format!("{}: refused: {refusal}", claim.label);
-            grants.news.push(news);
+        let claim = pod.claim(api_pod, &container.name);
+        let outcome = annotated.and_then(|()| claim.apply_request(grants, request, &vacated));
+        if let Err(refusal) = &outcome {
+            let line = format!("{}: refused: {refusal}", claim.label);
+            grants.log.push(line);
         }
-        asked
+        outcome
     }
 
-    /// Takes in a container that exists already, with the grant that its cpuset shows. The ledger
-    /// must be rebuilt afterwards.
-    fn observe(&mut self, of_pod: &api::Pod, container: &api::Container, locate: Locate) {
+    /// Records a container that exists already, and takes its cpuset as its grant if it looks like
+    /// one. The ledger must be rebuilt afterwards.
+    fn import_container(&mut self, api_pod: &api::Pod, container: &api::Container, locate: Locate) {
         let record = recorded(container);
-        // The cgroup of a known container has what its claim says, even if a reply was lost.
+        // For a known container the claim is right and the record may be stale, since a reply can
+        // be lost.
         let is_known = self.instance(container).is_some();
-        let (pod, grants) = (enter(&mut self.pods, of_pod), &mut self.grants);
-        let mut request = pod.request(of_pod, container, &api::Resources::default(), locate);
-        let annotated = request.annotate(of_pod, &container.name);
-        if record.is_unthrottled() && request.shape.smt.is_some() {
-            request.count_idle_threads(&grants.around(&record.cpus, Level::Core));
+        let (pod, grants) = (pod_entry(&mut self.pods, api_pod), &mut self.grants);
+        let mut request = pod.request(api_pod, container, &api::Resources::default(), locate);
+        let annotated = request.annotate(api_pod, &container.name);
+        if record.is_unthrottled() && request.annotation.smt.is_some() {
+            request.count_idle_threads(&grants.whole_domains(&record.cpus, Level::Core));
         }
         pod.end_init_containers(grants, &container.name, request.millicpus);
-        let claim = pod.claim(of_pod, &container.name);
+        let claim = pod.claim(api_pod, &container.name);
         if let Err(problem) = annotated {
-            let news = format!("{}: runs already, so ignoring {problem}", claim.label);
-            grants.news.push(news);
+            let line = format!("{}: runs already, so ignoring {problem}", claim.label);
+            grants.log.push(line);
         }
 
-        // A grant comes with nodes and without a quota, but a resize puts the quota back. Only the
-        // pool has reserved CPUs.
+        // A record without a quota shows a grant. A resize restores the quota, so NUMA nodes show a
+        // grant too, unless the record has reserved CPUs, which only the shared pool has.
         let has_nodes = !record.nodes.is_empty();
         let shows_grant = !record.cpus.is_empty()
             && (record.is_unthrottled() || has_nodes && record.cpus.is_disjoint(&grants.reserved));
         if !request.exclusive {
             claim.release(grants, "it no longer asks for whole CPUs");
         } else if shows_grant && !is_known {
-            let Setting { cpus, nodes, .. } = record;
+            let CpuSettings { cpus, nodes, .. } = record;
             claim.cpuset = Some(Cpuset { cpus, nodes });
         }
         claim.request = request;
@@ -324,26 +339,29 @@ impl Node {
         claim.instances.push(instance(container));
     }
 
-    /// Enters every claim's cpuset in an empty ledger, and only then moves those that must move.
+    /// Enters every claim's cpuset in an empty ledger, and only then repairs the grants that no
+    /// longer fit. So a repair never takes the CPUs of an intact grant.
     fn rebuild(&mut self) {
         let grants = &mut self.grants;
         grants.clear();
         let claims = self.pods.values_mut().flat_map(|pod| &mut pod.claims);
         let mut claims = Vec::from_iter(claims.filter(|claim| claim.cpuset.is_some()));
-        // A request that has changed gets what the others leave. Where two name a CPU, the runtime's
-        // record wins. Memory with one node is counted first.
+        // Earlier claims win conflicts. Resized claims come last. Before that, a cpuset that the
+        // runtime has on record beats one that it has not, and one with fewer NUMA nodes beats one
+        // with more.
         claims.sort_by_cached_key(|claim| {
             let nodes = claim.cpuset.as_ref().map(|cpuset| cpuset.nodes.len());
             (claim.was_resized(), claim.record().is_none(), nodes)
         });
         claims.retain_mut(|claim| !claim.adopt(grants));
+        // Repair the grants that shrink first, since they free CPUs for those that grow.
         claims.sort_by_key(|claim| claim.request.cpus() > grants.held(&claim.key).len());
         claims.into_iter().for_each(|claim| claim.repair(grants));
-        self.settle();
+        self.grant_waiting();
     }
 
-    /// Grants what there now is room for to the containers that wait on the pool.
-    fn settle(&mut self) {
+    /// Tries again to grant the requests of containers that wait in the shared pool.
+    fn grant_waiting(&mut self) {
         let claims = self.pods.values_mut().flat_map(|pod| &mut pod.claims);
         claims.for_each(|claim| claim.retry(&mut self.grants));
     }
@@ -355,10 +373,11 @@ impl Node {
     }
 }
 
-fn enter<'a>(pods: &'a mut BTreeMap<String, Pod>, pod: &api::Pod) -> &'a mut Pod {
+/// The node's entry for a pod, which is added if it is new.
+fn pod_entry<'a>(pods: &'a mut BTreeMap<String, Pod>, pod: &api::Pod) -> &'a mut Pod {
     let cpu = pod.linux.resources.cpu.as_ref();
     let entry = pods.entry(pod.id.clone()).or_default();
-    // A pod that was not listed is known in full only from a later event.
+    // For a pod that the runtime did not list, these fields arrive only with a later event.
     if entry.sandbox_cgroup.is_empty() {
         entry.cgroup.clone_from(&pod.linux.cgroup_parent);
         entry.sandbox_cgroup.clone_from(&pod.linux.cgroups_path);
@@ -367,7 +386,8 @@ fn enter<'a>(pods: &'a mut BTreeMap<String, Pod>, pod: &api::Pod) -> &'a mut Pod
     entry
 }
 
-/// What a container tells of its pod: its cgroup lies in the pod's, whose name shows the class.
+/// Makes up a pod that the runtime did not list. A container's cgroup lies inside its pod's, whose
+/// path shows the QoS class.
 fn unlisted_pod(container: &api::Container) -> api::Pod {
     let path = &container.linux.cgroups_path;
     let (parent, _) = path.split_once(':').or(path.rsplit_once('/')).unzip();
@@ -394,8 +414,8 @@ impl Pod {
         &mut self.claims[index]
     }
 
-    /// Where a pod has a limit of its own (`spec.resources`), kubelet repeats it for each container
-    /// that has none. Only the first of those gets the pod's CPUs.
+    /// Reads a container's request. If the pod has a limit of its own (`spec.resources`), kubelet
+    /// repeats that for each container without a limit. Only the first of those gets a grant.
     fn request(
         &self,
         pod: &api::Pod,
@@ -407,28 +427,32 @@ impl Pod {
         let own = self.position(&container.name).map(|own| &self.claims[own]);
         let has_grant =
             own.is_some_and(|own| own.cpuset.is_some()) || recorded(container).is_unthrottled();
-        let has_it_all = |other: &Claim| {
-            // A stopped holder gives way only to a new name, as an init container does.
-            let stays = !other.instances.is_empty() || own.is_some() && other.cpuset.is_some();
-            let is_rival = stays && other.container != container.name;
-            is_rival && other.request.exclusive && other.request.millicpus == self.millicpus
+        let holds_pod_cpus = |other: &Claim| {
+            // A stopped container keeps the pod's CPUs from a sibling that restarts. It gives them
+            // up to a new name, because it may have been an init container.
+            let keeps_it = !other.instances.is_empty() || own.is_some() && other.cpuset.is_some();
+            let is_other_holder = keeps_it && other.container != container.name;
+            is_other_holder && other.request.exclusive && other.request.millicpus == self.millicpus
         };
-        if request.millicpus == self.millicpus && !has_grant && self.claims.iter().any(has_it_all) {
+        let repeats_pod_limit = request.millicpus == self.millicpus;
+        if repeats_pod_limit && !has_grant && self.claims.iter().any(holds_pod_cpus) {
             request.exclusive = false;
         }
         request
     }
 
-    /// Ends the claims of init containers before a name's first request is met, and gives their CPUs.
+    /// Ends the claims of finished init containers, and returns their CPUs. It acts only until the
+    /// container called `name` has had a request accepted.
     ///
-    /// The runtime does not say which stopped container is an init container and which will be
-    /// restarted. But a pod's other containers together ask for no more than the pod does, and init
-    /// containers come first.
+    /// The runtime does not say whether a stopped container is an init container or will be
+    /// restarted. But init containers come first, and the other containers together request no more
+    /// than the pod. So earlier stopped claims are ended while the sum of all requests exceeds the
+    /// pod's.
     fn end_init_containers(&mut self, grants: &mut Grants, name: &str, millicpus: u64) -> CpuSet {
         let mut vacated = CpuSet::new();
         // A name that has only been refused has a claim, but no request yet.
-        let is_met = |claim: &Claim| claim.container == name && claim.request.millicpus > 0;
-        if millicpus == 0 || self.claims.iter().any(is_met) {
+        let was_accepted = |claim: &Claim| claim.container == name && claim.request.millicpus > 0;
+        if millicpus == 0 || self.claims.iter().any(was_accepted) {
             return vacated;
         }
         let requests = self.claims.iter().map(|claim| claim.request.millicpus);
@@ -451,8 +475,8 @@ fn has_stopped(container: &api::Container) -> bool {
     container.state == api::state::STOPPED
 }
 
-fn recorded(container: &api::Container) -> Setting {
-    Setting::default().with(&container.linux.resources)
+fn recorded(container: &api::Container) -> CpuSettings {
+    CpuSettings::default().with(&container.linux.resources)
 }
 
 fn instance(container: &api::Container) -> Instance {

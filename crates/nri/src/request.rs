@@ -7,30 +7,32 @@ use crate::api::{self, Number};
 
 const PREFIX: &str = "pinfold/";
 const FOR_POD: &str = "pinfold/job";
-const MOST_BYTES: usize = 4096;
-/// The keys that shape a placement and cannot enlarge it.
-const SHAPING_KEYS: [&str; 5] = ["prefer_one", "require_one", "roles", "smt", "whole_cores"];
+const MAX_BYTES: usize = 4096;
+/// The job keys that an annotation may set. They constrain a placement, but cannot enlarge it.
+const ALLOWED_KEYS: [&str; 5] = ["prefer_one", "require_one", "roles", "smt", "whole_cores"];
 const PER_CPU: u64 = JobSpec::MILLICPUS_PER_CPU as u64;
-/// kubelet gives 1024 shares for each CPU, and no more than this.
-const MOST_SHARES: u64 = 1 << 18;
+/// kubelet gives a container 1024 CPU shares for each CPU, up to this limit, which is 256 CPUs.
+const MAX_SHARES: u64 = 1 << 18;
 const DEFAULT_PERIOD: i64 = 100_000;
 
-/// Finds the CPUs that are local to a container's GPUs or NICs. Without devices there are none.
+/// Finds the CPUs that are local to a container's GPUs or NICs. The set is empty if it has no such
+/// device.
 pub type Locate<'a> = &'a dyn Fn(&api::Container) -> CpuSet;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Request {
     pub(crate) millicpus: u64,
-    /// Whether it is for whole CPUs in a Guaranteed pod. If not, nothing below counts.
+    /// Whether the request is for whole CPUs in a Guaranteed pod. If not, the fields below are
+    /// unused.
     pub(crate) exclusive: bool,
     /// The quota of the request, in microseconds of the container's period.
     pub(crate) quota: i64,
     pub(crate) memory: Option<ByteSize>,
-    /// The bytes of each size of page, the most first.
+    /// Pairs of total bytes and page size, with the largest total first.
     pub(crate) huge_pages: Vec<(ByteSize, ByteSize)>,
-    /// The annotation's keys.
-    pub(crate) shape: JobSpec,
-    /// The CPUs beside its devices.
+    /// The job keys that the pod's annotation sets.
+    pub(crate) annotation: JobSpec,
+    /// The CPUs that are local to the container's GPUs or NICs.
     pub(crate) near: CpuSet,
 }
 
@@ -69,7 +71,7 @@ impl Request {
             quota: period(cpu).saturating_mul((millicpus / PER_CPU) as i64),
             memory: both.iter().find_map(memory).map(at_least_a_mib),
             huge_pages,
-            shape: JobSpec::default(),
+            annotation: JobSpec::default(),
             near: locate(container),
         }
     }
@@ -79,17 +81,17 @@ impl Request {
         (self.millicpus / PER_CPU) as usize
     }
 
-    /// A request past the most shares is read from its cpuset, which lacks the threads that `smt`
-    /// leaves idle. `cores` has them.
+    /// Corrects a request of 256 CPUs or more, which was read from the container's cpuset. The
+    /// cpuset lacks the hardware threads that `smt` leaves idle, and `cores` includes them.
     pub(crate) fn count_idle_threads(&mut self, cores: &CpuSet) {
-        if self.millicpus >= MOST_SHARES / 1024 * PER_CPU {
+        if self.millicpus >= MAX_SHARES / 1024 * PER_CPU {
             let cpus = self.cpus().max(cores.len());
             self.quota = (self.quota / self.cpus() as i64).saturating_mul(cpus as i64);
             self.millicpus = cpus as u64 * PER_CPU;
         }
     }
 
-    /// Takes in the annotation that applies to the container of this name.
+    /// Reads the annotation that applies to the container with this name.
     pub(crate) fn annotate(&mut self, pod: &api::Pod, container: &str) -> Result<(), String> {
         let is_known = |key: &str| {
             let rest = key.strip_prefix(FOR_POD);
@@ -105,12 +107,12 @@ impl Request {
         let Some((key, text)) = find(&format!("{FOR_POD}.{container}")).or(find(FOR_POD)) else {
             return Ok(());
         };
-        let shape = parse_shape(text).map_err(|problem| format!("annotation {key}: {problem}"))?;
-        // The pod's annotation passes over a helper that runs on the pool.
+        let job = parse_annotation(text).map_err(|error| format!("annotation {key}: {error}"))?;
+        // `pinfold/job` is for the whole pod, so it is no error for a sidecar in the shared pool.
         let may_be_for_another = key == FOR_POD && is_guaranteed(pod);
         if self.exclusive {
-            self.shape = shape;
-        } else if shape != JobSpec::default() && !may_be_for_another {
+            self.annotation = job;
+        } else if job != JobSpec::default() && !may_be_for_another {
             return Err(format!(
                 "annotation {key}: it needs a container with a whole number of CPUs in a Guaranteed \
                  pod, one whose CPU and memory requests all equal their limits"
@@ -120,19 +122,20 @@ impl Request {
     }
 }
 
-fn parse_shape(text: &str) -> Result<JobSpec, String> {
-    if text.len() > MOST_BYTES {
-        return Err(format!("it is past the limit of {MOST_BYTES} bytes"));
+fn parse_annotation(text: &str) -> Result<JobSpec, String> {
+    if text.len() > MAX_BYTES {
+        return Err(format!("it is past the limit of {MAX_BYTES} bytes"));
     }
     if text.trim().is_empty() {
         return Ok(JobSpec::default());
     }
     let job = JobSpec::parse(text).map_err(|error| error.to_string())?;
-    // A job is stored with only the keys that it sets, so a key of a later release is refused too.
+    // A serialized job has only the keys that are set. Checking those against the allowed keys also
+    // refuses any key that a later release adds.
     let stored = serde_json::to_value(&job).map_err(|error| error.to_string())?;
     let mut keys = stored.as_object().into_iter().flat_map(|keys| keys.keys());
-    if let Some(key) = keys.find(|&key| key != "version" && !SHAPING_KEYS.contains(&key.as_str())) {
-        let allowed = SHAPING_KEYS.join(", ");
+    if let Some(key) = keys.find(|&key| key != "version" && !ALLOWED_KEYS.contains(&key.as_str())) {
+        let allowed = ALLOWED_KEYS.join(", ");
         return Err(format!(
             "the key {key:?} cannot be set here, only {allowed}"
         ));
@@ -147,17 +150,18 @@ fn is_guaranteed(pod: &api::Pod) -> bool {
     below.is_some_and(|path| !path.contains("burstable") && !path.contains("besteffort"))
 }
 
-/// The request from which kubelet made these numbers.
+/// Recovers the CPU request from the shares and the quota that kubelet derived from it.
 pub(crate) fn millicpus(cpu: &api::Cpu) -> u64 {
     match positive(cpu.shares).unwrap_or(0) {
-        // The least that there is stands for no request.
+        // kubelet gives the minimum of 2 shares to a container without a request.
         ..=2 => 0,
-        shares @ ..MOST_SHARES => (shares * PER_CPU).div_ceil(1024),
-        // From 256 CPUs on only the quota tells or, once that is lifted, the grant.
+        shares @ ..MAX_SHARES => (shares * PER_CPU).div_ceil(1024),
+        // Shares stop growing at 256 CPUs, so use the quota. If a grant has lifted the quota, count
+        // the grant's CPUs.
         _ => limit(cpu).unwrap_or_else(|| {
             let granted = cpu.cpus.parse().map_or(0, |cpus: CpuSet| cpus.len() as u64);
             let granted = if cpu.mems.is_empty() { 0 } else { granted };
-            granted.max(MOST_SHARES / 1024) * PER_CPU
+            granted.max(MAX_SHARES / 1024) * PER_CPU
         }),
     }
 }

@@ -1,7 +1,8 @@
 //! One connection to the runtime: registers, and turns each call into an event of the [`Node`].
 //!
-//! Updates travel only in replies. Before NRI's fix of July 2026, a call of `UpdateContainers` that
-//! meets any container's event deadlocks containerd. What cannot wait is written to the cgroups.
+//! Updates are sent only in replies. Before NRI's fix of July 2026, containerd deadlocks if a
+//! plugin calls `UpdateContainers` during any container's event. Changes that cannot wait for a
+//! reply are written to the cgroups directly.
 
 use std::convert::Infallible;
 use std::io::{self, Read, Write};
@@ -14,7 +15,8 @@ use crate::api::{self, event};
 use crate::wire::{Body, Link, Packet, Request, Response, Status, TO_RUNTIME};
 use crate::{Locate, Node};
 
-/// Late, so that the devices which other plugins add are seen.
+/// The runtime calls plugins in this order. A late position lets this plugin see the devices that
+/// others add.
 const INDEX: &str = "90";
 const EVENTS: [i32; 6] = [
     event::STOP_POD,
@@ -34,7 +36,7 @@ pub(crate) fn lock(node: &Mutex<Node>) -> MutexGuard<'_, Node> {
 /// Answers the runtime on `socket`, and calls `answered` after each answer.
 ///
 /// # Errors
-/// It ends only with one, when the connection does.
+/// It returns only when the connection fails or is closed.
 pub fn serve(
     socket: impl Read + Write,
     node: &Mutex<Node>,
@@ -78,7 +80,7 @@ pub fn serve(
     }
 }
 
-/// `listing` gathers the parts of a large `Synchronize`.
+/// Handles one call, and returns the reply. `listing` gathers the parts of a large `Synchronize`.
 fn answer(
     request: &Request,
     listing: &mut api::Listing,
@@ -131,7 +133,8 @@ fn answer(
             Vec::new()
         }
         "Shutdown" => Vec::new(),
-        // Newer runtimes try a method for each event first, and take this for "use StateChange".
+        // Newer runtimes first try a separate method for each event. On this error they fall back
+        // to `StateChange`.
         method => {
             return Err(Status {
                 code: UNIMPLEMENTED,

@@ -1,18 +1,19 @@
 //! NRI's framing: two ttrpc connections on one socket.
 //!
-//! A frame is the number of its connection and its length, as big-endian 32-bit words, and then some
-//! bytes of that connection. Those are messages, each behind ten bytes: its length, its stream, its
-//! type and flags. The `ttrpc` crate wants a socket for each connection, so it does not fit.
+//! A frame starts with the number of its connection and its length, both big-endian 32-bit words.
+//! The rest is the next bytes of that connection. Those bytes form ttrpc messages, each with a
+//! header of ten bytes: length, stream, type and flags. The `ttrpc` crate needs a socket for each
+//! connection, so it cannot be used here.
 
 use std::io::{self, ErrorKind, Read, Write};
 
 use prost::Message;
 
 /// ttrpc's own limit.
-const MOST_BYTES: usize = 4 << 20;
+const MAX_BYTES: usize = 4 << 20;
 const HEADER: usize = 10;
-/// The runtime reads the start of a message into a buffer of this size, and fails on a frame that
-/// does not fit. The rest it reads straight into place.
+/// The runtime reads a message's first frame into a buffer of this size, and fails if the frame is
+/// larger. Later frames may have any size.
 const FIRST_FRAME: usize = 4096;
 const REQUEST: u8 = 1;
 const RESPONSE: u8 = 2;
@@ -81,7 +82,7 @@ pub enum Body {
 /// Either end of NRI's socket.
 pub struct Link<S> {
     socket: S,
-    /// What has come on each connection, and is not yet a whole message.
+    /// For each connection, the bytes that have arrived but do not yet make a whole message.
     unread: [Vec<u8>; 2],
 }
 
@@ -110,7 +111,7 @@ impl<S: Read + Write> Link<S> {
                 TO_PLUGIN | TO_RUNTIME => &mut self.unread[connection as usize - 1],
                 _ => return Err(invalid(format!("a frame of connection {connection}"))),
             };
-            if length > HEADER + MOST_BYTES {
+            if length > HEADER + MAX_BYTES {
                 return Err(invalid(format!("a frame of {length} bytes")));
             }
             let start = unread.len();
@@ -147,7 +148,7 @@ fn take_packet(unread: &mut Vec<u8>, connection: u32) -> io::Result<Option<Packe
         return Ok(None);
     };
     let (length, stream) = (word(header) as usize, word(&header[4..]));
-    if length > MOST_BYTES {
+    if length > MAX_BYTES {
         return Err(invalid(format!("a message of {length} bytes")));
     }
     let Some(body) = rest.get(..length) else {

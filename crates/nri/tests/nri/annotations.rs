@@ -1,4 +1,4 @@
-//! A tenant's annotations.
+//! The `pinfold/job` annotations of a pod.
 
 use pinfold::Level;
 
@@ -8,7 +8,7 @@ use crate::model::Model;
 const MACHINE: &str = "pack:2 numa:1(memory=4GiB) l3:2 core:2 pu:2";
 
 #[test]
-fn keys_shape_a_grant_inside_its_request() {
+fn keys_constrain_a_grant_and_do_not_enlarge_it() {
     let mut model = Model::of(MACHINE);
     model.run("web", 100, "smt = 1").unwrap();
     let job = "\u{feff}smt = 1\r\nrequire-one = 'l3'\r\n[roles]\r\nio = 1\r\n";
@@ -18,8 +18,20 @@ fn keys_shape_a_grant_inside_its_request() {
         &model.running["web-main"].cgroup.cpus,
     );
     assert_eq!((a.cgroup.cpus.len(), pool.len()), (2, 12));
-    assert_eq!(model.whole.indexes_in(Level::Core, &a.cgroup.cpus).len(), 2);
-    assert_eq!(model.whole.indexes_in(Level::L3, &a.cgroup.cpus).len(), 1);
+    assert_eq!(
+        model
+            .full_machine
+            .indexes_in(Level::Core, &a.cgroup.cpus)
+            .len(),
+        2
+    );
+    assert_eq!(
+        model
+            .full_machine
+            .indexes_in(Level::L3, &a.cgroup.cpus)
+            .len(),
+        1
+    );
     assert_eq!(a.variables["PINFOLD_TASK_CPUS"], a.cgroup.cpus.to_string());
     assert_eq!(
         a.variables["PINFOLD_ROLE_IO"],
@@ -29,18 +41,24 @@ fn keys_shape_a_grant_inside_its_request() {
 }
 
 #[test]
-fn whole_cores_pass_over_one_that_has_lost_a_thread() {
+fn whole_cores_skips_a_core_with_an_offline_thread() {
     let mut model = Model::of("core:4 pu:2");
     model.run("a", 4000, "whole_cores = true").unwrap();
     let lost = model.running["a-main"].cgroup.cpus.last().unwrap();
     model.switch_cpu(lost.0);
     let cgroup = &model.running["a-main"].cgroup;
     assert!(cgroup.has_grant() && cgroup.cpus.len() == 4);
-    assert_eq!(model.whole.indexes_in(Level::Core, &cgroup.cpus).len(), 2);
+    assert_eq!(
+        model
+            .full_machine
+            .indexes_in(Level::Core, &cgroup.cpus)
+            .len(),
+        2
+    );
 }
 
 #[test]
-fn no_other_key_of_a_job_is_taken() {
+fn other_job_keys_are_refused() {
     for line in [
         "tasks = 2",
         "cpus = 8",
@@ -68,7 +86,7 @@ fn no_other_key_of_a_job_is_taken() {
 }
 
 #[test]
-fn a_slip_or_a_refusal_says_what_is_wrong_and_holds_nothing() {
+fn a_bad_annotation_or_a_refusal_names_the_cause_and_holds_nothing() {
     let (long, deep) = ("#".repeat(5000), format!("smt = {}", "[".repeat(4000)));
     for (millicpus, job, words) in [
         (2000, "whole_core = true", r#"the nearest is "whole_cores""#),
@@ -125,17 +143,17 @@ fn an_annotation_that_could_do_nothing_is_refused() {
 }
 
 #[test]
-fn a_container_that_runs_already_is_placed_without_its_slip() {
+fn a_running_containers_bad_annotation_is_ignored() {
     let mut model = Model::of(MACHINE);
     model.kill_plugin();
     model.run("a", 2000, "cpus = 8").unwrap();
     model.connect();
     assert_eq!(model.running["a-main"].cgroup.cpus.len(), 2);
-    assert!(model.node.take_news()[0].contains("ignoring annotation pinfold/job"));
+    assert!(model.node.take_log()[0].contains("ignoring annotation pinfold/job"));
 }
 
 #[test]
-fn smt_passes_over_half_a_core_that_an_init_container_leaves() {
+fn smt_skips_the_half_core_that_an_init_container_leaves() {
     let mut model = Model::new("core:4 pu:2".parse().unwrap(), "0-1");
     let mut pod = pod("a", 2000);
     pod.annotations
@@ -144,7 +162,7 @@ fn smt_passes_over_half_a_core_that_an_init_container_leaves() {
     model.run("other", 1000, "").unwrap();
     let core = |model: &Model, name: &str| {
         model
-            .whole
+            .full_machine
             .indexes_in(Level::Core, &model.running[name].cgroup.cpus)
     };
     model

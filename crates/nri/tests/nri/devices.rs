@@ -1,4 +1,4 @@
-//! From what Kubernetes gave a container to the CPUs beside it, in a made-up `/sys` and `/proc`.
+//! Finds the CPUs near a container's devices, in a made-up `/sys` and `/proc`.
 
 use std::fs;
 use std::os::unix::fs::symlink;

@@ -1,4 +1,4 @@
-//! The core's rules, one at a time.
+//! The rules of `Node`, one at a time.
 
 use pinfold::machine::{HugePages, MemoryKind, Node};
 use pinfold::{CpuSet, NodeId, Topology};
@@ -60,7 +60,7 @@ fn the_pool_keeps_a_cpu_and_a_refusal_says_what_fits() {
 }
 
 #[test]
-fn a_request_past_the_most_shares_is_read_from_the_quota_and_then_from_the_grant() {
+fn a_request_over_256_cpus_is_read_from_the_quota_and_then_from_the_grant() {
     for (job, count) in [("", 300), ("smt = 1", 150)] {
         let mut model = Model::of("pack:2 core:96 pu:2");
         model.run("a", 300_000, job).unwrap();
@@ -85,7 +85,7 @@ fn the_plugins_own_container_does_not_limit_the_node_and_isolated_cpus_stay_out(
 }
 
 #[test]
-fn memory_draws_cpus_to_its_nodes_or_else_spills() {
+fn large_memory_spreads_the_cpus_over_nodes_or_else_spills() {
     for (millicpus, mib, of_cpus, of_memory) in
         [(2000, 3000, 1, 1), (2000, 6000, 2, 2), (1000, 6000, 1, 2)]
     {
@@ -94,13 +94,15 @@ fn memory_draws_cpus_to_its_nodes_or_else_spills() {
             .create(&pod, container(&pod, "main", millicpus, mib))
             .unwrap();
         let cgroup = &model.running["a-main"].cgroup;
-        let homes = model.whole.indexes_in(pinfold::Level::Numa, &cgroup.cpus);
-        assert_eq!((homes.len(), cgroup.nodes.len()), (of_cpus, of_memory));
+        let cpu_nodes = model
+            .full_machine
+            .indexes_in(pinfold::Level::Numa, &cgroup.cpus);
+        assert_eq!((cpu_nodes.len(), cgroup.nodes.len()), (of_cpus, of_memory));
     }
 }
 
 #[test]
-fn huge_pages_draw_a_container_also_once_they_are_in_use() {
+fn a_container_goes_to_the_node_with_its_huge_pages_even_if_they_are_in_use() {
     let mut facts = TWO_NODES.parse::<Topology>().unwrap().description();
     facts.nodes[1].huge_pages = vec![HugePages {
         page_bytes: 2 << 20,
@@ -123,7 +125,7 @@ fn huge_pages_draw_a_container_also_once_they_are_in_use() {
 }
 
 #[test]
-fn devices_draw_a_container_while_there_is_room_beside_them() {
+fn a_container_goes_near_its_devices_while_there_is_room() {
     let machine = "pack:2 numa:2(memory=4GiB) core:2 pu:2"
         .parse::<Topology>()
         .unwrap();
@@ -144,15 +146,15 @@ fn devices_draw_a_container_while_there_is_room_beside_them() {
             (cpus.into(), memory.into())
         );
     }
-    let news = model.node.take_news();
-    assert!(news[1].starts_with("default/a/main: granted CPUs 8-11 and nodes 2,4. why: "));
+    let log = model.node.take_log();
+    assert!(log[1].starts_with("default/a/main: granted CPUs 8-11 and nodes 2,4. why: "));
     assert!(
-        news[1].ends_with("Its devices are local to CPUs 8-11"),
-        "{news:?}"
+        log[1].ends_with("Its devices are local to CPUs 8-11"),
+        "{log:?}"
     );
     assert!(
-        news[2].ends_with("beside its devices, had no room for it"),
-        "{news:?}"
+        log[2].ends_with("beside its devices, had no room for it"),
+        "{log:?}"
     );
 }
 
@@ -201,7 +203,7 @@ fn a_pods_own_limit_is_granted_once() {
 }
 
 #[test]
-fn a_container_that_found_no_room_on_the_plugins_return_gets_the_next() {
+fn a_container_that_started_unplaced_waits_for_room_and_then_gets_a_grant() {
     let mut model = Model::of(TWO_NODES);
     model.run("a", 12000, "").unwrap();
     model.kill_plugin();
@@ -219,7 +221,7 @@ fn a_container_that_found_no_room_on_the_plugins_return_gets_the_next() {
 }
 
 #[test]
-fn a_grant_of_which_the_runtime_was_never_told_is_undone_on_the_pool() {
+fn returning_to_the_pool_undoes_a_grant_that_the_runtime_never_recorded() {
     let mut model = Model::of(TWO_NODES);
     model.run("a", 12000, "").unwrap();
     model.kill_plugin();
@@ -246,7 +248,7 @@ fn an_update_that_the_runtime_dropped_is_sent_again() {
 }
 
 #[test]
-fn a_start_that_is_told_after_the_end_revives_nothing() {
+fn a_start_that_is_reported_after_the_stop_is_ignored() {
     let mut model = Model::of(TWO_NODES);
     model.run("a", 2000, "").unwrap();
     let record = model.running["a-main"].record.clone();
@@ -318,7 +320,7 @@ fn the_log_warns_of_a_grant_across_nodes_and_not_of_free_cores() {
     for (millicpus, warnings) in [(4000, 0), (10000, 1)] {
         let mut model = Model::of(TWO_NODES);
         model.run("a", millicpus, "").unwrap();
-        let line = model.node.take_news().pop().unwrap();
+        let line = model.node.take_log().pop().unwrap();
         assert_eq!(line.matches("warning: ").count(), warnings, "{line}");
         assert_eq!(line.contains("across nodes"), warnings == 1, "{line}");
         assert_eq!(
@@ -341,7 +343,7 @@ fn memory_that_grew_while_the_plugin_was_down_gets_nodes_that_hold_it() {
 }
 
 #[test]
-fn a_repair_stands_although_the_reply_that_told_of_it_was_lost() {
+fn a_repair_is_kept_although_its_update_was_lost() {
     let mut model = Model::of(TWO_NODES);
     model.run("a", 4000, "require_one = 'l3'").unwrap();
     let lost = model.running["a-main"].cgroup.cpus.first().unwrap();
@@ -354,7 +356,7 @@ fn a_repair_stands_although_the_reply_that_told_of_it_was_lost() {
 }
 
 #[test]
-fn memory_that_grew_unseen_does_not_crowd_out_that_of_a_stopped_container() {
+fn memory_that_grew_while_disconnected_leaves_a_stopped_container_its_memory() {
     let mut model = Model::of(TWO_NODES);
     for name in ["a", "b"] {
         let pod = pod(name, 2000);

@@ -69,7 +69,7 @@ struct World {
     /// The containers that kubelet will restart.
     crashed: Vec<api::Container>,
     /// The grants that must not move, also of crashed containers.
-    standing: BTreeMap<String, Cgroup>,
+    fixed_grants: BTreeMap<String, Cgroup>,
     /// Whether the plugin has died since it was last connected.
     has_died: bool,
 }
@@ -78,11 +78,11 @@ impl World {
     fn new(reserved: &str) -> Self {
         let mut model = Model::new(MACHINE.parse().unwrap(), reserved);
         model.run("probe", 0, "").unwrap();
-        let (crashed, standing) = Default::default();
+        let (crashed, fixed_grants) = Default::default();
         Self {
             model,
             crashed,
-            standing,
+            fixed_grants,
             has_died: false,
         }
     }
@@ -101,7 +101,7 @@ impl World {
     fn stop_pod(&mut self, id: &str) {
         self.model.stop_pod(id);
         self.crashed.retain(|container| container.pod_id != id);
-        self.standing
+        self.fixed_grants
             .retain(|name, _| !name.starts_with(&format!("{id}-")));
     }
 
@@ -131,13 +131,13 @@ impl World {
                 (next.id, next.linux.resources) = (name.clone(), mock::resources(millicpus, mib));
                 self.crashed.push(next);
                 if self.has_died {
-                    self.standing.remove(&name);
+                    self.fixed_grants.remove(&name);
                 }
                 self.model.stop(&name);
             }
             Event::Restart(index) => {
                 let (pod, container) = self.take_crashed(index)?;
-                let must_start = self.standing.contains_key(&container.id);
+                let must_start = self.fixed_grants.contains_key(&container.id);
                 let started = self.model.create(&pod, container);
                 assert!(started.is_ok() || !must_start, "{started:?}");
             }
@@ -152,7 +152,7 @@ impl World {
             Event::Resize(index, millicpus, mib) => {
                 let name = self.pick(index)?;
                 self.model.resize(&name, millicpus, mib).ok()?;
-                let (old, new) = (self.standing.remove(&name)?, &self.model.running[&name]);
+                let (old, new) = (self.fixed_grants.remove(&name)?, &self.model.running[&name]);
                 let is_plain = self.job(&new.record).is_empty();
                 if self.model.is_connected && new.cgroup.has_grant() && is_plain {
                     let kept = (&old.cpus & &new.cgroup.cpus).len();
@@ -168,14 +168,15 @@ impl World {
                 // The pool takes a grant's CPU if it loses its last.
                 let was_last = self.model.running[PROBE].cgroup.cpus.len() == 1;
                 let stays = self.model.is_connected && !was_last;
-                self.standing
+                self.fixed_grants
                     .retain(|_, cgroup| stays && !held(&cgroup.cpus));
                 self.model.switch_cpu(cpu);
             }
             Event::KillPlugin => {
-                // Only what the runtime lists can come back.
+                // After a restart, the plugin can recover only the grants that the runtime has on
+                // record.
                 let running = &self.model.running;
-                self.standing.retain(|name, cgroup| {
+                self.fixed_grants.retain(|name, cgroup| {
                     let record = running.get(name).map(|one| &one.record.linux.resources);
                     record.is_some_and(|record| Cgroup::of(record) == *cgroup)
                 });
@@ -211,7 +212,7 @@ impl World {
         for (name, one) in &model.running {
             let (Cgroup { cpus, nodes, quota }, job) = (&one.cgroup, self.job(&one.record));
             let (millicpus, mib) = size(&one.record);
-            if let Some(before) = self.standing.get(name) {
+            if let Some(before) = self.fixed_grants.get(name) {
                 assert_eq!(&one.cgroup, before, "{name} has moved");
             }
             if !one.cgroup.has_grant() {
@@ -243,7 +244,8 @@ impl World {
             held |= &own;
             bound.push((nodes, mib));
         }
-        // Any set of nodes holds the memory of all containers that have no other.
+        // Every set of NUMA nodes has room for the memory of all containers that are confined to
+        // it.
         for mask in 1..16u32 {
             let inside = |nodes: &NodeSet| nodes.iter().all(|node| mask >> node.0 & 1 == 1);
             let sum: i64 = bound.iter().filter(|it| inside(it.0)).map(|it| it.1).sum();
@@ -254,10 +256,11 @@ impl World {
             .iter()
             .filter(|(_, one)| one.cgroup.has_grant());
         let holders = holders.map(|(name, one)| (name.clone(), one.cgroup.clone()));
-        self.standing.extend(holders);
+        self.fixed_grants.extend(holders);
     }
 
-    /// At most, with finished init containers.
+    /// An upper bound on the MiB that all containers request. It allows 16 MiB each for a finished
+    /// init container.
     fn memory_asked(&self) -> i64 {
         let records = self.model.running.values().map(|one| &one.record);
         records.chain(&self.crashed).map(|it| size(it).1 + 16).sum()

@@ -1,4 +1,4 @@
-//! The core on examples and on generated events, and the program beside a mock runtime.
+//! Tests of `Node` on examples and generated events, and of the program against a mock runtime.
 
 #![cfg(unix)]
 

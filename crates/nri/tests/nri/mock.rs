@@ -1,4 +1,5 @@
-//! What kubelet makes of a pod, and the runtime's end of NRI's socket. The benchmark uses it too.
+//! Pods and containers as kubelet describes them, and the runtime's end of NRI's socket. The
+//! benchmark uses this file too.
 
 use std::fs;
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -79,8 +80,8 @@ impl Runtime {
     /// Takes a plugin's registration, and configures it before replying to that.
     pub(crate) fn accept(listener: &UnixListener) -> Self {
         let (socket, _) = listener.accept().unwrap();
-        let patience = Some(Duration::from_secs(60));
-        socket.set_read_timeout(patience).unwrap();
+        let timeout = Some(Duration::from_secs(60));
+        socket.set_read_timeout(timeout).unwrap();
         let mut link = Link::new(socket);
         let mut packet = link.receive().unwrap();
         let Body::Request(request) = &packet.body else {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use pinfold::{CpuId, CpuSet, NodeSet, Topology};
 use pinfold_nri::api::{self, Number};
-use pinfold_nri::{Node, Setting};
+use pinfold_nri::{CpuSettings, Node};
 
 use crate::mock;
 
@@ -27,7 +27,7 @@ impl Cgroup {
     }
 
     pub(crate) fn has_grant(&self) -> bool {
-        self.quota == Setting::NO_QUOTA
+        self.quota == CpuSettings::NO_QUOTA
     }
 
     fn write(&mut self, new: Self) {
@@ -73,7 +73,8 @@ pub(crate) struct Model {
     pub(crate) pods: BTreeMap<String, api::Pod>,
     /// By `POD-CONTAINER`.
     pub(crate) running: BTreeMap<String, Running>,
-    pub(crate) whole: Topology,
+    /// The machine with all of its CPUs online.
+    pub(crate) full_machine: Topology,
     pub(crate) offline: CpuSet,
     pub(crate) reserved: CpuSet,
     created: u32,
@@ -91,14 +92,14 @@ fn locate(container: &api::Container) -> CpuSet {
 }
 
 impl Model {
-    pub(crate) fn new(whole: Topology, reserved: &str) -> Self {
+    pub(crate) fn new(full_machine: Topology, reserved: &str) -> Self {
         let reserved: CpuSet = reserved.parse().unwrap();
         let mut model = Self {
-            node: Node::new(&whole, reserved.clone()),
+            node: Node::new(&full_machine, reserved.clone()),
             is_connected: false,
             pods: BTreeMap::new(),
             running: BTreeMap::new(),
-            whole,
+            full_machine,
             offline: CpuSet::new(),
             reserved,
             created: 0,
@@ -112,7 +113,7 @@ impl Model {
     }
 
     pub(crate) fn machine(&self) -> Topology {
-        let mut facts = self.whole.description();
+        let mut facts = self.full_machine.description();
         facts.cpus -= &self.offline;
         facts.order = None;
         Topology::new(facts).unwrap()
@@ -219,7 +220,7 @@ impl Model {
         self.connect();
     }
 
-    /// After a reply the records must be right by themselves.
+    /// Applies the updates of a reply. The runtime's records must then match the cgroups.
     fn reply(&mut self) {
         if !self.is_connected {
             return;
@@ -242,7 +243,7 @@ impl Model {
     }
 
     fn enforce(&mut self) {
-        for (path, setting) in self
+        for (path, settings) in self
             .node
             .cgroups()
             .into_iter()
@@ -251,7 +252,7 @@ impl Model {
             let mut running = self.running.values_mut();
             let one = running.find(|one| one.record.linux.cgroups_path == path);
             if let Some(one) = one.filter(|_| self.is_connected) {
-                let Setting { cpus, nodes, quota } = setting;
+                let CpuSettings { cpus, nodes, quota } = settings;
                 let quota = quota.unwrap_or(0);
                 one.cgroup.write(Cgroup { cpus, nodes, quota });
             }

@@ -98,7 +98,7 @@ fn synchronize(runtime: &mut Runtime, pod: &api::Pod, more: bool) -> api::Update
 }
 
 #[test]
-fn it_waits_for_the_runtime_answers_it_and_comes_back() {
+fn the_plugin_waits_for_the_runtime_answers_it_and_reconnects() {
     let mut rig = Rig::new();
     let mut command = rig.command();
     command.args(["--reserve", "core:0"]);
@@ -162,7 +162,7 @@ fn it_waits_for_the_runtime_answers_it_and_comes_back() {
 }
 
 #[test]
-fn cgroups_of_either_version_and_driver_follow_without_a_reply() {
+fn cgroups_of_either_version_and_driver_are_written_without_a_reply() {
     for (is_v2, is_systemd) in [(true, false), (true, true), (false, false)] {
         let mut rig = Rig::new();
         let command = rig.command();
@@ -216,7 +216,7 @@ fn cgroups_of_either_version_and_driver_follow_without_a_reply() {
 }
 
 #[test]
-fn it_does_not_run_beside_a_static_policy() {
+fn the_plugin_refuses_kubelets_static_policies() {
     for (manager, off, on) in [("cpu", "none", "static"), ("memory", "None", "Static")] {
         let (mut rig, file) = (Rig::new(), format!("{manager}_manager_state"));
         rig.write(&file, &format!(r#"{{"policyName":"{off}","checksum":1}}"#));

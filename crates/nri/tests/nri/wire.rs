@@ -67,7 +67,7 @@ fn a_long_message_starts_with_a_frame_that_fits_the_runtimes_buffer() {
 }
 
 #[test]
-fn what_breaks_the_protocol_is_refused_before_it_is_read() {
+fn malformed_frames_and_messages_are_refused() {
     for bytes in [
         frame(3, CALL),
         b"\0\0\0\x01\xff\xff\xff\xff".to_vec(),
