@@ -19,7 +19,7 @@ use pinfold::{Backend, Devices, Linux, SimCgroups};
 use crate::backend::{is_v2, rerun, role};
 
 #[test]
-fn it_sees_the_same_as_on_the_simulator_and_is_killed_in_between() {
+fn the_agent_sees_the_same_as_on_the_simulator_across_a_kill() {
     let linux = || Arc::new(Linux::new());
     if let Some(directory) = role() {
         let directory = Path::new(&directory);

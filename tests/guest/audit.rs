@@ -13,7 +13,8 @@ use crate::support::{Finish, Running, pinfold, send};
 
 const SLEEP: &str = "echo $$; exec sleep 600";
 const SPIN: &str = "echo $$; while :; do :; done";
-/// `dd` has filled its buffer by the time that it writes, and then blocks.
+/// Holds 32 MiB of touched memory: `dd` fills its buffer before it writes, and then blocks on the
+/// pipe.
 const HOLD_32M: &str =
     "dd if=/dev/zero bs=32M count=1 | { head -c1 >/dev/null; echo $$; exec sleep 600; }";
 

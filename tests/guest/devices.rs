@@ -41,7 +41,7 @@ fn tasks_run_beside_their_nics_in_the_order_of_cpus() {
 }
 
 #[test]
-fn a_task_that_cannot_be_beside_its_nic_is_next_nearest_and_told() {
+fn a_task_with_no_room_beside_its_nic_goes_next_nearest_with_a_note() {
     let outcome = run("-c 1 --nics 1 --within numa:2").outcome();
     assert_eq!(by_rank(&outcome.stdout), ["0000:21:00.0 8-9"]);
     assert!(

@@ -26,7 +26,7 @@ fn level(machine: &Topology, level: Level) -> Vec<String> {
 }
 
 #[test]
-fn the_shape_and_its_capture_are_the_kernels() {
+fn the_topology_and_its_capture_match_the_kernel() {
     pinfold(["capture", "/tmp/guest.tar.gz"]).succeeds();
     for machine in [
         read("$P"),

@@ -165,7 +165,8 @@ fn ctrl_c_arrives_once_also_at_a_task_that_has_left_the_foreground() {
     std::fs::write(&script, task).unwrap();
     let mut terminal = Terminal::start(&format!("exec perl {}", script.path().display()));
     terminal.reports(2);
-    // While the launcher is stopped, the terminal's signal is sure to arrive apart from any other.
+    // While the launcher is stopped it cannot forward a signal, so the terminal's signal cannot
+    // merge with a forwarded one.
     send("STOP", terminal.launcher.id());
     terminal.type_in("\x03");
     std::thread::sleep(std::time::Duration::from_millis(500));

@@ -3,7 +3,8 @@
 use crate::launched::{EXEC, exported, observed, planned, probed};
 use crate::support::Finish;
 
-/// It passes over the loopback interface unasked, once that has the second address that Slurm needs.
+/// mpirun must be told to use the loopback interface, because it skips that once it has the second
+/// address that Slurm needs.
 pub(crate) const MPIRUN: &str =
     "mpirun --allow-run-as-root --mca plm isolated --mca oob_tcp_if_include lo";
 

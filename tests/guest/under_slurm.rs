@@ -30,7 +30,8 @@ fn export_is_obeyed(job: &str) {
     assert_eq!(observed(&allocated(2, &step)), planned(flags()), "{step}");
 }
 
-/// `launch` starts the ranks that `ranks` describes to `plan`.
+/// Checks that ranks started by `launch` get what `pinfold plan` gives for the flags `ranks` and
+/// `job`.
 #[track_caller]
 fn exec_follows_the_plan(launch: &str, ranks: &str, job: &str) {
     let flags = format!("--hosts 2 {ranks} {job}");

@@ -8,7 +8,7 @@ use crate::support::Finish;
 const RUN: &str = concat!(env!("CARGO_BIN_EXE_pinfold"), " run");
 const TORCHRUN: &str = "torchrun --master-addr 127.0.0.1 --nproc-per-node 2 --no-python";
 const TRAIN: &str = "python tests/guest/train.py";
-/// For what needs no second import of torch, which is slow here.
+/// Used in place of `TRAIN` where a test does not need torch, which is slow to import here.
 const PROBE: &str =
     r#"sh -c 'echo $RANK $OMP_NUM_THREADS $(grep Cpus_allowed_list /proc/self/status | cut -f2)'"#;
 
@@ -59,7 +59,7 @@ fn virtual_local_ranks_are_apart_and_the_users_one_thread_stays() {
 }
 
 #[test]
-fn a_launcher_that_openmp_has_pinned_squeezes_no_job() {
+fn a_launcher_that_openmp_has_pinned_does_not_shrink_the_job() {
     let line = format!("env OMP_PROC_BIND=spread OMP_PLACES=cores {TORCHRUN} {EXEC} -- {PROBE}");
     let refusal = shell(&line).fails(1);
     assert!(
@@ -72,7 +72,8 @@ fn a_launcher_that_openmp_has_pinned_squeezes_no_job() {
     );
 }
 
-/// The installed package alone, since the rest of its environment is for another Python.
+/// Puts only the installed `pinfold` package on the path. The rest of its virtual environment is
+/// for another Python.
 const WITH_PACKAGE: &str = "export PYTHONPATH=/tmp/package; mkdir -p $PYTHONPATH; \
     ln -sfn $PWD/target/python/lib/python*/site-packages/pinfold $PYTHONPATH/";
 
@@ -91,7 +92,7 @@ fn the_manuals_loader_keeps_its_workers_on_their_role() {
     let block = blocks.find(|block| block.contains("from torch")).unwrap();
     assert!(!blocks.any(|block| block.contains(" torch")), "run it too");
 
-    // It goes on inside the block's `if`.
+    // The appended code continues inside the `if` of the manual's block.
     let places = "
     import os, torch
     place = lambda _: str(sorted(os.sched_getaffinity(0)))

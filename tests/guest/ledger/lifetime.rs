@@ -21,7 +21,7 @@ fn the_grant_of_a_pid_namespace_ends_with_it() {
 #[test]
 fn a_grant_for_a_process_ends_with_it_in_any_pid_namespace() {
     let _tidy = Tidy;
-    // The holder ends when its input does, and the namespace goes on.
+    // The process that holds the grant exits when its input closes, and the namespace outlives it.
     let script = "sh -c '$P ledger admit -c 1 --pid $$ --format table; read line'; exec sleep 600";
     for proc in ["--mount-proc", ""] {
         let (input, alive) = std::io::pipe().unwrap();
@@ -57,7 +57,8 @@ fn a_task_that_has_changed_its_user_ends_with_the_launcher_or_keeps_the_grant() 
     eventually("root's task dies", || !is_alive(&task));
     eventually("its grant ends", || shown(BOB, "jobs").is_empty());
 
-    // As under sudo, the task is out of its launcher's reach and has none of its descriptors.
+    // As under sudo, the launcher may not signal the task, and the task has none of its
+    // descriptors.
     shell(ROOT, "install -m 4755 /usr/bin/setpriv /run/become").succeeds();
     let promoted = format!(
         "exec /run/become --reuid={BOB} --regid={BOB} --clear-groups perl -MPOSIX -e '$| = 1; POSIX::close($_) for 3..63; print \"$$\\n\"; sleep 600'"
@@ -72,7 +73,7 @@ fn a_task_that_has_changed_its_user_ends_with_the_launcher_or_keeps_the_grant() 
 }
 
 #[test]
-fn a_signal_to_the_whole_group_does_not_end_the_grant_of_what_survives() {
+fn a_task_that_survives_a_signal_to_its_group_keeps_the_grant() {
     let _tidy = Tidy;
     let daemon = "setsid perl -MPOSIX -e '$| = 1; POSIX::close($_) for 3..63; print \"$$\\n\"; sleep 600' & wait";
     let (launcher, daemon) = start(run(ANN, "-c 1", daemon).process_group(0));

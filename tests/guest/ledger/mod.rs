@@ -19,13 +19,13 @@ const ROOT: u32 = 0;
 const ANN: u32 = 1001;
 const BOB: u32 = 1002;
 
-/// A copy that every user can reach.
+/// A copy of the binary that every user can run.
 const PINFOLD: &str = "/run/pinfold-for-all";
 const SHOW: &str = "grep Cpus_allowed_list /proc/self/status | cut -f2";
-/// Prints its process id, and stays.
+/// Prints its process id, and sleeps.
 const STAY: &str = "echo $$; exec sleep 600";
 
-/// A shell script of a user's, with default settings. `$P` is pinfold.
+/// A shell script that runs as this user, with default settings. `$P` is pinfold.
 fn shell(user: u32, script: &str) -> Command {
     if !fs::exists(PINFOLD).unwrap() {
         fs::copy(env!("CARGO_BIN_EXE_pinfold"), PINFOLD).unwrap();
@@ -86,7 +86,7 @@ fn shown(user: u32, list: &str) -> Vec<Value> {
     all[list].as_array().unwrap().clone()
 }
 
-/// Requires, when a test ends, that its jobs leave nothing behind.
+/// When dropped, asserts that the test's jobs have left nothing behind.
 struct Tidy;
 
 impl Drop for Tidy {

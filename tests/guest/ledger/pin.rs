@@ -2,7 +2,8 @@
 
 use super::*;
 
-/// `dd` has filled its buffer by the time that it writes, and then blocks.
+/// Holds 32 MiB of touched memory: `dd` fills its buffer before it writes, and then blocks on the
+/// pipe.
 const HOLD_32M: &str =
     "dd if=/dev/zero bs=32M count=1 | { head -c1 >/dev/null; echo $$; exec sleep 600; }";
 
@@ -32,7 +33,7 @@ fn mib_on(process: &str, node: u32) -> u64 {
 }
 
 #[test]
-fn pages_follow_and_the_line_of_an_audit_mends() {
+fn pages_move_and_the_command_that_audit_suggests_fixes_the_job() {
     let _tidy = Tidy;
     let script = format!("exec taskset -c 0 sh -c '{HOLD_32M}'");
     let (_running, top) = start(&mut shell(ANN, &script));
@@ -70,7 +71,7 @@ fn two_users_keep_apart_and_pin_only_their_own() {
     let _tidy = Tidy;
     let [(_a, a), (_b, b), (_c, c)] = [ANN, ANN, BOB].map(sleeper);
     let pin = |user, words: String| pinfold(user, &format!("pin {words}"));
-    // Neither the caller's affinity nor theirs narrows the plan.
+    // The plan is limited neither by the caller's affinity nor by that of the pinned processes.
     let script = format!("taskset -pc 15 {a} && exec taskset -c 15 $P pin {a} {b} -c 1");
     shell(ANN, &script).succeeds();
     assert_eq!([cpus_of(&a), cpus_of(&b)], [set("0-1"), set("2-3")]);

@@ -1,4 +1,4 @@
-//! Shared jobs make way, as their own /proc files show.
+//! Shared jobs move off the CPUs that other jobs are granted, as their own /proc files show.
 
 use super::*;
 
@@ -25,7 +25,7 @@ fn assert_placed(tasks: &[Vec<String>], expected: &[&str]) {
 }
 
 #[test]
-fn every_thread_and_descendant_makes_way_and_comes_back() {
+fn every_thread_and_descendant_leaves_granted_cpus_and_returns() {
     let _tidy = Tidy;
     // A child, an orphan and a process of several threads. All end when the task does.
     let family = "tail --pid $$ -f /dev/null & child=$!

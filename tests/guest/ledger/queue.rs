@@ -1,4 +1,4 @@
-//! Waiters of several users.
+//! Jobs of several users that wait for room in the ledger.
 
 use super::*;
 use crate::support::send;

@@ -1,4 +1,5 @@
-//! Users stay apart, and none can harm another through the ledger.
+//! Different users' jobs get different CPUs, and no user can disturb another's job through the
+//! ledger.
 
 use std::collections::BTreeSet;
 
@@ -47,7 +48,7 @@ fn only_its_user_and_root_can_release_or_change_a_grant() {
         let outcome = shell(BOB, &format!("f=$(ls /dev/shm/pinfold.*.job); {change}")).outcome();
         assert_ne!(outcome.status, Some(0), "{change}");
     }
-    // Nor does naming it make a job a part of it.
+    // Naming another user's job in `PINFOLD_JOB` does not give access to its CPUs either.
     let inside = run(BOB, "-c 6", SHOW)
         .env("PINFOLD_JOB", "build")
         .succeeds();
@@ -113,7 +114,7 @@ fn a_shared_job_keeps_off_the_others_where_it_cannot_write() {
     assert_eq!(read_only("-c 1").status, Some(125));
 }
 
-/// Each task makes a lock of each of its cores, which fails if another task has that core.
+/// Each task creates a lock for each of its cores, which fails if another task has that core.
 #[test]
 fn users_who_race_and_are_stopped_and_killed_get_no_cpu_twice() {
     let _tidy = Tidy;

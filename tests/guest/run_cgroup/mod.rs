@@ -66,7 +66,7 @@ mod everywhere {
     }
 
     #[test]
-    fn nor_one_whose_launcher_is_killed_with_its_whole_group() {
+    fn no_descendant_outlives_a_launcher_that_is_killed_with_its_group() {
         let mut job =
             Running::start(run("-n 2", &format!("{DAEMON} exec sleep 600")).process_group(0));
         let daemons = job.lines(2);
@@ -78,7 +78,7 @@ mod everywhere {
     }
 
     #[test]
-    fn nor_one_whose_cpus_have_all_gone_offline() {
+    fn no_descendant_outlives_a_job_whose_cpus_have_all_gone_offline() {
         let plug = |state| std::fs::write("/sys/devices/system/cpu/cpu15/online", state).unwrap();
         for signal in ["TERM", "KILL"] {
             let script = format!("{DAEMON} exec sleep 600");

@@ -1,4 +1,5 @@
-//! Beside systemd, where a job must gain nothing by `--cgroup`.
+//! `pinfold run --cgroup` under systemd. The flag must not let a job escape the limits that it was
+//! started under.
 
 use std::fs;
 use std::path::Path;
@@ -18,7 +19,8 @@ fn behind(wrapper: &str, job: &Command) -> Command {
     within(&format!(r#"cd /; set -- {wrapper} "$@""#), job)
 }
 
-/// Starts nobody's own service manager, with the cpuset controller, and gives a job to run.
+/// Starts a service manager for the user `nobody`, with the cpuset controller, and returns a job
+/// for that user to run.
 fn users_job(script: &str) -> Command {
     let setup = format!(
         "drop_in() {{ d=/run/systemd/system/$1.d; shift; mkdir -p $d
@@ -81,7 +83,7 @@ fn a_scope_that_is_delegated_already_is_used() {
 }
 
 #[test]
-fn a_batch_systems_group_holds_root_and_refuses_a_user() {
+fn in_a_batch_systems_cgroup_root_keeps_the_limit_and_a_user_is_refused() {
     let refusal = in_batch("batch", &behind(NOBODYS, &users_job(GREEDY))).fails(125);
     assert!(
         refusal.contains("no permission to manage cgroups"),
@@ -91,9 +93,10 @@ fn a_batch_systems_group_holds_root_and_refuses_a_user() {
     remove("batch");
 }
 
-/// Before version 251, systemd sets only the mark that root alone can read.
+/// Before version 251, systemd marks a delegated cgroup only with an attribute that only root can
+/// read.
 #[test]
-fn so_does_one_in_a_unit_without_a_readable_mark() {
+fn a_batch_systems_cgroup_is_respected_in_a_unit_without_a_readable_mark() {
     let unit = "system.slice/stepd.scope";
     let daemon = format!(
         "cd /sys/fs/cgroup/{unit}; mkdir daemon; echo $$ >daemon/cgroup.procs; echo; exec sleep 600"

@@ -1,5 +1,5 @@
-//! `pinfold-nri` under real containerd and kubelet, on two nodes with CPUs 0-5 and 6-11. A start takes
-//! minutes, so each boot has one long test.
+//! `pinfold-nri` under real containerd and kubelet, on two nodes with CPUs 0-5 and 6-11. A start
+//! takes minutes, so each boot has one long test.
 
 mod node;
 
@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use crate::support::Finish;
 use node::*;
 
-/// Behind the boot's bridge on node 1.
+/// The NIC that this boot puts behind a PCI bridge on NUMA node 1.
 const NIC: &str = "0000:21:00.0";
 
 mod containerd_1 {
@@ -48,7 +48,7 @@ mod containerd_2 {
 
 /// Leaves the plugin running, and the shared container `web`.
 fn life_of_a_node(containerd: &str, args: &[&str]) -> Child {
-    // It waits for the runtime.
+    // The plugin starts first, and waits for the runtime.
     let mut plugin = start_plugin(args);
     sh(&format!("start-containerd {containerd}"));
     wait_for_synchronization(1);
@@ -67,7 +67,7 @@ fn life_of_a_node(containerd: &str, args: &[&str]) -> Child {
     assert_eq!(restarted.cpus, first["db"].cpus);
     assert_eq!(restarted.variables, first["db"].variables);
 
-    // This pod has more memory than a node, and starts while the plugin is away.
+    // This pod has more memory than one NUMA node, and starts while the plugin is down.
     plugin.kill().unwrap();
     plugin.wait().unwrap();
     add(&pod("late", &[container("late", "1", "1700Mi")]));
@@ -181,7 +181,8 @@ fn kubectl(args: &str) -> String {
     ))
 }
 
-/// Has the API server validate the manifest, and does for it what its controller would.
+/// Has the API server validate the DaemonSet, and creates its pod as the DaemonSet controller
+/// would.
 fn start_daemonset() {
     let stored =
         kubectl("create --validate=strict --warnings-as-errors -f deploy/daemonset.yaml -o json");

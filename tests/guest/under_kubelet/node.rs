@@ -148,8 +148,8 @@ fn process(pid: &str, cgroup: &Path) -> Option<(String, Process)> {
     Some((name, process))
 }
 
-/// Waits until each of `holders` has so many online CPUs to itself and no quota, and each of `sharers`
-/// has all the rest.
+/// Waits until each of `holders` has so many online CPUs to itself and no quota, and each of
+/// `sharers` has all the rest.
 #[track_caller]
 pub(super) fn settled(what: &str, holders: &[(&str, usize)], sharers: &[&str]) -> Processes {
     wait_for(what, || {
