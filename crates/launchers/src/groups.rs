@@ -77,7 +77,8 @@ pub struct TreeNode {
 /// let plan = plan(&machine, &JobSpec::tasks(4))?;
 /// let groups = Groups::new(&machine, &plan);
 ///
-/// let leaders: Vec<u32> = groups.of(Tier::Domain(Level::Package)).map(|group| group.leader).collect();
+/// let packages = groups.of(Tier::Domain(Level::Package));
+/// let leaders: Vec<u32> = packages.map(|group| group.leader).collect();
 /// assert_eq!(leaders, [0, 2]);
 /// assert_eq!(groups.tree(2.try_into()?)[0].children, [1, 2]);
 /// # Ok::<(), Box<dyn std::error::Error>>(())

@@ -9,11 +9,12 @@
 //! use pinfold::{Launch, Topology, plan};
 //!
 //! let machine = Topology::from_synthetic("pack:2 core:4 pu:1")?;
-//! let launch = Launch::srun("srun -n2 -c2 -m block:fcyclic ./solver", |path| std::fs::read_to_string(path))?;
+//! let read = |path: &str| std::fs::read_to_string(path);
+//! let launch = Launch::srun("srun -n2 -c2 -m block:fcyclic ./solver", read)?;
 //! let plan = plan(&machine, &launch.job(&machine)?)?;
 //!
-//! let shares: Vec<String> = plan.tasks.iter().flat_map(|task| &task.cpus).map(|cpus| cpus.to_string()).collect();
-//! assert_eq!(shares, ["0,4", "1,5"]);
+//! assert_eq!(plan.tasks[0].cpus, Some("0,4".parse()?));
+//! assert_eq!(plan.tasks[1].cpus, Some("1,5".parse()?));
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 

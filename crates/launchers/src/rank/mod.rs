@@ -56,8 +56,11 @@ impl RankError {
 /// use pinfold::launchers::Launcher;
 /// use pinfold_launchers::Rank;
 ///
-/// let variables = [("MPI_LOCALRANKID", "2"), ("MPI_LOCALNRANKS", "4")];
-/// let ranks = Rank::from_variables(|name| Some(variables.iter().find(|(set, _)| *set == name)?.1.to_owned()))?;
+/// let ranks = Rank::from_variables(|name| match name {
+///     "MPI_LOCALRANKID" => Some("2".to_owned()),
+///     "MPI_LOCALNRANKS" => Some("4".to_owned()),
+///     _ => None,
+/// })?;
 /// assert_eq!((ranks[0].launcher, ranks[0].local_rank), (Launcher::Hydra, 2));
 /// # Ok::<(), pinfold::launchers::RankError>(())
 /// ```
