@@ -65,6 +65,11 @@ impl CpuSettings {
     }
 }
 
+/// The settings that the runtime has on record for a container.
+pub(crate) fn recorded(container: &api::Container) -> CpuSettings {
+    CpuSettings::default().with(&container.linux.resources)
+}
+
 /// A container that has been created and has not stopped.
 pub(crate) struct Instance {
     pub(crate) id: String,

@@ -27,6 +27,7 @@ mod daemon;
 mod devices;
 mod grants;
 mod node;
+mod pod;
 mod request;
 mod session;
 mod status;
