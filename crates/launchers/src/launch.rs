@@ -6,9 +6,9 @@ use std::num::NonZeroU16;
 use pinfold_placement::{Host, Hosts, JobSpec};
 use pinfold_topo_model::{CpuSet, DeviceId, Topology};
 
+use crate::machine_view::MachineView;
 use crate::mapping::Mapping;
 use crate::mpirun::Mpirun;
-use crate::shape::Shape;
 use crate::srun::Srun;
 use crate::{FlagError, LaunchRefusal, SeeGpus, SlurmSite, VisibilityError};
 
@@ -84,7 +84,7 @@ impl Launch {
     #[must_use]
     pub fn among_gpus(mut self, gpus: &[DeviceId]) -> Self {
         if let Flags::Srun(srun) = &mut self.0 {
-            srun.keep_to_gpus(gpus);
+            srun.restrict_to_gpus(gpus);
         }
         self
     }
@@ -108,8 +108,8 @@ impl Launch {
     /// If the launcher would refuse. Memory nodes that are not there are left to the planner.
     pub fn job<'a>(&self, hosts: impl Into<Hosts<'a>>) -> Result<JobSpec, LaunchRefusal> {
         let hosts = hosts.into();
-        let shapes = shapes(hosts);
-        Ok(self.map(hosts, &shapes)?.into_job(hosts, &shapes))
+        let views = views(hosts);
+        Ok(self.map(hosts, &views)?.into_job(hosts, &views))
     }
 
     /// As [`job`](Self::job), on a machine where other jobs hold some CPUs: what the launcher would
@@ -118,8 +118,8 @@ impl Launch {
     /// # Errors
     /// If the launcher would refuse.
     pub fn job_beside(&self, topology: &Topology, held: &CpuSet) -> Result<JobSpec, LaunchRefusal> {
-        let shapes = [Shape::beside(topology, held)];
-        if shapes[0].threads.is_empty() {
+        let views = [MachineView::of_free_cores(topology, held)];
+        if views[0].threads.is_empty() {
             return Err(LaunchRefusal::NoRoom {
                 tasks: self.tasks().unwrap_or(1).into(),
                 room: 0,
@@ -127,8 +127,8 @@ impl Launch {
             });
         }
         Ok(self
-            .map(topology.into(), &shapes)?
-            .into_job(topology.into(), &shapes))
+            .map(topology.into(), &views)?
+            .into_job(topology.into(), &views))
     }
 
     /// Why the launcher would do what [`job`](Self::job) lists, in sentences without a full stop.
@@ -137,13 +137,13 @@ impl Launch {
     /// If the launcher would refuse.
     pub fn reasons<'a>(&self, hosts: impl Into<Hosts<'a>>) -> Result<Vec<String>, LaunchRefusal> {
         let hosts = hosts.into();
-        Ok(self.map(hosts, &shapes(hosts))?.reasons)
+        Ok(self.map(hosts, &views(hosts))?.reasons)
     }
 
-    fn map(&self, hosts: Hosts, shapes: &[Shape]) -> Result<Mapping, LaunchRefusal> {
+    fn map(&self, hosts: Hosts, views: &[MachineView]) -> Result<Mapping, LaunchRefusal> {
         match &self.0 {
-            Flags::Srun(srun) => srun.map(hosts, shapes),
-            Flags::Mpirun(mpirun) => mpirun.map(hosts, shapes),
+            Flags::Srun(srun) => srun.map(hosts, views),
+            Flags::Mpirun(mpirun) => mpirun.map(hosts, views),
         }
     }
 }
@@ -161,7 +161,7 @@ impl SeeGpus for Launch {
             let mut any = JobSpec::default().gpus(1);
             any.see_gpus(topology, variable)?;
             if let Some(visible) = &any.gpu_list {
-                srun.keep_to_gpus(visible);
+                srun.restrict_to_gpus(visible);
             }
         }
         Ok(())
@@ -169,9 +169,9 @@ impl SeeGpus for Launch {
 }
 
 /// The machines of an exclusive allocation.
-fn shapes(hosts: Hosts<'_>) -> Vec<Shape<'_>> {
+fn views(hosts: Hosts<'_>) -> Vec<MachineView<'_>> {
     let machines = hosts.machines().iter();
     machines
-        .map(|machine| Shape::over(machine, machine.inherited_cpus()))
+        .map(|machine| MachineView::new(machine, machine.inherited_cpus()))
         .collect()
 }

@@ -31,6 +31,8 @@ mod groups;
 #[cfg(feature = "flags")]
 mod launch;
 #[cfg(feature = "flags")]
+mod machine_view;
+#[cfg(feature = "flags")]
 mod mapping;
 #[cfg(feature = "flags")]
 mod mpirun;
@@ -38,8 +40,6 @@ mod nics;
 #[cfg(feature = "flags")]
 mod rank;
 mod runtime;
-#[cfg(feature = "flags")]
-mod shape;
 #[cfg(feature = "flags")]
 mod srun;
 mod template;

@@ -6,7 +6,7 @@ use pinfold_placement::{Binding, DeviceId, HostLists, HostOrder, Hosts, JobSpec,
 use pinfold_topo_model::{CpuSet, Location, NodeSet};
 
 use crate::LaunchRefusal;
-use crate::shape::Shape;
+use crate::machine_view::MachineView;
 
 /// The tasks of one or more equal hosts.
 #[derive(Default)]
@@ -64,7 +64,7 @@ impl Mapping {
     }
 
     /// The job whose plan on these hosts is this mapping.
-    pub(crate) fn into_job(self, hosts: Hosts, shapes: &[Shape]) -> JobSpec {
+    pub(crate) fn into_job(self, hosts: Hosts, views: &[MachineView]) -> JobSpec {
         let count = |pattern: &Option<usize>| {
             pattern.map_or(0, |pattern| self.patterns[pattern].cpus.len() as u32)
         };
@@ -75,7 +75,7 @@ impl Mapping {
         if patterns.clone().any(|pattern| pattern.cpus.contains(&None)) {
             job.bind = Some(Binding::None);
             job.oversubscribe =
-                patterns.any(|pattern| pattern.cpus.len() > shapes[pattern.machine].threads.len());
+                patterns.any(|pattern| pattern.cpus.len() > views[pattern.machine].threads.len());
         }
         self.add_lists(&mut job);
         job.smt = self.smt;

@@ -5,11 +5,11 @@ use pinfold_topo_model::{CpuSet, Level};
 use super::MapBy;
 use super::policy::Policy;
 use crate::LaunchRefusal;
-use crate::shape::{Shape, ThreadRange};
+use crate::machine_view::{MachineView, ThreadRange};
 
 pub(super) struct Binder<'a> {
     policy: &'a Policy<'a>,
-    shape: &'a Shape<'a>,
+    view: &'a MachineView<'a>,
     /// The objects of the level that `--bind-to` names.
     targets: Vec<ThreadRange>,
     /// For each thread, whether it is still free.
@@ -19,16 +19,16 @@ pub(super) struct Binder<'a> {
 }
 
 impl<'a> Binder<'a> {
-    pub(super) fn new(policy: &'a Policy<'a>, shape: &'a Shape<'a>) -> Self {
+    pub(super) fn new(policy: &'a Policy<'a>, view: &'a MachineView<'a>) -> Self {
         let targets = policy
             .bind_to
-            .map(|level| shape.domains(level))
+            .map(|level| view.domains(level))
             .unwrap_or_default();
         Self {
             policy,
-            shape,
+            view,
             targets,
-            free: vec![true; shape.threads.len()],
+            free: vec![true; view.threads.len()],
             bound: 0,
         }
     }
@@ -58,13 +58,13 @@ impl<'a> Binder<'a> {
             return Ok(None);
         }
         let cpus = match (self.policy.cpus_per_rank, object) {
-            (1, _) => self.bind_to_one(object.unwrap_or(&self.shape.whole()))?,
+            (1, _) => self.bind_to_one(object.unwrap_or(&self.view.whole()))?,
             (_, Some(object)) => self.bind_to_several(object)?,
             (_, None) => {
                 let has_room = |package: &&ThreadRange| {
                     self.free_targets(package).count() >= self.policy.cpus_per_rank
                 };
-                let package = self.shape.packages.iter().find(has_room);
+                let package = self.view.packages.iter().find(has_room);
                 self.bind_to_several(package.ok_or(LaunchRefusal::AcrossPackages {
                     local_rank: self.bound,
                 })?)?
@@ -90,7 +90,7 @@ impl<'a> Binder<'a> {
         if self.policy.flags.overload && !self.free.contains(&true) {
             self.free.fill(true);
         }
-        Ok(self.shape.cpus(target))
+        Ok(self.view.cpus(target))
     }
 
     /// Binds a rank with `PE=N` to the object's first N free targets, or to as many as are left.
@@ -104,7 +104,7 @@ impl<'a> Binder<'a> {
             return Err(self.no_free_cpu());
         }
         threads.iter().for_each(|&thread| self.free[thread] = false);
-        Ok(self.shape.cpus(threads))
+        Ok(self.view.cpus(threads))
     }
 
     /// The targets that overlap an object.
@@ -129,7 +129,7 @@ impl<'a> Binder<'a> {
         let end = range.end;
         let starting_at = move |thread: usize| match unit {
             Level::Thread => Some(thread..thread + 1),
-            _ => Some(self.shape.cores[self.shape.core_of[thread]].clone())
+            _ => Some(self.view.cores[self.view.core_of[thread]].clone())
                 .filter(|core| core.start == thread && core.end <= end),
         };
         range

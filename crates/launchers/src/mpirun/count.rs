@@ -6,22 +6,18 @@ use super::machine_map::MachineMap;
 use super::policy::Policy;
 use super::{MapBy, Node, RankBy};
 use crate::LaunchRefusal;
+use crate::machine_view::MachineView;
 use crate::mapping::total;
-use crate::shape::Shape;
 
 /// The counts of ranks whose sum is the size of a job without `-n`.
 pub(super) fn by_default(
     policy: &Policy,
     nodes: &[Node],
-    shapes: &[Shape],
+    views: &[MachineView],
 ) -> Result<Vec<u32>, LaunchRefusal> {
-    let objects: Vec<usize> = shapes
+    let objects: Vec<usize> = views
         .iter()
-        .map(|shape| {
-            policy
-                .object()
-                .map_or(1, |level| shape.domains(level).len())
-        })
+        .map(|view| policy.object().map_or(1, |level| view.domains(level).len()))
         .collect();
     let counts: Vec<u32> = match &policy.map_by {
         MapBy::Sequence => vec![policy.flags.sequence.len() as u32],
@@ -32,10 +28,7 @@ pub(super) fn by_default(
             .collect(),
         _ => nodes
             .iter()
-            .map(|node| {
-                node.slots
-                    .min(ranks_that_fit(policy, &shapes[node.machine]))
-            })
+            .map(|node| node.slots.min(ranks_that_fit(policy, &views[node.machine])))
             .collect(),
     };
     if total(&counts) == 0 {
@@ -130,11 +123,11 @@ fn add_in_rounds(
     left
 }
 
-fn ranks_that_fit(policy: &Policy, shape: &Shape) -> u32 {
+fn ranks_that_fit(policy: &Policy, view: &MachineView) -> u32 {
     let cpus = if policy.cpu_level == Level::Thread {
-        shape.threads.len()
+        view.threads.len()
     } else {
-        shape.cores.len()
+        view.cores.len()
     };
     (cpus / policy.cpus_per_rank) as u32
 }

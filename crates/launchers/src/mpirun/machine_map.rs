@@ -8,7 +8,7 @@ use super::MapBy;
 use super::bind::Binder;
 use super::policy::Policy;
 use crate::LaunchRefusal;
-use crate::shape::{Shape, ThreadRange};
+use crate::machine_view::{MachineView, ThreadRange};
 
 /// One rank on the machine.
 pub(super) struct MappedRank {
@@ -34,12 +34,12 @@ pub(super) struct MachineMap {
 
 impl MachineMap {
     /// Maps up to `limit` ranks.
-    pub(super) fn new(policy: &Policy, shape: &Shape, limit: usize) -> Self {
+    pub(super) fn new(policy: &Policy, view: &MachineView, limit: usize) -> Self {
         let mut map = Self::default();
-        let mut binder = Binder::new(policy, shape);
+        let mut binder = Binder::new(policy, view);
         let objects = policy
             .object()
-            .map_or_else(|| vec![shape.whole()], |level| shape.domains(level));
+            .map_or_else(|| vec![view.whole()], |level| view.domains(level));
         map.on_object = vec![0; objects.len()];
         let outcome = match &policy.map_by {
             MapBy::Object(_) => map.by_object(policy, &mut binder, &objects, limit),
@@ -51,7 +51,7 @@ impl MachineMap {
                 level.is_some(),
                 limit,
             ),
-            MapBy::PeList(entries) => map.by_pe_list(policy, shape, entries, limit),
+            MapBy::PeList(entries) => map.by_pe_list(policy, view, entries, limit),
             _ => (0..limit).try_for_each(|_| binder.bind(None).map(|cpus| map.push(0, cpus))),
         };
         map.failure = outcome.err();
@@ -151,7 +151,7 @@ impl MachineMap {
     fn by_pe_list(
         &mut self,
         policy: &Policy,
-        shape: &Shape,
+        view: &MachineView,
         entries: &[RangeInclusive<u32>],
         limit: usize,
     ) -> Result<(), LaunchRefusal> {
@@ -161,12 +161,12 @@ impl MachineMap {
         } else {
             policy.cpu_level
         };
-        let units = shape.domains(level);
+        let units = view.domains(level);
         if flags.ordered {
             for entry in entries.iter().take(limit) {
                 self.push(
                     0,
-                    Some(shape.cpus(object_at(&units, level, *entry.start())?)),
+                    Some(view.cpus(object_at(&units, level, *entry.start())?)),
                 );
             }
             return Ok(());
@@ -182,14 +182,14 @@ impl MachineMap {
         if let ([], [first, ..]) = (&threads[..], entries) {
             object_at(&units, level, *first.start())?;
         }
-        if !shape
+        if !view
             .packages
             .iter()
             .any(|package| threads.iter().all(|thread| package.contains(thread)))
         {
             return Err(LaunchRefusal::AcrossPackages { local_rank: 0 });
         }
-        let cpus = shape.cpus(threads);
+        let cpus = view.cpus(threads);
         let unlimited = flags.oversubscribe && flags.bind_to.is_none();
         let mut ranks = if unlimited {
             limit

@@ -22,8 +22,8 @@ use self::policy::Policy;
 use self::rankfile::Rankfile;
 use crate::LaunchRefusal;
 use crate::command_line::host_finder;
+use crate::machine_view::MachineView;
 use crate::mapping::{Mapping, Pattern, check_task_limits, counts_of, order_of, total};
-use crate::shape::Shape;
 
 /// The flags that affect placement.
 #[derive(Clone, Debug, Default)]
@@ -122,17 +122,21 @@ impl Mpirun {
         self.sequence = vec![Hosts::LONE.to_owned(); tasks as usize];
     }
 
-    pub(crate) fn map(&self, hosts: Hosts, shapes: &[Shape]) -> Result<Mapping, LaunchRefusal> {
-        let nodes = self.nodes(hosts, shapes)?;
-        let mut policy = Policy::new(self, &shapes[nodes[0].machine])?;
+    pub(crate) fn map(
+        &self,
+        hosts: Hosts,
+        views: &[MachineView],
+    ) -> Result<Mapping, LaunchRefusal> {
+        let nodes = self.nodes(hosts, views)?;
+        let mut policy = Policy::new(self, &views[nodes[0].machine])?;
         if let MapBy::Rankfile(rankfile) = &policy.map_by {
-            return rankfile.map(&policy, hosts, shapes);
+            return rankfile.map(&policy, hosts, views);
         }
 
         let tasks = match self.tasks {
             Some(tasks) => tasks,
             None => {
-                let counts = count::by_default(&policy, &nodes, shapes)?;
+                let counts = count::by_default(&policy, &nodes, views)?;
                 check_task_limits(&counts)?;
                 total(&counts) as u32
             }
@@ -146,8 +150,8 @@ impl Mpirun {
         // One rank past the planner's limit is enough to notice that a host exceeds it.
         let most_on_a_host = wanted.min(policy.rank_limit(most_slots));
         let limit = most_on_a_host.min(JobSpec::MAX_PER_HOST + 1) as usize;
-        let map_onto = |shape| MachineMap::new(&policy, shape, limit);
-        let maps: Vec<MachineMap> = shapes.iter().map(map_onto).collect();
+        let map_onto = |view| MachineMap::new(&policy, view, limit);
+        let maps: Vec<MachineMap> = views.iter().map(map_onto).collect();
 
         let by_rank = if let MapBy::Sequence = policy.map_by {
             self.in_sequence(hosts, tasks)?
@@ -176,7 +180,7 @@ impl Mpirun {
     }
 
     /// The hosts that the flags name, or else all.
-    fn nodes(&self, hosts: Hosts, shapes: &[Shape]) -> Result<Vec<Node>, LaunchRefusal> {
+    fn nodes(&self, hosts: Hosts, views: &[MachineView]) -> Result<Vec<Node>, LaunchRefusal> {
         let node = |host: usize, slots: Option<u32>| {
             let Host {
                 machine,
@@ -184,9 +188,9 @@ impl Mpirun {
                 ..
             } = hosts.list()[host];
             let cpus = if self.thread_slots {
-                shapes[machine].threads.len()
+                views[machine].threads.len()
             } else {
-                shapes[machine].cores.len()
+                views[machine].cores.len()
             };
             Node {
                 host,

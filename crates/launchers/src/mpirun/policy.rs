@@ -5,7 +5,7 @@ use pinfold_topo_model::Level;
 use super::{MAPPINGS, MapBy, Mpirun, OBJECTS, RANKINGS, RankBy};
 use crate::LaunchRefusal;
 use crate::command_line::keyword_of;
-use crate::shape::Shape;
+use crate::machine_view::MachineView;
 
 /// The mapping, ranking and binding that apply once the defaults are filled in.
 pub(super) struct Policy<'a> {
@@ -21,8 +21,8 @@ pub(super) struct Policy<'a> {
 
 impl<'a> Policy<'a> {
     /// The defaults follow the first host's machine.
-    pub(super) fn new(flags: &'a Mpirun, shape: &Shape) -> Result<Self, LaunchRefusal> {
-        let missing = |level| shape.domains(level).is_empty();
+    pub(super) fn new(flags: &'a Mpirun, view: &MachineView) -> Result<Self, LaunchRefusal> {
+        let missing = |level| view.domains(level).is_empty();
         let mut bind_to = flags.bind_to.flatten();
         if let Some(level) = bind_to.filter(|&level| missing(level)) {
             bind_to = if flags.if_supported {
@@ -44,7 +44,7 @@ impl<'a> Policy<'a> {
                     Level::Core
                 }),
             });
-        if matches!(map_by, MapBy::Object(Level::Thread)) && shape.threads_per_core() == 1 {
+        if matches!(map_by, MapBy::Object(Level::Thread)) && view.threads_per_core() == 1 {
             map_by = MapBy::Object(Level::Core);
         }
         let by_thread = flags.thread_cpus

@@ -10,8 +10,8 @@ use super::machine_map::object_at;
 use super::policy::Policy;
 use crate::LaunchRefusal;
 use crate::command_line::host_finder;
+use crate::machine_view::{MachineView, ThreadRange};
 use crate::mapping::{Mapping, Pattern, check_task_limits, counts_of, order_of};
-use crate::shape::{Shape, ThreadRange};
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Rankfile(BTreeMap<u32, Line>);
@@ -70,12 +70,12 @@ impl Rankfile {
         &self,
         policy: &Policy,
         hosts: Hosts,
-        shapes: &[Shape],
+        views: &[MachineView],
     ) -> Result<Mapping, LaunchRefusal> {
         let find = host_finder(hosts);
-        let units: Vec<Vec<ThreadRange>> = shapes
+        let units: Vec<Vec<ThreadRange>> = views
             .iter()
-            .map(|shape| shape.domains(policy.cpu_level))
+            .map(|view| view.domains(policy.cpu_level))
             .collect();
         let unbound = policy.flags.bind_to == Some(None);
         let mut by_rank = Vec::new();
@@ -84,7 +84,7 @@ impl Rankfile {
             let line = self.0.get(&rank).ok_or(LaunchRefusal::MissingRank(rank))?;
             let host = find(&line.host)?;
             let machine = hosts.list()[host].machine;
-            let cpus = line.cpus(&shapes[machine], &units[machine], policy.cpu_level)?;
+            let cpus = line.cpus(&views[machine], &units[machine], policy.cpu_level)?;
             let (taken, tasks) = &mut by_host[host];
             if !taken.is_disjoint(&cpus) && !policy.flags.overload && !unbound {
                 let hint = "the rankfile gives its CPUs to another rank too, which needs --bind-to core:overload-allowed";
@@ -178,7 +178,7 @@ impl Line {
     /// domains of `cpu_level`.
     fn cpus(
         &self,
-        shape: &Shape,
+        view: &MachineView,
         units: &[ThreadRange],
         cpu_level: Level,
     ) -> Result<CpuSet, LaunchRefusal> {
@@ -186,8 +186,8 @@ impl Line {
         for slots in &self.slots {
             let (units, level) = match slots.package {
                 Some(package) => (
-                    &shape.cores
-                        [shape.cores_in(&object_at(&shape.packages, Level::Package, package)?)],
+                    &view.cores
+                        [view.cores_in(&object_at(&view.packages, Level::Package, package)?)],
                     Level::Core,
                 ),
                 None => (units, cpu_level),
@@ -195,7 +195,7 @@ impl Line {
             let all = [0..=units.len().saturating_sub(1) as u32];
             let indexes = slots.indexes.as_deref().unwrap_or(&all);
             for index in indexes.iter().cloned().flatten() {
-                cpus |= &shape.cpus(object_at(units, level, index)?);
+                cpus |= &view.cpus(object_at(units, level, index)?);
             }
         }
         Ok(cpus)

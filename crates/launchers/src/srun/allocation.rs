@@ -8,7 +8,7 @@ use pinfold_topo_model::{CpuSet, Level};
 use super::site::{Gpu, HostSettings};
 use super::{CpuBind, Srun};
 use crate::LaunchRefusal;
-use crate::shape::Shape;
+use crate::machine_view::MachineView;
 
 pub(super) struct Allocation<'a> {
     /// One entry for each distinct pair of machine and settings.
@@ -24,7 +24,7 @@ pub(super) struct Node<'a> {
     pub(super) srun: &'a Srun,
     pub(super) machine: usize,
     /// Its packages are what the site counts as sockets.
-    pub(super) shape: Shape<'a>,
+    pub(super) view: MachineView<'a>,
     pub(super) settings: HostSettings,
     /// For each thread, whether tasks may use it. Specialised CPUs are kept for the system.
     pub(super) usable: Vec<bool>,
@@ -36,7 +36,7 @@ impl<'a> Allocation<'a> {
     pub(super) fn new(
         srun: &'a Srun,
         hosts: Hosts,
-        shapes: &[Shape<'a>],
+        views: &[MachineView<'a>],
     ) -> Result<Self, LaunchRefusal> {
         let site = srun.site();
         let mut allocation = Self {
@@ -50,15 +50,15 @@ impl<'a> Allocation<'a> {
                 Some(name) if host.name == Hosts::LONE => name,
                 _ => &host.name,
             };
-            let (entry, shape) = (site.entry_of(name), &shapes[host.machine]);
+            let (entry, view) = (site.entry_of(name), &views[host.machine]);
             if let Some(&node) = known.get(&(host.machine, entry)) {
                 allocation.node_of.push(node);
                 continue;
             }
             let settings = match entry {
-                Some(entry) => site.settings_of((name, entry), srun, shape.topology),
+                Some(entry) => site.settings_of((name, entry), srun, view.topology),
                 None => site
-                    .settings_like(srun, shape.topology)
+                    .settings_like(srun, view.topology)
                     .map(|(settings, assumed)| {
                         allocation.assumed_nodes.extend(assumed);
                         settings
@@ -70,7 +70,7 @@ impl<'a> Allocation<'a> {
                 |node: &Node| (node.machine, &node.settings) == (host.machine, &settings);
             let node = nodes.iter().position(is_alike).unwrap_or(nodes.len());
             if node == nodes.len() {
-                nodes.push(Node::new(srun, host.machine, shape, settings));
+                nodes.push(Node::new(srun, host.machine, view, settings));
             }
             known.insert((host.machine, entry), node);
             allocation.node_of.push(node);
@@ -94,9 +94,9 @@ impl<'a> Allocation<'a> {
 }
 
 impl<'a> Node<'a> {
-    fn new(srun: &'a Srun, machine: usize, shape: &Shape<'a>, settings: HostSettings) -> Self {
-        let specialised = specialised(srun, shape, &settings);
-        let usable = shape.threads.iter().map(|&cpu| !specialised.contains(cpu));
+    fn new(srun: &'a Srun, machine: usize, view: &MachineView<'a>, settings: HostSettings) -> Self {
+        let specialised = specialised(srun, view, &settings);
+        let usable = view.threads.iter().map(|&cpu| !specialised.contains(cpu));
         let mut gpus = settings.gpus.clone();
         gpus.retain(|gpu| {
             let kinds = srun.gpus.kind.as_ref().zip(gpu.kind.as_ref());
@@ -107,7 +107,7 @@ impl<'a> Node<'a> {
             srun,
             machine,
             usable: usable.collect(),
-            shape: with_sockets(shape.clone(), settings.sockets),
+            view: with_sockets(view.clone(), settings.sockets),
             settings,
             gpus,
         }
@@ -117,12 +117,12 @@ impl<'a> Node<'a> {
     pub(super) fn threads_per_core(&self) -> usize {
         self.srun
             .threads_per_core
-            .map_or(self.shape.threads_per_core(), |threads| threads as usize)
+            .map_or(self.view.threads_per_core(), |threads| threads as usize)
     }
 
     /// How many CPUs srun counts for a core: its usable threads, up to `--threads-per-core`.
     pub(super) fn cpus_of_core(&self, core: usize) -> usize {
-        let usable = self.shape.cores[core]
+        let usable = self.view.cores[core]
             .clone()
             .filter(|&thread| self.usable[thread])
             .count();
@@ -132,7 +132,7 @@ impl<'a> Node<'a> {
     }
 
     pub(super) fn cpus(&self) -> usize {
-        (0..self.shape.cores.len())
+        (0..self.view.cores.len())
             .map(|core| self.cpus_of_core(core))
             .sum()
     }
@@ -141,7 +141,7 @@ impl<'a> Node<'a> {
     pub(super) fn capacity(&self) -> u32 {
         let each = self.srun.cpus_per_task.unwrap_or(1) as usize;
         // For `--ntasks-per-core`, srun counts the specialised cores too.
-        let cores = self.shape.cores.len();
+        let cores = self.view.cores.len();
         let by_cores = match self.srun.tasks_per_core {
             None => usize::MAX,
             Some(1) => cores / each.div_ceil(self.threads_per_core()),
@@ -151,22 +151,22 @@ impl<'a> Node<'a> {
     }
 }
 
-fn with_sockets(shape: Shape, level: Level) -> Shape {
-    Shape {
-        packages: shape.domains(level),
-        ..shape
+fn with_sockets(view: MachineView, level: Level) -> MachineView {
+    MachineView {
+        packages: view.domains(level),
+        ..view
     }
 }
 
 /// The CPUs that are kept for the system. They are counted on the whole machine, so that they do
 /// not move when the allocation has only a part.
-fn specialised(srun: &Srun, shape: &Shape, settings: &HostSettings) -> CpuSet {
+fn specialised(srun: &Srun, view: &MachineView, settings: &HostSettings) -> CpuSet {
     let (cores, threads) = match srun.spec_counts() {
         Some(counts) => counts,
         None if settings.core_spec_count == 0 => return settings.spec_cpus.clone(),
         None => (settings.core_spec_count, 0),
     };
-    let machine = Shape::over(shape.topology, shape.topology.cpus());
+    let machine = MachineView::new(view.topology, view.topology.cpus());
     let machine = with_sockets(machine, settings.sockets);
     // Slurm takes the last core of each socket, starting at the last socket, then the last but one
     // of each, and so on. With `spec_cores_first` it starts at the first core of the first socket.

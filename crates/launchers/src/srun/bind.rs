@@ -6,7 +6,7 @@ use super::layout::lay_out;
 use super::step::Step;
 use super::{CpuBind, MemBind};
 use crate::LaunchRefusal;
-use crate::shape::ThreadRange;
+use crate::machine_view::ThreadRange;
 
 pub(super) struct Binding {
     pub(super) bind: CpuBind,
@@ -52,8 +52,8 @@ pub(super) fn cpus(step: &Step, bind: &CpuBind) -> Result<Vec<CpuSet>, LaunchRef
     let list = match *bind {
         CpuBind::To(level) => lay_out(step, level).map(|tasks| widen(step, level, &tasks)),
         _ => {
-            let shape = &step.node.shape;
-            bind.list(shape.topology, &shape.cpus(shape.whole()), step.tasks)
+            let view = &step.node.view;
+            bind.list(view.topology, &view.cpus(view.whole()), step.tasks)
         }
     };
     let Some(list) = list else {
@@ -106,23 +106,23 @@ impl CpuBind {
 /// srun's automatic binding: sockets, cores or threads, whichever the step has exactly as many of
 /// as its tasks ask for CPUs.
 fn automatic(step: &Step) -> Option<Level> {
-    let (srun, shape) = (step.node.srun, &step.node.shape);
+    let (srun, view) = (step.node.srun, &step.node.view);
     let touched = |domains: &[ThreadRange]| {
         domains
             .iter()
             .filter(|&span| step.has_thread[span.clone()].contains(&true))
             .count()
     };
-    let whole_sockets = shape.packages.iter().all(|socket| {
+    let whole_sockets = view.packages.iter().all(|socket| {
         step.has_thread[socket.clone()]
             .windows(2)
             .all(|pair| pair[0] == pair[1])
     });
     let lacks_threads = srun.spec_counts().is_some_and(|(_, threads)| threads > 0);
-    let sockets = (whole_sockets || lacks_threads).then(|| touched(&shape.packages));
+    let sockets = (whole_sockets || lacks_threads).then(|| touched(&view.packages));
     [
         (Level::Package, sockets),
-        (Level::Core, Some(touched(&shape.cores))),
+        (Level::Core, Some(touched(&view.cores))),
         (Level::Thread, Some(step.threads().count())),
     ]
     .into_iter()
@@ -132,10 +132,10 @@ fn automatic(step: &Step) -> Option<Level> {
 
 /// Extends each task's threads to the whole domains of `level` that they lie in.
 fn widen(step: &Step, level: Level, tasks: &[Vec<usize>]) -> Vec<CpuSet> {
-    let shape = &step.node.shape;
+    let view = &step.node.view;
     let units = match level {
-        Level::Package => shape.packages.clone(),
-        _ => shape.domains(level),
+        Level::Package => view.packages.clone(),
+        _ => view.domains(level),
     };
     // A task gets a whole NUMA node, even CPUs outside the step, unless a cgroup confines the step.
     // Other domains are cut down to the step.
@@ -152,7 +152,7 @@ fn widen(step: &Step, level: Level, tasks: &[Vec<usize>]) -> Vec<CpuSet> {
     };
     let widened = |threads: &Vec<usize>| {
         let threads = threads.iter().flat_map(unit);
-        shape.cpus(threads.filter(|&thread| allowed[thread]))
+        view.cpus(threads.filter(|&thread| allowed[thread]))
     };
     tasks.iter().map(widened).collect()
 }
@@ -160,7 +160,7 @@ fn widen(step: &Step, level: Level, tasks: &[Vec<usize>]) -> Vec<CpuSet> {
 /// Each task's NUMA nodes under `--mem-bind`. Empty if memory is not bound, or is bound to each
 /// task's local nodes.
 pub(super) fn memory(step: &Step, cpus: &[CpuSet]) -> Vec<NodeSet> {
-    let (srun, topology) = (step.node.srun, step.node.shape.topology);
+    let (srun, topology) = (step.node.srun, step.node.view.topology);
     let with_memory = |&node: &NodeId| topology.node(node).is_some_and(|node| node.has_memory());
     let nearest_memory = |cpu| {
         let node = NodeId(topology.domain_of(Level::Numa, cpu)?.os_id?);

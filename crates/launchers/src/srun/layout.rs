@@ -4,13 +4,13 @@ use pinfold_topo_model::Level;
 
 use super::AcrossSockets;
 use super::step::Step;
-use crate::shape::ThreadRange;
+use crate::machine_view::ThreadRange;
 
 /// Each task's threads. `None` if the step has too few threads for its tasks, in which case srun
 /// binds every task to the whole step.
 pub(super) fn lay_out(step: &Step, level: Level) -> Option<Vec<Vec<usize>>> {
-    let (srun, shape) = (step.node.srun, &step.node.shape);
-    let (threads, per_core) = (step.threads().count(), shape.threads_per_core());
+    let (srun, view) = (step.node.srun, &step.node.view);
+    let (threads, per_core) = (step.threads().count(), view.threads_per_core());
     let asked = step.cpus_per_task;
     if step.tasks > threads || asked * (per_core / step.node.threads_per_core()) > threads {
         return None;
@@ -46,19 +46,19 @@ struct Walk<'a> {
 
 impl<'a> Walk<'a> {
     fn new(step: &'a Step<'a>, order: AcrossSockets) -> Self {
-        let shape = &step.node.shape;
+        let view = &step.node.view;
         Self {
             step,
             order,
             unvisited: if order == AcrossSockets::Block {
-                vec![shape.whole()]
+                vec![view.whole()]
             } else {
-                shape.packages.clone()
+                view.packages.clone()
             },
             current: 0,
-            threads_on_core: vec![0; shape.cores.len()],
-            tasks_on_core: vec![0; shape.cores.len()],
-            tasks_on_socket: vec![0; shape.packages.len()],
+            threads_on_core: vec![0; view.cores.len()],
+            tasks_on_core: vec![0; view.cores.len()],
+            tasks_on_socket: vec![0; view.packages.len()],
         }
     }
 
@@ -80,7 +80,7 @@ impl<'a> Walk<'a> {
         }
         let last = *threads.last()?;
         let socket = self.socket_of(last);
-        self.tasks_on_core[self.step.node.shape.core_of[last]] += 1;
+        self.tasks_on_core[self.step.node.view.core_of[last]] += 1;
         self.tasks_on_socket[socket] += 1;
 
         self.unvisited[self.current].start += gap;
@@ -99,7 +99,7 @@ impl<'a> Walk<'a> {
             }
             while let Some(thread) = self.unvisited[self.current].next() {
                 if self.is_available(thread) {
-                    self.threads_on_core[self.step.node.shape.core_of[thread]] += 1;
+                    self.threads_on_core[self.step.node.view.core_of[thread]] += 1;
                     return Some(thread);
                 }
             }
@@ -109,7 +109,7 @@ impl<'a> Walk<'a> {
 
     fn is_available(&self, thread: usize) -> bool {
         let node = self.step.node;
-        let core = node.shape.core_of[thread];
+        let core = node.view.core_of[thread];
         let below = |count: u32, limit: Option<u32>| limit.is_none_or(|limit| count < limit);
         self.step.has_thread[thread]
             && self.threads_on_core[core] < node.threads_per_core()
@@ -128,7 +128,7 @@ impl<'a> Walk<'a> {
     fn socket_of(&self, thread: usize) -> usize {
         self.step
             .node
-            .shape
+            .view
             .packages
             .partition_point(|socket| socket.end <= thread)
     }

@@ -27,8 +27,8 @@ pub use self::site::SlurmSite;
 use self::step::Step;
 use self::variables::GivenFlag;
 use crate::LaunchRefusal;
+use crate::machine_view::MachineView;
 use crate::mapping::{Mapping, Pattern};
-use crate::shape::Shape;
 
 /// The flags that affect placement, with hints and defaults worked in.
 #[derive(Clone, Debug, Default)]
@@ -139,7 +139,7 @@ impl Srun {
         self.gpus.are_asked_for()
     }
 
-    pub(crate) fn keep_to_gpus(&mut self, gpus: &[DeviceId]) {
+    pub(crate) fn restrict_to_gpus(&mut self, gpus: &[DeviceId]) {
         let among = self.among_gpus.get_or_insert_with(|| gpus.to_vec());
         among.retain(|gpu| gpus.contains(gpu));
     }
@@ -156,8 +156,12 @@ impl Srun {
         }
     }
 
-    pub(crate) fn map(&self, hosts: Hosts, shapes: &[Shape]) -> Result<Mapping, LaunchRefusal> {
-        let allocation = Allocation::new(self, hosts, shapes)?;
+    pub(crate) fn map(
+        &self,
+        hosts: Hosts,
+        views: &[MachineView],
+    ) -> Result<Mapping, LaunchRefusal> {
+        let allocation = Allocation::new(self, hosts, views)?;
         let (counts, order) = nodes::distribute(self, hosts, &allocation)?;
         let gpus = self.count_gpus(&counts, &allocation)?;
         let mut reasons = reasons::assumptions(self, &allocation);
@@ -176,7 +180,7 @@ impl Srun {
             // Under `--cpu-bind=cores` a task gets even the threads that `--threads-per-core`
             // leaves out. Those are then not idle, so the job has no `smt`.
             smt = smt.filter(|&threads| {
-                let counted = node.shape.first_threads(threads as usize);
+                let counted = node.view.first_threads(threads as usize);
                 cpus.iter().all(|cpus| cpus.is_subset(&counted))
             });
             Ok(Pattern {

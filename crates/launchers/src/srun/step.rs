@@ -26,11 +26,11 @@ impl<'a> Step<'a> {
         tasks: usize,
         gpus: usize,
     ) -> Result<Self, LaunchRefusal> {
-        let (srun, shape) = (node.srun, &node.shape);
-        if node.threads_per_core() > shape.threads_per_core() {
+        let (srun, view) = (node.srun, &node.view);
+        if node.threads_per_core() > view.threads_per_core() {
             return Err(LaunchRefusal::TooFewThreads {
                 asked: node.threads_per_core(),
-                available: shape.threads_per_core(),
+                available: view.threads_per_core(),
             });
         }
         let cpus = match srun.gpus.cpus_per_gpu {
@@ -59,9 +59,9 @@ impl<'a> Step<'a> {
             has_thread: node.usable.clone(),
         };
         // With exactly as many tasks as cores, the step gets the whole node even under --exact.
-        if srun.exact && tasks != shape.cores.len() {
+        if srun.exact && tasks != view.cores.len() {
             let chosen = step.choose_cores(cpus);
-            (step.has_thread.iter_mut().zip(&shape.core_of))
+            (step.has_thread.iter_mut().zip(&view.core_of))
                 .for_each(|(has_thread, &core)| *has_thread &= chosen[core]);
         }
         Ok(step)
@@ -70,7 +70,7 @@ impl<'a> Step<'a> {
     /// For each core, whether the step gets it. The sockets take turns to give their lowest cores,
     /// until those have `cpus` CPUs. Cores near the step's GPUs are taken before all others.
     fn choose_cores(&self, mut cpus: usize) -> Vec<bool> {
-        let (node, srun, shape) = (self.node, self.node.srun, &self.node.shape);
+        let (node, srun, view) = (self.node, self.node.srun, &self.node.view);
         let per_task = self.cpus_per_task.div_ceil(node.threads_per_core());
         let mut cores = match srun.tasks_per_core {
             None => 0,
@@ -85,13 +85,13 @@ impl<'a> Step<'a> {
         };
 
         let near: CpuSet = self.gpus.iter().map(|gpu| &gpu.near).collect();
-        let mut chosen = vec![false; shape.cores.len()];
+        let mut chosen = vec![false; view.cores.len()];
         for wants_near in [true, false] {
             let is_available = |&core: &usize| {
-                let first = shape.threads[shape.cores[core].start];
+                let first = view.threads[view.cores[core].start];
                 node.cpus_of_core(core) > 0 && near.contains(first) == wants_near
             };
-            let sockets = shape.packages.iter().map(|socket| shape.cores_in(socket));
+            let sockets = view.packages.iter().map(|socket| view.cores_in(socket));
             let mut sockets: Vec<Range<usize>> = sockets.collect();
             let (mut turn, mut left_in_turn) = (0, per_turn);
             while (cpus > 0 || cores > 0) && sockets.iter().any(|socket| !socket.is_empty()) {
@@ -120,6 +120,6 @@ impl<'a> Step<'a> {
     }
 
     pub(super) fn cpus(&self) -> CpuSet {
-        self.node.shape.cpus(self.threads())
+        self.node.view.cpus(self.threads())
     }
 }

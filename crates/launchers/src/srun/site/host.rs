@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use pinfold_topo_model::{CpuSet, Device, DeviceId, Level, Topology};
 
 use super::{ENFORCE_BINDING, GpuLine, NodeEntry, NodeLine, Partition, Site};
-use crate::shape::Shape;
+use crate::machine_view::MachineView;
 use crate::srun::{CpuBind, Srun};
 
 /// What the site says of one host.
@@ -46,7 +46,7 @@ impl Site {
         srun: &Srun,
         topology: &Topology,
     ) -> Result<HostSettings, String> {
-        let machine = Shape::over(topology, topology.cpus());
+        let machine = MachineView::new(topology, topology.cpus());
         let settings = self.on_machine(entry, srun, &machine);
         let settings = settings.map_err(|problem| format!("node {name} {problem}"))?;
         self.with_partition(settings, (name, entry), srun, &machine)
@@ -67,7 +67,7 @@ impl Site {
             return Ok((self.settings_of(unnamed, srun, topology)?, None));
         }
 
-        let machine = Shape::over(topology, topology.cpus());
+        let machine = MachineView::new(topology, topology.cpus());
         let (mut matching, mut first_mismatch) = (Vec::new(), None);
         for (entry, name) in kinds {
             match self.on_machine(entry, srun, &machine) {
@@ -130,7 +130,7 @@ impl Site {
         &self,
         entry: &NodeEntry,
         srun: &Srun,
-        machine: &Shape,
+        machine: &MachineView,
     ) -> Result<HostSettings, String> {
         let unlisted = NodeLine::default();
         let node = entry.node.map_or(&unlisted, |node| &self.nodes[node]);
@@ -171,7 +171,7 @@ impl Site {
         mut settings: HostSettings,
         (name, entry): (&str, &NodeEntry),
         srun: &Srun,
-        machine: &Shape,
+        machine: &MachineView,
     ) -> Result<HostSettings, String> {
         let refused =
             |setting: String| Err(format!("{setting} affects placement and is not supported"));
@@ -273,7 +273,7 @@ fn prefer<T>(items: &mut Vec<T>, is_preferred: impl Fn(&T) -> bool) {
 impl NodeLine {
     /// Fails if the line's counts of sockets, cores or threads are not the machine's. A domain of
     /// `level` counts as a socket.
-    fn check_counts(&self, level: Level, machine: &Shape) -> Result<(), String> {
+    fn check_counts(&self, level: Level, machine: &MachineView) -> Result<(), String> {
         let sockets = machine.domains(level);
         if sockets.iter().map(ExactSizeIterator::len).sum::<usize>() != machine.threads.len() {
             return Err(format!(
@@ -315,7 +315,7 @@ fn gpus(
     node: &NodeLine,
     lines: &[&GpuLine],
     is_detected: bool,
-    machine: &Shape,
+    machine: &MachineView,
 ) -> Result<Vec<Gpu>, String> {
     // A GPU that a cgroup hides still takes up a number. It has no partitions.
     let mut present: Vec<(DeviceId, &Device)> = Vec::new();
@@ -375,7 +375,7 @@ fn device_files<'a>(lines: &[&'a GpuLine], present: usize) -> Vec<(usize, u32, &
 }
 
 /// The CPUs of a GPU's `Cores=`, which counts the machine's cores in logical order.
-fn cpus_of_cores(cores: &CpuSet, machine: &Shape) -> Result<CpuSet, String> {
+fn cpus_of_cores(cores: &CpuSet, machine: &MachineView) -> Result<CpuSet, String> {
     let threads = (cores.iter()).map(|core| machine.cores.get(core.0 as usize).cloned());
     let threads: Vec<_> = threads.collect::<Option<_>>().ok_or_else(|| {
         let count = machine.cores.len();

@@ -4,13 +4,13 @@ use std::ops::Range;
 
 use pinfold_topo_model::{CpuId, CpuSet, Level, Topology};
 
-/// A range of indexes into a [`Shape`]'s `threads`, such as those of one core.
+/// A range of indexes into a [`MachineView`]'s `threads`, such as those of one core.
 pub(crate) type ThreadRange = Range<usize>;
 
 /// The part of a machine that a launcher may use. Launchers work in logical indexes, so a "thread"
 /// in their code is an index into `threads`.
 #[derive(Clone)]
-pub(crate) struct Shape<'a> {
+pub(crate) struct MachineView<'a> {
     pub(crate) topology: &'a Topology,
     /// The CPUs in logical order, in which each domain's CPUs are adjacent.
     pub(crate) threads: Vec<CpuId>,
@@ -20,35 +20,35 @@ pub(crate) struct Shape<'a> {
     pub(crate) core_of: Vec<usize>,
 }
 
-impl<'a> Shape<'a> {
+impl<'a> MachineView<'a> {
     /// A view of the inherited CPUs without any core that has a `held` CPU. Launchers allocate
     /// whole cores, so the rest of such a core is of no use.
-    pub(crate) fn beside(topology: &'a Topology, held: &CpuSet) -> Self {
+    pub(crate) fn of_free_cores(topology: &'a Topology, held: &CpuSet) -> Self {
         let cores = held
             .iter()
             .filter_map(|cpu| topology.domain_of(Level::Core, cpu));
         let taken: CpuSet = cores.map(|core| &core.cpus).chain([held]).collect();
-        Self::over(topology, &(topology.inherited_cpus() - &taken))
+        Self::new(topology, &(topology.inherited_cpus() - &taken))
     }
 
-    pub(crate) fn over(topology: &'a Topology, cpus: &CpuSet) -> Self {
+    pub(crate) fn new(topology: &'a Topology, cpus: &CpuSet) -> Self {
         let mut threads = topology.order().to_vec();
         threads.retain(|&cpu| cpus.contains(cpu));
-        let mut shape = Self {
+        let mut view = Self {
             topology,
             threads,
             cores: Vec::new(),
             packages: Vec::new(),
             core_of: Vec::new(),
         };
-        (shape.cores, shape.packages) = (shape.domains(Level::Core), shape.domains(Level::Package));
-        shape.core_of = shape
+        (view.cores, view.packages) = (view.domains(Level::Core), view.domains(Level::Package));
+        view.core_of = view
             .cores
             .iter()
             .enumerate()
             .flat_map(|(index, core)| core.clone().map(move |_| index))
             .collect();
-        shape
+        view
     }
 
     /// The domains of a level. If the topology has no cores, each thread counts as a core. If it
