@@ -1,5 +1,6 @@
-//! Other tools' words, both ways: srun and mpirun flags as jobs, ranks and GPUs from variables, and
-//! plans as flags, variables and groups for collectives.
+//! Translates between pinfold and other tools. It reads srun's and mpirun's flags as jobs, and
+//! ranks and visible GPUs from environment variables. It writes plans as other tools' flags and
+//! variables, and groups ranks for collectives.
 //!
 //! A [`Launch`] translates a launcher's flags into a [`JobSpec`](pinfold_placement::JobSpec), so
 //! its defaults and oddities reach the planner as plain data. Nothing here does I/O.
@@ -8,16 +9,19 @@
 //! use pinfold::{Launch, Topology, plan};
 //!
 //! let machine = Topology::from_synthetic("pack:2 core:4 pu:1")?;
-//! let launch = Launch::srun("srun -n2 -c2 -m block:fcyclic ./solver", |path| std::fs::read_to_string(path))?;
+//! let read = |path: &str| std::fs::read_to_string(path);
+//! let launch = Launch::srun("srun -n2 -c2 -m block:fcyclic ./solver", read)?;
 //! let plan = plan(&machine, &launch.job(&machine)?)?;
 //!
-//! let shares: Vec<String> = plan.tasks.iter().flat_map(|task| &task.cpus).map(|cpus| cpus.to_string()).collect();
-//! assert_eq!(shares, ["0,4", "1,5"]);
+//! assert_eq!(plan.tasks[0].cpus, Some("0,4".parse()?));
+//! assert_eq!(plan.tasks[1].cpus, Some("1,5".parse()?));
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
 #![forbid(unsafe_code)]
 
+#[cfg(feature = "flags")]
+mod command_line;
 #[cfg(feature = "flags")]
 mod error;
 #[cfg(feature = "flags")]
@@ -27,6 +31,8 @@ mod groups;
 #[cfg(feature = "flags")]
 mod launch;
 #[cfg(feature = "flags")]
+mod machine_view;
+#[cfg(feature = "flags")]
 mod mapping;
 #[cfg(feature = "flags")]
 mod mpirun;
@@ -35,15 +41,11 @@ mod nics;
 mod rank;
 mod runtime;
 #[cfg(feature = "flags")]
-mod shape;
-#[cfg(feature = "flags")]
 mod srun;
 mod template;
 mod threads;
 mod torch;
 mod variables;
-#[cfg(feature = "flags")]
-mod words;
 
 #[cfg(feature = "flags")]
 pub use error::{FlagError, LaunchRefusal};
