@@ -1,4 +1,4 @@
-//! What job, plan and ledger files have in common.
+//! Reading stored files: the format version and the errors that jobs, plans and ledgers share.
 
 use pinfold_topo_model::ErrorKind;
 use serde::de::DeserializeOwned;
@@ -31,7 +31,8 @@ impl FileError {
     }
 }
 
-/// The text without a byte-order mark. An empty file is what a failed export leaves.
+/// The text without a byte-order mark. An empty file is an error, since it usually comes from a
+/// failed export.
 pub(crate) fn content(text: &str) -> Result<&str, FileError> {
     let text = text.trim_start_matches('\u{feff}');
     match text.trim() {
@@ -40,7 +41,8 @@ pub(crate) fn content(text: &str) -> Result<&str, FileError> {
     }
 }
 
-/// serde answers an unknown key with all the known ones, in which the nearest would drown.
+/// Rewrites serde's message for an unknown key. That lists every known key, which hides the one
+/// that was meant.
 fn with_nearest_key(message: &str) -> Option<String> {
     let (key, known) = message
         .strip_prefix("unknown field `")?
@@ -118,7 +120,8 @@ pub(crate) fn from_toml<T>(_: &str) -> Result<T, FileError> {
     ))
 }
 
-/// `within = 0xf` is a mask, which TOML would make CPU 15.
+/// Turns hexadecimal integers into strings. `within = 0xf` is a mask, and TOML would read it as CPU
+/// 15.
 #[cfg(feature = "toml")]
 fn quote_masks(value: &mut DeValue) {
     match value {

@@ -8,33 +8,28 @@ use super::{Fault, Host, order};
 use crate::{Binding, JobSpec, Unit};
 
 pub(super) fn check(host: Host, faults: &mut Vec<Fault>) {
-    match Judge::new(host) {
-        Ok(judge) => judge.check(faults),
+    match Checker::new(host) {
+        Ok(checker) => checker.check(faults),
         Err(error) => faults.push(Fault::NoSuchLocation(error)),
     }
 }
 
-struct Judge<'a> {
+struct Checker<'a> {
     host: Host<'a>,
     within: CpuSet,
     reserved: CpuSet,
-    /// The isolated CPUs that the job must keep off.
-    unnamed: CpuSet,
-    /// What the job may use.
-    open: CpuSet,
+    /// The isolated CPUs that the job does not name, and so must not use.
+    isolated: CpuSet,
+    /// The CPUs that the job may use.
+    permitted: CpuSet,
     listed: Vec<CpuSet>,
     /// The most threads of one core that the job may use.
     threads_per_core: usize,
 }
 
-impl<'a> Judge<'a> {
+impl<'a> Checker<'a> {
     fn new(host: Host<'a>) -> Result<Self, LocationError> {
-        let Host {
-            topology,
-            job,
-            tasks,
-            ..
-        } = host;
+        let (topology, job, tasks) = (host.topology, host.job, host.tasks);
         let resolve = |location: &Location| location.resolve(topology);
         let within = job
             .within
@@ -48,44 +43,39 @@ impl<'a> Judge<'a> {
             .unwrap_or_default();
         let listed = job.cpu_list.iter().take(tasks.len());
         let listed: Vec<CpuSet> = listed.map(resolve).collect::<Result<_, _>>()?;
-        let mut open = &(&within & topology.allowed_cpus()) - &reserved;
+        let mut permitted = &(&within & topology.allowed_cpus()) - &reserved;
         let named = job
             .within
             .iter()
             .chain(&job.cpu_list)
             .flat_map(|location| location.named_cpus(topology));
-        let mut unnamed = named.fold(topology.isolated_cpus().clone(), |left, named| {
+        let mut isolated = named.fold(topology.isolated_cpus().clone(), |left, named| {
             &left - &named
         });
-        let no_others = |cpus: &CpuSet| (cpus & &open).is_subset(&unnamed);
-        if no_others(&open) || (!listed.is_empty() && listed.iter().all(no_others)) {
-            unnamed = CpuSet::new();
+        let no_others = |cpus: &CpuSet| (cpus & &permitted).is_subset(&isolated);
+        if no_others(&permitted) || (!listed.is_empty() && listed.iter().all(no_others)) {
+            isolated = CpuSet::new();
         }
-        open -= &unnamed;
+        permitted -= &isolated;
         let widest = topology
             .domains(Level::Core)
             .iter()
-            .map(|core| (&core.cpus & &open).len())
+            .map(|core| (&core.cpus & &permitted).len())
             .max()
             .unwrap_or(1);
         Ok(Self {
             host,
             within,
             reserved,
-            open,
-            listed: listed.iter().map(|cpus| cpus - &unnamed).collect(),
-            unnamed,
+            permitted,
+            listed: listed.iter().map(|cpus| cpus - &isolated).collect(),
+            isolated,
             threads_per_core: job.smt.map_or(widest, |smt| widest.min(smt as usize)),
         })
     }
 
     fn check(&self, faults: &mut Vec<Fault>) {
-        let Host {
-            topology,
-            job,
-            tasks,
-            ..
-        } = self.host;
+        let (topology, job, tasks) = (self.host.topology, self.host.job, self.host.tasks);
         let mut used = CpuSet::new();
         for (place, task) in tasks.iter().enumerate() {
             let rank = task.rank;
@@ -95,10 +85,10 @@ impl<'a> Judge<'a> {
             }
             let cpus = self.host.cpus(task);
             used |= cpus;
-            let misplaced = self.misplaced(rank, cpus);
-            faults.extend(misplaced.or_else(|| self.misshapen(rank, place, cpus)));
+            let forbidden_cpus = self.forbidden_cpus(rank, cpus);
+            faults.extend(forbidden_cpus.or_else(|| self.wrong_shape(rank, place, cpus)));
         }
-        let free = &(&self.open - &used) - &self.host.plan.held;
+        let free = &(&self.permitted - &used) - &self.host.plan.held;
         faults.extend(order::check(self.host, &free).err());
         if let Some(limit) = job.smt {
             let crowded = topology
@@ -128,7 +118,8 @@ impl<'a> Judge<'a> {
         }
     }
 
-    /// All tasks have the same CPUs, and those are enough for all.
+    /// Checks that all tasks of a fractional job have the same CPUs, and that those cover their
+    /// `millicpus`.
     fn too_few_millicpus(&self, each: u32) -> Option<Fault> {
         let tasks = self.host.tasks;
         let all: CpuSet = tasks.iter().map(|task| self.host.cpus(task)).collect();
@@ -143,9 +134,10 @@ impl<'a> Judge<'a> {
             .then_some(Fault::TooFewMillicpus { asked, cpus: all })
     }
 
-    fn misplaced(&self, rank: u32, cpus: &CpuSet) -> Option<Fault> {
+    /// Checks that a task has CPUs, and only ones that the job may use.
+    fn forbidden_cpus(&self, rank: u32, cpus: &CpuSet) -> Option<Fault> {
         let topology = self.host.topology;
-        let outside = |fence: &CpuSet| (!cpus.is_subset(fence)).then(|| cpus - fence);
+        let outside = |limit: &CpuSet| (!cpus.is_subset(limit)).then(|| cpus - limit);
         if cpus.is_empty() {
             Some(Fault::NoCpus { rank })
         } else if let Some(cpus) = outside(topology.cpus()) {
@@ -154,10 +146,10 @@ impl<'a> Judge<'a> {
             Some(Fault::OutsideCgroup { rank, cpus })
         } else if let Some(cpus) = outside(&self.within) {
             Some(Fault::OutsideAffinity { rank, cpus })
-        } else if !cpus.is_disjoint(&self.unnamed) {
+        } else if !cpus.is_disjoint(&self.isolated) {
             Some(Fault::Isolated {
                 rank,
-                cpus: cpus & &self.unnamed,
+                cpus: cpus & &self.isolated,
             })
         } else {
             (!cpus.is_disjoint(&self.reserved)).then(|| Fault::Reserved {
@@ -167,12 +159,13 @@ impl<'a> Judge<'a> {
         }
     }
 
-    fn misshapen(&self, rank: u32, place: usize, cpus: &CpuSet) -> Option<Fault> {
+    /// Checks a task's CPUs against `cpu_list`, its size, whole cores and the binding level.
+    fn wrong_shape(&self, rank: u32, place: usize, cpus: &CpuSet) -> Option<Fault> {
         let job = self.host.job;
         let cores = self.host.cores(cpus);
         if let Some(asked) = self.listed.get(place % self.listed.len().max(1)) {
             let enough = job.best_effort || asked.is_subset(cpus);
-            if !enough || !cpus.is_subset(&self.reach(asked)) {
+            if !enough || !cpus.is_subset(&self.widened(asked)) {
                 return Some(Fault::NotAsListed {
                     rank,
                     asked: asked.clone(),
@@ -201,11 +194,16 @@ impl<'a> Judge<'a> {
             }
         }
         if job.cores.is_some() || job.whole_cores {
-            // A size in CPUs may leave threads of its cores idle, but they must be the job's to leave.
-            let had = if job.cpus.is_some() { &self.open } else { cpus };
+            // With `cpus`, a task may leave threads of its cores idle. The job must still be
+            // permitted to use them.
+            let available = if job.cpus.is_some() {
+                &self.permitted
+            } else {
+                cpus
+            };
             if let Some(core) = cores
                 .iter()
-                .find(|&core| (core & had).len() < core.len().min(self.threads_per_core))
+                .find(|&core| (core & available).len() < core.len().min(self.threads_per_core))
             {
                 return Some(Fault::PartialCore {
                     rank,
@@ -224,62 +222,53 @@ impl<'a> Judge<'a> {
         })
     }
 
-    /// The CPUs that a task lacks of the domains that it is bound to, and could have had.
+    /// The CPUs that widening to the binding level should have added to `cpus`.
     fn not_widened_to(&self, cpus: &CpuSet) -> CpuSet {
-        let Host {
-            topology,
-            job,
-            plan,
-            ..
-        } = self.host;
+        let (topology, job, plan) = (self.host.topology, self.host.job, self.host.plan);
         let whole = job.cores.is_some() || job.whole_cores;
-        let mut missing = &(&(&self.reach(cpus) & &self.open) - cpus) - &plan.held;
+        let mut missing = &(&(&self.widened(cpus) & &self.permitted) - cpus) - &plan.held;
         for core in self.host.cores(&missing) {
-            let open = (&core & &self.open).len();
-            let cut = open < core.len().min(self.threads_per_core);
+            let permitted = (&core & &self.permitted).len();
+            let partial = permitted < core.len().min(self.threads_per_core);
             let shared = !core.is_disjoint(&plan.held);
-            if (whole && (cut || shared))
-                || job.smt.is_some_and(|smt| shared || open > smt as usize)
+            if (whole && (partial || shared))
+                || job
+                    .smt
+                    .is_some_and(|smt| shared || permitted > smt as usize)
             {
                 missing -= &core;
             }
         }
         // A job that is kept in one domain is not widened out of it.
-        for fence in job.require_one.into_iter().chain(job.prefer_one) {
-            let own = cpus.first().and_then(|cpu| topology.index_of(fence, cpu));
-            missing = missing
-                .iter()
-                .filter(|&cpu| topology.index_of(fence, cpu) == own)
-                .collect();
+        for level in job.require_one.into_iter().chain(job.prefer_one) {
+            let domain = |cpu| topology.index_of(level, cpu);
+            let own = cpus.first().and_then(domain);
+            missing = missing.iter().filter(|&cpu| domain(cpu) == own).collect();
         }
         missing
     }
 
-    /// Whether the binding level lets tasks share what they were given.
+    /// Whether widening to the binding level may make tasks overlap.
     fn may_widen(&self) -> bool {
-        let Host {
-            topology,
-            job,
-            tasks,
-            ..
-        } = self.host;
+        let (topology, job, tasks) = (self.host.topology, self.host.job, self.host.tasks);
         match job.bind {
             None | Some(Binding::To(Level::Thread)) => false,
             Some(Binding::To(Level::Core)) => {
-                // Tasks share a core rather than leave their devices, their memory or one domain.
+                // Tasks may share a core if that keeps them near their devices or memory, or in one
+                // domain.
                 let cores_suffice = job.cpus.is_none()
-                    && self.host.may_go_anywhere()
+                    && self.host.needs_only_cpus()
                     && self.host.plan.held.is_empty()
                     && tasks.len() <= topology.domains(Level::Core).len()
-                    && self.open == *topology.cpus();
+                    && self.permitted == *topology.cpus();
                 !(job.cores.is_some() || job.whole_cores || cores_suffice)
             }
             Some(_) => true,
         }
     }
 
-    /// The most that `cpus` may have been widened to.
-    fn reach(&self, cpus: &CpuSet) -> CpuSet {
+    /// The largest set that binding could widen `cpus` to.
+    fn widened(&self, cpus: &CpuSet) -> CpuSet {
         let topology = self.host.topology;
         match self.host.job.bind {
             None => cpus.clone(),

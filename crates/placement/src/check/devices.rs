@@ -52,7 +52,7 @@ pub(super) fn check(host: Host, faults: &mut Vec<Fault>) {
         }
     }
     if job.require_linked {
-        // With a GPU for each task, it is those of the job that must be linked.
+        // With one GPU per task, all GPUs of the job must be linked to each other.
         let together = if job.gpus == Some(1) {
             host.tasks.len()
         } else {

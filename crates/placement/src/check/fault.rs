@@ -35,7 +35,7 @@ impl fmt::Display for Faults {
 #[non_exhaustive]
 #[expect(missing_docs, reason = "each message says what its fields are")]
 pub enum Fault {
-    /// The job means nothing.
+    /// The job is invalid.
     #[error("the job is invalid: {0}")]
     InvalidJob(JobError),
     /// The job names something that the machine lacks.
@@ -70,7 +70,7 @@ pub enum Fault {
     /// A task is unbound although the job did not ask for that.
     #[error("rank {rank} is not bound")]
     Unbound { rank: u32 },
-    /// A task has an empty set.
+    /// A task has no CPUs.
     #[error("rank {rank} has no CPU")]
     NoCpus { rank: u32 },
     /// A task has CPUs that are offline or absent.
@@ -91,7 +91,7 @@ pub enum Fault {
     /// A task has isolated CPUs that the job does not name, although it has others.
     #[error("rank {rank} has CPUs {cpus}, which are isolated and which the job does not name")]
     Isolated { rank: u32, cpus: CpuSet },
-    /// Two tasks share CPUs, or cores that should be whole, unasked.
+    /// Two tasks share CPUs, or cores that should be whole, although the job does not allow it.
     #[error("ranks {other} and {rank} share CPUs {cpus}")]
     Overlap { rank: u32, other: u32, cpus: CpuSet },
     /// A task is not the size that the job asks for.
@@ -131,10 +131,10 @@ pub enum Fault {
     /// The tasks of a host are not in the one domain that the job requires.
     #[error("the job's CPUs {cpus} are not in one {level}")]
     NotInOne { level: Level, cpus: CpuSet },
-    /// The job's order puts a task before one that has a lower rank.
+    /// The ranks are not in the sequence that `distribute` asks for.
     #[error("rank {rank} is out of turn for {}", Term::Key("distribute"))]
     OutOfTurn { rank: u32 },
-    /// The job's order leads to a domain that had room, and a task went elsewhere.
+    /// A task skipped a domain that was next in the job's order and had room.
     #[error(
         "rank {rank} passes over the {level} with free CPUs {cpus}, against {}",
         Term::Key("distribute")
@@ -163,7 +163,7 @@ pub enum Fault {
     /// `task_gpus`.
     #[error("rank {rank} has the device {device}, which is not there for the job to use")]
     UnusableDevice { rank: u32, device: DeviceId },
-    /// Two tasks share a device unasked, or one has it twice.
+    /// Two tasks share a device although the job does not allow it, or one task has it twice.
     #[error("ranks {other} and {rank} both have the device {device}")]
     SharedDevice {
         rank: u32,

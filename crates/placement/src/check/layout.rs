@@ -1,4 +1,4 @@
-//! Checks the arenas and payload banks of one host.
+//! Checks the arenas and banks of one host.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -23,7 +23,7 @@ pub(super) fn check(host: Host, faults: &mut Vec<Fault>) {
         .collect();
     let found = match own[..] {
         [] if host.job.arenas.is_none() && host.job.banks.is_none() => return,
-        [layout] => Judge { host, layout }.faults(),
+        [layout] => Checker { host, layout }.faults(),
         _ => vec![LayoutFault::Count(own.len())],
     };
     faults.extend(
@@ -34,12 +34,12 @@ pub(super) fn check(host: Host, faults: &mut Vec<Fault>) {
 }
 
 #[derive(Clone, Copy)]
-struct Judge<'a> {
+struct Checker<'a> {
     host: Host<'a>,
     layout: &'a Layout,
 }
 
-impl<'a> Judge<'a> {
+impl<'a> Checker<'a> {
     fn faults(self) -> Vec<LayoutFault> {
         let (job, layout) = (self.host.job, self.layout);
         let asked = job.arenas.as_ref();
@@ -72,19 +72,20 @@ impl<'a> Judge<'a> {
                 .iter()
                 .flat_map(|arena| &arena.nodes)
                 .collect();
-            faults.extend(self.total(spec, &used));
+            faults.extend(self.check_total(spec, &used));
             for (index, arena) in layout.arenas.iter().enumerate() {
-                faults.extend(self.size(spec, index, arena));
-                faults.extend(self.place(spec, index, arena));
-                faults.extend(self.sharers(spec, index, arena));
-                faults.extend(self.fallback(spec, &used, index, arena));
+                faults.extend(self.check_size(spec, index, arena));
+                faults.extend(self.check_nodes(spec, index, arena));
+                faults.extend(self.check_sharers(spec, index, arena));
+                faults.extend(self.check_fallback(spec, &used, index, arena));
             }
-            self.service(&mut faults);
+            self.check_every_task_served(&mut faults);
         }
         if let Some(spec) = &job.banks {
-            self.banks(spec, &mut faults);
+            self.check_banks(spec, &mut faults);
+            self.check_bank_groups(spec, &mut faults);
         }
-        self.capacity(&mut faults);
+        self.check_capacity(&mut faults);
         faults
     }
 
@@ -116,13 +117,14 @@ impl<'a> Judge<'a> {
             .is_some_and(|kind| kind != MemoryKind::Gpu || self.names_nodes())
     }
 
-    /// The node that a CPU's memory must be on, if nothing speaks for another.
+    /// The node on which a CPU's arena must be: its own, unless that is unusable or the job names
+    /// other nodes.
     fn home(self, cpu: CpuId) -> Option<NodeId> {
         let home = NodeId(self.host.topology.domain_of(Level::Numa, cpu)?.os_id?);
         (self.is_ordinary(home) && !self.names_nodes()).then_some(home)
     }
 
-    fn total(self, spec: &ArenaSpec, used: &NodeSet) -> Option<LayoutFault> {
+    fn check_total(self, spec: &ArenaSpec, used: &NodeSet) -> Option<LayoutFault> {
         let (topology, layout) = (self.host.topology, self.layout);
         let planned = layout
             .arenas
@@ -133,7 +135,8 @@ impl<'a> Judge<'a> {
                 let rounding = layout.page_bytes().saturating_mul(used.len().max(1) as u64);
                 (budget.saturating_sub(rounding - 1), budget)
             }
-            // What was free when it was planned is no longer known, so only the top is.
+            // The free memory at the time of planning is unknown, so only the upper limit can be
+            // checked.
             Budget::Percent(percent) => {
                 let reserved = layout.reserved_page();
                 let allowed = topology
@@ -157,7 +160,7 @@ impl<'a> Judge<'a> {
         })
     }
 
-    fn size(self, spec: &ArenaSpec, index: usize, arena: &Arena) -> Option<LayoutFault> {
+    fn check_size(self, spec: &ArenaSpec, index: usize, arena: &Arena) -> Option<LayoutFault> {
         let page = self.layout.page_bytes();
         if arena.bytes == 0 || !arena.bytes.is_multiple_of(page) {
             return Some(LayoutFault::Misaligned {
@@ -181,7 +184,7 @@ impl<'a> Judge<'a> {
         })
     }
 
-    fn place(self, spec: &ArenaSpec, index: usize, arena: &Arena) -> Option<LayoutFault> {
+    fn check_nodes(self, spec: &ArenaSpec, index: usize, arena: &Arena) -> Option<LayoutFault> {
         let best_effort = self.host.job.best_effort;
         let only = matches!(spec.kind, Some(ArenaMemory::Only(_))) && !best_effort;
         let permitted = |node| {
@@ -205,17 +208,18 @@ impl<'a> Judge<'a> {
         (spec.kind.is_none() && !best_effort).then_some(LayoutFault::Remote { arena: index, home })
     }
 
-    fn sharers(self, spec: &ArenaSpec, index: usize, arena: &Arena) -> Option<LayoutFault> {
+    fn check_sharers(self, spec: &ArenaSpec, index: usize, arena: &Arena) -> Option<LayoutFault> {
         let mut theirs = CpuSet::new();
-        let mut right = !arena.cpus.is_empty() && arena.tasks.is_sorted_by(|one, next| one < next);
+        let mut is_valid =
+            !arena.cpus.is_empty() && arena.tasks.is_sorted_by(|one, next| one < next);
         for &rank in &arena.tasks {
             match self.task(rank).map(|task| self.host.cpus(task)) {
                 Some(cpus) if !cpus.is_disjoint(&arena.cpus) => theirs |= cpus,
-                _ => right = false,
+                _ => is_valid = false,
             }
         }
         let domain = |level, cpu| self.host.topology.index_of(level, cpu);
-        right &= arena.cpus.is_subset(&theirs)
+        is_valid &= arena.cpus.is_subset(&theirs)
             && match (spec.per, arena.cpus.first()) {
                 (ArenaScope::Task, _) => arena.tasks.len() == 1,
                 (ArenaScope::Group(level), Some(first)) => arena
@@ -224,10 +228,10 @@ impl<'a> Judge<'a> {
                     .all(|cpu| domain(level, cpu) == domain(level, first)),
                 _ => true,
             };
-        (!right).then_some(LayoutFault::WrongSharers { arena: index })
+        (!is_valid).then_some(LayoutFault::WrongSharers { arena: index })
     }
 
-    fn fallback(
+    fn check_fallback(
         self,
         spec: &ArenaSpec,
         used: &NodeSet,
@@ -241,15 +245,15 @@ impl<'a> Judge<'a> {
         } else {
             NodeSet::new()
         };
-        let right = arena.fallback.len() == others.len()
+        let is_valid = arena.fallback.len() == others.len()
             && arena.fallback.iter().copied().collect::<NodeSet>() == others
             && arena
                 .fallback
                 .is_sorted_by_key(|&node| self.host.topology.distance(home, node));
-        (!right).then_some(LayoutFault::WrongFallback { arena: index })
+        (!is_valid).then_some(LayoutFault::WrongFallback { arena: index })
     }
 
-    fn service(self, faults: &mut Vec<LayoutFault>) {
+    fn check_every_task_served(self, faults: &mut Vec<LayoutFault>) {
         let mut unserved: BTreeSet<u32> = (0..self.host.tasks.len() as u32).collect();
         for rank in self.layout.arenas.iter().flat_map(|arena| &arena.tasks) {
             unserved.remove(rank);
@@ -261,17 +265,16 @@ impl<'a> Judge<'a> {
         );
     }
 
-    fn banks(self, spec: &BankSpec, faults: &mut Vec<LayoutFault>) {
+    fn check_banks(self, spec: &BankSpec, faults: &mut Vec<LayoutFault>) {
         let rounded = |planned: u32, asked: u32| {
             planned.is_power_of_two() && (asked..2 * asked).contains(&planned)
         };
         let (count, buffers, buffer_bytes) = spec.shape();
-        let mut sets_of: BTreeMap<u32, Vec<usize>> = BTreeMap::new();
         for (index, set) in self.layout.banks.iter().enumerate() {
             let padding = set.buffer_bytes.checked_sub(buffer_bytes);
-            let lined = set.buffer_bytes.is_multiple_of(BankSpec::CACHE_LINE)
+            let is_padded = set.buffer_bytes.is_multiple_of(BankSpec::CACHE_LINE)
                 && padding.is_some_and(|bytes| bytes < BankSpec::CACHE_LINE);
-            if !(lined && rounded(set.banks, count) && rounded(set.buffers, buffers)) {
+            if !(is_padded && rounded(set.banks, count) && rounded(set.buffers, buffers)) {
                 faults.push(LayoutFault::WrongBanks { set: index });
             }
             let leader = set.tasks.first().and_then(|&rank| self.task(rank));
@@ -287,12 +290,20 @@ impl<'a> Judge<'a> {
                     node: set.node,
                 });
             }
-            set.tasks
-                .iter()
-                .for_each(|&rank| sets_of.entry(rank).or_default().push(index));
+        }
+    }
+
+    /// Checks that each task is in exactly one set of banks, together with its neighbours.
+    fn check_bank_groups(self, spec: &BankSpec, faults: &mut Vec<LayoutFault>) {
+        let mut sets_of: BTreeMap<u32, Vec<usize>> = BTreeMap::new();
+        for (index, set) in self.layout.banks.iter().enumerate() {
+            for &rank in &set.tasks {
+                sets_of.entry(rank).or_default().push(index);
+            }
         }
 
-        // Tasks that lie within one domain each share a set exactly if they share that domain.
+        // Two tasks that each lie inside one domain must share a set exactly if it is the same
+        // domain.
         let (mut set_of_domain, mut domain_of_set) = (BTreeMap::new(), BTreeMap::new());
         for (&task, local_rank) in self.host.tasks.iter().zip(0..) {
             let cpus = self.host.cpus(task);
@@ -302,14 +313,14 @@ impl<'a> Judge<'a> {
             let domain = domain
                 .filter(|domain| cpus.is_subset(&domain.cpus))
                 .and_then(|domain| domain.cpus.first());
-            let right = match (sets_of.remove(&local_rank).as_deref(), domain) {
+            let is_valid = match (sets_of.remove(&local_rank).as_deref(), domain) {
                 (Some(&[set]), Some(domain)) => {
                     *set_of_domain.entry(domain).or_insert(set) == set
                         && *domain_of_set.entry(set).or_insert(domain) == domain
                 }
                 (sets, _) => matches!(sets, Some([_])),
             };
-            faults.extend((!right).then_some(LayoutFault::WrongGroup { local_rank }));
+            faults.extend((!is_valid).then_some(LayoutFault::WrongGroup { local_rank }));
         }
         faults.extend(
             sets_of
@@ -318,7 +329,7 @@ impl<'a> Judge<'a> {
         );
     }
 
-    fn capacity(self, faults: &mut Vec<LayoutFault>) {
+    fn check_capacity(self, faults: &mut Vec<LayoutFault>) {
         let topology = self.host.topology;
         let totals = totals(self.host, self.layout.charges());
         faults.extend(overfull(self.host, &totals).map(|(node, taken, capacity)| {

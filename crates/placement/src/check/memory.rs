@@ -54,38 +54,7 @@ fn policy_fault(host: Host, usable: &NodeSet, place: usize, task: &Task) -> Opti
 
     let listed = job.node_list.get(place % job.node_list.len().max(1));
     let asked = listed.map_or(request.nodes, |nodes| NodeChoice::Listed(nodes.clone()));
-    let kind_of = |id: NodeId| {
-        host.topology
-            .node(id)
-            .and_then(|node| node.kind)
-            .unwrap_or(MemoryKind::Dram)
-    };
-    let ordinary: NodeSet = usable
-        .iter()
-        .filter(|&id| kind_of(id) != MemoryKind::Gpu)
-        .collect();
-    let as_asked = match &asked {
-        NodeChoice::Listed(listed) => nodes == listed,
-        NodeChoice::All => *nodes == ordinary,
-        NodeChoice::Kind(kind) => nodes.iter().all(|id| kind_of(id) == *kind),
-        NodeChoice::Own => {
-            let cpus = host.cpus(task);
-            let home = |cpu| {
-                host.topology
-                    .domain_of(Level::Numa, cpu)?
-                    .os_id
-                    .map(NodeId)
-                    .filter(|&id| ordinary.contains(id))
-            };
-            let homes: NodeSet = cpus.iter().filter_map(home).collect();
-            let all_housed = cpus.iter().all(|cpu| home(cpu).is_some());
-            if all_housed {
-                *nodes == homes
-            } else {
-                homes.is_subset(nodes) && nodes.is_subset(&ordinary)
-            }
-        }
-    };
+    let as_asked = has_nodes_as_asked(host, usable, task, &asked);
     let has_old_pages =
         host.plan.resized && planned == MemoryPolicy::Bind && !task.charges.is_empty();
     (!as_asked && !job.best_effort && !has_old_pages).then(|| Fault::WrongNodes {
@@ -93,6 +62,34 @@ fn policy_fault(host: Host, usable: &NodeSet, place: usize, task: &Task) -> Opti
         asked,
         planned: nodes.clone(),
     })
+}
+
+fn has_nodes_as_asked(host: Host, usable: &NodeSet, task: &Task, asked: &NodeChoice) -> bool {
+    let (topology, nodes) = (host.topology, &task.memory.nodes);
+    let kind_of = |id: NodeId| {
+        let kind = topology.node(id).and_then(|node| node.kind);
+        kind.unwrap_or(MemoryKind::Dram)
+    };
+    let is_ordinary = |&id: &NodeId| kind_of(id) != MemoryKind::Gpu;
+    let ordinary: NodeSet = usable.iter().filter(is_ordinary).collect();
+    match asked {
+        NodeChoice::Listed(listed) => nodes == listed,
+        NodeChoice::All => *nodes == ordinary,
+        NodeChoice::Kind(kind) => nodes.iter().all(|id| kind_of(id) == *kind),
+        NodeChoice::Own => {
+            let cpus = host.cpus(task);
+            let own_node = |cpu| {
+                let id = NodeId(topology.domain_of(Level::Numa, cpu)?.os_id?);
+                ordinary.contains(id).then_some(id)
+            };
+            let own: NodeSet = cpus.iter().filter_map(own_node).collect();
+            // A CPU whose own node has no usable memory may use any ordinary node.
+            match cpus.iter().all(|cpu| own_node(cpu).is_some()) {
+                true => *nodes == own,
+                false => own.is_subset(nodes) && nodes.is_subset(&ordinary),
+            }
+        }
+    }
 }
 
 fn charge_faults(host: Host, task: &Task) -> impl Iterator<Item = Fault> {
@@ -155,7 +152,7 @@ pub(super) fn totals(host: Host, more: impl IntoIterator<Item = Charge>) -> Tota
     totals
 }
 
-/// Each node that has less than is taken of it, with what is taken and what it has.
+/// Each node that is charged more than it has, with both amounts.
 pub(super) fn overfull(
     host: Host,
     totals: &Totals,
@@ -168,7 +165,7 @@ pub(super) fn overfull(
         })
 }
 
-/// `None` where the node's size is unknown.
+/// A node's bytes in pages of one size, or `None` if its size is unknown.
 pub(super) fn capacity(node: &Node, page_size: Option<ByteSize>) -> Option<u64> {
     let pools = node
         .huge_pages

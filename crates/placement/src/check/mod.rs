@@ -1,6 +1,7 @@
-//! Judges a plan from the machine, the job and the plan alone.
+//! The checker: verifies a plan from the machine, the job and the plan alone.
 //!
-//! Nothing here calls the planner: a rule that both need is written twice, on purpose.
+//! Nothing here calls the solver. A rule that both need is written twice on purpose, so that a
+//! mistake in one is caught by the other.
 
 mod cpus;
 mod devices;
@@ -16,10 +17,11 @@ use pinfold_topo_model::{CpuSet, Level, Topology};
 pub use self::fault::{Fault, Faults};
 use crate::{Hosts, JobSpec, Plan, Task};
 
-/// Checks that `plan` gives `job` what it asks for on this machine or cluster, and nothing that it may not have.
+/// Checks that `plan` gives `job` what it asks for on this machine or cluster, and nothing that it
+/// may not have.
 ///
-/// It judges whether a plan is valid and follows the job's order, not whether it is the best.
-/// One host's part of a gang is judged on that host alone, and its faults name local ranks.
+/// It checks that the plan is valid and follows the job's order, not that it is the cheapest. One
+/// host's part of a gang is checked on that host alone, and its faults name local ranks.
 ///
 /// # Errors
 /// Every [`Fault`] that it finds, each naming the task and what is wrong.
@@ -58,7 +60,7 @@ impl<'a> Host<'a> {
     }
 
     /// Whether the job needs nothing but CPUs, so that any free ones would do.
-    fn may_go_anywhere(self) -> bool {
+    fn needs_only_cpus(self) -> bool {
         let job = self.job;
         job.gpus.or(job.nics).is_none()
             && job.memory.or(job.huge_memory).is_none()
@@ -67,7 +69,7 @@ impl<'a> Host<'a> {
             && job.banks.is_none()
     }
 
-    /// The cores that `cpus` touch. A CPU in no core is its own.
+    /// The cores that `cpus` touch. A CPU that belongs to no core counts as a core by itself.
     fn cores(self, cpus: &CpuSet) -> Vec<CpuSet> {
         let mut seen = CpuSet::new();
         let mut cores = Vec::new();
@@ -125,7 +127,7 @@ fn check_hosts(hosts: Hosts, job: &JobSpec, plan: &Plan, faults: &mut Vec<Fault>
     }
 }
 
-/// How many tasks a job that names no number means on a host.
+/// The number of tasks on a host, for a job that does not state one.
 fn implied_tasks(host: Host) -> usize {
     let Host { topology, job, .. } = host;
     let implied = match job.gpus {

@@ -1,6 +1,7 @@
-//! Checks that one host's tasks follow the job's order.
+//! Checks that one host's tasks follow the job's `distribute` order.
 //!
-//! Needs and whole tasks come before an order, so this reports only what neither can explain.
+//! The solver may depart from an order to meet a task's memory or devices, or to keep a task in one
+//! L3. So this reports only departures that cannot have such a cause.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -10,18 +11,13 @@ use pinfold_topo_model::{CpuSet, Level, LogicalIndex};
 use super::{Fault, Host};
 use crate::{DeviceId, Distribution, GpuVisibility, Order, Task};
 
-/// `free` is what the job may use, and neither it nor another job has.
+/// `free` is the CPUs that the job may use and that neither it nor another job has.
 pub(super) fn check(host: Host, free: &CpuSet) -> Result<(), Fault> {
-    let Host {
-        topology,
-        job,
-        plan,
-        ..
-    } = host;
+    let (topology, job, plan) = (host.topology, host.job, host.plan);
     if job.distribute == Distribution::Pack || plan.resized || ranks_follow_devices(host) {
         return Ok(());
     }
-    // Oversubscribed tasks start the order over, so only their first round is judged.
+    // An oversubscribed job starts the order again, so only its first round is checked.
     let mut used = CpuSet::new();
     let is_new =
         |task: &&&Task| host.cpus(task).iter().all(|cpu| used.insert(cpu)) || !job.oversubscribe;
@@ -36,7 +32,7 @@ pub(super) fn check(host: Host, free: &CpuSet) -> Result<(), Fault> {
                     .map(|cpu| topology.position(cpu))
                     .min()
             };
-            in_turn(tasks, &Vec::from_iter(tasks.iter().map(start)))?;
+            require_ascending(tasks, &Vec::from_iter(tasks.iter().map(start)))?;
             [Level::Package, Level::Numa, Level::L3]
                 .map(|level| (level, Order::Cyclic))
                 .into()
@@ -48,16 +44,17 @@ pub(super) fn check(host: Host, free: &CpuSet) -> Result<(), Fault> {
         let mut inner = topology.domains(pair[1].0).iter();
         inner.all(|domain| touched(host, pair[0].0, &domain.cpus).len() == 1)
     });
-    // Under fcyclic, the shares of a job without a size differ, so one may fit where another did not.
+    // Under fcyclic, the shares of a job without a size differ, so one may fit where another did
+    // not.
     let uneven = job.size().is_none() && levels.iter().any(|&(_, order)| order == Order::Fcyclic);
     if !nested || uneven {
         return Ok(());
     }
-    // Whole cores of different widths make up a number of CPUs only in some combinations.
+    // If cores differ in their threads, only some combinations of them add up to `cpus`.
     let widths = BTreeSet::from_iter(topology.spans(Level::Core).iter().map(|core| core.len()));
-    let ragged = job.cpus.is_some() && job.whole_cores && widths.len() > 1;
+    let mixed_widths = job.cpus.is_some() && job.whole_cores && widths.len() > 1;
     let any_would_do =
-        job.size().is_some() && !ragged && host.may_go_anywhere() && tasks == host.tasks;
+        job.size().is_some() && !mixed_widths && host.needs_only_cpus() && tasks == host.tasks;
     let none = CpuSet::new();
     check_levels(
         host,
@@ -81,7 +78,8 @@ fn ranks_follow_devices(Host { topology, job, .. }: Host) -> bool {
         || (job.gpus.is_some() && (job.gpu_visibility == Some(GpuVisibility::All) || ranked()))
 }
 
-/// Checks the tasks of one domain, where `free` is left, against the levels inside it.
+/// Checks the tasks of one domain against the first of `levels`, then recurses into that level's
+/// domains. `free` is the domain's unused CPUs.
 fn check_levels(
     host: Host,
     levels: &[(Level, Order)],
@@ -92,28 +90,8 @@ fn check_levels(
         return Ok(());
     };
     let Host { topology, job, .. } = host;
-    let passed_over = |rank, index: LogicalIndex| {
-        let cpus = &topology.domains(level)[index.0].cpus & free;
-        Err(Fault::PassedOver { rank, level, cpus })
-    };
     if order == Order::Fcyclic {
-        let open = with_room(host, level, free, 1);
-        for task in tasks.iter().filter(|_| job.bind.is_none()) {
-            let (cpus, whole) = (host.cpus(task), job.cores.is_some() || job.whole_cores);
-            let turns = if whole {
-                host.cores(cpus).len()
-            } else {
-                cpus.len()
-            };
-            let touched = touched(host, level, cpus);
-            let missed = open.iter().find(|&&index| !touched.contains(&Some(index)));
-            if let Some(&index) =
-                missed.filter(|_| touched.len() < turns && !touched.contains(&None))
-            {
-                return passed_over(task.rank, index);
-            }
-        }
-        return Ok(());
+        return check_fcyclic(host, level, tasks, free);
     }
 
     // A task's turn is its round, then its domain. A block order has only one round.
@@ -127,10 +105,10 @@ fn check_levels(
         turns.push((round(neighbours.len()), index));
         neighbours.push(task);
     }
-    // Spread numbers its ranks afterwards, and may give an odd task to any domain.
+    // `spread` renumbers its ranks afterwards, and may give a leftover task to any domain.
     let spread = job.distribute == Distribution::Spread;
     if !spread {
-        in_turn(tasks, &turns)?;
+        require_ascending(tasks, &turns)?;
     }
     let last = turns.iter().zip(tasks).max_by_key(|&(turn, _)| turn);
     for index in with_room(host, level, free, job.size().map_or(1, |(each, _)| each)) {
@@ -138,7 +116,7 @@ fn check_levels(
         if let Some((_, task)) =
             last.filter(|&(&turn, _)| due.0 < turn.0 || (!spread && due < turn))
         {
-            return passed_over(task.rank, index);
+            return Err(passed_over(host, task, level, index, free));
         }
     }
     by_domain.iter().try_for_each(|(index, tasks)| {
@@ -151,7 +129,31 @@ fn check_levels(
     })
 }
 
-fn in_turn(tasks: &[&Task], turns: &[impl Ord]) -> Result<(), Fault> {
+/// Checks that no task skips a domain with a free unit while it has two units in another.
+fn check_fcyclic(host: Host, level: Level, tasks: &[&Task], free: &CpuSet) -> Result<(), Fault> {
+    let (job, open) = (host.job, with_room(host, level, free, 1));
+    for task in tasks.iter().filter(|_| job.bind.is_none()) {
+        let cpus = host.cpus(task);
+        let units = match job.cores.is_some() || job.whole_cores {
+            true => host.cores(cpus).len(),
+            false => cpus.len(),
+        };
+        let touched = touched(host, level, cpus);
+        let missed = open.iter().find(|&&index| !touched.contains(&Some(index)));
+        if let Some(&index) = missed.filter(|_| touched.len() < units && !touched.contains(&None)) {
+            return Err(passed_over(host, task, level, index, free));
+        }
+    }
+    Ok(())
+}
+
+fn passed_over(host: Host, task: &Task, level: Level, index: LogicalIndex, free: &CpuSet) -> Fault {
+    let cpus = &host.topology.domains(level)[index.0].cpus & free;
+    let rank = task.rank;
+    Fault::PassedOver { rank, level, cpus }
+}
+
+fn require_ascending(tasks: &[&Task], turns: &[impl Ord]) -> Result<(), Fault> {
     let late = (1..tasks.len()).find(|&place| turns[place] < turns[place - 1]);
     late.map_or(Ok(()), |place| {
         Err(Fault::OutOfTurn {
@@ -167,7 +169,7 @@ fn touched(host: Host, level: Level, cpus: &CpuSet) -> BTreeSet<Option<LogicalIn
         .collect()
 }
 
-/// The domains in which one package, node and L3 have so many of the job's units `free`.
+/// The domains that have `units` free units inside a single package, node and L3.
 fn with_room(host: Host, level: Level, free: &CpuSet, units: u32) -> BTreeSet<LogicalIndex> {
     let Host { topology, job, .. } = host;
     let whole = job.cores.is_some() || job.whole_cores || job.smt.is_some();
@@ -189,9 +191,9 @@ fn with_room(host: Host, level: Level, free: &CpuSet, units: u32) -> BTreeSet<Lo
                 .or_insert(0) += 1;
         }
     }
-    let uncached = topology.domains(Level::L3).is_empty();
-    let roomy = cells
+    let has_no_l3 = topology.domains(Level::L3).is_empty();
+    let large_enough = cells
         .into_iter()
-        .filter(|&([.., l3], count)| count >= units && (l3.is_some() || uncached));
-    roomy.filter_map(|([index, ..], _)| index).collect()
+        .filter(|&([.., l3], count)| count >= units && (l3.is_some() || has_no_l3));
+    large_enough.filter_map(|([index, ..], _)| index).collect()
 }

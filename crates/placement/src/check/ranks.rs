@@ -1,9 +1,9 @@
-//! Checks how a plan's ranks lie on the hosts.
+//! Checks the numbering of ranks, and how they are divided among the hosts.
 
 use super::Fault;
 use crate::{HostOrder, Hosts, JobSpec, Task};
 
-/// Checks the numbering, and gives back each host's tasks.
+/// Checks the numbering, and returns each host's tasks.
 pub(super) fn by_host<'a>(
     hosts: Hosts,
     tasks: &'a [Task],
@@ -33,8 +33,8 @@ pub(super) fn by_host<'a>(
     by_host
 }
 
-/// Checks each host's count, and says how many tasks the job has.
-/// `implied` is how many tasks the job means on a host if it names no number.
+/// Checks each host's number of tasks, and returns how many the job should have in all. `implied`
+/// gives the number on a host for a job that does not state one.
 pub(super) fn check_counts(
     hosts: Hosts,
     job: &JobSpec,
@@ -57,7 +57,7 @@ pub(super) fn check_counts(
         };
         let limit = per_host.next().or(slots).map(|limit| limit as usize);
         let limit = limit.or_else(|| job.tasks.is_none().then(|| implied(index)));
-        // On a lone host the total says the same.
+        // On a single host, `Fault::TaskCount` already reports this.
         if let Some(limit) =
             limit.filter(|&limit| tasks.len() > limit && (by_host.len() > 1 || job.tasks.is_some()))
         {

@@ -1,8 +1,12 @@
-//! What a job asks of the hosts of a gang.
+//! Translates a job into what it needs of a gang's hosts.
+//!
+//! There are two cases. If the job gives only a total of tasks, the number of hosts is open, and a
+//! host's *room* is the tasks that it can take. Otherwise the job fixes a list of hosts, each of
+//! some [`Kind`], and a host's room is 1 or 0.
 
 use std::collections::BTreeMap;
 
-use crate::plan::ranks::deal;
+use crate::plan::ranks::divide_ranks;
 use crate::{Cluster, Host, HostOrder, JobError, JobSpec};
 
 use super::GangError;
@@ -10,28 +14,28 @@ use super::GangError;
 /// How many tasks a host takes.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Count {
-    /// Its part of the job's, and at most so many.
+    /// Any part of the job's total, up to this number.
     UpTo(u32),
     Exactly(u32),
-    /// Its slots or, without those, as many as the job implies.
+    /// As many as the host has slots or, without slots, as many as the job implies.
     Implied,
 }
 
-/// Hosts that the job does not tell apart.
+/// Hosts of which the job asks the same.
 pub(super) struct Kind {
-    /// The job as one of them sees it.
+    /// The job for one such host.
     pub(super) job: JobSpec,
     pub(super) count: Count,
 }
 
 pub(super) struct Demand {
     pub(super) kinds: Vec<Kind>,
-    /// The kind of each host of the gang; empty if their number follows from their room.
+    /// The kind of each host of the gang. Empty if the number of hosts is open.
     pub(super) hosts: Vec<usize>,
-    /// What the hosts' room must add up to. It is in tasks if their number is open, and otherwise
-    /// 1 for each host that can take its own.
+    /// The total room that the job needs: its tasks if the number of hosts is open, and otherwise
+    /// its hosts.
     pub(super) room: u64,
-    heeds_slots: bool,
+    limited_by_slots: bool,
 }
 
 impl Demand {
@@ -41,7 +45,7 @@ impl Demand {
             matches!(job.host_order, HostOrder::Listed(_)),
             job.on_one_host(),
         );
-        let heeds_slots =
+        let limited_by_slots =
             job.tasks_per_host.is_empty() && !listed && !(job.oversubscribe && job.tasks.is_some());
         let limit = job.tasks_per_host.iter().next();
         let is_even = job.tasks_per_host.iter().all(|other| Some(other) == limit);
@@ -51,7 +55,7 @@ impl Demand {
                 kinds: vec![Kind { job: common, count }],
                 hosts: Vec::new(),
                 room: tasks.into(),
-                heeds_slots,
+                limited_by_slots,
             });
         }
 
@@ -73,13 +77,13 @@ impl Demand {
             kinds,
             room: hosts.len() as u64,
             hosts,
-            heeds_slots,
+            limited_by_slots,
         })
     }
 
-    /// The room of a host of a kind on which so many `tasks` fit.
+    /// A host's room as this kind, if `tasks` tasks fit on it.
     pub(super) fn room_of(&self, kind: usize, host: &Host, tasks: u32) -> u32 {
-        let slots = host.slots.filter(|_| self.heeds_slots);
+        let slots = host.slots.filter(|_| self.limited_by_slots);
         let tasks = tasks
             .min(slots.unwrap_or(u32::MAX))
             .min(JobSpec::MAX_PER_HOST);
@@ -90,7 +94,7 @@ impl Demand {
         }
     }
 
-    /// The job of a host of a kind that gives so much `room`.
+    /// The job to solve on a host that provides `room` as this kind.
     pub(super) fn job_of(&self, kind: usize, host: &Host, room: u32) -> JobSpec {
         let mut job = self.kinds[kind].job.clone();
         job.tasks = match self.kinds[kind].count {
@@ -102,7 +106,8 @@ impl Demand {
     }
 }
 
-/// What [`plan()`](crate::plan()) would deal to the fewest hosts that suit the job's lists.
+/// Each host's number of tasks, as [`plan()`](crate::plan()) would divide them over the fewest
+/// hosts that the job's lists allow.
 fn counts(job: &JobSpec, fleet: usize) -> Result<Vec<Count>, GangError> {
     let limits = || job.tasks_per_host.iter().cycle();
     let counted = match (&job.host_order, job.tasks) {
@@ -144,7 +149,7 @@ fn counts(job: &JobSpec, fleet: usize) -> Result<Vec<Count>, GangError> {
                 .take(tasks)
                 .for_each(|host| counts[host as usize] += 1);
         }
-        (order, Some(tasks)) => counts = deal(tasks, &counts, order.dealt_at_once()),
+        (order, Some(tasks)) => counts = divide_ranks(tasks, &counts, order.ranks_per_turn()),
         (_, None) if job.tasks_per_host.is_empty() => {
             return Ok(vec![Count::Implied; counts.len()]);
         }

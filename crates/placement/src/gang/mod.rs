@@ -1,10 +1,14 @@
-//! One job over several hosts that other jobs use too.
+//! Gangs: places one job on several hosts that other jobs use too.
+//!
+//! [`demand`] works out what the job needs of its hosts. [`search`] ranks the hosts by an upper
+//! bound on their room, has [`uniform`] or [`mixed`] choose among them, and runs the solver on the
+//! chosen ones. [`result`] numbers their tasks as one job.
 
-mod alike;
 mod demand;
-mod distinct;
+mod mixed;
 mod result;
 mod search;
+mod uniform;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -18,10 +22,10 @@ use self::search::Search;
 use crate::stored::Version;
 use crate::{Cluster, ClusterError, Grant, Host, Hosts, JobSpec, Ledger};
 
-/// How many of the latest hosts a new one's machine is compared with.
+/// A new host's machine is compared with those of this many latest hosts, to find an equal one.
 const COMPARED_MACHINES: usize = 64;
 
-/// The hosts of a controller, each with its machine and a [`Ledger`] of what runs there.
+/// The hosts that a scheduler manages, each with its machine and a [`Ledger`] of the jobs there.
 ///
 /// A host's rack is its label `rack`. Hosts without one count as one more rack.
 ///
@@ -41,8 +45,8 @@ const COMPARED_MACHINES: usize = 64;
 #[serde(into = "Parts", try_from = "Parts")]
 pub struct Fleet {
     members: Vec<Member>,
-    /// Each one's place among those, by name.
-    places: BTreeMap<String, usize>,
+    /// Each member's index, by name.
+    indexes: BTreeMap<String, usize>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -50,16 +54,17 @@ struct Member {
     /// Its `machine` is 0.
     host: Host,
     topology: Arc<Topology>,
-    /// An equal machine that many members share, and that so stays in the CPU's cache while all of
-    /// their bounds are worked out. Only its readings of free memory differ.
-    alike: Arc<Topology>,
+    /// A machine equal to `topology` that many members share, so that it stays in the CPU's cache
+    /// while their bounds are computed. Only its readings of free memory can differ.
+    interned: Arc<Topology>,
     ledger: Ledger,
 }
 
 impl Member {
-    /// The machine to count a job's room on. Of the readings, only free huge pages limit a job.
+    /// The machine on which to compute a job's bound. Free huge pages are the only reading that
+    /// limits it.
     fn for_bounds(&self, job: &JobSpec) -> &Topology {
-        job.huge_memory.map_or(&self.alike, |_| &self.topology)
+        job.huge_memory.map_or(&self.interned, |_| &self.topology)
     }
 }
 
@@ -67,32 +72,32 @@ impl Fleet {
     /// Adds a host, or replaces the one of that name in its place. Equal hosts can share one `Arc`.
     /// [`Host::machine`] is not used.
     pub fn insert(&mut self, mut host: Host, topology: impl Into<Arc<Topology>>, ledger: Ledger) {
-        let place = *self
-            .places
+        let index = *self
+            .indexes
             .entry(host.name.clone())
             .or_insert(self.members.len());
         host.machine = 0;
         let topology: Arc<Topology> = topology.into();
         let mut latest = self.members.iter().rev().take(COMPARED_MACHINES);
-        let alike = latest.find(|other| other.alike == topology);
+        let equal = latest.find(|other| other.interned == topology);
         let member = Member {
-            alike: Arc::clone(alike.map_or(&topology, |other| &other.alike)),
+            interned: Arc::clone(equal.map_or(&topology, |other| &other.interned)),
             host,
             topology,
             ledger,
         };
-        match self.members.get_mut(place) {
+        match self.members.get_mut(index) {
             Some(old) => *old = member,
             None => self.members.push(member),
         }
     }
 
-    /// Takes a host out, and gives back its ledger. Its gangs keep their other hosts.
+    /// Removes a host and returns its ledger. Gangs that ran on it keep their other hosts.
     pub fn remove(&mut self, host: &str) -> Option<Ledger> {
-        let place = self.places.remove(host)?;
-        let later = self.places.values_mut().filter(|other| **other > place);
+        let index = self.indexes.remove(host)?;
+        let later = self.indexes.values_mut().filter(|other| **other > index);
         later.for_each(|other| *other -= 1);
-        Some(self.members.remove(place).ledger)
+        Some(self.members.remove(index).ledger)
     }
 
     /// The hosts, in the order in which they were added.
@@ -102,30 +107,32 @@ impl Fleet {
 
     /// The machine and the ledger of a host.
     pub fn get(&self, host: &str) -> Option<(&Topology, &Ledger)> {
-        let member = &self.members[*self.places.get(host)?];
+        let member = &self.members[*self.indexes.get(host)?];
         Some((&member.topology, &member.ledger))
     }
 
-    /// The same, to admit, resize or release a job on that host alone.
+    /// As [`get`](Self::get), for admitting, resizing or releasing a job on that host alone.
     pub fn get_mut(&mut self, host: &str) -> Option<(&Topology, &mut Ledger)> {
-        let member = &mut self.members[*self.places.get(host)?];
+        let member = &mut self.members[*self.indexes.get(host)?];
         Some((&member.topology, &mut member.ledger))
     }
 
-    /// Those of the named hosts that it has, such as a plan's for [`check()`](crate::check()).
+    /// The named hosts as a cluster, for example to [`check()`](crate::check()) a gang's plan.
+    /// Unknown names are skipped.
     ///
     /// # Errors
-    /// If there is none, or one is named twice.
+    /// If the fleet has none of the hosts, or one is named twice.
     pub fn cluster(&self, hosts: &[String]) -> Result<Cluster, ClusterError> {
-        let places = hosts.iter().filter_map(|host| self.places.get(host));
-        let (machines, hosts) = numbered(places.map(|&place| &self.members[place]));
+        let indexes = hosts.iter().filter_map(|host| self.indexes.get(host));
+        let (machines, hosts) = machines_and_hosts(indexes.map(|&index| &self.members[index]));
         Cluster::new(machines, hosts)
     }
 
-    /// Picks hosts for a job, and enters its part in the ledger of each, or in none.
+    /// Chooses hosts for a job, and records its grants in all of their ledgers or in none.
     ///
-    /// It takes the fewest racks, then the fewest hosts, then those with the fewest free GPUs, then
-    /// CPUs. A job that takes all that is free goes where that is the most.
+    /// It takes the fewest racks, then the fewest hosts, then the hosts with the fewest free GPUs,
+    /// then the fewest free CPUs. A job that takes all free CPUs gets the hosts with the most
+    /// instead.
     ///
     /// # Errors
     /// If a host has a job of that name, or there is no room.
@@ -140,7 +147,7 @@ impl Fleet {
         let gang = self.fit(job)?;
         for (host, grant) in &gang.grants {
             if let Some((topology, ledger)) = self.get_mut(host) {
-                ledger.enter(topology, name, grant.clone());
+                ledger.insert_grant(topology, name, grant.clone());
             }
         }
         Ok(gang)
@@ -161,6 +168,7 @@ impl Fleet {
             }
             Err(shortage) => shortage,
         };
+        // Search again as if all hosts were idle, to tell whether waiting would help.
         let idle = Ledger::default().idle();
         let mut on_idle = Search::new(&self.members, Some(&idle), job, &demand);
         let (busy, room, reason) = match on_idle.run() {
@@ -183,7 +191,7 @@ impl Fleet {
         })
     }
 
-    /// Takes a job out of every ledger, and gives back its grant on each host that had it.
+    /// Removes a job from every ledger, and returns its grant on each host that had it.
     pub fn release(&mut self, name: &str) -> BTreeMap<String, Grant> {
         let release = |member: &mut Member| {
             let grant = member.ledger.release(name)?;
@@ -201,7 +209,7 @@ impl Fleet {
             Self::default(),
         );
         for (host, ledger) in hosts {
-            if fleet.places.contains_key(&host.name) {
+            if fleet.indexes.contains_key(&host.name) {
                 return Err(ClusterError::DuplicateName(host.name));
             }
             let Some(topology) = machines.get(host.machine) else {
@@ -229,8 +237,8 @@ impl From<&Cluster> for Fleet {
     }
 }
 
-/// The machines of some members, each that they share once, and their hosts, which name those.
-fn numbered<'a>(members: impl Iterator<Item = &'a Member>) -> (Vec<Topology>, Vec<Host>) {
+/// The members' machines, listing a shared `Arc` once, and their hosts with indexes into that list.
+fn machines_and_hosts<'a>(members: impl Iterator<Item = &'a Member>) -> (Vec<Topology>, Vec<Host>) {
     let (mut machines, mut numbers) = (Vec::new(), HashMap::new());
     let host = |Member { host, topology, .. }: &Member| Host {
         machine: *numbers.entry(Arc::as_ptr(topology)).or_insert_with(|| {
@@ -253,7 +261,7 @@ struct Parts {
 
 impl From<Fleet> for Parts {
     fn from(Fleet { members, .. }: Fleet) -> Self {
-        let (machines, hosts) = numbered(members.iter());
+        let (machines, hosts) = machines_and_hosts(members.iter());
         let ledgers = members.into_iter().map(|member| member.ledger);
         Self {
             version: Version,

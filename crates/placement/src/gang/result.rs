@@ -8,14 +8,14 @@ use pinfold_topo_model::wire::{Deserialize, Serialize};
 use crate::plan::refusal::counted;
 use crate::{GangSize, Grant, JobError, JobSpec, Plan, Reason};
 
-/// What a job gets of a [`Fleet`](crate::Fleet).
+/// A job's allocation on the hosts of a [`Fleet`](crate::Fleet).
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Gang {
     /// The whole job. Its `hosts` are the chosen ones.
     pub plan: Plan,
-    /// The part of each host that has tasks, for its agent to [`restore`](crate::Ledger::restore).
-    /// Ranks and host indexes are those of the whole plan.
+    /// The grant of each host that has tasks, for that host's agent to
+    /// [`restore`](crate::Ledger::restore). Ranks and host indexes are those of the whole plan.
     pub grants: BTreeMap<String, Grant>,
 }
 
@@ -24,7 +24,7 @@ pub struct Gang {
 #[serde(tag = "name", content = "details", rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum GangError {
-    /// The job means nothing on any hosts.
+    /// The job is invalid, whatever the hosts.
     #[error(transparent)]
     Invalid(#[from] JobError),
     /// The name is taken on some host.
@@ -35,11 +35,12 @@ pub enum GangError {
     TooLittleRoom {
         /// The job's tasks.
         tasks: u64,
-        /// No more of them fit: now if the fleet is `busy`, and otherwise ever.
+        /// An upper bound on the tasks that fit: now if `busy`, and otherwise on idle hosts.
         room: u64,
         /// Whether the job would fit if other jobs ended.
         busy: bool,
-        /// Why the roomiest host takes no more, unless the job's own limits or slots are all that is short.
+        /// Why the host with the most room cannot take one more task. `None` if only the job's own
+        /// limits or the hosts' slots prevent it.
         reason: Option<Box<Reason>>,
     },
     /// The job fixes the number of its hosts, and too few have room for their tasks.
@@ -47,11 +48,11 @@ pub enum GangError {
     TooFewHosts {
         /// The job's hosts.
         hosts: u64,
-        /// No more have room: now if the fleet is `busy`, and otherwise ever.
+        /// An upper bound on the hosts that have room: now if `busy`, and otherwise when idle.
         room: u64,
         /// Whether the job would fit if other jobs ended.
         busy: bool,
-        /// Why the roomiest of the others has none, if there are others.
+        /// Why the best of the remaining hosts has no room, if any remain.
         reason: Option<Box<Reason>>,
     },
 }
@@ -88,7 +89,7 @@ impl GangError {
 }
 
 impl Gang {
-    /// Numbers the tasks of hosts that were each solved as if they were the only one.
+    /// Joins grants that were solved separately into one plan, and gives their tasks global ranks.
     pub(super) fn new(job: &JobSpec, parts: Vec<(String, Option<Grant>)>) -> Self {
         let count = |grant: &Option<Grant>| {
             grant
@@ -105,7 +106,7 @@ impl Gang {
             Vec::with_capacity(size.tasks as usize),
             Vec::new(),
         );
-        // How many tasks a job implies depends on what was free.
+        // Record the number of tasks, because an implied number depends on what was free.
         plan.job.tasks = Some(size.tasks);
         let mut grants = BTreeMap::new();
         let ranks = job.host_order.ranks_on(&counts, 0..size.hosts);

@@ -1,4 +1,8 @@
-//! Cuts a budget into arenas.
+//! Divides a job's budget into arenas.
+//!
+//! [`claims`] finds which CPUs want memory on which node. The nodes form *tiers* that are filled in
+//! order, such as HBM, then DRAM, then remote nodes. Within a tier, the budget is divided by weight
+//! among the nodes, and then among the claims on each node.
 
 use std::collections::BTreeMap;
 
@@ -6,73 +10,69 @@ use pinfold_topo_model::{NodeId, NodeSet, Topology};
 
 use super::claims::{self, Claim, Claims};
 use super::divide::by_weight;
-use super::room::Room;
+use super::free_memory::FreeMemory;
 use crate::explain::Choice;
 use crate::solve::Context;
 use crate::solve::Log;
-use crate::solve::nodes::usable_nodes;
+use crate::solve::memory_policy::usable_nodes;
 use crate::{
     Arena, ArenaMemory, ArenaScope, ArenaSpec, Budget, ByteSize, Layout, LayoutError, Note, Reason,
     Task,
 };
 
-/// The arenas of `spec`, in the pages of `layout`.
+/// The arenas that `spec` asks for, in the page size of `layout`.
 pub(super) fn lay_out(
     context: Context,
     spec: &ArenaSpec,
     layout: &Layout,
     tasks: &[Task],
-    room: &Room,
+    free: &FreeMemory,
     log: &mut Log,
 ) -> Result<Vec<Arena>, Reason> {
-    let cutter = Cutter {
+    let divider = Divider {
         topology: context.topology,
         scope: scope(context, spec, log)?,
-        room,
+        free,
         page: layout.page_bytes(),
         reserved: layout.reserved_page(),
     };
-    let mut tiers = tiers(context, spec, cutter.scope, tasks, log)?;
+    let mut tiers = tiers(context, spec, divider.scope, tasks, log)?;
     let own_tiers = tiers.len();
-    let budget = cutter.budget(room.budget(spec.budget), &tiers)?;
-    if context.job.best_effort && !cutter.scope.is_even() && !spec.strict {
+    let budget = divider.budget(free.budget(spec.budget), &tiers)?;
+    if context.job.best_effort && !divider.scope.is_even() && !spec.strict {
         tiers.extend(claims::farther(context, &tiers));
     }
-    let pages = budget.0 / cutter.page;
-    let room = cutter.pages_in(&tiers);
-    if pages > room {
+    let pages = budget.0 / divider.page;
+    let free_pages = divider.pages_in(&tiers);
+    if pages > free_pages {
         return Err(LayoutError::TooLittleMemory {
             needed: budget,
             nodes: nodes_of(&tiers),
-            available: ByteSize(room * cutter.page),
-            page_size: cutter.reserved,
+            available: ByteSize(free_pages * divider.page),
+            page_size: divider.reserved,
         }
         .into());
     }
 
     let (mut arenas, mut left) = (Vec::new(), pages);
     for (tier, claims) in tiers.into_iter().enumerate() {
-        let share = left.min(cutter.pages_in(std::slice::from_ref(&claims)));
+        let share = left.min(divider.pages_in(std::slice::from_ref(&claims)));
         left -= share;
         if tier >= own_tiers && share > 0 {
             log.note(Note::ArenasSpilled {
-                bytes: ByteSize(share * cutter.page),
+                bytes: ByteSize(share * divider.page),
                 nodes: claims.keys().copied().collect(),
             });
         }
-        arenas.extend(
-            cutter
-                .cut(share, claims)
-                .into_iter()
-                .filter(|arena| arena.bytes > 0),
-        );
+        let of_tier = divider.divide(share, claims).into_iter();
+        arenas.extend(of_tier.filter(|arena| arena.bytes > 0));
     }
-    serves_every_task(&arenas, tasks, budget, cutter.page)?;
-    finish(context.topology, spec, &mut arenas);
+    require_page_per_task(&arenas, tasks, budget, divider.page)?;
+    set_shards_and_fallbacks(context.topology, spec, &mut arenas);
     log.choices.push(Choice::Arenas {
         count: arenas.len(),
         bytes: ByteSize(arenas.iter().map(|arena| arena.bytes).sum()),
-        per: cutter.scope,
+        per: divider.scope,
     });
     Ok(arenas)
 }
@@ -111,7 +111,8 @@ fn tiers(
         return Ok(vec![ordinary()]);
     }
     let mut tiers = vec![claims::nearest(context, scope, Some(kind), tasks)];
-    // Copies and stripes must be alike, so they do not mix kinds.
+    // Replicas and interleaved arenas need equal parts on all nodes, so they use only one kind of
+    // memory.
     if memory == ArenaMemory::First(kind) && !scope.is_even() {
         let mut rest = ordinary();
         rest.retain(|node, _| !tiers[0].contains_key(node));
@@ -124,17 +125,17 @@ fn nodes_of(tiers: &[Claims]) -> NodeSet {
     tiers.iter().flat_map(Claims::keys).copied().collect()
 }
 
-struct Cutter<'a> {
+struct Divider<'a> {
     topology: &'a Topology,
     scope: ArenaScope,
-    room: &'a Room<'a>,
+    free: &'a FreeMemory<'a>,
     page: u64,
     reserved: Option<ByteSize>,
 }
 
-impl Cutter<'_> {
+impl Divider<'_> {
     fn pages_on(&self, node: NodeId) -> u64 {
-        self.room
+        self.free
             .for_arenas(node, self.reserved)
             .unwrap_or(u64::MAX)
             / self.page
@@ -152,7 +153,7 @@ impl Cutter<'_> {
     }
 
     fn budget(&self, budget: Budget, tiers: &[Claims]) -> Result<ByteSize, LayoutError> {
-        let limit = self.room.in_cgroup(self.reserved);
+        let limit = self.free.in_cgroup(self.reserved);
         match budget {
             Budget::Bytes(needed) => match limit.filter(|&limit| needed.0 > limit) {
                 Some(limit) => Err(LayoutError::PastLimit {
@@ -165,7 +166,7 @@ impl Cutter<'_> {
                 let nodes = nodes_of(tiers);
                 let unknown = nodes
                     .iter()
-                    .find(|&node| self.room.for_arenas(node, self.reserved).is_none());
+                    .find(|&node| self.free.for_arenas(node, self.reserved).is_none());
                 if let (Some(node), None) = (unknown, limit) {
                     return Err(LayoutError::UnknownSize(node));
                 }
@@ -186,42 +187,46 @@ impl Cutter<'_> {
     }
 
     /// Divides `pages`, which fit, among nodes and then among the claims on each.
-    fn cut(&self, pages: u64, claims: Claims) -> Vec<Arena> {
+    fn divide(&self, pages: u64, claims: Claims) -> Vec<Arena> {
         let shares = if self.scope.is_even() {
             vec![pages / claims.len().max(1) as u64; claims.len()]
         } else {
-            by_weight(pages, &self.takers(&claims))
+            by_weight(pages, &self.weights_and_limits(&claims))
         };
         if self.scope == ArenaScope::Interleave {
             let mut all = Claim::default();
             claims
                 .values()
                 .flat_map(|owners| owners.values())
-                .for_each(|claim| all.absorb(claim));
+                .for_each(|claim| all.merge(claim));
             return vec![all.into_arena(
                 claims.into_keys().collect(),
                 shares.iter().sum::<u64>() * self.page,
             )];
         }
         let on_node = |((node, owners), share): ((NodeId, BTreeMap<usize, Claim>), u64)| {
-            let takers: Vec<_> = owners.values().map(|claim| (claim.weight, share)).collect();
-            let parts = owners.into_values().zip(by_weight(share, &takers));
+            let weights_and_limits: Vec<_> =
+                owners.values().map(|claim| (claim.weight, share)).collect();
+            let parts = owners
+                .into_values()
+                .zip(by_weight(share, &weights_and_limits));
             parts.map(move |(claim, pages)| claim.into_arena(node.into(), pages * self.page))
         };
         claims.into_iter().zip(shares).flat_map(on_node).collect()
     }
 
-    /// Each node's weight and room. A node's own arena weighs what the node would if its CPUs
-    /// shared it equally, counting those of the job. Going by its size rather than by what is free
-    /// keeps equal nodes equal.
-    fn takers(&self, claims: &Claims) -> Vec<(u64, u64)> {
+    /// Each node's weight and free pages. With one arena per node, the weight is the node's size
+    /// times the fraction of its CPUs that the job has. Using the size instead of the free memory
+    /// gives equal nodes equal arenas. Otherwise the weight is that of the node's claims.
+    fn weights_and_limits(&self, claims: &Claims) -> Vec<(u64, u64)> {
         let by_claims =
             |node: &NodeId| claims[node].values().map(|claim| claim.weight).sum::<u64>();
         let sizes = claims
             .keys()
             .filter_map(|&id| self.topology.node(id)?.bytes);
         let largest = sizes.max().unwrap_or(0);
-        // The kernel and the firmware take more of some nodes than of their twins.
+        // The kernel and the firmware reserve more of some nodes than of others. So a node within
+        // an eighth of the largest counts as equally large.
         let nominal = |bytes: u64| {
             if bytes >= largest - largest / 8 {
                 largest
@@ -255,8 +260,9 @@ impl Cutter<'_> {
     }
 }
 
-/// Each task must have a page of its own, for it may be a process of its own.
-fn serves_every_task(
+/// Fails if there are too many arenas, or a task would get no page. Each task needs a page of its
+/// own, since it may be a separate process.
+fn require_page_per_task(
     arenas: &[Arena],
     tasks: &[Task],
     budget: ByteSize,
@@ -268,11 +274,8 @@ fn serves_every_task(
     let mut served = vec![false; tasks.len()];
     for arena in arenas {
         let pages = arena.bytes / page / arena.nodes.len() as u64;
-        for &task in arena
-            .tasks
-            .iter()
-            .take(pages.try_into().unwrap_or(usize::MAX))
-        {
+        let pages = pages.try_into().unwrap_or(usize::MAX);
+        for &task in arena.tasks.iter().take(pages) {
             served[task as usize] = true;
         }
     }
@@ -287,17 +290,14 @@ fn serves_every_task(
 }
 
 /// Gives arenas their shards and their fallback order.
-fn finish(topology: &Topology, spec: &ArenaSpec, arenas: &mut [Arena]) {
+fn set_shards_and_fallbacks(topology: &Topology, spec: &ArenaSpec, arenas: &mut [Arena]) {
     let min_shard = spec.min_shard.unwrap_or(ArenaSpec::MIN_SHARD).0;
     let used: NodeSet = arenas.iter().flat_map(|arena| &arena.nodes).collect();
     for arena in arenas {
         let most = (arena.bytes / min_shard).clamp(1, Layout::MAX_SHARDS.into());
         arena.shards = most.min(arena.cpus.len() as u64) as u32;
-        if let Some(home) = arena
-            .nodes
-            .first()
-            .filter(|_| !spec.strict && spec.per != ArenaScope::Replica)
-        {
+        let has_fallback = !spec.strict && spec.per != ArenaScope::Replica;
+        if let Some(home) = arena.nodes.first().filter(|_| has_fallback) {
             arena.fallback = topology.nodes_by_distance(home);
             arena
                 .fallback

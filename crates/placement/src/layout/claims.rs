@@ -1,15 +1,15 @@
-//! Finds who needs an arena on which node.
+//! Finds which CPUs and tasks need an arena on which node.
 
 use std::collections::BTreeMap;
 
 use pinfold_topo_model::{CpuId, CpuSet, MemoryKind, NodeId, NodeSet};
 
 use crate::solve::Context;
-use crate::solve::nodes::{Nearest, spill_nodes};
+use crate::solve::memory_policy::{NearestNodes, spill_nodes};
 use crate::{Arena, ArenaScope, NodeChoice, Task};
 
-/// A whole CPU's or task's weight, fine enough to be cut among its CPUs and nodes.
-const WHOLE: u64 = 1 << 20;
+/// The weight of one CPU or task. It is large so that it can be divided among CPUs and nodes.
+const UNIT_WEIGHT: u64 = 1 << 20;
 
 /// The CPUs and tasks that would share one arena.
 #[derive(Clone, Default)]
@@ -17,12 +17,12 @@ pub(super) struct Claim {
     pub(super) cpus: CpuSet,
     /// Ascending.
     pub(super) tasks: Vec<u32>,
-    /// What its share of the budget follows.
+    /// Its part of the budget is proportional to this.
     pub(super) weight: u64,
 }
 
 impl Claim {
-    pub(super) fn absorb(&mut self, other: &Self) {
+    pub(super) fn merge(&mut self, other: &Self) {
         self.cpus |= &other.cpus;
         self.tasks.extend(&other.tasks);
         self.tasks.sort_unstable();
@@ -41,17 +41,18 @@ impl Claim {
     }
 }
 
-/// Claims by node, and there by owner: the task or the domain, or 0 where a node has one arena.
+/// Claims by node, then by owner. The owner is a local rank or a domain's index, or 0 if each node
+/// has one arena.
 pub(super) type Claims = BTreeMap<NodeId, BTreeMap<usize, Claim>>;
 
-/// The nodes on which a task's CPU wants its memory.
-pub(super) struct Homes<'a> {
-    nearest: Nearest<'a>,
-    /// Whether the job names the nodes of its memory policy, which then hold its arenas too.
+/// Finds the nodes for the arenas and banks of a task's CPU.
+pub(super) struct ArenaNodes<'a> {
+    nearest: NearestNodes<'a>,
+    /// Whether the job's memory policy names its nodes. Arenas then stay on those nodes too.
     pub(super) named: bool,
 }
 
-impl<'a> Homes<'a> {
+impl<'a> ArenaNodes<'a> {
     pub(super) fn new(context: Context<'a>, kind: Option<MemoryKind>) -> Self {
         let job = context.job;
         let chosen = job
@@ -59,7 +60,7 @@ impl<'a> Homes<'a> {
             .as_ref()
             .is_some_and(|request| request.nodes != NodeChoice::Own);
         Self {
-            nearest: Nearest::new(context.topology, kind),
+            nearest: NearestNodes::new(context.topology, kind),
             named: kind.is_none() && (chosen || !job.node_list.is_empty()),
         }
     }
@@ -82,7 +83,7 @@ pub(super) fn nearest(
     kind: Option<MemoryKind>,
     tasks: &[Task],
 ) -> Claims {
-    let homes = Homes::new(context, kind);
+    let arena_nodes = ArenaNodes::new(context, kind);
     let mut claims = Claims::new();
     for task in tasks {
         let cpus = task
@@ -90,9 +91,9 @@ pub(super) fn nearest(
             .as_ref()
             .unwrap_or(context.topology.inherited_cpus());
         let weight = if scope == ArenaScope::Task {
-            WHOLE / cpus.len().max(1) as u64
+            UNIT_WEIGHT / cpus.len().max(1) as u64
         } else {
-            WHOLE
+            UNIT_WEIGHT
         };
         for cpu in cpus {
             let owner = match scope {
@@ -103,10 +104,10 @@ pub(super) fn nearest(
                     .map_or(usize::MAX, |index| index.0),
                 _ => 0,
             };
-            let nodes = if scope == ArenaScope::Interleave && homes.named {
+            let nodes = if scope == ArenaScope::Interleave && arena_nodes.named {
                 &task.memory.nodes
             } else {
-                homes.of(task, cpu)
+                arena_nodes.of(task, cpu)
             };
             for node in nodes {
                 let claim = claims.entry(node).or_default().entry(owner).or_default();
@@ -122,12 +123,13 @@ pub(super) fn nearest(
     claims
 }
 
-/// For what their own nodes cannot hold: all `claims` again on each other node, nearest first.
+/// The tiers for what the job's own nodes cannot hold: one for each other node, nearest first, with
+/// all `claims` repeated on it.
 pub(super) fn farther(context: Context, claims: &[Claims]) -> Vec<Claims> {
     let own: NodeSet = claims.iter().flat_map(Claims::keys).copied().collect();
     let mut owners: BTreeMap<usize, Claim> = BTreeMap::new();
     for (&owner, claim) in claims.iter().flat_map(Claims::values).flatten() {
-        owners.entry(owner).or_default().absorb(claim);
+        owners.entry(owner).or_default().merge(claim);
     }
     spill_nodes(context.topology, &own)
         .into_iter()

@@ -1,19 +1,22 @@
-//! Divides pages by weight among takers of limited room.
+//! Divides pages in proportion to weights, with an upper limit for each recipient (water-filling).
 
-/// Divides `pages` among takers, each a weight above zero and the most that it can hold. What one
-/// cannot hold goes to the others, and pages are left over only when all are full.
-pub(super) fn by_weight(mut pages: u64, takers: &[(u64, u64)]) -> Vec<u64> {
+/// Divides `pages` among `recipients`, each a weight above zero and a limit. What one cannot hold
+/// goes to the others, so pages are left over only if all are full.
+pub(super) fn by_weight(mut pages: u64, recipients: &[(u64, u64)]) -> Vec<u64> {
     let product = |one: u64, other: u64| u128::from(one) * u128::from(other);
-    // Those that fill up first come first, so that each share is final when it is given.
-    let mut order: Vec<usize> = (0..takers.len()).collect();
+    // Serve the recipients that fill up soonest first, so that no share has to be revised.
+    let mut order: Vec<usize> = (0..recipients.len()).collect();
     order.sort_by(|&one, &other| {
-        let ((weight, room), (other_weight, other_room)) = (takers[one], takers[other]);
+        let ((weight, room), (other_weight, other_room)) = (recipients[one], recipients[other]);
         product(room, other_weight).cmp(&product(other_room, weight))
     });
-    let mut weights: u128 = takers.iter().map(|&(weight, _)| u128::from(weight)).sum();
-    let mut shares = vec![0; takers.len()];
+    let mut weights: u128 = recipients
+        .iter()
+        .map(|&(weight, _)| u128::from(weight))
+        .sum();
+    let mut shares = vec![0; recipients.len()];
     for index in order {
-        let (weight, room) = takers[index];
+        let (weight, room) = recipients[index];
         shares[index] = room.min(product(pages, weight).div_ceil(weights) as u64);
         pages -= shares[index];
         weights -= u128::from(weight);
@@ -38,12 +41,12 @@ mod tests {
         #[test]
         fn pages_are_left_only_when_all_are_full(
             pages in 0..500_u64,
-            takers in prop::collection::vec((1..20_u64, 0..100_u64), 0..8),
+            recipients in prop::collection::vec((1..20_u64, 0..100_u64), 0..8),
         ) {
-            let shares = by_weight(pages, &takers);
-            let room: u64 = takers.iter().map(|&(_, room)| room).sum();
+            let shares = by_weight(pages, &recipients);
+            let room: u64 = recipients.iter().map(|&(_, room)| room).sum();
             prop_assert_eq!(shares.iter().sum::<u64>(), pages.min(room));
-            prop_assert!(shares.iter().zip(&takers).all(|(share, (_, room))| share <= room));
+            prop_assert!(shares.iter().zip(&recipients).all(|(share, (_, room))| share <= room));
         }
     }
 }

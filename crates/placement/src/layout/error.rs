@@ -29,10 +29,10 @@ pub enum LayoutError {
     /// The budget is a percentage of an unknown amount.
     #[error("the size of node {0} is unknown, so the budget of the arenas cannot be a percentage")]
     UnknownSize(NodeId),
-    /// The job may use no memory of the kind that it asks for.
+    /// No allowed node has the kind of memory that the job asks for.
     #[error("the arenas ask for {0} memory, and no allowed node has any")]
     NoSuchMemory(MemoryKind),
-    /// The job may use no memory but a GPU's.
+    /// The only allowed memory is GPU memory.
     #[error("no allowed node has ordinary memory")]
     NoMemory,
     /// The budget is too small for the tasks, or a task's nodes are full.
@@ -63,8 +63,8 @@ impl LayoutError {
     }
 }
 
-/// One thing that is wrong with a layout. Arenas and sets of banks go by their index in it, and
-/// tasks by their rank on their host.
+/// One thing that is wrong with a layout. Arenas and sets of banks are named by their indexes in
+/// the layout, and tasks by their local ranks.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 #[serde(tag = "name", content = "details", rename_all = "snake_case")]
 #[non_exhaustive]
@@ -73,7 +73,7 @@ pub enum LayoutFault {
     /// The host has no layout, or several.
     #[error("the host has {0} layouts instead of one")]
     Count(usize),
-    /// The layout has arenas or banks unasked, or other options than the job.
+    /// The layout has arenas or banks that the job did not ask for, or different options.
     #[error("the layout differs from the job in its {0}")]
     NotAsAsked(String),
     /// More arenas than [`Layout::MAX_ARENAS`].
@@ -92,10 +92,10 @@ pub enum LayoutFault {
     /// An arena's nodes are absent, not allowed, without memory, of another kind, or too many.
     #[error("arena {arena} may not be on nodes {{{nodes}}}")]
     WrongNodes { arena: usize, nodes: NodeSet },
-    /// An arena's CPUs and tasks do not go together, or are not what the job shares an arena among.
+    /// An arena's CPUs are not those of its tasks, or do not match the job's `per`.
     #[error("arena {arena} has the wrong CPUs or tasks")]
     WrongSharers { arena: usize },
-    /// An arena is on another node than its CPUs' own, which would do.
+    /// An arena is on a remote node although its CPUs' own node is usable.
     #[error("arena {arena} serves CPUs of node {home} from another node")]
     Remote { arena: usize, home: NodeId },
     /// An arena has no shard, or more than its CPUs and its size call for.
@@ -105,7 +105,8 @@ pub enum LayoutFault {
         shards: u32,
         most: u64,
     },
-    /// An arena's fallback is not the other nodes by distance, or it has one where none may spill.
+    /// An arena's fallback is not the other nodes sorted by distance, or the job allows no
+    /// fallback.
     #[error("arena {arena} has the wrong fallback order")]
     WrongFallback { arena: usize },
     /// A task has no arena.

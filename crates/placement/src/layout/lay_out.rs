@@ -1,12 +1,12 @@
-//! Lays out the payload banks and arenas of tasks that have their CPUs and memory.
+//! The solver's last pass: lays out the banks and arenas of tasks that have their CPUs and memory.
 
-use super::room::Room;
+use super::free_memory::FreeMemory;
 use super::{arenas, banks};
 use crate::solve::Context;
 use crate::solve::Log;
 use crate::{Layout, Reason, Task};
 
-/// The layout of one host, if the job asks for any. It is on no host yet.
+/// The layout of one host, if the job asks for arenas or banks. The caller fills in its `hosts`.
 pub(crate) fn lay_out(
     context: Context,
     tasks: &[Task],
@@ -16,20 +16,20 @@ pub(crate) fn lay_out(
     if job.arenas.is_none() && job.banks.is_none() {
         return Ok(None);
     }
-    let mut room = Room::new(context, tasks);
+    let mut free = FreeMemory::new(context, tasks);
     let mut layout = Layout {
         best_effort: job.best_effort,
         ..Layout::default()
     };
-    // Banks have a fixed size, and a percentage is of what they leave.
+    // Banks go first: their size is fixed, and a budget in percent refers to what they leave.
     if let Some(spec) = &job.banks {
-        layout.banks = banks::lay_out(context, spec, tasks, &mut room)?;
+        layout.banks = banks::lay_out(context, spec, tasks, &mut free)?;
     }
     if let Some(spec) = &job.arenas {
         layout.huge_pages = spec.huge_pages;
         layout.strict = spec.strict;
         layout.prefault = spec.prefault;
-        layout.arenas = arenas::lay_out(context, spec, &layout, tasks, &room, log)?;
+        layout.arenas = arenas::lay_out(context, spec, &layout, tasks, &free, log)?;
     }
     Ok(Some(layout))
 }

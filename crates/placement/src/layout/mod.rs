@@ -1,13 +1,16 @@
-//! The arenas and payload banks of a host.
+//! The arenas and banks of a host: their types, and the solver's last pass, which lays them out.
+//!
+//! Before tasks are placed, [`needs`] tells the solver how much memory to leave. Afterwards
+//! [`lay_out()`] places the [`banks`] and divides the budget into [`arenas`].
 
 mod arenas;
 mod banks;
 mod claims;
 mod divide;
 mod error;
+mod free_memory;
 mod lay_out;
 mod needs;
-mod room;
 
 use std::ops::Range;
 
@@ -20,12 +23,12 @@ pub(crate) use self::needs::{Needs, least_on_each_node};
 use crate::stored::is_default;
 use crate::{ByteSize, Charge, HugePageChoice, Plan, Task};
 
-/// The arenas and payload banks of each of some hosts. Tasks go by their rank on their host.
+/// The arenas and banks of one or more equal hosts. Tasks are named by their local ranks.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct Layout {
-    /// The hosts that have it, as ascending runs of their indexes.
+    /// The hosts with this layout, as ascending ranges of their indexes.
     pub hosts: Vec<Range<u32>>,
     /// The arenas. A pool makes one kernel mapping for each.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -36,18 +39,18 @@ pub struct Layout {
     /// No allocation and no page may spill to another node.
     #[serde(default, skip_serializing_if = "is_default")]
     pub strict: bool,
-    /// A pool takes every page when it is made.
+    /// A pool faults in all its pages when it is created.
     #[serde(default, skip_serializing_if = "is_default")]
     pub prefault: bool,
-    /// A pool goes on unbound where the kernel will not bind its arenas.
+    /// If the kernel refuses to bind an arena to its nodes, the pool continues without the binding.
     #[serde(default, skip_serializing_if = "is_default")]
     pub best_effort: bool,
-    /// A set of banks for each locality group.
+    /// One set of banks for each group of neighbouring tasks.
     #[serde(default, skip_serializing_if = "is_default")]
     pub banks: Vec<BankSet>,
 }
 
-/// One range of memory, and those who allocate from it.
+/// A fixed amount of memory on chosen nodes, and the tasks that allocate from it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
@@ -56,18 +59,18 @@ pub struct Arena {
     pub nodes: NodeSet,
     /// Its size, in whole pages.
     pub bytes: u64,
-    /// The CPUs that it serves. A CPU that several arenas serve tries them in their order.
+    /// The CPUs that allocate from it. A CPU with several arenas tries them in the layout's order.
     pub cpus: CpuSet,
     /// The tasks that have those CPUs.
     pub tasks: Vec<u32>,
-    /// How many threads can carve small blocks out of it at once, each under a lock of its own.
+    /// How many threads can allocate small blocks from it at once, each under its own lock.
     pub shards: u32,
-    /// The other nodes whose arenas stand in when it is full, nearest first.
+    /// The other nodes whose arenas are used when it is full, nearest first.
     #[serde(default)]
     pub fallback: Vec<NodeId>,
 }
 
-/// The payload banks of one locality group.
+/// The banks of one group of neighbouring tasks.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
@@ -78,7 +81,7 @@ pub struct BankSet {
     pub tasks: Vec<u32>,
     /// The number of banks, a power of two.
     pub banks: u32,
-    /// The buffers in each, a power of two.
+    /// The number of buffers in each bank, a power of two.
     pub buffers: u32,
     /// The size of a buffer, in whole cache lines.
     pub buffer_bytes: u64,
@@ -96,21 +99,21 @@ impl BankSet {
 }
 
 impl Layout {
-    /// What arenas of ordinary pages are a multiple of: whole pages on any system, since a plan
-    /// may be made on another machine than it is for.
+    /// Arenas of ordinary pages are a multiple of this size. It is a whole number of pages on any
+    /// system, since a plan may be made on one machine and run on another.
     pub const BASE_PAGE: u64 = 64 << 10;
     /// The most arenas on a host, far below the 65,530 mappings that Linux grants a process.
     pub const MAX_ARENAS: usize = 4096;
     /// The most shards of an arena.
     pub const MAX_SHARDS: u32 = 128;
 
-    /// What arenas that take their pages at once can have of `free` bytes. The kernel needs page
-    /// tables for them, and kills rather than go below its own reserve.
+    /// How much of `free` bytes an arena can safely fault in at once. The kernel needs some for
+    /// page tables, and kills a process rather than go below its own reserve.
     pub fn safe_to_prefault(free: u64) -> u64 {
         free - free / 128 - (free / 16).min(256 << 20)
     }
 
-    /// An empty layout of such pages.
+    /// An empty layout with these huge pages.
     fn of_pages(huge_pages: Option<HugePageChoice>) -> Self {
         Self {
             huge_pages,
@@ -118,7 +121,7 @@ impl Layout {
         }
     }
 
-    /// What the size of every arena is a multiple of.
+    /// The size of every arena is a multiple of this.
     pub fn page_bytes(&self) -> u64 {
         match self.huge_pages {
             None => Self::BASE_PAGE,
@@ -135,7 +138,7 @@ impl Layout {
         }
     }
 
-    /// What the arenas and banks take of each node. A node can come up more than once.
+    /// The memory that the arenas and banks take, by node. A node can appear more than once.
     pub fn charges(&self) -> impl Iterator<Item = Charge> {
         self.arena_charges()
             .chain(self.banks.iter().map(|set| Charge {
@@ -163,7 +166,7 @@ impl Layout {
         self.hosts.get(run).is_some_and(|run| run.contains(&host))
     }
 
-    /// Gives the layout to a host whose index is above all that have it.
+    /// Adds a host, whose index must be above all that are listed.
     pub(crate) fn add_host(&mut self, host: u32) {
         match self.hosts.last_mut() {
             Some(run) if run.end == host => run.end += 1,
@@ -171,8 +174,8 @@ impl Layout {
         }
     }
 
-    /// The part of one of its tasks, for a task that is a process of its own. Processes share no
-    /// memory, so tasks that share an arena get an equal part of it each, and together keep to the
+    /// One task's part of the layout, for a task that is a separate process. Processes do not share
+    /// arenas, so each of an arena's tasks gets an equal part of it. Together they stay within the
     /// budget.
     #[must_use]
     pub fn part_of(&self, task: &Task) -> Self {

@@ -1,22 +1,24 @@
-//! What a layout will need of the nodes that tasks run on, so that the solver can see to it.
+//! Estimates what arenas and banks will need of the tasks' nodes, so that the solver can treat it
+//! as one more kind of memory. Only totals are estimated, so the layout itself can still fail.
 
 use pinfold_topo_model::{CpuSet, Node, NodeSet};
 
-use super::room::Room;
+use super::free_memory::FreeMemory;
 use crate::solve::Context;
-use crate::solve::nodes::{Nearest, usable_nodes};
+use crate::solve::memory_policy::{NearestNodes, usable_nodes};
 use crate::{ArenaMemory, ArenaScope, ArenaSpec, Budget, ByteSize, Layout, NodeChoice, Task};
 
 pub(crate) struct Needs<'a> {
-    /// What a task takes of its own nodes: a page of an arena, banks, and its own memory if that
-    /// is of the same kind.
-    pub(crate) each: u64,
-    /// What the nodes of all tasks must have together.
+    /// The bytes that a task needs on its own nodes: one page of an arena, a set of banks, and its
+    /// own memory if that is of the same kind.
+    pub(crate) per_task: u64,
+    /// The bytes that the nodes of all tasks must have together.
     pub(crate) total: u64,
-    /// What each of the topology's nodes has.
-    pub(crate) room: Vec<u64>,
-    kinds: Vec<Nearest<'a>>,
-    /// The nodes of the memory policy, if it lists them. Arenas keep to those.
+    /// By node index, the bytes that arenas can have.
+    pub(crate) free_by_node: Vec<u64>,
+    /// Finds the nodes of each kind of memory that the arenas may use.
+    kinds: Vec<NearestNodes<'a>>,
+    /// The nodes of the memory policy, if it lists them. Arenas stay on those.
     listed: Option<&'a NodeSet>,
 }
 
@@ -42,16 +44,18 @@ impl<'a> Needs<'a> {
             _ => (kind, None),
         };
         let layout = Layout::of_pages(spec.and_then(|spec| spec.huge_pages));
-        let (reserved, room) = (layout.reserved_page(), Room::new(context, &[]));
+        let (reserved, room) = (layout.reserved_page(), FreeMemory::new(context, &[]));
 
-        let competes = kind.is_none() && context.kept_arenas.is_empty();
+        // The tasks' own memory and the banks count only if they come from the arenas' nodes and
+        // pages.
+        let same_memory = kind.is_none() && context.kept_arenas.is_empty();
         let demand = job
             .demands()
-            .find(|demand| competes && demand.0 == reserved);
+            .find(|demand| same_memory && demand.0 == reserved);
         let banks = job
             .banks
             .as_ref()
-            .filter(|_| competes && reserved.is_none());
+            .filter(|_| same_memory && reserved.is_none());
         let (own, banks) = (
             demand.map_or(0, |demand| demand.1),
             banks.map_or(0, |spec| super::banks::set(spec).bytes()),
@@ -64,31 +68,23 @@ impl<'a> Needs<'a> {
         let on = |node: &Node| room.for_arenas(node.id, reserved).unwrap_or(u64::MAX);
         let mut room: Vec<u64> = topology.nodes().iter().map(on).collect();
         if is_even {
-            // Any nodes will do that have their part of the budget, were it on the fewest that hold it.
-            let largest = room
-                .iter()
-                .max()
-                .map_or(0, |largest| largest.saturating_sub(own));
-            let part = budget / budget.div_ceil(largest.max(1)).max(1);
-            room.iter_mut()
-                .filter(|room| room.saturating_sub(own) < part)
-                .for_each(|room| *room = 0);
+            exclude_small_nodes(&mut room, budget, own);
         }
         let ordinary = (matches!(memory, Some(ArenaMemory::First(_))) && !is_even).then_some(None);
         Some(Self {
-            each: own
+            per_task: own
                 .saturating_add(banks)
                 .saturating_add(spec.map_or(0, |_| layout.page_bytes())),
             total: own
                 .saturating_mul(tasks as u64)
                 .saturating_add(banks)
                 .saturating_add(budget),
-            room,
+            free_by_node: room,
             listed,
             kinds: [homes]
                 .into_iter()
                 .chain(ordinary)
-                .map(|kind| Nearest::new(topology, kind))
+                .map(|kind| NearestNodes::new(topology, kind))
                 .collect(),
         })
     }
@@ -106,7 +102,24 @@ impl<'a> Needs<'a> {
     }
 }
 
-/// What a layout needs at least of any node of these tasks, in pages of one size.
+/// Replicas and interleaved arenas take the same amount of every node. So this zeroes each node
+/// that could not hold a task's `own` memory and its part of the budget, spread over the fewest
+/// nodes.
+fn exclude_small_nodes(free_by_node: &mut [u64], budget: u64, own: u64) {
+    let largest = free_by_node
+        .iter()
+        .max()
+        .map_or(0, |most| most.saturating_sub(own));
+    let part = budget / budget.div_ceil(largest.max(1)).max(1);
+    for free in free_by_node {
+        if free.saturating_sub(own) < part {
+            *free = 0;
+        }
+    }
+}
+
+/// The bytes that the tasks' own memory should leave on each of their nodes for the layout, in
+/// pages of one size.
 pub(crate) fn least_on_each_node(
     context: Context,
     tasks: &[Task],
@@ -115,15 +128,11 @@ pub(crate) fn least_on_each_node(
     let job = context.job;
     let banks = job.banks.as_ref().filter(|_| page_size.is_none());
     let banks = banks.map_or(0, |spec| super::banks::set(spec).bytes());
-    let is_here = |spec: &&ArenaSpec| {
+    let uses_these_pages = |spec: &&ArenaSpec| {
         spec.kind.is_none() && Layout::of_pages(spec.huge_pages).reserved_page() == page_size
     };
-    let Some(spec) = job
-        .arenas
-        .as_ref()
-        .filter(is_here)
-        .filter(|_| context.kept_arenas.is_empty())
-    else {
+    let spec = job.arenas.as_ref().filter(uses_these_pages);
+    let Some(spec) = spec.filter(|_| context.kept_arenas.is_empty()) else {
         return banks;
     };
     let page = Layout::of_pages(spec.huge_pages).page_bytes();

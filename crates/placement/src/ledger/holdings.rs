@@ -1,10 +1,10 @@
-//! What other jobs hold of a host.
+//! The total of what other jobs hold on a host. The solver subtracts it from the machine.
 
 use std::collections::BTreeMap;
 
 use pinfold_topo_model::{CpuId, CpuSet, NodeId, NodeSet, Topology};
 
-use super::requests::Requests;
+use super::millicpus::MillicpuRequests;
 use crate::solve::memory;
 use crate::{ByteSize, Charge, DeviceId, Grant, SharedJob};
 
@@ -15,30 +15,33 @@ pub(crate) type Bytes = BTreeMap<(NodeId, Option<ByteSize>), u64>;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Holdings {
     pub(crate) cpus: CpuSet,
-    /// Those of `cpus` that no job holds, and that shared jobs need.
+    /// The part of `cpus` that no job holds, but that must stay free for shared jobs.
     pub(crate) kept: CpuSet,
-    pub(super) requests: Requests,
-    /// Whether to take memory for free that was in use when the machine was read.
-    pub(crate) idle: bool,
+    /// The `millicpus` of fractional jobs.
+    pub(super) requests: MillicpuRequests,
+    /// Whether memory that was in use when the machine was read counts as free. This serves to tell
+    /// whether a job could ever fit.
+    pub(crate) assume_idle: bool,
     pub(crate) memory: Bytes,
     pub(crate) devices: BTreeMap<DeviceId, Hold>,
-    /// All the memory that the jobs may have together, where they divide another's grant.
+    /// For jobs that divide another job's grant, the memory of that grant.
     pub(crate) budget: Option<Bytes>,
-    /// Each job's ordinary memory, under the lowest of its CPUs.
+    /// Each job's ordinary memory, keyed by its lowest CPU, which tells what cgroup it is in.
     memory_by_job: BTreeMap<CpuId, u64>,
 }
 
 /// How a device is held.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Hold {
-    /// By so many tasks, which all share it.
+    /// By this many tasks, all of which allow sharing.
     Shared(usize),
+    /// By a task that does not allow sharing.
     Alone,
 }
 
 impl Holdings {
-    /// How a device is held, if it is. One that was partitioned otherwise when it was granted is
-    /// another's alone.
+    /// How a device is held, if at all. If a job holds a whole GPU that has since been partitioned,
+    /// or the reverse, all of that GPU counts as held.
     pub(crate) fn hold_on(&self, id: DeviceId) -> Option<Hold> {
         let whole = DeviceId {
             partition: None,
@@ -51,8 +54,8 @@ impl Holdings {
         self.devices.get(&id).copied()
     }
 
-    /// What the jobs leave of the cgroup's memory limit. One on CPUs that the cgroup does not
-    /// permit is in another.
+    /// How much of the cgroup's memory limit is left. A job on CPUs that this cgroup does not allow
+    /// must be in another cgroup, and does not count.
     pub(crate) fn left_in_cgroup(&self, topology: &Topology) -> Option<u64> {
         let jobs = self.memory_by_job.iter();
         let inside = jobs.filter(|&(&cpu, _)| topology.allowed_cpus().contains(cpu));
@@ -66,14 +69,14 @@ impl Holdings {
         topology.allowed_cpus() - &self.cpus
     }
 
-    /// What one more fractional job could ask of the pool's part of `cpus`.
+    /// The most millicpus that one more fractional job could get on `cpus`.
     pub(crate) fn millicpus_left(&self, topology: &Topology, cpus: &CpuSet) -> u64 {
         let pool = self.pool(topology);
         self.requests.left(&pool, &(cpus & &pool))
     }
 
-    /// The nodes that cannot hold a grant's memory beside what is held.
-    pub(crate) fn too_small_for(&self, topology: &Topology, grant: &Grant) -> NodeSet {
+    /// The nodes that a grant's memory would overfill, on top of what is held.
+    pub(crate) fn nodes_too_small_for(&self, topology: &Topology, grant: &Grant) -> NodeSet {
         let mut all = self.memory.clone();
         let overfills = |charge: &Charge| {
             let sum = all.entry((charge.node, charge.page_size)).or_default();
@@ -88,13 +91,13 @@ impl Holdings {
             .collect()
     }
 
-    /// Whether a grant takes no device that another job keeps to itself.
+    /// Whether each device of a grant is free, or can be shared with its holders.
     pub(super) fn has_devices_for(&self, grant: &Grant) -> bool {
         let open = |(device, shares)| {
             self.hold_on(device)
                 .is_none_or(|hold| shares && hold != Hold::Alone)
         };
-        uses(grant).all(open)
+        device_uses(grant).all(open)
     }
 
     pub(crate) fn add(&mut self, grant: &Grant) {
@@ -103,12 +106,12 @@ impl Holdings {
     }
 
     pub(super) fn add_shared(&mut self, job: &SharedJob) {
-        self.requests.add(job.range(), job.grant.millicpus());
+        self.requests.add(job.usable_cpus(), job.grant.millicpus());
         self.add_memory_and_devices(&job.grant);
     }
 
     fn add_memory_and_devices(&mut self, grant: &Grant) {
-        for (device, shares) in uses(grant) {
+        for (device, shares) in device_uses(grant) {
             let hold = self.devices.entry(device).or_insert(Hold::Shared(0));
             *hold = match *hold {
                 Hold::Shared(tasks) if shares => Hold::Shared(tasks + 1),
@@ -134,7 +137,8 @@ impl Holdings {
     }
 
     pub(super) fn remove_shared(&mut self, job: &SharedJob) {
-        self.requests.remove(job.range(), job.grant.millicpus());
+        self.requests
+            .remove(job.usable_cpus(), job.grant.millicpus());
         self.remove_memory_and_devices(&job.grant);
     }
 
@@ -163,8 +167,8 @@ fn subtract<K: Ord>(sums: &mut BTreeMap<K, u64>, key: K, bytes: u64) {
     }
 }
 
-/// Each device of each task, and whether the task shares it.
-fn uses(grant: &Grant) -> impl Iterator<Item = (DeviceId, bool)> {
+/// Each device of each task, and whether the task allows sharing it.
+fn device_uses(grant: &Grant) -> impl Iterator<Item = (DeviceId, bool)> {
     let devices = grant.assigned_devices();
     devices.map(|device| (device.id(), device.fabric || grant.plan.job.share_devices))
 }

@@ -1,11 +1,13 @@
-//! Who holds what of one machine.
+//! The ledger: which job holds which CPUs, memory and devices of one machine.
+//!
+//! To admit a job, the ledger runs the solver with [`Holdings`], the sum of all other jobs.
 
-mod bound;
 mod holdings;
+mod millicpus;
 mod pool;
-mod questions;
-mod requests;
+mod queries;
 mod resize;
+mod upper_bound;
 
 use std::collections::BTreeMap;
 
@@ -14,8 +16,8 @@ use pinfold_topo_model::{CpuSet, DeviceKind, ErrorKind, Level, NodeSet, Topology
 
 pub(crate) use self::holdings::{Bytes, Hold, Holdings};
 pub use self::pool::SharedJob;
-pub use self::questions::{Availability, Free};
-use self::resize::Before;
+pub use self::queries::{Availability, Free};
+use self::resize::Previous;
 pub use self::resize::Repair;
 use crate::plan::Record;
 use crate::solve::{Context, SolvedHost};
@@ -25,11 +27,12 @@ use crate::{
     Refusal, Span, Task,
 };
 
-/// The jobs that share one machine, each with CPUs, memory and devices that no other has.
-/// They share fabric NICs, and other devices only if they all set `share_devices`.
+/// The jobs on one machine, each with CPUs, memory and devices that no other has. Any jobs may
+/// share a fabric NIC. They share another device only if they all set `share_devices`.
 ///
-/// Admission is [`plan()`](crate::plan()) over what is free, so every rule of a [`JobSpec`] applies.
-/// A ledger holds no topology: give each call the machine as it is now. Store it with serde.
+/// Admission is [`plan()`](crate::plan()) on what is free, so every rule of a [`JobSpec`] applies.
+/// A ledger does not store the topology: pass the machine's current one to each call. Store a
+/// ledger with serde.
 ///
 /// ```
 /// use pinfold::{JobSpec, Ledger, Topology};
@@ -51,17 +54,17 @@ pub struct Ledger {
     grants: BTreeMap<String, Grant>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     shared: BTreeMap<String, SharedJob>,
-    /// The sum of both.
+    /// The sum of `grants` and `shared`.
     #[serde(skip)]
     held: Holdings,
 }
 
-/// What one job holds.
+/// A job's allocation.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Grant {
-    /// The CPUs that no other job gets: those of its tasks, and the idle threads of whole cores.
-    /// For a shared job, those of the pool that it runs on.
+    /// The CPUs that no other job gets: those of its tasks, and the idle threads of its whole
+    /// cores. For a shared job, the CPUs that it currently runs on.
     pub cpus: CpuSet,
     /// Its tasks, with their memory and devices.
     pub plan: Plan,
@@ -88,15 +91,16 @@ impl Entry {
     }
 }
 
-/// What a job would be granted now, and how good that is.
+/// The grant that a job would get now, and how good its placement is.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Fit {
     /// The grant.
     pub grant: Grant,
-    /// How far its CPUs are scattered.
+    /// How many packages, nodes and L3s its CPUs touch.
     pub span: Span,
-    /// The least span that as many CPUs could have at each level, were the machine empty.
+    /// The smallest span that this many CPUs could have on the empty machine, for each level
+    /// separately.
     pub least: Span,
     /// Whether another job has threads of one of its cores.
     pub shares_core: bool,
@@ -107,7 +111,7 @@ pub struct Fit {
 #[serde(tag = "name", content = "details", rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum LedgerError {
-    /// The job does not fit beside the others.
+    /// The job does not fit in what is free.
     #[error(transparent)]
     Refused(#[from] Refusal),
     /// The name is taken.
@@ -116,19 +120,19 @@ pub enum LedgerError {
     /// No job has the name.
     #[error("the ledger has no job named {0:?}")]
     NoSuchJob(String),
-    /// A job with a size was to join the pool.
+    /// [`Ledger::join`] was given a job with a size.
     #[error("the job {0:?} has a size, and so holds CPUs: admit it")]
     HasSize(String),
-    /// A job without a size was to be resized.
+    /// [`Ledger::resize`] was given the name of a shared job without a size.
     #[error("the job {0:?} has no size, and follows the pool: release it, and admit it with one")]
     HasNoSize(String),
-    /// A grant that is being restored is not the job's alone.
+    /// The grant to restore has CPUs or devices that another job holds.
     #[error("the job {0:?} holds CPUs or devices that another job holds too")]
     Overlap(String),
-    /// The memory of a grant that is being restored no longer fits.
+    /// The memory of the grant to restore no longer fits on these nodes.
     #[error("node {1} no longer has room for the memory of the job {0:?}")]
     NoRoom(String, NodeSet),
-    /// With a grant that is being restored, the pool would be too small for its fractional jobs.
+    /// Restoring the grant would leave fractional jobs short by this many millicpus.
     #[error("with the job {0:?}, the pool would lack {1} millicpus")]
     PoolTooSmall(String, u64),
 }
@@ -156,9 +160,9 @@ impl Ledger {
         stored::from_json(text)
     }
 
-    /// A view of this ledger for jobs that divide `grant` among themselves: whatever else the
-    /// machine has counts as held. Memory is fenced only if the grant has some. A snapshot keeps
-    /// the grants and forgets the fence.
+    /// Confines this ledger to `grant`, for jobs that divide it among themselves. Everything else
+    /// on the machine counts as held. Memory is limited only if the grant has some. This limit is
+    /// not serialized.
     #[doc(hidden)]
     #[must_use]
     pub fn inside(mut self, topology: &Topology, grant: &Grant) -> Self {
@@ -177,7 +181,8 @@ impl Ledger {
         self.grants.get(name).or_else(shared)
     }
 
-    /// The grant of each job that holds its CPUs, by name. The rest are [`shared`](Self::shared).
+    /// The grants of the jobs that hold their CPUs, by name. [`shared`](Self::shared) has the other
+    /// jobs.
     pub fn grants(&self) -> &BTreeMap<String, Grant> {
         &self.grants
     }
@@ -187,9 +192,10 @@ impl Ledger {
         &self.held.cpus
     }
 
-    /// Grants a job its share of what is free. One without a size takes all the CPUs that it may
-    /// use or, if it has devices, their part of the CPUs around them. One with `millicpus` becomes
-    /// a [`SharedJob`]. If there are such jobs, call [`reshare`](Self::reshare) afterwards.
+    /// Places a job on what is free, and records its grant. A job without a size takes all the CPUs
+    /// that it may use or, if it has devices, a part of the CPUs local to them. A job with
+    /// `millicpus` becomes a [`SharedJob`]. If the ledger has shared jobs, call
+    /// [`reshare`](Self::reshare) afterwards.
     ///
     /// # Errors
     /// If the name is taken or the job does not fit.
@@ -200,16 +206,17 @@ impl Ledger {
         job: &JobSpec,
     ) -> Result<&Grant, LedgerError> {
         self.require_unused(name)?;
-        let grant = self.offer(topology, job, &Before::default())?;
+        let grant = self.grant_for(topology, job, &Previous::default())?;
         Ok(self.insert(name, Entry::new(topology, grant)))
     }
 
-    /// Enters a grant that was made earlier, for a scheduler that keeps each with its job's record.
-    /// CPUs that have gone offline since are no error: [`repairs`](Self::repairs) replaces them.
+    /// Records a grant that was made earlier, for a scheduler that stores each grant with its job.
+    /// CPUs that have since gone offline are not an error: [`repairs`](Self::repairs) replaces
+    /// them.
     ///
     /// # Errors
     /// If the name is taken, another job holds one of its CPUs or devices, its memory no longer
-    /// fits its nodes beside that of the others, or the pool would be too small for fractional jobs.
+    /// fits on its nodes, or too few CPUs would be left for fractional jobs.
     pub fn restore(
         &mut self,
         topology: &Topology,
@@ -217,8 +224,8 @@ impl Ledger {
         grant: Grant,
     ) -> Result<(), LedgerError> {
         let entry = Entry::new(topology, grant);
-        self.require_apart(name, &entry)?;
-        let short = self.held.too_small_for(topology, entry.grant());
+        self.require_no_overlap(name, &entry)?;
+        let short = self.held.nodes_too_small_for(topology, entry.grant());
         if !short.is_empty() {
             return Err(LedgerError::NoRoom(name.to_owned(), short));
         }
@@ -232,7 +239,7 @@ impl Ledger {
         Ok(())
     }
 
-    /// Takes back what a job holds, or takes a shared job out of the pool, if there is such a job.
+    /// Removes a job, exclusive or shared, and returns its grant. `None` if there is no such job.
     pub fn release(&mut self, name: &str) -> Option<Grant> {
         match self.take(name)? {
             Entry::Exclusive(grant) | Entry::Shared(SharedJob { grant, .. }) => Some(grant),
@@ -244,7 +251,7 @@ impl Ledger {
     /// # Errors
     /// If the job does not fit.
     pub fn fit(&self, topology: &Topology, job: &JobSpec) -> Result<Fit, Refusal> {
-        let grant = self.offer(topology, job, &Before::default())?;
+        let grant = self.grant_for(topology, job, &Previous::default())?;
         let cpus = &grant.cpus;
         let mut cores = cpus
             .iter()
@@ -257,9 +264,14 @@ impl Ledger {
         })
     }
 
-    fn offer(&self, topology: &Topology, job: &JobSpec, before: &Before) -> Result<Grant, Refusal> {
-        suggesting(job, |job, any_fit| {
-            self.attempt(topology, job, before, any_fit)
+    fn grant_for(
+        &self,
+        topology: &Topology,
+        job: &JobSpec,
+        previous: &Previous,
+    ) -> Result<Grant, Refusal> {
+        with_suggestions(job, |job, any_fit| {
+            self.attempt(topology, job, previous, any_fit)
         })
     }
 
@@ -270,28 +282,28 @@ impl Ledger {
         job: &JobSpec,
         any_fit: bool,
     ) -> Result<Grant, Reason> {
-        self.attempt(topology, job, &Before::default(), any_fit)
+        self.attempt(topology, job, &Previous::default(), any_fit)
     }
 
-    /// Enters what [`try_job`](Self::try_job) has just granted, under a name that is unused.
-    pub(crate) fn enter(&mut self, topology: &Topology, name: &str, grant: Grant) {
+    /// Records a grant that [`try_job`](Self::try_job) has just returned. The name must be unused.
+    pub(crate) fn insert_grant(&mut self, topology: &Topology, name: &str, grant: Grant) {
         self.insert(name, Entry::new(topology, grant));
     }
 
-    /// `any_fit` is that of [`Context`].
+    /// Solves the job once. See [`Context::any_fit`].
     fn attempt(
         &self,
         topology: &Topology,
         job: &JobSpec,
-        before: &Before,
+        previous: &Previous,
         any_fit: bool,
     ) -> Result<Grant, Reason> {
         if self.shared.is_empty() || job.millicpus.is_some() {
-            return Grant::solve(topology, job, &self.held, before, any_fit);
+            return Grant::solve(topology, job, &self.held, previous, any_fit);
         }
-        // What stays in the pool depends on where exactly the job would go.
-        self.beside_pool(topology, job, |held| {
-            Grant::solve(topology, job, held, before, false)
+        // The CPUs that shared jobs keep depend on the job's real placement, so ignore `any_fit`.
+        self.place_around_shared_jobs(topology, job, |held| {
+            Grant::solve(topology, job, held, previous, false)
         })
     }
 
@@ -302,9 +314,9 @@ impl Ledger {
         }
     }
 
-    fn require_apart(&self, name: &str, entry: &Entry) -> Result<(), LedgerError> {
+    fn require_no_overlap(&self, name: &str, entry: &Entry) -> Result<(), LedgerError> {
         self.require_unused(name)?;
-        // The CPUs of a shared job are only where it was last.
+        // A shared job holds no CPUs. Its grant only says where it last ran.
         let takes_cpus =
             matches!(entry, Entry::Exclusive(grant) if !grant.cpus.is_disjoint(&self.held.cpus));
         match !takes_cpus && self.held.has_devices_for(entry.grant()) {
@@ -340,8 +352,8 @@ impl Ledger {
     }
 }
 
-/// What `attempt` grants a job, or a refusal with the nearest jobs that it does not refuse.
-fn suggesting(
+/// Calls `attempt` with the job. If that fails, it calls it with smaller jobs to find suggestions.
+fn with_suggestions(
     job: &JobSpec,
     attempt: impl Fn(&JobSpec, bool) -> Result<Grant, Reason>,
 ) -> Result<Grant, Refusal> {
@@ -354,14 +366,14 @@ impl Grant {
         topology: &Topology,
         job: &JobSpec,
         held: &Holdings,
-        before: &Before,
+        previous: &Previous,
         any_fit: bool,
     ) -> Result<Self, Reason> {
         job.validate()?;
         let context = Context {
-            shared: true,
-            before: &before.tasks,
-            kept_arenas: &before.arenas,
+            in_ledger: true,
+            old_tasks: &previous.tasks,
+            kept_arenas: &previous.arenas,
             any_fit,
             ..Context::new(topology, job, held)
         };
@@ -369,9 +381,9 @@ impl Grant {
             tasks,
             layout,
             log,
-            claim: cpus,
+            exclusive_cpus: cpus,
         } = context.place(context.job.tasks)?;
-        // How many tasks a job implies depends on what was free.
+        // Record the number of tasks, because an implied number depends on what was free.
         let mut job = context.job.clone();
         job.tasks = Some(tasks.len() as u32);
         let mut plan = Plan::new(job, tasks, log.notes.clone());
@@ -380,7 +392,7 @@ impl Grant {
         plan.layouts
             .iter_mut()
             .for_each(|layout| layout.add_host(0));
-        plan.resized = !context.before.is_empty();
+        plan.resized = !context.old_tasks.is_empty();
         if plan.job.distribute != Distribution::Pack || plan.job.bind.is_some() {
             plan.held = match plan.resized {
                 true => context.topology.cpus() - &cpus,
@@ -395,26 +407,27 @@ impl Grant {
         self.plan.job.millicpus.is_some()
     }
 
-    /// What its tasks ask of the pool together.
+    /// The `millicpus` of all its tasks together.
     fn millicpus(&self) -> u64 {
         let Plan { job, tasks, .. } = &self.plan;
         let tasks = job.tasks.map_or(tasks.len() as u64, u64::from);
         tasks * u64::from(job.millicpus.unwrap_or(0))
     }
 
-    /// A grant that is known only by what its tasks have.
+    /// Builds a grant from its CPUs and tasks, without planning anything.
     #[doc(hidden)]
     pub fn new(cpus: CpuSet, job: JobSpec, tasks: Vec<Task>) -> Self {
         let plan = Plan::new(job, tasks, Vec::new());
         Self { cpus, plan }
     }
 
-    /// The devices of its tasks, and with `task_gpus` the rest of its `gpu_list`.
+    /// The devices of its tasks. A job with `task_gpus` also holds the rest of its `gpu_list`.
     pub fn devices(&self) -> impl Iterator<Item = DeviceId> {
         self.assigned_devices().map(|device| device.id())
     }
 
-    /// The same with their kinds. A device comes once for each task that has it.
+    /// As [`devices`](Self::devices), with their kinds. A device appears once for each task that
+    /// has it.
     #[doc(hidden)]
     pub fn assigned_devices(&self) -> impl Iterator<Item = AssignedDevice> {
         let Plan { job, tasks, .. } = &self.plan;
@@ -432,15 +445,11 @@ impl Grant {
         used.chain(idle)
     }
 
-    /// The memory that is counted for it: its tasks' own, and its arenas and banks.
+    /// The memory that is charged to it: that of its tasks, arenas and banks.
     pub fn charges(&self) -> impl Iterator<Item = Charge> {
-        let own = self
-            .plan
-            .tasks
-            .iter()
-            .flat_map(|task| &task.charges)
-            .copied();
-        own.chain(self.plan.layouts.iter().flat_map(Layout::charges))
+        let own = self.plan.tasks.iter().flat_map(|task| &task.charges);
+        own.copied()
+            .chain(self.plan.layouts.iter().flat_map(Layout::charges))
     }
 }
 
@@ -460,7 +469,7 @@ impl TryFrom<Snapshot> for Ledger {
         let mut ledger = Self::default();
         for (name, grant) in snapshot.grants {
             let entry = Entry::Exclusive(grant);
-            ledger.require_apart(&name, &entry)?;
+            ledger.require_no_overlap(&name, &entry)?;
             ledger.insert(&name, entry);
         }
         for (name, job) in snapshot.shared {

@@ -1,32 +1,36 @@
-//! The pool: the CPUs that no job holds, and the shared jobs that run on them.
+//! Shared jobs, and the *pool* that they run on: the CPUs that no job holds.
+//!
+//! A shared job holds no CPUs, but it must never be left without any. So this file also works out
+//! which CPUs to keep from a new exclusive job.
 
 use std::collections::BTreeMap;
 
 use pinfold_topo_model::wire::{Deserialize, Serialize};
 use pinfold_topo_model::{CpuSet, Level, Topology};
 
-use super::{Before, Grant, Hold, Holdings, Ledger, LedgerError, suggesting};
-use crate::solve::nodes::Nearest;
+use super::{Grant, Hold, Holdings, Ledger, LedgerError, Previous, with_suggestions};
+use crate::solve::memory_policy::NearestNodes;
 use crate::{DeviceId, JobSpec, MemoryPolicy, Note, Reason};
 
-/// How often a newcomer tries another place before it is left only what shared jobs can surely spare.
-const MOST_RETRIES: usize = 8;
+/// How many other places a new job tries before it gives up every CPU that shared jobs might need.
+const MAX_RETRIES: usize = 8;
 
-/// A job that holds no CPUs, and takes turns on the pool with every other shared job. With
-/// `millicpus` each of its tasks runs on all of the pool in its scope; without, they share that out.
+/// A job that holds no CPUs. It runs on the pool, the CPUs that no job holds, together with all
+/// other shared jobs. With `millicpus`, each of its tasks runs on all pool CPUs in its scope.
+/// Without, its tasks divide those CPUs.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SharedJob {
-    /// Where it is now. Its memory is counted where it was when the job joined.
+    /// Its current placement. Its memory stays charged to the nodes that it had when it joined.
     pub grant: Grant,
     /// The CPUs that it may ever run on.
     pub scope: CpuSet,
-    /// If not, all of its CPUs stay in the pool.
+    /// Whether it can be moved to other CPUs. If not, no job is granted any of its CPUs.
     pub movable: bool,
 }
 
 impl Ledger {
-    /// Enters a job without a size or devices as a shared job. From now on no newcomer gets the
-    /// last core of one of its tasks. With bound memory, arenas, banks or roles it is not movable.
+    /// Adds a job without a size or devices as a shared job. Later jobs always leave it a core for
+    /// each task. It is not movable if it has bound memory, arenas, banks or roles.
     ///
     /// # Errors
     /// If the name is taken, the job has a size, or the pool or the memory is too small.
@@ -40,13 +44,13 @@ impl Ledger {
         if job.size().is_some() {
             return Err(LedgerError::HasSize(name.to_owned()));
         }
-        let grant = suggesting(job, |job, any_fit| {
-            Grant::solve(topology, job, &self.held, &Before::default(), any_fit)
+        let grant = with_suggestions(job, |job, any_fit| {
+            Grant::solve(topology, job, &self.held, &Previous::default(), any_fit)
         })?;
         Ok(self.insert_shared(name, SharedJob::new(topology, grant)))
     }
 
-    /// Enters a shared job that joined earlier, and was kept elsewhere.
+    /// Records a shared job that joined earlier and was stored elsewhere.
     ///
     /// # Errors
     /// If the name is taken.
@@ -60,8 +64,8 @@ impl Ledger {
         &self.shared
     }
 
-    /// Shares out the pool anew, and names the shared jobs whose tasks must now be moved. Call it
-    /// after grants have come or gone, or the machine has changed.
+    /// Places the shared jobs again on the current pool, and returns the names of those whose tasks
+    /// must now be moved. Call it after any grant or the machine has changed.
     pub fn reshare(&mut self, topology: &Topology) -> Vec<String> {
         let mut moved = Vec::new();
         for name in Vec::from_iter(self.shared.keys().cloned()) {
@@ -69,7 +73,7 @@ impl Ledger {
                 continue;
             };
             self.held.remove_shared(&job);
-            if job.movable && job.follow(topology, &self.held) {
+            if job.movable && job.move_to_pool(topology, &self.held) {
                 moved.push(name.clone());
             }
             self.insert_shared(&name, job);
@@ -91,14 +95,14 @@ impl Ledger {
         }
     }
 
-    /// Counts a grant as held without naming or judging it, so it may overlap others or exceed the
-    /// machine. Like the fence of `inside`, it is not stored.
+    /// Counts a grant as held, without a name or any check. It may overlap others or exceed the
+    /// machine. This is not serialized.
     #[doc(hidden)]
     pub fn count(&mut self, grant: &Grant) {
         self.held.add(grant);
     }
 
-    /// Keeps CPUs and devices from every job that is planned from now on. This is not stored.
+    /// Withholds CPUs and devices from every later job. This is not serialized.
     #[doc(hidden)]
     pub fn set_aside(&mut self, cpus: &CpuSet, devices: &[DeviceId]) {
         self.held.cpus |= cpus;
@@ -107,8 +111,8 @@ impl Ledger {
             .extend(devices.iter().map(|&id| (id, Hold::Alone)));
     }
 
-    /// Has `solve` place a job that will hold its CPUs, and leave shared jobs what they need.
-    pub(super) fn beside_pool(
+    /// Places an exclusive job with `solve`, so that the shared jobs keep the CPUs that they need.
+    pub(super) fn place_around_shared_jobs(
         &self,
         topology: &Topology,
         job: &JobSpec,
@@ -123,45 +127,47 @@ impl Ledger {
         let reach = Self::reach(topology, job);
         let best = match solve(&self.held) {
             Ok(best) => best,
-            // The refusal is to say how many CPUs the job could really have.
+            // Solve again without the shared jobs' CPUs, so that the refusal has the true count.
             Err(Reason::TooFewCpus { .. }) => return without(&self.kept(topology, &reach)),
             Err(reason) => return Err(reason),
         };
-        let kept = self.kept_beside(topology, &CpuSet::new(), &best.cpus, &reach);
+        let kept = self.kept_given(topology, &CpuSet::new(), &best.cpus, &reach);
         if kept.is_disjoint(&best.cpus) {
             return Ok(best);
         }
-        // Keeping all of those at once could spoil the next best place too, as when the job needs
-        // a whole node. So it first goes without only the CPUs that it has asked for in vain.
+        // Withholding all of `kept` at once could also rule out the next best place, as when the
+        // job needs a whole node. So first withhold only the CPUs that were in conflict.
         let mut denied = &kept & &best.cpus;
-        for _ in 0..self.held.requests.scopes().min(MOST_RETRIES) {
+        for _ in 0..self.held.requests.scopes().min(MAX_RETRIES) {
             let Ok(next) = without(&denied) else { break };
-            let contested = &self.kept_beside(topology, &denied, &next.cpus, &reach) & &next.cpus;
-            if contested.is_empty() {
+            let conflicts = &self.kept_given(topology, &denied, &next.cpus, &reach) & &next.cpus;
+            if conflicts.is_empty() {
                 return Ok(next);
             }
-            denied |= &contested;
+            denied |= &conflicts;
         }
         without(&kept)
     }
 
-    /// CPUs that meet every shared job's need, with as few as can be of those that are `wanted`.
+    /// A set of CPUs that is enough for all shared jobs, and has as few of `wanted` as possible.
     #[doc(hidden)]
     pub fn kept(&self, topology: &Topology, wanted: &CpuSet) -> CpuSet {
-        self.kept_beside(topology, &CpuSet::new(), wanted, wanted)
+        self.kept_given(topology, &CpuSet::new(), wanted, wanted)
     }
 
-    /// The same if the `settled` ones stay anyway, with few in the newcomer's `reach` too.
-    fn kept_beside(
+    /// As [`kept`](Self::kept), starting from `already_kept`. After `wanted`, it avoids `reach`:
+    /// all the CPUs that the new job could use.
+    fn kept_given(
         &self,
         topology: &Topology,
-        settled: &CpuSet,
+        already_kept: &CpuSet,
         wanted: &CpuSet,
         reach: &CpuSet,
     ) -> CpuSet {
-        let mut kept = settled.clone();
+        let mut kept = already_kept.clone();
         let fixed = self.shared.values().filter(|job| !job.movable);
         fixed.for_each(|job| kept |= &job.grant.cpus);
+        // A movable job without `millicpus` keeps a core for each task, or as many as it has now.
         let needs_cores = |job: &&SharedJob| job.movable && !job.grant.is_fractional();
         for job in self.shared.values().filter(needs_cores) {
             let tasks = job.grant.plan.job.tasks.unwrap_or(1) as usize;
@@ -178,6 +184,7 @@ impl Ledger {
             return kept;
         }
 
+        // Fractional jobs keep enough CPUs for their `millicpus`.
         let pool = self.held.pool(topology);
         let open = &pool - &kept;
         let rank = |cpu| {
@@ -206,7 +213,8 @@ impl SharedJob {
             }
         }
         let bound = job.policy() == MemoryPolicy::Bind || !grant.plan.layouts.is_empty();
-        // A fractional job can always give up CPUs. It only must not get some far from its memory.
+        // A fractional job with bound memory can still lose CPUs, but must not gain any, since
+        // those could be far from its memory.
         if bound && grant.is_fractional() {
             scope &= &grant.cpus;
         }
@@ -219,7 +227,7 @@ impl SharedJob {
     }
 
     /// The CPUs that can serve its `millicpus`.
-    pub(super) fn range(&self) -> &CpuSet {
+    pub(super) fn usable_cpus(&self) -> &CpuSet {
         if self.movable {
             &self.scope
         } else {
@@ -227,11 +235,11 @@ impl SharedJob {
         }
     }
 
-    /// Moves its tasks to what is not `held`, and says whether any has moved.
-    fn follow(&mut self, topology: &Topology, held: &Holdings) -> bool {
+    /// Moves its tasks to the CPUs that are not `held`. Returns whether any task moved.
+    fn move_to_pool(&mut self, topology: &Topology, held: &Holdings) -> bool {
         match self.grant.is_fractional() {
             true => self.run_on(topology, &self.scope & &held.pool(topology)),
-            false => self.share_out(topology, held),
+            false => self.divide_pool(topology, held),
         }
     }
 
@@ -239,7 +247,9 @@ impl SharedJob {
         if cpus.is_empty() || cpus == self.grant.cpus {
             return false;
         }
-        let nodes = Nearest::new(topology, None).to_cpus(&cpus).into_owned();
+        let nodes = NearestNodes::new(topology, None)
+            .to_cpus(&cpus)
+            .into_owned();
         for task in &mut self.grant.plan.tasks {
             task.cpus = Some(cpus.clone());
             if !task.memory.policy.takes_nodes() {
@@ -250,18 +260,19 @@ impl SharedJob {
         true
     }
 
-    fn share_out(&mut self, topology: &Topology, held: &Holdings) -> bool {
+    fn divide_pool(&mut self, topology: &Topology, held: &Holdings) -> bool {
         let mut job = self.grant.plan.job.clone();
         (job.within, job.reserve) = (Some((&self.scope & topology.allowed_cpus()).into()), None);
-        let solve = |job: &JobSpec| Grant::solve(topology, job, held, &Before::default(), false);
-        // It already runs, so any CPUs of the pool are better than those of another job.
-        let anyhow = |_| {
+        let solve = |job: &JobSpec| Grant::solve(topology, job, held, &Previous::default(), false);
+        // The job is already running, so it is better to drop its requirements than to leave it on
+        // another job's CPUs.
+        let relaxed = |_| {
             let mut job = job.clone();
             (job.memory, job.huge_memory, job.huge_page_size) = (None, None, None);
             (job.oversubscribe, job.best_effort, job.whole_cores) = (true, true, false);
             solve(&job)
         };
-        let Ok(new) = solve(&job).or_else(anyhow) else {
+        let Ok(new) = solve(&job).or_else(relaxed) else {
             return false;
         };
         let mut moved = false;
@@ -280,7 +291,8 @@ impl SharedJob {
     }
 }
 
-/// The cores that `cpus` touch, each whole. Where there are none, each thread is its own.
+/// All the CPUs of each core that `cpus` touch. On a machine without cores, each thread counts as
+/// one.
 fn cores<'t>(topology: &'t Topology, cpus: &CpuSet) -> Vec<&'t CpuSet> {
     let core = |&cpu| {
         topology

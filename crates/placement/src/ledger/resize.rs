@@ -1,12 +1,12 @@
-//! Plans a job of a ledger anew, because it asks for something else or the machine has changed.
+//! Plans a job of a ledger again: a resize if the job has changed, and a repair if the machine has.
 
 use pinfold_topo_model::wire::{Deserialize, Serialize};
 use pinfold_topo_model::{CpuSet, NodeId, NodeSet, Topology};
 
-use super::{Entry, Grant, Ledger, LedgerError, suggesting};
+use super::{Entry, Grant, Ledger, LedgerError, with_suggestions};
 use crate::{Charge, DeviceClass, DeviceId, JobError, JobSpec, Layout, Refusal, Task};
 
-/// A grant that names things which the machine no longer has, and a new one.
+/// A grant that refers to things the machine no longer has, and its replacement.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Repair {
@@ -16,19 +16,19 @@ pub struct Repair {
     pub lost_cpus: CpuSet,
     /// Its nodes that are gone, no longer allowed, or now too small for what is held on them.
     pub lost_nodes: NodeSet,
-    /// Its devices that are gone, or partitioned otherwise.
+    /// Its devices that are gone, or are now partitioned differently.
     pub lost_devices: Vec<DeviceId>,
-    /// How many of its `millicpus` the pool no longer has beside those of other jobs.
+    /// How many of its `millicpus` no longer fit in the pool, after those of other jobs.
     pub lost_millicpus: u64,
     /// What [`Ledger::resize`] grants for the same job, once the repairs before this one are made.
     #[serde(with = "pinfold_topo_model::wire::result")]
     pub offer: Result<Grant, Refusal>,
 }
 
-/// What a job has that bears on its next grant.
+/// The parts of a job's old grant that the solver must respect in a resize.
 #[derive(Default)]
-pub(super) struct Before {
-    /// With only the charges whose pages stay where they are.
+pub(super) struct Previous {
+    /// The old tasks, with only the charges whose pages will not move.
     pub(super) tasks: Vec<Task>,
     pub(super) arenas: Vec<Charge>,
 }
@@ -43,13 +43,14 @@ struct Losses {
 }
 
 impl Ledger {
-    /// Plans a job anew while it runs. Each task keeps its devices, and its memory stays counted
-    /// on the nodes where its pages are. Of the cheapest ways, it takes one that moves the fewest
-    /// CPUs. The same job again changes nothing, unless the machine has broken its grant. A job can
-    /// gain, change or lose its `millicpus`; one that came by [`join`](Self::join) has no size to change.
+    /// Plans a running job again. Each task keeps its devices, and its memory stays charged to the
+    /// nodes that have its pages. Among the cheapest placements it takes one that changes the
+    /// fewest CPUs. Passing the same job changes nothing, unless a change of the machine has broken
+    /// its grant. A job can gain, change or lose its `millicpus`. A job without a size that came by
+    /// [`join`](Self::join) cannot be resized.
     ///
     /// # Errors
-    /// If there is no such job, or the new one does not fit. The old grant then stands.
+    /// If there is no such job, or the new one does not fit. The old grant then stays.
     pub fn resize(
         &mut self,
         topology: &Topology,
@@ -61,8 +62,8 @@ impl Ledger {
         })
     }
 
-    /// As [`resize`](Self::resize), for a caller that then moves the job's pages to the nodes of
-    /// the new grant. Its memory can so go anywhere.
+    /// As [`resize`](Self::resize), but the job's memory may go to any nodes. The caller must then
+    /// move its pages there.
     ///
     /// # Errors
     /// As for [`resize`](Self::resize).
@@ -73,14 +74,16 @@ impl Ledger {
         job: &JobSpec,
     ) -> Result<&Grant, LedgerError> {
         self.replace(topology, name, |others, old| {
-            others.renew(topology, old.grant(), job, |_| false)
+            others.replan(topology, old.grant(), job, |_| false)
         })
     }
 
     /// The grants that a change of the machine has broken, each with an offer that keeps what is
-    /// left of it. To accept them, [`resize`](Self::resize) each job to its own `plan.job`, in order.
+    /// left of it. To accept them, [`resize`](Self::resize) each job to its own `plan.job`, in
+    /// order.
     ///
-    /// Fractional jobs come last. Release one that has no offer: the later offers count on that.
+    /// Fractional jobs come last. Release each one whose offer is a refusal: the later offers
+    /// assume that it is gone.
     pub fn repairs(&self, topology: &Topology) -> Vec<Repair> {
         let mut repaired = self.clone();
         let repair = |name: &String| {
@@ -92,7 +95,7 @@ impl Ledger {
             }
             let offer = repaired.resized(topology, &old, &old.grant().plan.job);
             match (&offer, old) {
-                (Ok(new), old) => _ = repaired.insert(name, old.with(topology, new.clone())),
+                (Ok(new), old) => _ = repaired.insert(name, old.with_grant(topology, new.clone())),
                 (Err(_), old @ Entry::Exclusive(_)) => _ = repaired.insert(name, old),
                 (Err(_), Entry::Shared(_)) => {}
             }
@@ -117,7 +120,7 @@ impl Ledger {
         self.grants.contains_key(name) || self.grant(name).is_some_and(Grant::is_fractional)
     }
 
-    /// Gives a job what `plan` makes of the ledger without it and of its old entry.
+    /// Replaces a job's grant. `plan` gets the ledger without the job, and the job's old entry.
     fn replace(
         &mut self,
         topology: &Topology,
@@ -131,7 +134,7 @@ impl Ledger {
             .take(name)
             .ok_or_else(|| LedgerError::NoSuchJob(name.to_owned()))?;
         match plan(self, &old) {
-            Ok(new) => Ok(self.insert(name, old.with(topology, new))),
+            Ok(new) => Ok(self.insert(name, old.with_grant(topology, new))),
             Err(refusal) => {
                 self.insert(name, old);
                 Err(refusal.into())
@@ -147,25 +150,26 @@ impl Ledger {
             return Ok(old.clone());
         }
         // The kernel moves the pages of a node that it takes away.
-        self.renew(topology, old, job, |node| !losses.nodes.contains(node))
+        self.replan(topology, old, job, |node| !losses.nodes.contains(node))
     }
 
-    /// `stays` is that of [`Before::new`]. A part of a gang keeps its ranks, since the other hosts do.
-    fn renew(
+    /// Plans the job again. `stays` is as in [`Previous::new`]. A host's part of a gang keeps its
+    /// ranks and its number of tasks, since the other hosts do not change.
+    fn replan(
         &self,
         topology: &Topology,
         old: &Grant,
         job: &JobSpec,
         stays: impl Fn(NodeId) -> bool,
     ) -> Result<Grant, Refusal> {
-        let (before, tasks) = (Before::new(old, job, stays), &old.plan.tasks);
+        let (previous, tasks) = (Previous::new(old, job, stays), &old.plan.tasks);
         let (Some(gang), Some(first)) = (old.plan.gang, tasks.first()) else {
-            return self.offer(topology, job, &before);
+            return self.grant_for(topology, job, &previous);
         };
         let (mut job, count) = (job.clone(), tasks.len() as u32);
         job.tasks.get_or_insert(count);
-        let mut new = suggesting(&job, |job, any_fit| match job.tasks == Some(count) {
-            true => self.attempt(topology, job, &before, any_fit),
+        let mut new = with_suggestions(&job, |job, any_fit| match job.tasks == Some(count) {
+            true => self.attempt(topology, job, &previous, any_fit),
             false => {
                 let needs = format!("to stay {count} on this host of a gang");
                 Err(JobError::Needs("tasks".into(), needs).into())
@@ -176,15 +180,12 @@ impl Ledger {
         Ok(new)
     }
 
-    /// What the machine no longer has for a job that is not in this ledger.
+    /// What an entry has lost to a change of the machine. The entry must already be out of this
+    /// ledger.
     fn losses(&self, topology: &Topology, entry: &Entry) -> Losses {
         let grant = entry.grant();
-        let nodes: NodeSet = grant
-            .plan
-            .tasks
-            .iter()
-            .map(|task| &task.memory.nodes)
-            .collect();
+        let tasks = grant.plan.tasks.iter();
+        let nodes: NodeSet = tasks.map(|task| &task.memory.nodes).collect();
         let serves = |id: NodeId| {
             topology
                 .node(id)
@@ -196,13 +197,13 @@ impl Ledger {
             .chain(charged)
             .filter(|&id| !serves(id))
             .collect();
-        lost_nodes |= &self.held.too_small_for(topology, grant);
+        lost_nodes |= &self.held.nodes_too_small_for(topology, grant);
         let gone = |&id: &DeviceId| {
             topology.devices().is_some()
                 && DeviceClass::all_on(topology).all(|present| present != id)
         };
         let left = match entry {
-            Entry::Shared(job) => self.held.millicpus_left(topology, job.range()),
+            Entry::Shared(job) => self.held.millicpus_left(topology, job.usable_cpus()),
             Entry::Exclusive(_) => u64::MAX,
         };
         Losses {
@@ -216,7 +217,7 @@ impl Ledger {
 
 impl Entry {
     /// The entry of the same job with another grant.
-    fn with(self, topology: &Topology, grant: Grant) -> Self {
+    fn with_grant(self, topology: &Topology, grant: Grant) -> Self {
         if *self.grant() == grant {
             return self;
         }
@@ -228,9 +229,9 @@ impl Entry {
     }
 }
 
-impl Before {
-    /// `stays` says whether the pages on a node do. A pool cannot change, so arenas that are asked
-    /// for otherwise, or have lost a node, are made anew.
+impl Previous {
+    /// `stays` says whether the pages on a node stay there. Arenas cannot be resized, so they are
+    /// laid out afresh if their spec has changed or one of their nodes is lost.
     fn new(old: &Grant, job: &JobSpec, stays: impl Fn(NodeId) -> bool) -> Self {
         let mut tasks = old.plan.tasks.clone();
         for task in &mut tasks {
@@ -241,12 +242,7 @@ impl Before {
                     .map_or_else(|| old.cpus.clone(), |cpus| cpus & &old.cpus),
             );
         }
-        let mut arenas: Vec<Charge> = old
-            .plan
-            .layouts
-            .iter()
-            .flat_map(Layout::arena_charges)
-            .collect();
+        let mut arenas = Vec::from_iter(old.plan.layouts.iter().flat_map(Layout::arena_charges));
         if job.arenas != old.plan.job.arenas || !arenas.iter().all(|charge| stays(charge.node)) {
             arenas.clear();
         }

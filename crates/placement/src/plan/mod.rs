@@ -1,4 +1,7 @@
-//! The planner's entry point and its result.
+//! The entry point, [`plan()`], and its result.
+//!
+//! [`outline`] divides the ranks among the hosts and runs the solver once for each distinct host.
+//! If that fails, [`suggest`] looks for similar jobs that fit.
 
 pub(crate) mod cluster;
 pub mod explain;
@@ -28,7 +31,7 @@ pub struct Plan {
     /// The job that was planned.
     #[serde(default = "no_job", skip_serializing_if = "is_no_job")]
     pub job: JobSpec,
-    /// The names of the hosts, by index; empty for a lone machine.
+    /// The names of the hosts, by index. Empty if the plan is for a single machine.
     #[serde(default, skip_serializing_if = "is_default")]
     pub hosts: Vec<String>,
     /// The tasks by rank.
@@ -36,18 +39,20 @@ pub struct Plan {
     /// The arenas and banks of each distinct host, if the job asks for any.
     #[serde(default, skip_serializing_if = "is_default")]
     pub layouts: Vec<Layout>,
-    /// What the job named and does not get. Show these to the user.
+    /// Where the plan departs from what the job asked for. Show these to the user.
     #[serde(default, skip_serializing_if = "is_default")]
     pub notes: Vec<Note>,
-    /// The CPUs that a ledger kept from the job, if it has a binding level or another order than
-    /// `pack`. [`check()`](crate::check()) needs them to judge those two.
+    /// The CPUs that a ledger withheld from the job. They are recorded only if the job has `bind`
+    /// or an order other than `pack`, because [`check()`](crate::check()) needs them to verify
+    /// those.
     #[serde(default, skip_serializing_if = "is_default")]
     pub held: CpuSet,
-    /// Whether a resize made the plan. Tasks then keep their CPUs, even against the order, and
-    /// their memory, even on nodes that they have left.
+    /// Whether the plan comes from a resize. Tasks may then be out of order, and have memory on
+    /// nodes where they no longer run.
     #[serde(default, skip_serializing_if = "is_default")]
     pub resized: bool,
-    /// The whole job, if this is one host's part of a gang. Tasks then have their rank and host in that.
+    /// The size of the whole job, if this is one host's part of a gang. Each task's `rank` and
+    /// `host` then refer to the whole job.
     #[serde(default, skip_serializing_if = "is_default")]
     pub gang: Option<GangSize>,
     #[serde(skip)]
@@ -65,7 +70,7 @@ pub struct GangSize {
     pub hosts: u32,
 }
 
-/// What the solver said of one distinct host, beyond its tasks.
+/// The solver's log for one distinct host.
 #[derive(Clone, Debug)]
 pub(crate) struct Record {
     /// The first host of its kind.
@@ -73,7 +78,7 @@ pub(crate) struct Record {
     pub(crate) log: Log,
 }
 
-/// The records by host. They are not stored, so plans are equal whatever theirs say.
+/// The records, sorted by host. They are not serialized, so comparing plans ignores them.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Records(pub(crate) Vec<Record>);
 
@@ -116,7 +121,8 @@ impl Plan {
         self.gang.map_or(self.tasks.len() as u32, |gang| gang.tasks)
     }
 
-    /// Gives the plan of one host its place in a gang or, without one, on its own.
+    /// Sets the ranks and the host index of a one-host plan, as a part of `gang` or as a plan by
+    /// itself.
     pub(crate) fn renumber(
         &mut self,
         gang: Option<GangSize>,
@@ -137,21 +143,22 @@ impl Plan {
             .for_each(|record| record.host = host);
     }
 
-    /// Reads a saved plan. One that another program wrote may lack `job`; it is then taken for a
-    /// job with as many tasks on the same hosts, each bound and equipped as the first.
+    /// Reads a saved plan. A plan that another program wrote may lack `job`. One is then inferred,
+    /// with the same number of tasks and hosts, and the first task's binding, memory policy and
+    /// numbers of devices.
     ///
     /// # Errors
     /// On bad syntax, a bad value or a newer format version.
     pub fn from_json(text: &str) -> Result<Self, FileError> {
         let mut plan: Self = stored::from_json(text)?;
         if is_no_job(&plan.job) {
-            plan.job = apparent_job(&plan.tasks);
+            plan.job = infer_job(&plan.tasks);
         }
         Ok(plan)
     }
 }
 
-/// Stands in for a file's missing job. No plan has this one, since it is not valid.
+/// Marks that a file has no job. No real plan has this job, since it is invalid.
 fn no_job() -> JobSpec {
     JobSpec::tasks(0)
 }
@@ -160,7 +167,7 @@ fn is_no_job(job: &JobSpec) -> bool {
     *job == no_job()
 }
 
-fn apparent_job(tasks: &[Task]) -> JobSpec {
+fn infer_job(tasks: &[Task]) -> JobSpec {
     let mut job = JobSpec::tasks(tasks.len() as u32);
     if !tasks.is_sorted_by_key(|task| task.host) {
         job.host_order = HostOrder::Listed(tasks.iter().map(|task| task.host).collect());

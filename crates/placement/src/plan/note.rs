@@ -7,13 +7,13 @@ use pinfold_topo_model::{CpuSet, Level, MemoryKind, NodeSet};
 
 use crate::{ByteSize, DeviceId, MemoryPolicy, Term};
 
-/// Something that a job named and its plan goes without. Tasks go by their rank on their host.
+/// A way in which a plan departs from what its job asked for. Tasks are named by their local ranks.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(tag = "note", rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Note {
-    /// No allowed node has the kind of memory that arenas would rather have.
+    /// No allowed node has the kind of memory that the arenas prefer.
     DroppedMemoryKind {
         /// That kind.
         kind: MemoryKind,
@@ -55,7 +55,8 @@ pub enum Note {
         /// The policy that was asked for.
         policy: MemoryPolicy,
     },
-    /// The CPUs local to a task's device are not allowed, taken or too few, so it has the next nearest.
+    /// A task is not local to its device. The local CPUs are not allowed, taken or too few, so it
+    /// has the next nearest.
     FarDevice {
         /// The task.
         local_rank: u32,
@@ -63,27 +64,30 @@ pub enum Note {
         device: DeviceId,
         /// The task's CPUs that are not local to it.
         cpus: CpuSet,
-        /// Whether the job lists them, so that it is the device that is the next nearest.
+        /// Whether the job lists the CPUs. In that case the device was chosen as the nearest free
+        /// one.
         #[serde(default)]
         listed: bool,
     },
-    /// No domain of a level had room for the job, which preferred one or ran under best effort.
+    /// No single domain of a level had room for the job, which has `prefer_one`, or `require_one`
+    /// under best effort.
     NotInOne {
         /// That level.
         level: Level,
     },
-    /// The job has an option on devices, and asks for none that it would apply to.
+    /// The job sets an option for devices, but asks for no device that it applies to.
     NoEffect {
         /// The option, by its flag's name.
         option: String,
     },
-    /// Tasks of several CPUs have isolated ones, over which the kernel does not balance threads.
+    /// A task with several CPUs has isolated ones, over which the kernel does not balance its
+    /// threads.
     Unbalanced {
         /// The isolated CPUs.
         cpus: CpuSet,
     },
-    /// Some of a task's memory is counted on other nodes than its own: those are too small and the
-    /// job allows it, or its pages are there from before a resize.
+    /// Some of a task's memory is counted on other nodes than its own. Either its own are too small
+    /// and the job allows spilling, or the pages are there from before a resize.
     Spilled {
         /// The task.
         local_rank: u32,

@@ -1,4 +1,5 @@
-//! A plan in which equal hosts are planned once and tasks are made on demand.
+//! Plans a job on one or more hosts: divides its ranks among them, and runs the solver once for
+//! each distinct host. The result is an [`Outline`], from which a [`Plan`] is built.
 
 use std::collections::BTreeMap;
 
@@ -7,14 +8,14 @@ use serde::Serializer;
 
 use crate::explain::{Choice, TaskCount};
 use crate::ledger::Holdings;
-use crate::plan::ranks::deal;
+use crate::plan::ranks::divide_ranks;
 use crate::plan::{Record, Records};
 use crate::solve::{Context, Log, SolvedHost};
 use crate::stored::Version;
 use crate::{Cluster, HostOrder, Hosts, JobSpec, Layout, Note, Plan, Reason, Refusal, Task};
 
-/// A [`Plan`] whose tasks are not built until they are asked for, so that its size follows the
-/// hosts and not the ranks. It serialises as the plan would.
+/// A [`Plan`] that builds its tasks on demand, so that its size grows with the hosts and not with
+/// the ranks. It serializes exactly as the plan would.
 ///
 /// ```
 /// use pinfold::{Cluster, Host, JobSpec, Outline, Topology};
@@ -50,9 +51,11 @@ pub(super) struct Solution {
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Tasks {
-    /// Those of the first host of each kind, by local rank.
+    /// For each kind of host, the tasks of the first such host, by local rank.
     pub(super) patterns: Vec<Vec<Task>>,
+    /// By host, its index into `patterns`.
     pub(super) pattern_of: Vec<u32>,
+    /// By host, its number of tasks.
     pub(super) counts: Vec<u32>,
     pub(super) order: HostOrder,
 }
@@ -76,7 +79,7 @@ impl Outline {
     pub fn task(&self, rank: u32) -> Option<Task> {
         let tasks = &self.solution.tasks;
         let (host, local_rank) = tasks.order.place(&tasks.counts, rank)?;
-        Some(build((rank, host, tasks.like(host, local_rank))))
+        Some(build((rank, host, tasks.template(host, local_rank))))
     }
 
     /// The tasks by rank.
@@ -121,13 +124,25 @@ impl Solution {
 }
 
 impl Tasks {
-    /// Each rank with its host, and its like on the first host of that kind.
+    /// Each rank with its host, and the task with the same local rank on the first host of that
+    /// kind.
     pub(super) fn iter(&self) -> impl Iterator<Item = (u32, u32, &Task)> {
         let places = (0..).zip(self.order.places(&self.counts));
-        places.map(|(rank, (host, local_rank))| (rank, host, self.like(host, local_rank)))
+        places.map(|(rank, (host, local_rank))| (rank, host, self.template(host, local_rank)))
     }
 
-    fn like(&self, host: u32, local_rank: u32) -> &Task {
+    /// The solver numbers a host's tasks from 0. This gives each pattern the ranks of its first
+    /// host.
+    fn assign_global_ranks(&mut self, first_hosts: impl Iterator<Item = u32> + Clone) {
+        let ranks = self.order.ranks_on(&self.counts, first_hosts.clone());
+        for ((pattern, host), ranks) in self.patterns.iter_mut().zip(first_hosts).zip(ranks) {
+            for (task, rank) in pattern.iter_mut().zip(ranks) {
+                (task.rank, task.host) = (rank, host);
+            }
+        }
+    }
+
+    fn template(&self, host: u32, local_rank: u32) -> &Task {
         &self.patterns[self.pattern_of[host as usize] as usize][local_rank as usize]
     }
 }
@@ -138,11 +153,11 @@ impl Serialize for Tasks {
     }
 }
 
-fn build((rank, host, like): (u32, u32, &Task)) -> Task {
+fn build((rank, host, template): (u32, u32, &Task)) -> Task {
     Task {
         rank,
         host,
-        ..like.clone()
+        ..template.clone()
     }
 }
 
@@ -154,7 +169,8 @@ fn is_lone(cluster: &Cluster) -> bool {
     Hosts::from(cluster).is_lone()
 }
 
-/// What makes hosts equal, but for their counts: the machine and the entry of `host_lists`.
+/// A host's machine and its entry of `host_lists`. Hosts with the same kind and number of tasks get
+/// the same plan.
 type Kind = (usize, Option<usize>);
 
 struct Planner<'a> {
@@ -176,7 +192,7 @@ impl<'a> Planner<'a> {
             .collect();
         for (entry, lists) in job.host_lists.iter().enumerate() {
             for host in lists.hosts.iter() {
-                at(&mut kinds, host)?.1 = Some(entry);
+                entry_of(&mut kinds, host)?.1 = Some(entry);
             }
         }
         Ok(Self {
@@ -196,11 +212,11 @@ impl<'a> Planner<'a> {
                 .map_or_else(|| hosts.iter().count(), |tasks| tasks as usize);
             let mut counts = vec![0; self.kinds.len()];
             for host in hosts.iter().cycle().take(total) {
-                *at(&mut counts, host)? += 1;
+                *entry_of(&mut counts, host)? += 1;
             }
             return self.with_counts(counts.into_iter().map(Some));
         }
-        let plane = self.job.host_order.dealt_at_once();
+        let plane = self.job.host_order.ranks_per_turn();
         let mut asked = self.job.tasks_per_host.iter().cycle();
         let limits = self.hosts.list().iter().map(|host| {
             asked.next().or(host
@@ -224,10 +240,12 @@ impl<'a> Planner<'a> {
         if let [_] = limits[..] {
             return self.with_counts([Some(total)].into_iter());
         }
-        let within =
-            |limits: &[u32]| self.with_counts(deal(total, limits, plane).into_iter().map(Some));
-        within(&limits).or_else(|reason| {
-            // What the small hosts cannot take, the large ones may.
+        let try_limits = |limits: &[u32]| {
+            self.with_counts(divide_ranks(total, limits, plane).into_iter().map(Some))
+        };
+        try_limits(&limits).or_else(|reason| {
+            // The even division failed. Limit each host to what fits on it, so that larger hosts
+            // take the rest.
             let mut capacities = BTreeMap::new();
             for (limit, &kind) in limits.iter_mut().zip(&self.kinds) {
                 *limit = (*limit).min(
@@ -239,12 +257,12 @@ impl<'a> Planner<'a> {
             if sum(&limits) < total.into() {
                 Err(reason)
             } else {
-                within(&limits)
+                try_limits(&limits)
             }
         })
     }
 
-    /// Places so many tasks on each host; without a number, as many as the job implies.
+    /// Places the given number of tasks on each host. `None` means as many as the job implies.
     fn with_counts(&self, counts: impl Iterator<Item = Option<u32>>) -> Result<Solution, Reason> {
         let mut solution = Solution::default();
         let Solution {
@@ -265,7 +283,7 @@ impl<'a> Planner<'a> {
                 if count != Some(0) {
                     let placed = self
                         .place(kind, count, self.any_fit)
-                        .map_err(|why| self.on(host, why))?;
+                        .map_err(|why| self.name_host(host, why))?;
                     (tasks.patterns[pattern], record.log) = (placed.tasks, placed.log);
                     record.log.choices.splice(..0, self.choices(count));
                     layouts.extend(placed.layout.map(|layout| (pattern, layout)));
@@ -287,24 +305,15 @@ impl<'a> Planner<'a> {
             }
             _ => tasks.order = self.job.host_order.clone(),
         }
-        // The solver numbers a host's tasks as if it were the only one.
         if tasks.counts.len() > 1 {
-            let firsts = records.0.iter().map(|record| record.host);
-            let ranks = firsts
-                .clone()
-                .zip(tasks.order.ranks_on(&tasks.counts, firsts));
-            for (pattern, (host, ranks)) in tasks.patterns.iter_mut().zip(ranks) {
-                for (task, rank) in pattern.iter_mut().zip(ranks) {
-                    (task.rank, task.host) = (rank, host);
-                }
-            }
+            tasks.assign_global_ranks(records.0.iter().map(|record| record.host));
         }
         solution.layouts = layouts.into_values().collect();
         Ok(solution)
     }
 
-    /// Says which host a reason is of, if there are several.
-    fn on(&self, host: u32, reason: Reason) -> Reason {
+    /// Adds the host's name to a reason, if there are several hosts.
+    fn name_host(&self, host: u32, reason: Reason) -> Reason {
         match self.hosts.list() {
             [_] => reason,
             hosts => Reason::OnHost {
@@ -314,7 +323,7 @@ impl<'a> Planner<'a> {
         }
     }
 
-    /// What was decided for a host before it was placed.
+    /// The decisions about a host that were made before the solver ran.
     fn choices(&self, count: Option<u32>) -> impl Iterator<Item = Choice> {
         let JobSpec {
             tasks,
@@ -322,13 +331,13 @@ impl<'a> Planner<'a> {
             host_order,
             ..
         } = self.job;
-        let unsaid = tasks.is_none()
+        let from_slots = tasks.is_none()
             && tasks_per_host.is_empty()
             && !matches!(host_order, HostOrder::Listed(_));
         let order = (self.kinds.len() > 1).then(|| Choice::Hosts(host_order.clone()));
         order.into_iter().chain(
             count
-                .filter(|_| unsaid)
+                .filter(|_| from_slots)
                 .map(|_| Choice::Tasks(TaskCount::Slots)),
         )
     }
@@ -345,7 +354,7 @@ impl<'a> Planner<'a> {
         Context { any_fit, ..context }.place(count)
     }
 
-    /// The most tasks, up to `wanted`, that fit on a host.
+    /// The most tasks that fit on a host, up to `wanted`, found by bisection.
     fn capacity(&self, kind: Kind, wanted: u32) -> u32 {
         let (mut fits, mut fails) = (0, wanted.min(JobSpec::MAX_PER_HOST) + 1);
         while fails - fits > 1 {
@@ -363,7 +372,7 @@ fn sum(counts: &[u32]) -> u64 {
     counts.iter().copied().map(u64::from).sum()
 }
 
-fn at<T>(by_host: &mut [T], host: u32) -> Result<&mut T, Reason> {
+fn entry_of<T>(by_host: &mut [T], host: u32) -> Result<&mut T, Reason> {
     let hosts = by_host.len();
     by_host
         .get_mut(host as usize)

@@ -1,4 +1,5 @@
-//! A view of either form of a plan: each way in which hosts are filled, once.
+//! A common view of a [`Plan`] and an [`Outline`], which groups the hosts that have equal
+//! placements.
 
 use std::collections::HashMap;
 
@@ -10,7 +11,7 @@ use super::outline::Tasks;
 use super::ranks::gather;
 use crate::{Hosts, JobSpec, Layout, Note, Outline, Plan, Task, solve};
 
-/// A view of a [`Plan`] or an [`Outline`], in which hosts that are filled alike are one
+/// A view of a [`Plan`] or an [`Outline`], in which hosts with equal placements form one
 /// [`Pattern`]. Pictures, exports and [explanations](Self::explain) are made from it.
 ///
 /// ```
@@ -31,7 +32,7 @@ pub struct Overview<'a> {
     pub job: &'a JobSpec,
     /// The hosts that it was planned for.
     pub hosts: Hosts<'a>,
-    /// The patterns by their first host.
+    /// The patterns, sorted by their first host.
     pub patterns: Vec<Pattern<'a>>,
     /// The indexes of the hosts that have no task, and so are in no pattern.
     pub unused: Vec<u32>,
@@ -44,7 +45,7 @@ enum Form<'a> {
     Outline(&'a Tasks),
 }
 
-/// Hosts that are the same machine, and whose tasks get the same by local rank.
+/// Hosts with the same machine, on which each local rank gets the same CPUs, memory and devices.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Pattern<'a> {
@@ -56,7 +57,7 @@ pub struct Pattern<'a> {
     pub tasks: Vec<&'a Task>,
     /// The arenas and banks of each host.
     pub layout: Option<&'a Layout>,
-    /// What these hosts go without. Of a plan that was read from a file, all its notes.
+    /// The notes for these hosts. For a plan that was read from a file, all of its notes.
     pub notes: &'a [Note],
     pub(super) choices: &'a [Choice],
     /// The CPUs that the job may use, whether or not a task has them.
@@ -76,38 +77,40 @@ impl Pattern<'_> {
         self.tasks.iter().map(|task| self.cpus_of(task)).collect()
     }
 
-    /// The local ranks that run in the same domains of a level, by the lowest of each.
+    /// Groups the local ranks that run in the same domains of a level. The groups are sorted by
+    /// their lowest rank.
     pub fn sharing(&self, level: Level) -> Vec<Vec<u32>> {
         super::task::sharing(self.topology, level, self.tasks.iter().copied())
     }
 }
 
 impl Plan {
-    /// Folds the plan, given the hosts that it was made for. Tasks on others are in no pattern.
+    /// Groups the plan's hosts into patterns. `hosts` must be those that it was made for; tasks on
+    /// other hosts are left out.
     pub fn overview<'a>(&'a self, hosts: impl Into<Hosts<'a>>) -> Overview<'a> {
         let hosts = hosts.into();
         let (count, tasks) = (hosts.list().len(), self.tasks.iter());
         let by_host = gather(tasks.map(|task| (task, task.host)), count, 0..count as u32);
         Overview::new(&self.job, hosts, Form::Plan(&self.tasks))
-            .fold(by_host, 0..count as u32)
+            .group_hosts(by_host, 0..count as u32)
             .annotate(&self.layouts, &self.notes, &self.records)
     }
 }
 
 impl Outline {
-    /// Folds the plan, without building any task.
+    /// Groups the hosts into patterns, without building any task.
     pub fn overview(&self) -> Overview<'_> {
         let (solution, tasks) = (&self.solution, &self.solution.tasks);
         let kinds = tasks.patterns.iter().map(Vec::from_iter);
         Overview::new(&self.job, (&self.hosts).into(), Form::Outline(tasks))
-            .fold(kinds, tasks.pattern_of.iter().copied())
+            .group_hosts(kinds, tasks.pattern_of.iter().copied())
             .annotate(&solution.layouts, &solution.notes, &solution.records)
     }
 }
 
 impl<'a> Overview<'a> {
-    /// Each rank in order, with the index of its host and a task that gets what it gets. That task
-    /// may be another host's, with that host's `rank` and `host`.
+    /// Each rank in order, with its host's index and a task with the same CPUs, memory and devices.
+    /// That task may belong to an equal host, so do not use its `rank` and `host`.
     pub fn ranks(&self) -> Box<dyn Iterator<Item = (u32, u32, &'a Task)> + 'a> {
         match self.form {
             Form::Plan(tasks) => Box::new(tasks.iter().map(|task| (task.rank, task.host, task))),
@@ -137,9 +140,9 @@ impl<'a> Overview<'a> {
         }
     }
 
-    /// Sorts the hosts into patterns. `kinds` has the tasks of each kind of host, in the order in
-    /// which they first occur in `kind_of`, and several kinds may turn out to be filled alike.
-    fn fold(
+    /// Sorts the hosts into patterns. `kind_of` gives each host's kind, numbered by first
+    /// appearance, and `kinds` has each kind's tasks. Kinds with equal tasks share a pattern.
+    fn group_hosts(
         mut self,
         mut kinds: impl Iterator<Item = Vec<&'a Task>>,
         kind_of: impl Iterator<Item = u32>,
@@ -161,7 +164,8 @@ impl<'a> Overview<'a> {
         self
     }
 
-    /// `similar` are the patterns with the same machine and CPUs.
+    /// The index of the pattern with these tasks, which is added if it is new. `similar` lists the
+    /// patterns with the same machine and CPUs.
     fn find_or_add(
         &mut self,
         machine: usize,
@@ -169,8 +173,8 @@ impl<'a> Overview<'a> {
         similar: &mut Vec<usize>,
     ) -> usize {
         let same = |(a, b): (&&Task, &&Task)| a.gets_the_same_as(b);
-        let is_it = |&&index: &&usize| self.patterns[index].tasks.iter().zip(&tasks).all(same);
-        if let Some(&index) = similar.iter().find(is_it) {
+        let matches = |&&index: &&usize| self.patterns[index].tasks.iter().zip(&tasks).all(same);
+        if let Some(&index) = similar.iter().find(matches) {
             return index;
         }
         let topology = &self.hosts.machines()[machine];
@@ -194,7 +198,7 @@ impl<'a> Overview<'a> {
         self.patterns.len() - 1
     }
 
-    /// Gives each pattern what the plan says of its first host.
+    /// Gives each pattern the layout, notes and choices of its first host.
     fn annotate(mut self, layouts: &'a [Layout], notes: &'a [Note], records: &'a Records) -> Self {
         for pattern in &mut self.patterns {
             let host = pattern.hosts[0];

@@ -1,14 +1,17 @@
-//! Deals ranks to hosts.
+//! Divides ranks among hosts by Slurm's block, cyclic and plane distributions, or by a list.
+//!
+//! All but the list are one rule: in each round, every host with room gets `plane` consecutive
+//! ranks.
 
 use std::{iter, mem};
 
 use crate::HostOrder;
 
-/// Deals `total` ranks, `plane` at a time, to hosts that take at most `limits`, and says how many
-/// each gets. Its time does not grow with `total`.
-pub(crate) fn deal(total: u32, limits: &[u32], plane: u32) -> Vec<u32> {
+/// How many of `total` ranks each host gets, if they go out `plane` at a time and no host gets more
+/// than its limit. It bisects on the number of rounds, so it never loops over the ranks.
+pub(crate) fn divide_ranks(total: u32, limits: &[u32], plane: u32) -> Vec<u32> {
     let after = |rounds: u32, limit: u32| limit.min(rounds.saturating_mul(plane));
-    let dealt = |rounds| {
+    let given_after = |rounds| {
         limits
             .iter()
             .map(|&limit| u64::from(after(rounds, limit)))
@@ -18,13 +21,13 @@ pub(crate) fn deal(total: u32, limits: &[u32], plane: u32) -> Vec<u32> {
     let (mut whole_rounds, mut too_many) = (0, total.div_ceil(plane) + 1);
     while too_many - whole_rounds > 1 {
         let middle = u32::midpoint(whole_rounds, too_many);
-        if dealt(middle) <= total.into() {
+        if given_after(middle) <= total.into() {
             whole_rounds = middle;
         } else {
             too_many = middle;
         }
     }
-    let mut left = total - dealt(whole_rounds) as u32;
+    let mut left = total - given_after(whole_rounds) as u32;
     let last_round = |&limit: &u32| {
         let so_far = after(whole_rounds, limit);
         let more = left.min(after(whole_rounds + 1, limit) - so_far);
@@ -70,15 +73,15 @@ impl HostOrder {
         iter::from_fn(next).take(total)
     }
 
-    /// One of [`places`](Self::places), without going through the others.
+    /// One rank's entry of [`places`](Self::places), without iterating over the others.
     pub(crate) fn place(&self, counts: &[u32], rank: u32) -> Option<(u32, u32)> {
         (rank < counts.iter().sum()).then_some(())?;
         if let Self::Listed(_) = self {
             return self.places(counts).nth(rank as usize);
         }
         let (before, after) = (
-            deal(rank, counts, self.plane()),
-            deal(rank + 1, counts, self.plane()),
+            divide_ranks(rank, counts, self.plane()),
+            divide_ranks(rank + 1, counts, self.plane()),
         );
         let host = before
             .iter()
@@ -87,7 +90,7 @@ impl HostOrder {
         Some((host as u32, before[host]))
     }
 
-    /// The ranks of each of `hosts`, which ascend.
+    /// The ranks of each of `hosts`, which must be in ascending order.
     pub(crate) fn ranks_on<'a>(
         &self,
         counts: &'a [u32],
@@ -97,8 +100,8 @@ impl HostOrder {
             let places = (0..).zip(self.places(counts).map(|(host, _)| host));
             return Box::new(gather(places, counts.len(), hosts));
         }
-        // Ranks go out in rounds. A host has one run of them in each, so the first ranks of the
-        // rounds are all that must be kept while going from host to host.
+        // A host gets one run of consecutive ranks in each round. So it is enough to track the next
+        // rank of each round, in `firsts`, while going from host to host.
         let plane = self.plane();
         let runs = move |count: u32| {
             let starts = (0..count).step_by(plane as usize);
@@ -128,15 +131,16 @@ impl HostOrder {
         }))
     }
 
-    /// The `plane` with which [`deal`] decides how many tasks hosts have. Blocks are as even as can be.
-    pub(crate) fn dealt_at_once(&self) -> u32 {
+    /// The `plane` to pass to [`divide_ranks`]. It is 1 for block order, which makes the blocks as
+    /// even as possible.
+    pub(crate) fn ranks_per_turn(&self) -> u32 {
         match *self {
             Self::Plane(size) => size,
             _ => 1,
         }
     }
 
-    /// Block is a plane that no host fills.
+    /// How many consecutive ranks a host gets. Block order is the case without a limit.
     fn plane(&self) -> u32 {
         match *self {
             Self::Plane(size) => size.max(1),
@@ -145,7 +149,8 @@ impl HostOrder {
     }
 }
 
-/// The items of each of `wanted`, given every item with its host, of which there are `hosts`.
+/// Groups `items` by their hosts, of which there are `hosts`, and returns the groups of the
+/// `wanted` ones.
 pub(super) fn gather<T>(
     items: impl Iterator<Item = (T, u32)>,
     hosts: usize,

@@ -1,4 +1,4 @@
-//! Why a job cannot be placed, and what could be.
+//! Why a job cannot be placed, and which similar jobs can.
 
 use std::fmt;
 
@@ -18,7 +18,7 @@ use crate::{
 pub struct Refusal {
     /// What was needed, and what there is.
     pub reason: Box<Reason>,
-    /// The nearest requests that do fit, each of which has been planned.
+    /// Similar jobs that do fit. Each has been planned to make sure.
     pub suggestions: Vec<Suggestion>,
 }
 
@@ -74,7 +74,7 @@ pub enum Unit {
 }
 
 impl Unit {
-    /// So many of the unit in words, such as `1 CPU` or `4 whole cores`.
+    /// A number of this unit in words, such as `1 CPU` or `4 whole cores`.
     pub fn count(self, count: u64) -> String {
         counted(
             count,
@@ -95,7 +95,7 @@ pub(crate) fn counted(count: u64, noun: &str) -> String {
 #[serde(tag = "name", content = "details", rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Reason {
-    /// The job means nothing on any machine.
+    /// The job is invalid, whatever the machine.
     #[error(transparent)]
     Invalid(#[from] JobError),
     /// The arenas or banks do not fit.
@@ -150,7 +150,7 @@ pub enum Reason {
     },
     /// There are too few cores or CPUs.
     #[error("the job needs {} ({} x {each}) and can use {available}{}",
-        unit.count(u64::from(*tasks) * u64::from(*each)), counted((*tasks).into(), "task"), passed_over(unusable))]
+        unit.count(u64::from(*tasks) * u64::from(*each)), counted((*tasks).into(), "task"), list_obstacles(unusable))]
     TooFewCpus {
         /// The tasks on the host.
         tasks: u32,
@@ -163,7 +163,7 @@ pub enum Reason {
         /// The online CPUs that it cannot use, and why.
         unusable: Vec<(Obstacle, CpuSet)>,
     },
-    /// The pool is too small for the job's `millicpus` beside those of other jobs.
+    /// Too few `millicpus` are left on the CPUs that no job holds.
     #[error("the job needs {} millicpus ({} x {each}), and {available} are left on the {} of the pool that it can use",
         u64::from(*tasks) * u64::from(*each), counted((*tasks).into(), "task"), counted(cpus.len() as u64, "CPU"))]
     TooFewMillicpus {
@@ -173,13 +173,14 @@ pub enum Reason {
         each: u32,
         /// What other jobs leave.
         available: u64,
-        /// The CPUs that the job can use: with `require_one`, those of the roomiest domain.
+        /// The CPUs that the job can use. With `require_one`, those of the domain with the most
+        /// millicpus left.
         cpus: CpuSet,
     },
     /// An entry of `cpu_list` names CPUs that the job cannot use.
     #[error(
         "task {local_rank} cannot use the CPUs that are listed for it{}",
-        passed_over(unusable)
+        list_obstacles(unusable)
     )]
     UnusableCpus {
         /// The task's rank on its host.
@@ -187,7 +188,7 @@ pub enum Reason {
         /// Those CPUs, and why.
         unusable: Vec<(Obstacle, CpuSet)>,
     },
-    /// An entry of `cpu_list` comes to no CPU at all.
+    /// An entry of `cpu_list` resolves to no CPU.
     #[error("{} gives task {local_rank} no CPU", Term::Key("cpu_list"))]
     EmptyListEntry {
         /// The task's rank on its host.
@@ -197,7 +198,7 @@ pub enum Reason {
     #[error("the job needs {} ({} x {each}) and can use {available} of the {present} here{}{}",
         counted(u64::from(*tasks) * u64::from(*each), &class.to_string()), counted((*tasks).into(), "task"),
         if *held > 0 { format!(" (other jobs hold {held})") } else { String::new() },
-        if available + held < *present { the_rest(*class) } else { String::new() })]
+        if available + held < *present { why_hidden(*class) } else { String::new() })]
     TooFewDevices {
         /// Which kind.
         class: DeviceClass,
@@ -216,9 +217,10 @@ pub enum Reason {
     #[error("the job needs {} of {size} GPUs that are all linked to each other, and {}", counted((*sets).into(), "set"),
         if *links == 0 { "no link between GPUs is known here" } else { "those that it can use do not make that" })]
     NotLinked {
-        /// One for each task or, if a task has one GPU, one for the job.
+        /// How many linked sets the job needs: one for each task or, if each task has one GPU, one
+        /// in all.
         sets: u32,
-        /// The GPUs in each.
+        /// The number of GPUs in each set.
         size: u32,
         /// How many links the machine has.
         links: usize,
@@ -259,7 +261,7 @@ pub enum Reason {
     /// The machine lacks the level that the job names.
     #[error("the machine has no {0} level")]
     NoSuchLevel(Level),
-    /// No node that the job names can hold its memory policy.
+    /// The memory policy names nodes that are absent, not allowed or without memory.
     #[error("the memory policy asks for nodes {asked}, and the allowed nodes with memory are {}",
         if usable.is_empty() { "none".to_owned() } else { usable.to_string() })]
     UnusableNodes {
@@ -268,21 +270,21 @@ pub enum Reason {
         /// The nodes that a policy could name.
         usable: NodeSet,
     },
-    /// The nodes that tasks can run on do not hold their memory, or not where they have CPUs too.
+    /// The tasks' memory does not fit on nodes where they can also have CPUs.
     #[error("the job needs {:#}{} ({} x {each:#}) on nodes that it runs on, and node {nodes} has {available:#} left{}",
         ByteSize(each.0.saturating_mul((*tasks).into())),
         page_size.map(|size| format!(" in pages of {size}")).unwrap_or_default(), counted((*tasks).into(), "task"),
         if largest < available { format!(", at most {largest:#} on one; a task needs a CPU in each node of its memory") } else { String::new() })]
     TooLittleMemory {
-        /// The tasks that have only these nodes.
+        /// The number of tasks that can use only these nodes.
         tasks: u32,
         /// What each needs.
         each: ByteSize,
         /// The nodes.
         nodes: NodeSet,
-        /// What other jobs leave of them together.
+        /// The free memory of these nodes together.
         available: ByteSize,
-        /// The most that they leave of one.
+        /// The most free memory on one of them.
         largest: ByteSize,
         /// The size of the pages, if they are huge.
         page_size: Option<ByteSize>,
@@ -301,7 +303,8 @@ pub enum Reason {
         /// How many steps the search took.
         steps: u64,
     },
-    /// A later release refused the job, for a reason that this one lacks.
+    /// The refusal was read from a newer release of pinfold, and has a reason that this release
+    /// does not know.
     #[error("{message}")]
     Unknown {
         /// The kind that it gave.
@@ -329,7 +332,7 @@ impl Reason {
     }
 }
 
-/// What keeps a job from a CPU.
+/// Why a job cannot use a CPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
@@ -350,7 +353,7 @@ pub enum Obstacle {
     PartialCore,
     /// It is past the `smt` limit of its core.
     Smt,
-    /// Shared jobs need it to stay in the pool.
+    /// Shared jobs need it, so no job may hold it.
     Kept,
 }
 
@@ -377,7 +380,7 @@ impl fmt::Display for Obstacle {
     }
 }
 
-fn passed_over(unusable: &[(Obstacle, CpuSet)]) -> String {
+fn list_obstacles(unusable: &[(Obstacle, CpuSet)]) -> String {
     let parts: Vec<String> = unusable
         .iter()
         .map(|(obstacle, cpus)| format!("CPUs {cpus}: {obstacle}"))
@@ -389,7 +392,7 @@ fn passed_over(unusable: &[(Obstacle, CpuSet)]) -> String {
     }
 }
 
-fn the_rest(class: DeviceClass) -> String {
+fn why_hidden(class: DeviceClass) -> String {
     match class {
         DeviceClass::Gpu => format!(
             "; the rest are hidden by a variable such as CUDA_VISIBLE_DEVICES or, with {}, come after one that is held",

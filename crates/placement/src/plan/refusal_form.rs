@@ -1,4 +1,5 @@
-//! A refusal as serde has it: with its kind and message, for a reader that lacks its reason.
+//! The serialized form of a refusal. It includes the kind and the message, so that an older reader
+//! can still report a reason that it does not know.
 
 use pinfold_topo_model::ErrorKind;
 use pinfold_topo_model::wire::IfKnown;

@@ -1,4 +1,4 @@
-//! How far a set of CPUs is scattered.
+//! How many packages, NUMA nodes and L3s a set of CPUs touches.
 
 use pinfold_topo_model::wire::{Deserialize, Serialize};
 use pinfold_topo_model::{CpuSet, Level, Topology};
@@ -27,7 +27,7 @@ impl Span {
         })
     }
 
-    /// For each level by itself, the fewest domains that hold `count` CPUs out of `open`.
+    /// For each level separately, the fewest domains that hold `count` of the `open` CPUs.
     pub(crate) fn least(topology: &Topology, open: &CpuSet, count: usize) -> Self {
         Self::by_level(|level| {
             let mut sizes: Vec<usize> = topology

@@ -1,4 +1,4 @@
-//! Finds the nearest requests that fit, by trying them.
+//! Finds the suggestions of a refusal, by planning similar jobs. Sizes and counts are bisected.
 
 use pinfold_topo_model::CpuSet;
 
@@ -7,8 +7,8 @@ use crate::{
     Refusal, Suggestion, Unit,
 };
 
-/// The most nodes over which it is suggested to stretch a task.
-const MOST_NODES: u32 = 8;
+/// The largest size that is suggested just so that a task can reach the memory of more nodes.
+const MAX_NODES_PER_TASK: u32 = 8;
 
 impl Refusal {
     /// Refuses `job`, and suggests the nearest jobs for which `fits` holds.
@@ -30,7 +30,8 @@ struct Search<'a> {
 
 impl Search<'_> {
     fn suggestions(self, reason: &Reason) -> Vec<Option<Suggestion>> {
-        let best_effort = || self.with(on("best_effort"), |job| job.best_effort = true);
+        let best_effort =
+            || self.try_change(switch_on("best_effort"), |job| job.best_effort = true);
         match reason {
             Reason::Invalid(_) | Reason::NoSuchLocation { .. } | Reason::EmptyListEntry { .. } => {
                 Vec::new()
@@ -41,7 +42,7 @@ impl Search<'_> {
             }
             Reason::TooFewSlots { .. } => vec![
                 self.fewer_tasks(),
-                self.with(on("oversubscribe"), |job| job.oversubscribe = true),
+                self.try_change(switch_on("oversubscribe"), |job| job.oversubscribe = true),
             ],
             Reason::Layout(_) => vec![self.smaller_arenas(), best_effort()],
             Reason::NoSuchDevice { .. } | Reason::DevicesUnknown | Reason::RolesTooLarge { .. } => {
@@ -51,7 +52,7 @@ impl Search<'_> {
                 vec![
                     self.fewer_devices(*class),
                     self.fewer_tasks(),
-                    self.with(on("share_devices"), |job| job.share_devices = true),
+                    self.try_change(switch_on("share_devices"), |job| job.share_devices = true),
                 ]
             }
             Reason::NotLinked { .. } => {
@@ -68,7 +69,8 @@ impl Search<'_> {
                     .all(Option::is_none)
                     .then(|| self.one_smaller_task())
                     .flatten();
-                let oversubscribed = self.with(on("oversubscribe"), |job| job.oversubscribe = true);
+                let oversubscribed =
+                    self.try_change(switch_on("oversubscribe"), |job| job.oversubscribe = true);
                 shrunk
                     .into_iter()
                     .chain([both, self.beyond_affinity(unusable), oversubscribed])
@@ -90,24 +92,28 @@ impl Search<'_> {
         }
     }
 
-    fn with(self, said: JobChange, change: impl FnOnce(&mut JobSpec)) -> Option<Suggestion> {
+    fn try_change(
+        self,
+        description: JobChange,
+        change: impl FnOnce(&mut JobSpec),
+    ) -> Option<Suggestion> {
         let mut job = self.job.clone();
         change(&mut job);
         (self.fits)(&job).then(|| Suggestion {
-            changes: vec![said],
+            changes: vec![description],
             job,
         })
     }
 
     fn fewer_tasks(self) -> Option<Suggestion> {
         largest_below(self.job.tasks?, |count| {
-            self.with(number("tasks", count), |job| job.tasks = Some(count))
+            self.try_change(number("tasks", count), |job| job.tasks = Some(count))
         })
     }
 
     fn fewer_millicpus(self) -> Option<Suggestion> {
         largest_below(self.job.millicpus?, |count| {
-            self.with(number("millicpus", count), |job| {
+            self.try_change(number("millicpus", count), |job| {
                 job.millicpus = Some(count)
             })
         })
@@ -121,20 +127,24 @@ impl Search<'_> {
     /// A task reaches only the memory of nodes on which it has a CPU.
     fn larger_tasks(self) -> Option<Suggestion> {
         let (size, unit) = self.job.size()?;
-        (size.saturating_add(1)..=MOST_NODES).find_map(|count| self.sized(count, unit))
+        (size.saturating_add(1)..=MAX_NODES_PER_TASK).find_map(|count| self.sized(count, unit))
     }
 
     fn sized(self, count: u32, unit: Unit) -> Option<Suggestion> {
         match unit {
-            Unit::Core => self.with(number("cores", count), |job| job.cores = Some(count)),
-            Unit::Cpu => self.with(number("cpus", count), |job| job.cpus = Some(count)),
+            Unit::Core => self.try_change(number("cores", count), |job| job.cores = Some(count)),
+            Unit::Cpu => self.try_change(number("cpus", count), |job| job.cpus = Some(count)),
         }
     }
 
     fn fewer_devices(self, class: DeviceClass) -> Option<Suggestion> {
         largest_below(class.per_task(self.job)?, |count| match class {
-            DeviceClass::Gpu => self.with(number("gpus", count), |job| job.gpus = Some(count)),
-            DeviceClass::Nic => self.with(number("nics", count), |job| job.nics = Some(count)),
+            DeviceClass::Gpu => {
+                self.try_change(number("gpus", count), |job| job.gpus = Some(count))
+            }
+            DeviceClass::Nic => {
+                self.try_change(number("nics", count), |job| job.nics = Some(count))
+            }
         })
     }
 
@@ -156,7 +166,7 @@ impl Search<'_> {
             u32::try_from(size.0.div_ceil(1 << 20)).unwrap_or(u32::MAX),
             |mib| {
                 let size = ByteSize::mib(mib.into());
-                self.with(JobChange::text(key, size), |job| {
+                self.try_change(JobChange::text(key, size), |job| {
                     *(if huge {
                         &mut job.huge_memory
                     } else {
@@ -172,10 +182,11 @@ impl Search<'_> {
         let Budget::Bytes(size) = spec.budget else {
             return None;
         };
-        // The least that fits is a page for each task, so the search is from the top down.
+        // A very small budget fails too, since each task needs a page. So halve the budget until it
+        // fits, then bisect upwards.
         let attempt = |mib: u32| {
             let budget = Budget::Bytes(ByteSize::mib(mib.into()));
-            self.with(JobChange::text("arenas.budget", budget), |job| {
+            self.try_change(JobChange::text("arenas.budget", budget), |job| {
                 job.arenas = Some(ArenaSpec {
                     budget,
                     ..spec.clone()
@@ -193,13 +204,13 @@ impl Search<'_> {
         unusable
             .iter()
             .find(|(obstacle, _)| *obstacle == Obstacle::Affinity)?;
-        self.with(JobChange::text("within", "all"), |job| {
+        self.try_change(JobChange::text("within", "all"), |job| {
             job.within = "all".parse().ok()
         })
     }
 }
 
-fn on(key: &'static str) -> JobChange {
+fn switch_on(key: &'static str) -> JobChange {
     JobChange::new(key, KeyValue::Switch(true))
 }
 

@@ -24,7 +24,7 @@ pub struct Task {
     /// Where its pages go.
     #[serde(default)]
     pub memory: Memory,
-    /// Where the memory that the job asked for is counted.
+    /// The nodes that its `memory` and `huge_memory` are counted against.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub charges: Vec<Charge>,
     /// Its GPUs, then its NICs.
@@ -36,7 +36,7 @@ pub struct Task {
 }
 
 impl Task {
-    /// A lone task on these CPUs, for placing something without a plan.
+    /// A single task on these CPUs, for binding a thread or a process without a plan.
     pub fn new(cpus: Option<CpuSet>, memory: Memory) -> Self {
         Self {
             cpus,
@@ -45,14 +45,16 @@ impl Task {
         }
     }
 
-    /// Whether two tasks differ in nothing but their numbers.
+    /// Whether two tasks have the same CPUs, memory, devices and roles. Their ranks and hosts may
+    /// differ.
     pub fn gets_the_same_as(&self, other: &Self) -> bool {
         (&self.cpus, &self.memory, &self.charges) == (&other.cpus, &other.memory, &other.charges)
             && (&self.devices, &self.roles) == (&other.devices, &other.roles)
     }
 }
 
-/// The indexes of the tasks of one host that run in the same domains of a level, by the lowest.
+/// Groups the indexes of one host's tasks that run in the same domains of a level. The groups are
+/// sorted by their lowest index.
 pub(crate) fn sharing<'a>(
     topology: &Topology,
     level: Level,

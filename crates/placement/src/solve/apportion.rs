@@ -1,32 +1,36 @@
-//! Divides whole things fairly.
+//! Integer division for [`super::even_split`]: tasks among packages, nodes or cores, and a range
+//! into nearly equal parts.
 
 use std::cmp::{Ordering, Reverse};
 use std::collections::BinaryHeap;
 use std::ops::Range;
 
-/// A party to a division: what it has to offer its tasks, and how many it gets at least and at most.
+/// Something that receives tasks, such as a package. Its weight is its cores or threads, and it
+/// gets from `least` to `most` tasks.
 #[derive(Clone, Copy)]
-pub(super) struct Party {
+pub(super) struct Recipient {
     pub(super) weight: usize,
     pub(super) least: usize,
     pub(super) most: usize,
 }
 
-/// Divides `tasks` among parties so that the smallest share of weight is as large as it can be
-/// (D'Hondt's method). Earlier parties win ties. `tasks` must lie within the parties' bounds.
-pub(super) fn apportion(tasks: usize, parties: &[Party]) -> Vec<usize> {
-    let weight: usize = parties.iter().map(|party| party.weight).sum();
-    let due = |tasks: usize| -> Vec<usize> {
-        let quota = |party: &Party| (party.weight as u64 * tasks as u64 / weight as u64) as usize;
-        parties
+/// Divides `tasks` among recipients so that the smallest weight per task is as large as possible
+/// (D'Hondt's method). Earlier recipients win ties. `tasks` must lie within their bounds.
+pub(super) fn apportion(tasks: usize, recipients: &[Recipient]) -> Vec<usize> {
+    let weight: usize = recipients.iter().map(|recipient| recipient.weight).sum();
+    let quotas = |tasks: usize| -> Vec<usize> {
+        let quota = |recipient: &Recipient| {
+            (recipient.weight as u64 * tasks as u64 / weight as u64) as usize
+        };
+        recipients
             .iter()
-            .map(|party| quota(party).clamp(party.least, party.most))
+            .map(|recipient| quota(recipient).clamp(recipient.least, recipient.most))
             .collect()
     };
     // Starting from the rounded-down quotas leaves only a few to hand out one by one.
-    let mut counts = due(tasks);
+    let mut counts = quotas(tasks);
     if counts.iter().sum::<usize>() > tasks {
-        counts = due(0);
+        counts = quotas(0);
     }
 
     let missing = tasks - counts.iter().sum::<usize>();
@@ -34,20 +38,12 @@ pub(super) fn apportion(tasks: usize, parties: &[Party]) -> Vec<usize> {
         return counts;
     }
     let bid = |index: usize, count: usize| {
-        let party = parties[index];
-        (count < party.most).then_some((
-            Share {
-                weight: party.weight as u64,
-                tasks: count as u64 + 1,
-            },
-            Reverse(index),
-        ))
+        let recipient = recipients[index];
+        let (weight, tasks) = (recipient.weight as u64, count as u64 + 1);
+        (count < recipient.most).then_some((Ratio { weight, tasks }, Reverse(index)))
     };
-    let mut bids: BinaryHeap<_> = counts
-        .iter()
-        .enumerate()
-        .filter_map(|(index, &count)| bid(index, count))
-        .collect();
+    let first_bids = (0..counts.len()).filter_map(|index| bid(index, counts[index]));
+    let mut bids: BinaryHeap<_> = first_bids.collect();
     for _ in 0..missing {
         let Some((_, Reverse(winner))) = bids.pop() else {
             break;
@@ -59,30 +55,30 @@ pub(super) fn apportion(tasks: usize, parties: &[Party]) -> Vec<usize> {
 }
 
 /// The fraction `weight / tasks`.
-struct Share {
+struct Ratio {
     weight: u64,
     tasks: u64,
 }
 
-impl Ord for Share {
+impl Ord for Ratio {
     fn cmp(&self, other: &Self) -> Ordering {
         (self.weight * other.tasks).cmp(&(other.weight * self.tasks))
     }
 }
 
-impl PartialOrd for Share {
+impl PartialOrd for Ratio {
     fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
         Some(self.cmp(other))
     }
 }
 
-impl PartialEq for Share {
+impl PartialEq for Ratio {
     fn eq(&self, other: &Self) -> bool {
         self.cmp(other).is_eq()
     }
 }
 
-impl Eq for Share {}
+impl Eq for Ratio {}
 
 /// Cuts a run into `parts` whose lengths differ by at most one, the longer ones first.
 pub(super) fn evenly(run: Range<usize>, parts: usize) -> impl Iterator<Item = Range<usize>> {
@@ -96,15 +92,15 @@ mod tests {
     use super::*;
 
     fn divide(tasks: usize, weights: &[usize]) -> Vec<usize> {
-        let parties: Vec<_> = weights
+        let recipients: Vec<_> = weights
             .iter()
-            .map(|&weight| Party {
+            .map(|&weight| Recipient {
                 weight,
                 least: 1,
                 most: usize::MAX,
             })
             .collect();
-        apportion(tasks, &parties)
+        apportion(tasks, &recipients)
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! A set of CPUs, core by core in logical order.
+//! Groups a set of CPUs by core, in logical order.
 
 use std::ops::Range;
 
@@ -7,7 +7,7 @@ use pinfold_topo_model::{CpuId, CpuSet, Level, Topology};
 pub(super) struct Cores<'a> {
     pub(super) topology: &'a Topology,
     pub(super) threads: Vec<CpuId>,
-    /// Each core's run of `threads`. A CPU in no core is its own.
+    /// Each core's range of `threads`. A CPU that belongs to no core counts as a core by itself.
     pub(super) runs: Vec<Range<usize>>,
 }
 
@@ -39,7 +39,7 @@ impl<'a> Cores<'a> {
         }
     }
 
-    /// A core's first thread, by which to look up its domains.
+    /// A core's first thread, which serves to look up the core's domains.
     pub(super) fn first(&self, core: usize) -> CpuId {
         self.threads[self.runs[core].start]
     }
@@ -57,7 +57,7 @@ impl<'a> Cores<'a> {
             .unwrap_or(0)
     }
 
-    /// Cuts adjacent cores wherever their domain at `level` changes.
+    /// Splits a range of cores wherever their domain at `level` changes.
     pub(super) fn split(&self, mut cores: Range<usize>, level: Level) -> Vec<Range<usize>> {
         let domain = |run: &Range<usize>| self.topology.index_of(level, self.threads[run.start]);
         let mut parts = Vec::new();

@@ -1,11 +1,12 @@
-//! The one cost by which placements are compared.
+//! The cost by which all placements are compared. docs/solver.md numbers its terms.
 
 use std::ops::Add;
 
-/// What a placement, or a part of one, costs, after the bandwidth of its GPUs' links. Fields compare in order, and lower is better.
+/// Terms 2 to 6 of the cost, for a placement or a part of one. Fields compare in order, and lower
+/// is better. Term 1 is in [`Rating`](super::links::Rating).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Cost {
-    /// The packages and the nodes of each task, summed over the tasks.
+    /// The packages, then the nodes, that each task is in, summed over the tasks.
     pub(super) task_packages: u32,
     pub(super) task_nodes: u32,
     /// Bytes that do not fit the nodes of their task, where the job allows that.
@@ -14,18 +15,19 @@ pub(super) struct Cost {
     pub(super) far_nics: u32,
     /// Units outside every L3, on a machine that has one.
     pub(super) outside_l3: u32,
+    /// The L3s that each task is in, summed over the tasks.
     pub(super) task_l3s: u32,
     /// The packages, nodes and L3s of the whole job.
-    pub(super) job: [u32; 3],
+    pub(super) job_span: [u32; 3],
     /// For each unit, how many kinds of core are faster.
     pub(super) slowness: u32,
     /// NUMA distances from CPUs to their memory, their devices and each other.
     pub(super) distance: u32,
-    /// Units that a resize gives to another task than had them.
+    /// In a resize, the units that tasks get and did not have before.
     pub(super) moved: u32,
-    /// The bandwidth of the links between the job's GPUs and those that it leaves.
+    /// The bandwidth between the job's GPUs and the GPUs that stay free. Later jobs lose it.
     pub(super) broken_links: u64,
-    /// How much worse off later jobs are.
+    /// How badly the placement fragments what stays free. See [`super::fragmentation`].
     pub(super) fragmentation: u64,
 }
 
@@ -40,7 +42,7 @@ impl Add for Cost {
             far_nics: self.far_nics.saturating_add(other.far_nics),
             outside_l3: self.outside_l3.saturating_add(other.outside_l3),
             task_l3s: self.task_l3s + other.task_l3s,
-            job: std::array::from_fn(|tier| self.job[tier] + other.job[tier]),
+            job_span: std::array::from_fn(|tier| self.job_span[tier] + other.job_span[tier]),
             slowness: self.slowness.saturating_add(other.slowness),
             distance: self.distance.saturating_add(other.distance),
             moved: self.moved + other.moved,
@@ -51,13 +53,19 @@ impl Add for Cost {
 }
 
 impl Cost {
-    /// The terms between the span of the tasks and that of the job.
-    pub(super) fn between_spans(&self) -> (u64, u32, u32, u32) {
+    /// The packages and nodes of the tasks, then those of the job.
+    pub(super) fn packages_and_nodes(&self) -> [u32; 4] {
+        let [job_packages, job_nodes, _] = self.job_span;
+        [self.task_packages, self.task_nodes, job_packages, job_nodes]
+    }
+
+    /// The terms that rank between the packages and nodes of the tasks and those of the job.
+    pub(super) fn terms_3_and_4(&self) -> (u64, u32, u32, u32) {
         (self.spill, self.far_nics, self.outside_l3, self.task_l3s)
     }
 
-    /// How much the terms that grow with the units have grown since they were `before`.
-    pub(super) fn minus(self, before: Self) -> Self {
+    /// Subtracts `before` in the terms that grow with the number of units.
+    pub(super) fn increase_over(self, before: Self) -> Self {
         Self {
             spill: self.spill - before.spill,
             far_nics: self.far_nics - before.far_nics,
@@ -67,9 +75,9 @@ impl Cost {
         }
     }
 
-    /// What the domains that this counts for the job cost each task that is in them.
-    pub(super) fn of_a_task(&self) -> Self {
-        let [task_packages, task_nodes, task_l3s] = self.job;
+    /// The cost to one task of being in the domains that `job_span` counts.
+    pub(super) fn as_task_span(&self) -> Self {
+        let [task_packages, task_nodes, task_l3s] = self.job_span;
         Self {
             task_packages,
             task_nodes,

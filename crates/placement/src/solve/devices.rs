@@ -1,140 +1,154 @@
-//! The devices that one search can give out, and those that tasks have before it begins.
+//! Narrows the inventories to the devices that one attempt may use, and fixes a task's GPUs in
+//! advance where the search has no choice.
 
 use pinfold_topo_model::{CpuId, CpuSet};
 
 use super::Context;
-use super::shelf::Shelf;
+use super::inventory::Inventory;
 use crate::GpuVisibility;
 
 #[derive(Clone, Default)]
 pub(super) struct Devices<'a> {
-    pub(super) gpus: Option<&'a Shelf<'a>>,
-    pub(super) nics: Option<&'a Shelf<'a>>,
-    /// Indexes into those shelves.
-    pub(super) open_gpus: Vec<usize>,
-    pub(super) open_nics: Vec<usize>,
-    /// By local rank, the GPUs that are settled before CPUs are; empty if none is.
+    pub(super) gpus: Option<&'a Inventory<'a>>,
+    pub(super) nics: Option<&'a Inventory<'a>>,
+    /// The devices that this attempt may use, as indexes into the inventories.
+    pub(super) eligible_gpus: Vec<usize>,
+    pub(super) eligible_nics: Vec<usize>,
+    /// By local rank, the GPUs that are chosen before the CPUs. Empty if there are none.
     pub(super) fixed: Vec<Vec<usize>>,
-    /// Whether those are sets that were chosen for their links, and any rank could have any.
-    pub(super) by_links: bool,
+    /// Whether the sets in `fixed` were chosen for their links. Any rank may then get any set.
+    pub(super) chosen_by_links: bool,
 }
 
 impl<'a> Devices<'a> {
-    /// Those that are local to a `fence`; `None` if they cannot serve the tasks.
+    /// The devices that are local to some CPU of `region`, or all without one. `None` if they are
+    /// too few for `tasks`.
     pub(super) fn new(
         context: Context,
-        gpus: Option<&'a Shelf<'a>>,
-        nics: Option<&'a Shelf<'a>>,
-        fence: Option<&CpuSet>,
+        gpus: Option<&'a Inventory<'a>>,
+        nics: Option<&'a Inventory<'a>>,
+        region: Option<&CpuSet>,
         tasks: usize,
     ) -> Option<Self> {
-        let open = |shelf: Option<&Shelf>| {
-            let Some(shelf) = shelf else {
+        let eligible = |inventory: Option<&Inventory>| {
+            let Some(inventory) = inventory else {
                 return Some(Vec::new());
             };
             let is_local = |&device: &usize| {
-                fence.is_none_or(|fence| !shelf.free[device].near.is_disjoint(fence))
+                region.is_none_or(|region| !inventory.free[device].local_cpus.is_disjoint(region))
             };
-            let mut open: Vec<usize> = (0..shelf.free.len()).filter(is_local).collect();
-            shelf.keep_least_used(context, &mut open);
+            let mut eligible: Vec<usize> = (0..inventory.free.len()).filter(is_local).collect();
+            inventory.keep_least_used(context, &mut eligible);
             // A running task cannot change its devices.
-            let all = Vec::from_iter(0..shelf.free.len());
-            let keeps = !context.resizes()
-                || shelf
-                    .kept(context, &all, tasks)
-                    .0
-                    .iter()
-                    .flatten()
-                    .all(is_local);
-            let follows = !shelf.ranked || all.iter().take(tasks * shelf.each).all(is_local);
-            (keeps && follows && shelf.serves(context, &open, tasks)).then_some(open)
+            let all = Vec::from_iter(0..inventory.free.len());
+            let kept = || inventory.kept(context, &all, tasks).0;
+            let keeps = !context.is_resize() || kept().iter().flatten().all(is_local);
+            let follows = !inventory.in_rank_order
+                || all.iter().take(tasks * inventory.per_task).all(is_local);
+            (keeps && follows && inventory.are_enough(context, &eligible, tasks))
+                .then_some(eligible)
         };
-        let (open_gpus, open_nics) = (open(gpus)?, open(nics)?);
+        let (eligible_gpus, eligible_nics) = (eligible(gpus)?, eligible(nics)?);
         let mut devices = Self {
-            fixed: gpus.map_or_else(Vec::new, |shelf| fixed(context, shelf, &open_gpus, tasks)),
-            by_links: false,
+            fixed: gpus.map_or_else(Vec::new, |inventory| {
+                fixed_gpus(context, inventory, &eligible_gpus, tasks)
+            }),
+            chosen_by_links: false,
             gpus,
             nics,
-            open_gpus,
-            open_nics,
+            eligible_gpus,
+            eligible_nics,
         };
-        devices.keep_models_apart(context, tasks);
+        devices.prefer_one_model(context, tasks);
         Some(devices)
     }
 
-    /// A task's GPUs work together, so they are of one model if there are enough for that.
-    fn keep_models_apart(&mut self, context: Context, tasks: usize) {
+    /// A task's GPUs work together, so it gets GPUs of one model if there are enough.
+    fn prefer_one_model(&mut self, context: Context, tasks: usize) {
         let is_free = self.fixed.is_empty() && !context.job.require_linked;
-        let Some(shelf) = self.gpus.filter(|shelf| shelf.each > 1 && is_free) else {
+        let Some(inventory) = self
+            .gpus
+            .filter(|inventory| inventory.per_task > 1 && is_free)
+        else {
             return;
         };
-        let mut models = shelf.by_model(&self.open_gpus);
+        let mut models = inventory.by_model(&self.eligible_gpus);
         let sets = models
             .iter()
-            .flat_map(|alike| alike.chunks_exact(shelf.each));
-        if models[0].len() >= tasks * shelf.each {
-            self.open_gpus = models.swap_remove(0);
+            .flat_map(|alike| alike.chunks_exact(inventory.per_task));
+        if models[0].len() >= tasks * inventory.per_task {
+            self.eligible_gpus = models.swap_remove(0);
         } else if sets.clone().count() >= tasks {
             self.fixed = sets.take(tasks).map(<[usize]>::to_vec).collect();
             self.fixed.sort_unstable();
         }
     }
 
-    /// The devices that tasks are placed beside: their GPUs or, without GPUs, their NICs.
-    pub(super) fn first(&self) -> Option<&'a Shelf<'a>> {
+    /// The devices that decide where tasks go: their GPUs or, without GPUs, their NICs.
+    pub(super) fn primary(&self) -> Option<&'a Inventory<'a>> {
         self.gpus.or(self.nics)
     }
 
-    /// The sets of CPUs to which the [`first`](Self::first) devices are local.
+    /// The local CPUs of the [`primary`](Self::primary) devices.
     pub(super) fn localities(&self) -> Vec<&CpuSet> {
-        let devices = self.first().into_iter().flat_map(|shelf| &shelf.free);
-        let mut localities: Vec<&CpuSet> = devices.map(|device| &*device.near).collect();
+        let devices = self
+            .primary()
+            .into_iter()
+            .flat_map(|inventory| &inventory.free);
+        let mut localities: Vec<&CpuSet> = devices.map(|device| &*device.local_cpus).collect();
         localities.dedup();
         localities
     }
 
-    /// Whether some of the GPUs of so many tasks are still to be chosen.
+    /// Whether any of the first `tasks` tasks still lacks a GPU.
     pub(super) fn has_choice(&self, tasks: usize) -> bool {
-        self.gpus
-            .is_some_and(|shelf| (0..tasks).any(|task| self.fixed_for(task).len() < shelf.each))
+        self.gpus.is_some_and(|inventory| {
+            (0..tasks).any(|task| self.fixed_gpus_of(task).len() < inventory.per_task)
+        })
     }
 
-    pub(super) fn fixed_for(&self, task: usize) -> &[usize] {
+    pub(super) fn fixed_gpus_of(&self, task: usize) -> &[usize] {
         self.fixed.get(task).map_or(&[], Vec::as_slice)
     }
 
-    /// A CPU beside the GPUs that a task has already.
-    pub(super) fn beside(&self, task: usize) -> Option<CpuId> {
-        Some(self.gpus?.free[*self.fixed_for(task).first()?].landmark)
+    /// A CPU that is local to a task's first fixed GPU, if it has one.
+    pub(super) fn cpu_near_fixed_gpus(&self, task: usize) -> Option<CpuId> {
+        Some(self.gpus?.free[*self.fixed_gpus_of(task).first()?].first_cpu)
     }
 }
 
-/// The GPUs that ranks must follow, that tasks keep, or that too many tasks share evenly.
-fn fixed(context: Context, shelf: &Shelf, open: &[usize], tasks: usize) -> Vec<Vec<usize>> {
-    let too_few = open.len() < tasks * shelf.each;
+/// By local rank, the GPUs that need no search. There are three cases: ranks must follow the
+/// runtime's order, tasks must share too few GPUs evenly, or tasks keep their GPUs in a resize.
+fn fixed_gpus(
+    context: Context,
+    gpus: &Inventory,
+    eligible: &[usize],
+    tasks: usize,
+) -> Vec<Vec<usize>> {
+    let too_few = eligible.len() < tasks * gpus.per_task;
     let by_number = context.job.gpu_visibility == Some(GpuVisibility::All);
-    if by_number || ((shelf.ranked || too_few) && !context.resizes()) {
-        let mut in_turn = open.iter().copied().cycle();
+    if by_number || ((gpus.in_rank_order || too_few) && !context.is_resize()) {
+        let mut in_turn = eligible.iter().copied().cycle();
         let mut fixed: Vec<Vec<usize>> = (0..tasks)
-            .map(|_| in_turn.by_ref().take(shelf.each).collect())
+            .map(|_| in_turn.by_ref().take(gpus.per_task).collect())
             .collect();
-        if !shelf.ranked {
+        if !gpus.in_rank_order {
             fixed.sort_unstable();
         }
         return fixed;
     }
-    if !context.resizes() {
+    if !context.is_resize() {
         return Vec::new();
     }
-    let (mut kept, mut users) = shelf.kept(context, open, tasks);
-    for own in kept.iter_mut().filter(|_| too_few || shelf.ranked) {
-        while let Some(&gpu) = (open
-            .iter()
-            .filter(|gpu| own.len() < shelf.each && !own.contains(gpu)))
-        .min_by_key(|&&gpu| users[gpu])
-        {
-            users[gpu] += 1;
-            own.push(gpu);
+    let (mut kept, mut users) = gpus.kept(context, eligible, tasks);
+    for own in kept.iter_mut().filter(|_| too_few || gpus.in_rank_order) {
+        while own.len() < gpus.per_task {
+            let others = eligible.iter().filter(|gpu| !own.contains(gpu));
+            let Some(&least_used) = others.min_by_key(|&&gpu| users[gpu]) else {
+                break;
+            };
+            users[least_used] += 1;
+            own.push(least_used);
         }
     }
     kept

@@ -1,41 +1,44 @@
-//! Serves claims out of pools, where a claim can draw on several and a pool can serve several.
+//! An incremental maximum flow from *sources* to *claims*. A claim can use several sources, and a
+//! source can serve several claims.
 //!
-//! This is a maximum flow that grows claim by claim: when a claim's own pools run dry, earlier
-//! claims move to their other pools. So a claim falls short only if no division serves them all.
+//! For example, a task's memory is a claim and its NUMA nodes are the sources. When a new claim's
+//! sources run out, earlier claims move to their other sources along augmenting paths
+//! (Ford-Fulkerson). So a claim falls short only if no division can serve all claims. The ledger
+//! uses this for `millicpus`, and gangs use it to match hosts.
 
 use std::ops::Range;
 
 #[derive(Default)]
 pub(crate) struct Flow {
-    /// What no claim has of each pool.
-    pub(crate) left: Vec<u64>,
-    /// Claim by claim, each pool that it can draw on and what it has of it.
+    /// By source, how much no claim uses.
+    pub(crate) unclaimed: Vec<u64>,
+    /// For each claim in turn, every source that it may use and how much it takes from it.
     edges: Vec<(usize, u64)>,
-    /// Each claim's run of `edges`.
+    /// Each claim's range of `edges`.
     claims: Vec<Range<usize>>,
-    /// The pools that the present search for room has been to.
+    /// The sources that the current search for an augmenting path has visited.
     visited: Vec<bool>,
-    /// The claims with several pools, which alone can move.
+    /// The claims with several sources. No other claim can move.
     movable: Vec<usize>,
     even: bool,
-    /// Edges visited so far: a measure of work that does not depend on the machine that does it.
+    /// Edges visited so far. Searches limit this instead of time, so that plans repeat.
     pub(crate) steps: u64,
 }
 
 impl Flow {
-    pub(crate) fn new(supply: Vec<u64>) -> Self {
+    pub(crate) fn new(capacity: Vec<u64>) -> Self {
         Self {
-            left: supply,
+            unclaimed: capacity,
             ..Self::default()
         }
     }
 
-    /// A flow whose claims draw on their pools alike. Otherwise they empty the smallest first,
-    /// which leaves the rest in few pools.
-    pub(super) fn even(supply: Vec<u64>) -> Self {
+    /// A flow in which each claim takes equal amounts from its sources. By default a claim empties
+    /// its smallest source first, which keeps the free amount in few sources.
+    pub(super) fn even(capacity: Vec<u64>) -> Self {
         Self {
             even: true,
-            ..Self::new(supply)
+            ..Self::new(capacity)
         }
     }
 
@@ -44,58 +47,55 @@ impl Flow {
         self.claims.len()
     }
 
-    /// What a claim has of each of its pools.
+    /// How much a claim takes from each of its sources.
     pub(crate) fn parts(&self, claim: usize) -> &[(usize, u64)] {
         &self.edges[self.claims[claim].clone()]
     }
 
-    /// Adds a claim on distinct `pools`, and says how much of it cannot be served.
-    pub(crate) fn claim(&mut self, pools: &[usize], amount: u64) -> u64 {
-        let edges = self.edges.len()..self.edges.len() + pools.len();
-        self.edges.extend(pools.iter().map(|&pool| (pool, 0)));
-        self.steps += pools.len() as u64 + 1;
-        let mut missing = draw(
-            &mut self.left,
-            &mut self.edges[edges.clone()],
-            amount,
-            self.even,
-        );
+    /// Adds a claim on `sources`, which must be distinct. Returns how much of it cannot be served.
+    pub(crate) fn claim(&mut self, sources: &[usize], amount: u64) -> u64 {
+        let edges = self.edges.len()..self.edges.len() + sources.len();
+        self.edges.extend(sources.iter().map(|&source| (source, 0)));
+        self.steps += sources.len() as u64 + 1;
+        let parts = &mut self.edges[edges.clone()];
+        let mut missing = take(&mut self.unclaimed, parts, amount, self.even);
         while missing > 0 && !self.movable.is_empty() {
             self.visited.clear();
-            self.visited.resize(self.left.len(), false);
+            self.visited.resize(self.unclaimed.len(), false);
             let found = self.reroute(edges.clone(), missing);
             if found == 0 {
                 break;
             }
             missing -= found;
         }
-        if pools.len() > 1 {
+        if sources.len() > 1 {
             self.movable.push(self.claims.len());
         }
         self.claims.push(edges);
         missing
     }
 
-    /// Takes back all claims but the first `kept`. Those may have moved, and are still served.
+    /// Removes all claims but the first `kept`. Those stay served, perhaps from other sources than
+    /// at first.
     pub(crate) fn truncate(&mut self, kept: usize) {
         let Some(first) = self.claims.get(kept) else {
             return;
         };
-        for (pool, amount) in self.edges.drain(first.start..) {
-            self.left[pool] += amount;
+        for (source, amount) in self.edges.drain(first.start..) {
+            self.unclaimed[source] += amount;
         }
         self.claims.truncate(kept);
         self.movable
             .truncate(self.movable.partition_point(|&claim| claim < kept));
     }
 
-    /// Gives a claim's `edges` up to `wanted` more, and says how much.
+    /// Finds up to `wanted` more for the claim with these `edges`, and returns how much it found.
     fn reroute(&mut self, edges: Range<usize>, wanted: u64) -> u64 {
         let mut found = 0;
         for edge in edges {
-            let pool = self.edges[edge].0;
-            if found < wanted && !std::mem::replace(&mut self.visited[pool], true) {
-                let freed = self.make_room(pool, wanted - found);
+            let source = self.edges[edge].0;
+            if found < wanted && !std::mem::replace(&mut self.visited[source], true) {
+                let freed = self.make_room(source, wanted - found);
                 self.edges[edge].1 += freed;
                 found += freed;
             }
@@ -103,17 +103,18 @@ impl Flow {
         found
     }
 
-    /// Takes up to `wanted` out of a pool: what is left, then what other claims can get elsewhere.
-    fn make_room(&mut self, pool: usize, wanted: u64) -> u64 {
-        let mut found = wanted.min(self.left[pool]);
-        self.left[pool] -= found;
+    /// Takes up to `wanted` from a source: first what is unclaimed, then what other claims can get
+    /// elsewhere. Returns how much it took.
+    fn make_room(&mut self, source: usize, wanted: u64) -> u64 {
+        let mut found = wanted.min(self.unclaimed[source]);
+        self.unclaimed[source] -= found;
         for index in 0..self.movable.len() {
             if found == wanted {
                 break;
             }
             let edges = self.claims[self.movable[index]].clone();
             self.steps += edges.len() as u64;
-            let here = |&edge: &usize| self.edges[edge].0 == pool && self.edges[edge].1 > 0;
+            let here = |&edge: &usize| self.edges[edge].0 == source && self.edges[edge].1 > 0;
             if let Some(edge) = edges.clone().find(here) {
                 let moved = self.reroute(edges, self.edges[edge].1.min(wanted - found));
                 self.edges[edge].1 -= moved;
@@ -124,18 +125,19 @@ impl Flow {
     }
 }
 
-/// Moves `amount` from the pools that `parts` name into them, and says how much is missing.
-pub(super) fn draw(
-    left: &mut [u64],
+/// Takes `amount` from the sources in `parts`, and records there how much each gave. Returns how
+/// much is missing.
+pub(super) fn take(
+    unclaimed: &mut [u64],
     parts: &mut [(usize, u64)],
     mut amount: u64,
     evenly: bool,
 ) -> u64 {
-    parts.sort_by_key(|&(pool, _)| left[pool]);
-    let sharers = (1..=parts.len() as u64).rev();
-    for ((pool, part), sharers) in parts.iter_mut().zip(sharers) {
-        *part = left[*pool].min(amount.div_ceil(if evenly { sharers } else { 1 }));
-        left[*pool] -= *part;
+    parts.sort_by_key(|&(source, _)| unclaimed[source]);
+    let remaining_sources = (1..=parts.len() as u64).rev();
+    for ((source, part), remaining_sources) in parts.iter_mut().zip(remaining_sources) {
+        *part = unclaimed[*source].min(amount.div_ceil(if evenly { remaining_sources } else { 1 }));
+        unclaimed[*source] -= *part;
         amount -= *part;
     }
     amount
@@ -149,22 +151,23 @@ mod tests {
     use super::*;
 
     proptest! {
-        /// Hall's theorem: all can be served unless some pools hold less than those want who have no others.
+        /// Hall's theorem: all claims can be served unless some set of sources has less than is
+        /// needed by the claims that can use no other source.
         #[test]
         fn claims_fall_short_only_if_no_division_serves_them(
-            supply in vec(0..12_u64, 4),
+            capacity in vec(0..12_u64, 4),
             claims in vec((1..16_usize, 1..8_u64), 1..8),
         ) {
-            let pools = |mask: usize| Vec::from_iter((0..4).filter(|pool| mask >> pool & 1 == 1));
-            let mut flow = Flow::new(supply.clone());
-            let served = claims.iter().all(|&(mask, amount)| flow.claim(&pools(mask), amount) == 0);
+            let sources = |mask: usize| Vec::from_iter((0..4).filter(|source| mask >> source & 1 == 1));
+            let mut flow = Flow::new(capacity.clone());
+            let served = claims.iter().all(|&(mask, amount)| flow.claim(&sources(mask), amount) == 0);
             let suffices = |set: usize| {
                 let wanted = claims.iter().filter(|(mask, _)| mask & !set == 0).map(|claim| claim.1);
-                wanted.sum::<u64>() <= pools(set).iter().map(|&pool| supply[pool]).sum()
+                wanted.sum::<u64>() <= sources(set).iter().map(|&source| capacity[source]).sum()
             };
             prop_assert_eq!(served, (1..16).all(suffices));
             flow.truncate(0);
-            prop_assert_eq!(flow.left, supply);
+            prop_assert_eq!(flow.unclaimed, capacity);
         }
     }
 }

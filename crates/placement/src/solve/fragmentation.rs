@@ -1,4 +1,5 @@
-//! The last term of the cost: how much worse off later jobs are if this one uses a subtree.
+//! The last term of the cost: a heuristic score for how much a placement fragments the machine for
+//! later jobs. It amounts to best fit, with small and large jobs at opposite ends of the machine.
 //!
 //! The weights were chosen by replaying generated traces of mixed jobs on four machines that are
 //! four fifths full.
@@ -12,27 +13,31 @@ use super::tree::TIERS;
 use super::units::Units;
 use crate::Unit;
 
-/// For each tier, using a domain that is all free rather than one that is full. Best fit follows.
+/// For a package, node and L3: the penalty for using an empty one. It falls to 0 as the domain
+/// fills, which gives best fit.
 const EMPTINESS: [u64; 3] = [384, 1024, 1536];
-/// On top of that, for each tier, breaking into a domain that a large job could have had whole.
+/// The extra penalty for using an entirely free domain, which a large job could have had.
 const UNTOUCHED: [u64; 3] = [0, 768, 1024];
-/// Each free GPU of a domain. GPUs are scarcer than CPUs, so their best fit comes first.
+/// The penalty for each free GPU of a domain. GPUs are scarcer than CPUs, so it outweighs the
+/// penalties for CPUs.
 pub(super) const FREE_GPU: u64 = 8192;
-/// Each halving of the CPUs that a task without a size gets beside its GPU, which outweighs that.
+/// The penalty for each halving of the CPUs that a task without a size gets with its GPU. It
+/// outweighs [`FREE_GPU`].
 pub(super) const HALF_THE_CPUS: u64 = FREE_GPU << 16;
-/// Being at the wrong end of the machine. Small jobs start from the low end and large ones from
-/// the high end, so that the holes which small ones leave do not spoil the room for large ones.
+/// The penalties for the wrong end of the machine. Small jobs start from the low end and large ones
+/// from the high end, so that the gaps between small jobs do not break up the room for large ones.
 const SMALL_AT_HIGH_END: u64 = 1536;
 const LARGE_AT_LOW_END: u64 = 128;
-/// The CPUs from which a task counts as large.
-const LARGE: usize = 12;
-/// Having to share a core with something else.
+const LARGE_TASK_CPUS: usize = 12;
+/// The penalty if a task must share a core with something else.
 const SHARED_CORE: u64 = 1024;
-/// Leaving the first odd thread in a cell. Those do least harm together.
-const FIRST_ODD_THREAD: u64 = 1536;
+/// The penalty for leaving a partly used core in a cell that has none. This gathers such cores in
+/// few cells.
+const FIRST_PARTIAL_CORE: u64 = 1536;
 
-/// For breaking into the domains around `cpu`, in the tiers that it `opens`, with so many CPUs free.
-pub(super) fn of_domains(context: Context, opens: [bool; 3], cpu: CpuId, free: usize) -> u64 {
+/// The penalty for using the domains around `cpu`, at each tier for which `begins` is true. `free`
+/// is the number of their free CPUs.
+pub(super) fn of_domains(context: Context, begins: [bool; 3], cpu: CpuId, free: usize) -> u64 {
     let topology = context.topology;
     let of_tier = |tier: usize| {
         let domain = topology.index_of(TIERS[tier], cpu);
@@ -40,10 +45,10 @@ pub(super) fn of_domains(context: Context, opens: [bool; 3], cpu: CpuId, free: u
         EMPTINESS[tier] * free.min(size) as u64 / size.max(1) as u64
             + UNTOUCHED[tier] * u64::from(free >= size)
     };
-    (0..3).filter(|&tier| opens[tier]).map(of_tier).sum()
+    (0..3).filter(|&tier| begins[tier]).map(of_tier).sum()
 }
 
-/// For using the `free` CPUs of the cell at these `positions`.
+/// The penalty for using the cell at these `positions` of the logical order.
 pub(super) fn of_cell(
     context: Context,
     units: &Units,
@@ -56,13 +61,13 @@ pub(super) fn of_cell(
     else {
         return 0;
     };
-    let (each, end) = (units.each as usize, topology.order().len());
+    let (per_task, end) = (units.per_task as usize, topology.order().len());
     let core = |cpu| topology.domain_of(Level::Core, cpu).map(|core| &core.cpus);
     let width = match units.unit {
         Unit::Core => core(topology.order()[position]).map_or(1, CpuSet::len),
         Unit::Cpu => 1,
     };
-    let wrong_end = if each * width >= LARGE && !context.held.cpus.is_empty() {
+    let wrong_end = if per_task * width >= LARGE_TASK_CPUS && !context.held.cpus.is_empty() {
         LARGE_AT_LOW_END * (end - position) as u64 / end as u64
     } else {
         SMALL_AT_HIGH_END * position as u64 / end as u64
@@ -70,14 +75,14 @@ pub(super) fn of_cell(
     if units.unit == Unit::Core {
         return wrong_end;
     }
-    let is_odd = |&cpu: &CpuId| core(cpu).is_some_and(|core| !core.is_subset(free));
-    let odd_threads = match free.len() {
+    let in_partial_core = |&cpu: &CpuId| core(cpu).is_some_and(|core| !core.is_subset(free));
+    let stray_threads = match free.len() {
         all if all == size => 0,
-        _ => free.iter().filter(is_odd).count(),
+        _ => free.iter().filter(in_partial_core).count(),
     };
     wrong_end
-        + match odd_threads {
-            0 => FIRST_ODD_THREAD * u64::from(each % 2 == 1),
-            _ => SHARED_CORE * u64::from(free.len() - odd_threads < each),
+        + match stray_threads {
+            0 => FIRST_PARTIAL_CORE * u64::from(per_task % 2 == 1),
+            _ => SHARED_CORE * u64::from(free.len() - stray_threads < per_task),
         }
 }

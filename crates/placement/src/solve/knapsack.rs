@@ -1,58 +1,63 @@
-//! Gathers a need from the subtrees of a tree at the least cost.
+//! A knapsack over the [`Tree`]: collects a needed amount from its subtrees at the lowest cost.
+//! [`super::single_site`] uses it to collect tasks, and [`super::multi_site`] the units of one
+//! task.
 //!
-//! Each subtree has a *frontier*: the ways to take something from it that no other way beats in
-//! both amount and cost. A parent's frontier is made from those of its children.
+//! It is dynamic programming over Pareto *frontiers* (Nemhauser-Ullmann). A subtree's frontier
+//! lists the candidates that no other candidate beats in both amount and cost. A parent's frontier
+//! is merged from its children's. All frontiers in progress lie on one stack, and `stack[start..]`
+//! is the top one.
 
 use std::cmp::Reverse;
 
 use super::cost::Cost;
 use super::tree::Tree;
 
-/// What a way gathers, or what is needed.
+/// What a candidate provides, or what is needed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Amount {
-    /// Whole tasks, or the units of one task.
+    /// A number of tasks, or of units of one task.
     pub(super) count: u32,
-    /// The sites that must each get one of `count`, since their goods are counted on. In a need,
-    /// the most that there can be.
+    /// How many sites provide `resources`. Each of them must get at least 1 of `count`. In a need,
+    /// this is the upper limit.
     pub(super) sites: u32,
-    /// What comes with the sites: each kind of memory, then [`GPUS`] and [`REQUIRED`].
-    pub(super) goods: [u64; 5],
+    /// The three kinds of memory, then [`GPUS`] and [`REQUIRED`].
+    pub(super) resources: [u64; 5],
 }
 
 pub(super) const GPUS: usize = 3;
-/// The sites that a task must not leave.
+/// Counts the sites in which a resized task must keep a unit.
 pub(super) const REQUIRED: usize = 4;
 
 impl Amount {
-    fn covers(&self, other: &Self) -> bool {
+    fn is_at_least(&self, other: &Self) -> bool {
         self.count >= other.count
             && self.sites <= other.sites
-            && (self.goods.iter().zip(&other.goods)).all(|(ours, theirs)| ours >= theirs)
+            && (self.resources.iter().zip(&other.resources)).all(|(ours, theirs)| ours >= theirs)
     }
 }
 
-/// Where a part of a way comes from.
+/// Where a candidate takes its amount from.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Source {
+pub(super) enum Origin {
     Cell(usize),
-    /// A site as a whole, with tasks that are split over its cells.
+    /// A whole site, with some tasks split over its cells.
     Site(usize),
     /// The GPUs of a subtree.
     Gpus(usize),
-    /// Two ways of the trail.
+    /// The union of two candidates, by their indexes in [`Knapsack::history`].
     Both(u32, u32),
 }
 
+/// A partial solution: one choice of what to take from a subtree.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Way {
+pub(super) struct Candidate {
     pub(super) amount: Amount,
     pub(super) cost: Cost,
-    source: Source,
+    origin: Origin,
 }
 
-impl Way {
-    pub(super) fn new(source: Source, count: u32, cost: Cost) -> Self {
+impl Candidate {
+    pub(super) fn new(origin: Origin, count: u32, cost: Cost) -> Self {
         let amount = Amount {
             count,
             ..Amount::default()
@@ -60,26 +65,29 @@ impl Way {
         Self {
             amount,
             cost,
-            source,
+            origin,
         }
     }
 }
 
-/// The ways that a frontier keeps for each number of packages and nodes, once memory of many sizes
-/// has made it longer than [`LONG`].
-const KEPT: usize = 4;
-const LONG: usize = 192;
+/// Nodes with many different amounts of memory can make a frontier grow exponentially. Past this
+/// length it is thinned, as in a beam search.
+const MAX_FRONTIER: usize = 192;
+/// How many candidates thinning keeps for each number of packages and nodes.
+const KEPT_PER_CLASS: usize = 4;
 
-type Offer<'a> = dyn Fn(&mut Knapsack, usize, &mut Vec<Way>, usize) + 'a;
+/// Takes the knapsack, a subtree, the stack and `start`. It must turn `stack[start..]` from the
+/// merged frontier of the subtree's children into the subtree's own.
+type Visitor<'a> = dyn Fn(&mut Knapsack, usize, &mut Vec<Candidate>, usize) + 'a;
 
-/// The cost of a way, and how much of the count each of its sources gives.
-pub(super) type Picks = (Cost, Vec<(Source, u32)>);
+/// A solution: its cost, and how much of the count each origin provides.
+pub(super) type Picks = (Cost, Vec<(Origin, u32)>);
 
 pub(super) struct Knapsack {
     pub(super) need: Amount,
-    /// The ways that others are made of.
-    trail: Vec<Way>,
-    /// Whether a frontier was thinned, so that the best way may be lost.
+    /// The candidates that others were made from, for tracing the solution back.
+    history: Vec<Candidate>,
+    /// Whether a frontier was thinned, so that the best solution may be lost.
     pub(super) thinned: bool,
 }
 
@@ -87,202 +95,208 @@ impl Knapsack {
     pub(super) fn new(need: Amount) -> Self {
         Self {
             need,
-            trail: Vec::new(),
+            history: Vec::new(),
             thinned: false,
         }
     }
 
-    /// The cheapest way to meet the need. For each subtree, `offer` gets the ways of its children
-    /// at the end of a list, and where they start, and leaves the subtree's own there.
-    pub(super) fn solve(&mut self, tree: &Tree, offer: &Offer) -> Option<Picks> {
-        let mut ways = Vec::with_capacity(16);
-        self.visit(tree, Tree::ROOT, &mut ways, offer);
-        self.best(&ways)
+    /// The cheapest solution that meets the need. It calls `visitor` on each subtree, children
+    /// first.
+    pub(super) fn solve(&mut self, tree: &Tree, visitor: &Visitor) -> Option<Picks> {
+        let mut stack = Vec::with_capacity(16);
+        self.visit(tree, Tree::ROOT, &mut stack, visitor);
+        self.best(&stack)
     }
 
-    fn visit(&mut self, tree: &Tree, subtree: usize, ways: &mut Vec<Way>, offer: &Offer) {
-        let start = ways.len();
+    fn visit(
+        &mut self,
+        tree: &Tree,
+        subtree: usize,
+        stack: &mut Vec<Candidate>,
+        visitor: &Visitor,
+    ) {
+        let start = stack.len();
         for child in tree.children(subtree) {
-            let middle = ways.len();
-            self.visit(tree, child, ways, offer);
-            self.merge(ways, start, middle);
+            let middle = stack.len();
+            self.visit(tree, child, stack, visitor);
+            self.merge(stack, start, middle);
         }
-        offer(self, subtree, ways, start);
+        visitor(self, subtree, stack, start);
     }
 
-    /// Adds to the frontier `ways[start..]` a cell that gives up to `most`. Of the counts with one
-    /// cost only the largest is offered, and a `flat` cost is the same for all.
+    /// Merges a cell that provides up to `most` into the top frontier. Of several counts with the
+    /// same cost only the largest is listed. `is_constant` says that all counts cost the same.
     pub(super) fn add_cell(
         &mut self,
-        (ways, start): (&mut Vec<Way>, usize),
+        (stack, start): (&mut Vec<Candidate>, usize),
         (cell, most): (usize, u32),
-        flat: bool,
+        is_constant: bool,
         cost: impl Fn(u32) -> Cost,
     ) {
-        let (middle, most) = (ways.len(), most.min(self.need.count));
-        let counts = if flat { most.max(1) } else { 1 }..=most;
+        let (middle, most) = (stack.len(), most.min(self.need.count));
+        let counts = if is_constant { most.max(1) } else { 1 }..=most;
         let steps = counts.filter(|&count| count == most || cost(count) != cost(count + 1));
-        ways.extend(steps.map(|count| Way::new(Source::Cell(cell), count, cost(count))));
-        self.merge(ways, start, middle);
+        stack.extend(steps.map(|count| Candidate::new(Origin::Cell(cell), count, cost(count))));
+        self.merge(stack, start, middle);
     }
 
-    /// Adds a cost that grows with the count to the frontier `ways[start..]`, which must gather
-    /// nothing else yet.
+    /// Adds a cost that grows with the count to the top frontier, whose candidates must have no
+    /// resources yet.
     pub(super) fn add_cost(
         &mut self,
-        ways: &mut Vec<Way>,
+        stack: &mut Vec<Candidate>,
         start: usize,
         cost: impl Fn(u32) -> Cost,
     ) {
-        let most = ways[start..].last().map_or(0, |way| way.amount.count);
+        let most = stack[start..]
+            .last()
+            .map_or(0, |candidate| candidate.amount.count);
         let last = cost(most);
         if cost(1) == last {
-            return ways[start..]
-                .iter_mut()
-                .for_each(|way| way.cost = way.cost + last);
+            let candidates = stack[start..].iter_mut();
+            return candidates.for_each(|candidate| candidate.cost = candidate.cost + last);
         }
         let mut count = 0;
-        for mut way in ways.split_off(start) {
-            let (own, most) = (way.cost, way.amount.count);
+        for mut candidate in stack.split_off(start) {
+            let (own, most) = (candidate.cost, candidate.amount.count);
             while count < most {
                 count += 1;
-                (way.amount.count, way.cost) = (count, own + cost(count));
-                ways.push(way);
+                (candidate.amount.count, candidate.cost) = (count, own + cost(count));
+                stack.push(candidate);
             }
         }
-        self.prune(ways, start);
+        self.prune(stack, start);
     }
 
-    /// Makes one frontier of `ways[start..middle]` and `ways[middle..]`, which are those of two
-    /// subtrees: take from either, or from both.
-    fn merge(&mut self, ways: &mut Vec<Way>, start: usize, middle: usize) {
-        if start == middle || middle == ways.len() {
+    /// Merges the frontiers of two subtrees, `stack[start..middle]` and `stack[middle..]`. A
+    /// candidate of the result takes from either subtree or from both.
+    fn merge(&mut self, stack: &mut Vec<Candidate>, start: usize, middle: usize) {
+        if start == middle || middle == stack.len() {
             return;
         }
-        let partial = |way: &&Way| !way.amount.covers(&self.need);
-        let first = self.trail.len();
-        self.trail
-            .extend(ways[start..middle].iter().filter(partial));
-        let second = self.trail.len();
-        self.trail.extend(ways[middle..].iter().filter(partial));
+        let partial = |candidate: &&Candidate| !candidate.amount.is_at_least(&self.need);
+        let first = self.history.len();
+        self.history
+            .extend(stack[start..middle].iter().filter(partial));
+        let second = self.history.len();
+        self.history.extend(stack[middle..].iter().filter(partial));
 
-        // Most pairs of long frontiers are beaten by the last pair with the same count.
-        let pairs = (second - first) * (self.trail.len() - second);
-        let mut latest = vec![
-            None;
-            if pairs > LONG {
-                self.need.count as usize + 1
-            } else {
-                0
-            }
-        ];
+        // With long frontiers, most pairs are beaten by the latest pair with the same count.
+        // Dropping those at once keeps the list to sort short.
+        let pairs = (second - first) * (self.history.len() - second);
+        let counts = self.need.count as usize + 1;
+        let mut latest = vec![None; if pairs > MAX_FRONTIER { counts } else { 0 }];
         for one in first..second {
-            for other in second..self.trail.len() {
+            for other in second..self.history.len() {
                 let both = self.join(one, other);
-                let beats = |a: &Way, b: &Way| a.cost <= b.cost && a.amount.covers(&b.amount);
+                let beats = |a: &Candidate, b: &Candidate| {
+                    a.cost <= b.cost && a.amount.is_at_least(&b.amount)
+                };
                 match latest.get_mut(both.amount.count as usize) {
                     _ if both.amount.sites > self.need.sites => {}
-                    Some(&mut Some(rival)) if beats(&ways[rival], &both) => {}
-                    Some(&mut Some(rival)) if beats(&both, &ways[rival]) => ways[rival] = both,
+                    Some(&mut Some(known)) if beats(&stack[known], &both) => {}
+                    Some(&mut Some(known)) if beats(&both, &stack[known]) => stack[known] = both,
                     slot => {
-                        slot.into_iter().for_each(|slot| *slot = Some(ways.len()));
-                        ways.push(both);
+                        slot.into_iter().for_each(|slot| *slot = Some(stack.len()));
+                        stack.push(both);
                     }
                 }
             }
         }
-        self.prune(ways, start);
+        self.prune(stack, start);
     }
 
-    fn join(&self, one: usize, other: usize) -> Way {
-        let (a, b, need) = (&self.trail[one], &self.trail[other], &self.need);
-        let good = |good: usize| a.amount.goods[good].saturating_add(b.amount.goods[good]);
-        Way {
+    fn join(&self, one: usize, other: usize) -> Candidate {
+        let (a, b, need) = (&self.history[one], &self.history[other], &self.need);
+        let sum = |kind: usize| a.amount.resources[kind].saturating_add(b.amount.resources[kind]);
+        Candidate {
             amount: Amount {
                 count: need.count.min(a.amount.count + b.amount.count),
                 sites: a.amount.sites + b.amount.sites,
-                goods: std::array::from_fn(|index| good(index).min(need.goods[index])),
+                resources: std::array::from_fn(|kind| sum(kind).min(need.resources[kind])),
             },
             cost: a.cost + b.cost,
-            source: Source::Both(one as u32, other as u32),
+            origin: Origin::Both(one as u32, other as u32),
         }
     }
 
-    /// Leaves of `ways[start..]` a frontier, cheapest first. Of equal ways the first stays.
-    pub(super) fn prune(&mut self, ways: &mut Vec<Way>, start: usize) {
-        ways[start..].sort_by(|a, b| (&a.cost, b.amount.count).cmp(&(&b.cost, a.amount.count)));
+    /// Removes the beaten candidates from `stack[start..]`, and sorts the rest by cost. Of equal
+    /// candidates the first stays.
+    pub(super) fn prune(&mut self, stack: &mut Vec<Candidate>, start: usize) {
+        stack[start..].sort_by(|a, b| (&a.cost, b.amount.count).cmp(&(&b.cost, a.amount.count)));
         let (mut end, mut most) = (start, 0);
-        for index in start..ways.len() {
-            let amount = ways[index].amount;
-            let beats = |cheaper: &Way| cheaper.amount.covers(&amount);
-            if amount.count > most || !ways[start..end].iter().rev().any(beats) {
-                ways[end] = ways[index];
+        for index in start..stack.len() {
+            let amount = stack[index].amount;
+            let beats = |cheaper: &Candidate| cheaper.amount.is_at_least(&amount);
+            if amount.count > most || !stack[start..end].iter().rev().any(beats) {
+                stack[end] = stack[index];
                 (end, most) = (end + 1, most.max(amount.count));
-                if amount.covers(&self.need) {
+                if amount.is_at_least(&self.need) {
                     break;
                 }
             }
         }
-        ways.truncate(end);
-        if end - start > LONG && self.need.goods != [0; 5] {
-            self.thin(ways, start);
+        stack.truncate(end);
+        if end - start > MAX_FRONTIER && self.need.resources != [0; 5] {
+            self.thin(stack, start);
         }
     }
 
-    /// Keeps of each class of ways the cheapest, and those that come nearest to the need.
-    fn thin(&mut self, ways: &mut Vec<Way>, start: usize) {
+    /// Shortens the top frontier. For each number of packages and nodes, it keeps the cheapest
+    /// candidate and those that come closest to the need.
+    fn thin(&mut self, stack: &mut Vec<Candidate>, start: usize) {
         let need = self.need;
-        let progress = |Way { amount, .. }: &Way| {
-            let goods = amount.goods.into_iter().zip(need.goods);
-            (goods.chain([(amount.count.into(), need.count.into())]))
+        let progress = |Candidate { amount, .. }: &Candidate| {
+            let resources = amount.resources.into_iter().zip(need.resources);
+            (resources.chain([(amount.count.into(), need.count.into())]))
                 .map(|(has, needs)| (u128::from(has) << 20) / u128::from(needs.max(1)))
                 .sum::<u128>()
         };
-        let class = |Way { cost, .. }: &Way| {
-            [
-                cost.task_packages,
-                cost.task_nodes,
-                cost.job[0],
-                cost.job[1],
-            ]
-        };
-        let mut all = ways.split_off(start);
+        let class = |candidate: &Candidate| candidate.cost.packages_and_nodes();
+        let mut all = stack.split_off(start);
         all.sort_by_key(class);
         for class in all.chunk_by_mut(|a, b| class(a) == class(b)) {
-            class[1..].sort_by_cached_key(|way| Reverse(progress(way)));
-            ways.extend(class.iter().take(KEPT));
+            class[1..].sort_by_cached_key(|candidate| Reverse(progress(candidate)));
+            stack.extend(class.iter().take(KEPT_PER_CLASS));
         }
-        ways[start..].sort_by_key(|way| way.cost);
+        stack[start..].sort_by_key(|candidate| candidate.cost);
         self.thinned = true;
     }
 
-    fn best(&self, ways: &[Way]) -> Option<Picks> {
-        let best = ways.iter().find(|way| way.amount.covers(&self.need))?;
+    /// Traces the cheapest candidate that meets the need back to its origins.
+    fn best(&self, stack: &[Candidate]) -> Option<Picks> {
+        let best = stack
+            .iter()
+            .find(|candidate| candidate.amount.is_at_least(&self.need))?;
         let mut picks = Vec::new();
         let mut pending = vec![(best, self.need.count.max(best.amount.sites))];
-        while let Some((way, count)) = pending.pop() {
-            let Source::Both(one, other) = way.source else {
-                picks.push((way.source, count));
+        while let Some((candidate, count)) = pending.pop() {
+            let Origin::Both(one, other) = candidate.origin else {
+                picks.push((candidate.origin, count));
                 continue;
             };
-            let (one, other) = (&self.trail[one as usize], &self.trail[other as usize]);
-            let first = first_part(count, &one.amount, &other.amount);
+            let (one, other) = (&self.history[one as usize], &self.history[other as usize]);
+            let first = first_count(count, &one.amount, &other.amount);
             pending.extend([(other, count - first), (one, first)]);
         }
         Some((best.cost, picks))
     }
 }
 
-/// How much of `count` the first of two ways gives: all that it has or, where both are there for
-/// their memory, its part of that. A page lands beside the CPU that touches it.
-fn first_part(count: u32, one: &Amount, other: &Amount) -> u32 {
-    let (ours, theirs) = (u128::from(one.goods[0]), u128::from(other.goods[0]));
-    let due = (u128::from(count) * ours + (ours + theirs) / 2).checked_div(ours + theirs);
+/// How much of `count` the first of two joined candidates provides. Normally that is all it has. If
+/// both provide memory, the count is split in the same proportion, because first touch puts a page
+/// on the node of the CPU that writes it.
+fn first_count(count: u32, one: &Amount, other: &Amount) -> u32 {
+    let (ours, theirs) = (u128::from(one.resources[0]), u128::from(other.resources[0]));
+    let proportional = (u128::from(count) * ours + (ours + theirs) / 2).checked_div(ours + theirs);
     let least = count
         .saturating_sub(other.count.max(other.sites))
         .max(one.sites);
     let most = count
         .saturating_sub(other.sites)
         .min(one.count.max(one.sites));
-    due.map_or(count, |due| due as u32).max(least).min(most)
+    proportional
+        .map_or(count, |proportional| proportional as u32)
+        .max(least)
+        .min(most)
 }

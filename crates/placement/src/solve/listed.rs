@@ -1,4 +1,5 @@
-//! Gives tasks the CPUs and GPUs that the job lists for them.
+//! Resolves a job's `cpu_list` and `task_gpus`, and checks that what they name is free. Nothing is
+//! searched for.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,8 +10,8 @@ use super::{Context, Log};
 use crate::ledger::Hold;
 use crate::{AssignedDevice, DeviceClass, DeviceId, Note, Reason};
 
-/// `None` for a job without a list.
-pub(super) fn give(
+/// Each task's CPUs, or `None` for a job without `cpu_list`.
+pub(super) fn cpus(
     context: Context,
     scope: &Scope,
     count: usize,
@@ -22,11 +23,8 @@ pub(super) fn give(
     let mut shares = Vec::with_capacity(count);
     let mut dropped = CpuSet::new();
     for (entry, local_rank) in context.job.cpu_list.iter().take(count).zip(0..) {
-        let named = without_isolated(
-            context,
-            resolve(context, "cpu_list", entry)?,
-            context.job.within.iter().chain([entry]),
-        );
+        let locations = context.job.within.iter().chain([entry]);
+        let named = without_isolated(context, resolve(context, "cpu_list", entry)?, locations);
         if named.is_empty() {
             return Err(Reason::EmptyListEntry { local_rank });
         }
@@ -51,14 +49,9 @@ pub(super) fn give(
     Ok(Some(shares))
 }
 
-/// Each task's GPUs; no entry for a job without `task_gpus`.
+/// Each task's GPUs, or an empty list for a job without `task_gpus`.
 pub(super) fn gpus(context: Context, count: usize) -> Result<Vec<Vec<AssignedDevice>>, Reason> {
-    let Context {
-        topology,
-        job,
-        held,
-        ..
-    } = context;
+    let (topology, job, held) = (context.topology, context.job, context.held);
     if job.task_gpus.is_empty() {
         return Ok(Vec::new());
     }
@@ -79,18 +72,14 @@ pub(super) fn gpus(context: Context, count: usize) -> Result<Vec<Vec<AssignedDev
     let is_visible = |gpu: &&DeviceId| job.gpu_list.as_ref().is_none_or(|all| all.contains(gpu));
     let usable = wanted.iter().filter(is_visible).filter(|gpu| !is_held(gpu));
     if usable.count() < wanted.len() {
-        // A launcher lists other GPUs if enough are free, so all of those count.
+        // A launcher would list other GPUs if enough were free, so report all free ones.
         let free = present
             .keys()
-            .filter(is_visible)
-            .filter(|gpu| !is_held(gpu));
+            .filter(|gpu| is_visible(gpu) && !is_held(gpu));
         let available = free.count().min(wanted.len() - 1);
         // The GPUs need not divide evenly among the tasks.
-        let tasks = if wanted.len().is_multiple_of(count) {
-            count
-        } else {
-            1
-        };
+        let divides = wanted.len().is_multiple_of(count);
+        let tasks = if divides { count } else { 1 };
         return Err(Reason::TooFewDevices {
             class: DeviceClass::Gpu,
             tasks: tasks as u32,

@@ -1,24 +1,30 @@
-//! Solves a problem: whole tasks if all can be, and otherwise as few and as narrow spans as it finds.
+//! Finds the cheapest placement for a [`Problem`] by trying these methods in order:
+//!
+//! 1. [`single_site`] or [`single_site_ordered`], if every task fits in one site.
+//! 2. [`multi_site`](super::multi_site), which places the remaining tasks greedily.
+//! 3. [`multi_site_search`], unless the greedy placement is provably the best.
+//!
+//! It then has [`assign_cpus`] pick the CPUs, and gives each task its GPUs.
 
 use pinfold_topo_model::{CpuSet, NodeSet};
 
 use super::cost::Cost;
-use super::draft::{Draft, Share};
+use super::multi_site::MultiSitePlacer;
+use super::multi_site_search::{self, Span, plus};
+use super::placement::{Placement, Share};
 use super::problem::Problem;
-use super::search::{self, plus};
-use super::spanning::Spanner;
-use super::{Context, deal, dealer, ordered, tree, whole};
+use super::{Context, assign_cpus, distribution, single_site, single_site_ordered, tree};
 use crate::explain::Choice;
 use crate::{DeviceClass, Distribution, Order};
 
 /// Why there is no placement.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Miss {
-    /// None exists.
+pub(super) enum Failure {
+    /// No placement exists.
     NoRoom,
-    /// None has its GPUs linked, as the job requires.
+    /// No placement has linked GPUs, which the job requires.
     Unlinked,
-    /// The search for one was cut off.
+    /// The search was cut off before it found a placement.
     CutOff,
 }
 
@@ -26,77 +32,77 @@ pub(super) enum Miss {
 #[derive(Default)]
 pub(super) struct Solution {
     pub(super) cpus: Vec<CpuSet>,
-    /// Indexes into the shelf; empty for a job without GPUs.
+    /// Indexes into the inventory. Empty for a job without GPUs.
     pub(super) gpus: Vec<Vec<usize>>,
-    /// Worked out only where solutions are compared.
+    /// Computed only if there are several solutions to compare.
     pub(super) cost: Cost,
     pub(super) choices: Vec<Choice>,
 }
 
 impl Solution {
-    /// Numbers the tasks anew, in the job's order.
+    /// Tasks on these CPUs, without GPUs.
+    pub(super) fn on(cpus: Vec<CpuSet>) -> Self {
+        Self {
+            cpus,
+            ..Self::default()
+        }
+    }
+
+    /// Renumbers the tasks in the job's order.
     pub(super) fn sort(&mut self, context: Context) {
         let mut gpus = std::mem::take(&mut self.gpus).into_iter();
         let with_gpus = |cpus| (cpus, gpus.next().unwrap_or_default());
         let mut tasks = self.cpus.drain(..).map(with_gpus).collect();
-        dealer::sort(context, &mut tasks, |(cpus, _)| cpus);
+        distribution::sort_shares(context, &mut tasks, |(cpus, _)| cpus);
         (self.cpus, self.gpus) = tasks.into_iter().unzip();
     }
 }
 
-/// Places `count` tasks. A job that may oversubscribe and does not fit goes round the CPUs again
-/// and again, with the memory and GPUs that earlier rounds have left.
+/// Places `count` tasks. An oversubscribed job that does not fit is placed in rounds. Each round
+/// uses all CPUs again, but only the memory and GPUs that earlier rounds left.
 pub(super) fn minimise(
     problem: &mut Problem,
     count: usize,
     order: &Distribution,
-) -> Result<Solution, Miss> {
-    let Problem {
-        context,
-        units,
-        devices,
-        ..
-    } = *problem;
-    let mut open = devices.open_gpus.clone();
-    open.retain(|gpu| !devices.fixed.iter().any(|fixed| fixed.contains(gpu)));
-    let mut solution = Solution {
-        cpus: vec![CpuSet::new(); count],
-        gpus: devices.gpus.map_or_else(Vec::new, |_| {
-            (0..count)
-                .map(|task| devices.fixed_for(task).to_vec())
-                .collect()
-        }),
-        ..Solution::default()
-    };
+) -> Result<Solution, Failure> {
+    let (context, units, devices) = (problem.context, problem.units, problem.devices);
+    let mut free_gpus = devices.eligible_gpus.clone();
+    free_gpus.retain(|gpu| !devices.fixed.iter().any(|fixed| fixed.contains(gpu)));
+    let mut solution = Solution::on(vec![CpuSet::new(); count]);
+    if devices.gpus.is_some() {
+        solution.gpus = Vec::from_iter((0..count).map(|task| devices.fixed_gpus_of(task).to_vec()));
+    }
     let mut ranks = Vec::from_iter(0..count);
     if !devices.fixed.is_empty() {
-        // Neighbouring ranks have neighbouring GPUs, so each round takes some from all along.
+        // Neighbouring ranks have neighbouring GPUs. With n rounds, each takes every nth rank, so
+        // that its GPUs are spread over the machine as the CPUs are.
         ranks.sort_by_key(|rank| rank % count.div_ceil(units.slots().max(1)));
     }
 
     let (mut waiting, mut rounds) = (&ranks[..], 0);
-    let mut size = if context.job.oversubscribe {
-        count.min(units.slots())
-    } else {
-        count
+    let mut size = match context.job.oversubscribe {
+        true => count.min(units.slots()),
+        false => count,
     };
     while !waiting.is_empty() {
         size = size.min(waiting.len());
-        problem.pose(waiting[..size].to_vec(), &open);
-        let (draft, spans) = match solve(problem, order) {
+        problem.set_tasks(waiting[..size].to_vec(), &free_gpus);
+        let (placement, spans) = match solve(problem, order) {
             Ok(solved) => solved,
             Err(_) if context.job.oversubscribe && size > 1 => {
                 size -= size.div_ceil(8);
                 continue;
             }
-            Err(miss) => return Err(miss),
+            Err(failure) => return Err(failure),
         };
         if rounds == 0 {
-            solution.choices.extend(limits(problem).chain(spans));
+            solution
+                .choices
+                .extend(limiting_resources(problem).chain(spans));
         }
-        let left = enter(draft, &mut solution, &mut open);
+        let left = commit(placement, &mut solution, &mut free_gpus);
         for (memory, left) in problem.memory.iter_mut().zip(left) {
-            (memory.pools.supply, memory.total) = (left, memory.total.map(|_| 0));
+            (memory.supply.capacity, memory.job_total) = (left, memory.job_total.map(|_| 0));
         }
         (waiting, rounds) = (&waiting[size..], rounds + 1);
     }
@@ -106,140 +112,139 @@ pub(super) fn minimise(
     Ok(solution)
 }
 
-/// The placement of a problem's tasks and, if some span nodes, why.
+/// Places the tasks of one round. Also returns an explanation if some of them span nodes.
 fn solve<'a>(
     problem: &'a Problem<'a>,
     order: &Distribution,
-) -> Result<(Draft<'a>, Option<Choice>), Miss> {
+) -> Result<(Placement<'a>, Option<Choice>), Failure> {
     let (context, count) = (problem.context, problem.tasks.len());
     if count == 0 || !problem.may_fit() {
-        return Err(Miss::NoRoom);
+        return Err(Failure::NoRoom);
     }
-    let alike = !context.resizes();
-    let all_whole = match order {
-        _ if !alike || context.any_fit => None,
-        Distribution::Pack => whole::cheapest(problem),
-        Distribution::Spread => ordered::choose(
-            problem,
-            &tree::TIERS.map(|tier| (tier, Order::Cyclic)).into(),
-        ),
-        Distribution::Levels(orders) => ordered::choose(problem, orders),
-    };
-    if let Some(draft) = all_whole {
-        return Ok((draft, None));
-    }
-
-    // A first answer: the most tasks that can be whole, and the others one by one.
-    let mut draft = if alike && count > 1 {
-        whole::fill(problem)
-    } else {
-        Draft::new(problem)
-    };
-    if draft.shares.len() == count && !problem.has_total(draft.sites()) {
-        draft.truncate(0);
-    }
-    let named = !alike || problem.gpus.by_task;
-    let tasks: Vec<Option<usize>> = problem
-        .tasks
-        .iter()
-        .map(|&task| named.then_some(task))
-        .collect();
-    let whole = draft.shares.len();
-    let waiting: Vec<Option<usize>> = match named {
-        true => (tasks.iter().copied())
-            .filter(|&task| draft.shares.iter().all(|share| share.task != task))
-            .collect(),
-        false => tasks[whole..].to_vec(),
-    };
-    let mut spanner = Spanner::new(&mut draft);
-    let spans: Option<Vec<_>> = waiting
-        .into_iter()
-        .map(|task| spanner.place(task))
-        .collect();
-    let exact = !spanner.thinned && problem.memory.iter().all(|memory| !memory.pools.shared);
-    let spans = spans.filter(|_| problem.has_total(draft.sites()));
-
-    // It is the best if no task is wider than one must be that finds no room in a site.
-    let narrowest = |spans: &[(u32, u32)]| match (whole, named) {
-        (0, false) if exact => spans[0],
-        (1.., _) if problem.hard_pools().all(|pools| !pools.shared) => (1, 2),
-        _ => (1, 1),
-    };
-    let mut proven = match &spans {
-        Some(spans) => {
-            spans
-                .iter()
-                .all(|&span| span <= narrowest(spans) || count == 1)
-                || context.any_fit
+    let in_single_sites = match order {
+        _ if context.is_resize() || context.any_fit => None,
+        Distribution::Pack => single_site::cheapest(problem),
+        Distribution::Spread => {
+            let cyclic = tree::TIERS.map(|tier| (tier, Order::Cyclic));
+            single_site_ordered::place(problem, &cyclic.into())
         }
-        None => exact && count == 1,
+        Distribution::Levels(orders) => single_site_ordered::place(problem, orders),
     };
-    let known = spans.map(|spans| spans.into_iter().fold((whole as u32, whole as u32), plus));
-    let mut best = known.map(|_| draft);
-    if !proven {
-        let outcome = search::search(problem, &tasks, known);
-        (best, proven) = (outcome.draft.or(best), outcome.complete);
+    if let Some(placement) = in_single_sites {
+        return Ok((placement, None));
     }
-    let draft = best.ok_or(if proven { Miss::NoRoom } else { Miss::CutOff })?;
-    let spanning = (0..count)
-        .filter(|&share| problem.tree.span(&draft.subtrees_of(share)) != (1, 1))
-        .count();
-    Ok((
-        draft,
-        (spanning > 0).then_some(Choice::Spanning {
-            tasks: spanning,
-            proven,
-        }),
-    ))
+
+    let tasks_differ = context.is_resize() || problem.gpus.by_task;
+    let ranks = problem.tasks.iter();
+    let ranks = Vec::from_iter(ranks.map(|&task| tasks_differ.then_some(task)));
+    let (greedy, mut proven) = place_greedily(problem, &ranks, tasks_differ);
+    let (mut best, known) = greedy.unzip();
+    if !proven {
+        let outcome = multi_site_search::search(problem, &ranks, known);
+        (best, proven) = (outcome.placement.or(best), outcome.complete);
+    }
+    let placement = best.ok_or(match proven {
+        true => Failure::NoRoom,
+        false => Failure::CutOff,
+    })?;
+    let spans = |&share: &usize| problem.tree.span(&placement.subtrees_of(share)) != (1, 1);
+    let tasks = (0..count).filter(spans).count();
+    let choice = (tasks > 0).then_some(Choice::Spanning { tasks, proven });
+    Ok((placement, choice))
 }
 
-/// Deals a draft's CPUs and GPUs to its ranks, and says what it leaves of each kind of memory.
-fn enter(mut draft: Draft, solution: &mut Solution, open: &mut Vec<usize>) -> Vec<Vec<u64>> {
-    let problem = draft.problem;
-    let Problem {
-        context, devices, ..
-    } = *problem;
-    if draft.shares.iter().any(|share| share.cpus.is_empty()) {
-        deal::deal(problem, &mut draft.shares);
+/// Puts as many tasks as possible in single sites, then places the others one by one. Returns the
+/// placement with its total span, and whether a search could not improve on this result.
+fn place_greedily<'a>(
+    problem: &'a Problem<'a>,
+    ranks: &[Option<usize>],
+    tasks_differ: bool,
+) -> (Option<(Placement<'a>, Span)>, bool) {
+    let (context, count) = (problem.context, ranks.len());
+    let mut placement = match !context.is_resize() && count > 1 {
+        true => single_site::fill(problem),
+        false => Placement::new(problem),
+    };
+    if placement.shares.len() == count && !problem.has_layout_memory(placement.sites()) {
+        placement.truncate(0);
+    }
+    let placed = placement.shares.len();
+    let is_waiting = |&task: &_| placement.shares.iter().all(|share| share.task != task);
+    let waiting: Vec<Option<usize>> = match tasks_differ {
+        true => ranks.iter().copied().filter(is_waiting).collect(),
+        false => ranks[placed..].to_vec(),
+    };
+    let mut placer = MultiSitePlacer::new(&mut placement);
+    let spans: Option<Vec<Span>> = waiting.into_iter().map(|task| placer.place(task)).collect();
+    let exact = !placer.thinned && problem.memory.iter().all(|memory| !memory.supply.shared);
+    let Some(spans) = spans.filter(|_| problem.has_layout_memory(placement.sites())) else {
+        return (None, exact && count == 1);
+    };
+
+    let lower_bound = || match placed {
+        // The first task had the free machine to choose from, so no equal task can do better.
+        0 if exact && !tasks_differ => spans[0],
+        // No site has room for another task, so each further task needs two.
+        1.. if problem.hard_supplies().all(|supply| !supply.shared) => (1, 2),
+        _ => (1, 1),
+    };
+    let proven = count == 1 || context.any_fit || spans.iter().all(|&span| span <= lower_bound());
+    let total = spans.into_iter().fold((placed as u32, placed as u32), plus);
+    (Some((placement, total)), proven)
+}
+
+/// Writes one round's CPUs and GPUs into `solution`, and updates `free_gpus`. Returns what is left
+/// of each kind of memory, by node.
+fn commit(
+    mut placement: Placement,
+    solution: &mut Solution,
+    free_gpus: &mut Vec<usize>,
+) -> Vec<Vec<u64>> {
+    let problem = placement.problem;
+    let (context, devices) = (problem.context, problem.devices);
+    if placement.shares.iter().any(|share| share.cpus.is_empty()) {
+        assign_cpus::assign(problem, &mut placement.shares);
     }
     let has_links = devices.gpus.is_some() && !context.topology.links().is_empty();
     if has_links || context.job.require_one.or(context.job.prefer_one).is_some() {
-        solution.cost = solution.cost + draft.cost();
+        solution.cost = solution.cost + placement.cost();
     }
-    let mut shares: Vec<(usize, Share)> = draft.shares.into_iter().enumerate().collect();
+    let mut shares: Vec<(usize, Share)> = placement.shares.into_iter().enumerate().collect();
     if shares.len() > 1 {
-        dealer::sort(context, &mut shares, |(_, share)| &share.cpus);
+        distribution::sort_shares(context, &mut shares, |(_, share)| &share.cpus);
     }
 
     let mut members = problem.gpus.members.clone();
     for ((claim, share), &next) in shares.into_iter().zip(&problem.tasks) {
         let task = share.task.unwrap_or(next);
         solution.cpus[task] = problem.units.bound_cpus(context, share.cpus);
-        let Some(shelf) = devices.gpus.filter(|_| !problem.gpus.by_task) else {
+        let Some(inventory) = devices.gpus.filter(|_| !problem.gpus.by_task) else {
             continue;
         };
-        for &(pool, count) in draft.gpus.parts(claim) {
-            solution.gpus[task].extend(shelf.take_neighbours(&mut members[pool], count as usize));
+        for &(source, count) in placement.gpus.parts(claim) {
+            solution.gpus[task]
+                .extend(inventory.take_neighbours(&mut members[source], count as usize));
         }
         solution.gpus[task].sort_unstable();
     }
-    *open = members.concat();
-    draft.memory.into_iter().map(|flow| flow.left).collect()
+    *free_gpus = members.concat();
+    placement
+        .memory
+        .into_iter()
+        .map(|flow| flow.unclaimed)
+        .collect()
 }
 
-/// The nodes that have the CPUs for more of the tasks than they have the memory or the GPUs for.
-fn limits(problem: &Problem) -> impl Iterator<Item = Choice> {
-    let memory = problem.memory.iter().map(|memory| (None, &memory.pools));
-    let gpus = problem
-        .devices
-        .gpus
-        .filter(|_| !problem.gpus.by_task)
-        .map(|_| (Some(DeviceClass::Gpu), &problem.gpus.pools));
-    memory.chain(gpus).filter_map(|(class, pools)| {
+/// For `--explain`: the nodes where memory or GPUs allow fewer tasks than the CPUs would.
+fn limiting_resources(problem: &Problem) -> impl Iterator<Item = Choice> {
+    let memory = problem.memory.iter().map(|memory| (None, &memory.supply));
+    let gpus = problem.devices.gpus.filter(|_| !problem.gpus.by_task);
+    let gpus = gpus.map(|_| (Some(DeviceClass::Gpu), &problem.gpus.supply));
+    memory.chain(gpus).filter_map(|(class, supply)| {
         let sites = problem.tree.sites.iter().enumerate();
         let short = sites.filter(|(index, site)| {
-            let by_cpus = (site.units / problem.units.each).min(problem.tasks.len() as u32);
-            pools.slots(*index..index + 1) < by_cpus
+            let by_cpus = (site.units / problem.units.per_task).min(problem.tasks.len() as u32);
+            supply.slots(*index..index + 1) < by_cpus
         });
         let nodes: NodeSet = short.filter_map(|(_, site)| site.node).collect();
         (!nodes.is_empty()).then_some(Choice::Limited { nodes, class })

@@ -1,41 +1,53 @@
-//! Places the tasks of one host: selects, deals, shapes, and counts their memory.
+//! The solver: places the tasks of one job on one host, using only what other jobs leave free.
 //!
-//! docs/solver.md explains the problem, the cost and the algorithm.
+//! [`Context::place`] runs these passes in order:
+//!
+//! 1. [`scope`] works out which CPUs the job may use.
+//! 2. [`select`] gives each task its CPUs and devices at the lowest [`cost`]. All searching is
+//!    here.
+//! 3. [`roles`] divides each task's CPUs among the job's roles.
+//! 4. [`binding`] widens each task's CPUs to the binding level.
+//! 5. [`memory_policy`] chooses each task's NUMA nodes.
+//! 6. [`memory`] charges each task's memory to those nodes.
+//! 7. [`layout`] lays out the arenas and banks.
+//!
+//! docs/solver.md explains the problem, the cost and the algorithms.
 
 mod apportion;
-mod chains;
+mod assign_cpus;
+mod assign_devices;
+mod binding;
 mod cores;
 mod cost;
-mod deal;
-mod dealer;
 mod devices;
-mod draft;
+mod distribution;
+mod even_split;
 pub(crate) mod flow;
 mod fractional;
 mod fragmentation;
+mod inventory;
 mod knapsack;
+mod l3_split;
 mod links;
 mod listed;
 pub(crate) mod memory;
+pub(crate) mod memory_policy;
 mod minimise;
-pub(crate) mod nodes;
-mod ordered;
-mod pairing;
-mod pools;
+mod multi_site;
+mod multi_site_search;
+mod placement;
 mod problem;
 mod request;
+mod resources;
+mod roles;
 mod scope;
-mod search;
 mod select;
-mod shape;
-mod share;
-mod shelf;
-mod spanning;
-mod tape;
+mod single_site;
+mod single_site_ordered;
 mod tree;
 mod units;
-mod whole;
 mod without_size;
+mod wrap_around;
 
 use std::collections::BTreeMap;
 
@@ -48,20 +60,20 @@ use crate::{Binding, Charge, Distribution, JobSpec, Layout, Note, Order, Reason,
 
 /// One host's part of a plan.
 pub(crate) struct SolvedHost {
-    /// By local rank, which is also their rank so far.
+    /// Indexed by local rank. Each `rank` is still equal to the local rank.
     pub(crate) tasks: Vec<Task>,
     pub(crate) layout: Option<Layout>,
     pub(crate) log: Log,
-    /// On a shared host, the CPUs that the job keeps from others.
-    pub(crate) claim: CpuSet,
+    /// In a ledger, the CPUs that no other job may get. Otherwise empty.
+    pub(crate) exclusive_cpus: CpuSet,
 }
 
-/// What the solver has to say of a host.
+/// The solver's notes and explanations for one host.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Log {
-    /// What the job goes without.
+    /// Where the plan departs from what the job asked for.
     pub(crate) notes: Vec<Note>,
-    /// What was decided, and why.
+    /// The decisions that `--explain` prints.
     pub(crate) choices: Vec<Choice>,
 }
 
@@ -74,32 +86,32 @@ impl Log {
     }
 }
 
-/// What every stage works from.
+/// The input of every pass.
 #[derive(Clone, Copy)]
 pub(crate) struct Context<'a> {
     pub(crate) topology: &'a Topology,
-    /// A valid one.
+    /// Must have passed [`JobSpec::validate`].
     pub(crate) job: &'a JobSpec,
     pub(crate) held: &'a Holdings,
-    /// Whether other jobs will want what this one leaves.
-    pub(crate) shared: bool,
-    /// In a resize, the tasks that go on, with the charges whose pages stay where they are.
-    pub(crate) before: &'a [Task],
-    /// In a resize, the arenas whose pages stay where they are.
+    /// Whether the job is being admitted to a ledger, so that later jobs get what it leaves.
+    pub(crate) in_ledger: bool,
+    /// In a resize, the tasks as they were. They list only the charges whose pages will not move.
+    pub(crate) old_tasks: &'a [Task],
+    /// In a resize, the memory of the arenas whose pages will not move.
     pub(crate) kept_arenas: &'a [Charge],
-    /// Whether the question is only if the job fits, so that any placement will do.
+    /// Whether the caller only asks if the job fits. Searches then stop at the first placement.
     pub(crate) any_fit: bool,
 }
 
 impl<'a> Context<'a> {
-    /// A new job that has the host to itself, but for what is `held`.
+    /// The context of a new job outside a ledger.
     pub(crate) fn new(topology: &'a Topology, job: &'a JobSpec, held: &'a Holdings) -> Self {
         Self {
             topology,
             job,
             held,
-            shared: false,
-            before: &[],
+            in_ledger: false,
+            old_tasks: &[],
             kept_arenas: &[],
             any_fit: false,
         }
@@ -108,7 +120,7 @@ impl<'a> Context<'a> {
     /// Places `count` tasks, or as many as the job implies.
     pub(crate) fn place(mut self, count: Option<u32>) -> Result<SolvedHost, Reason> {
         let Self { topology, job, .. } = self;
-        // Whether a layout fits depends on where exactly the tasks are.
+        // Arenas and banks may fit one placement and not another, so test the real one.
         self.any_fit &= job.arenas.is_none() && job.banks.is_none();
         let mut log = Log::default();
         let scope = Scope::new(self, &mut log)?;
@@ -116,16 +128,16 @@ impl<'a> Context<'a> {
         self = self.with_tasks(tasks.len());
 
         let unbound = job.bind == Some(Binding::None);
-        shape::carve_roles(self, &mut tasks, &mut log)?;
-        if unbound && self.shared {
-            // Beside other jobs, it roams over what it holds.
-            usable &= &self.claim(&scope, &tasks);
+        roles::assign(self, &mut tasks, &mut log)?;
+        if unbound && self.in_ledger {
+            // In a ledger, an unbound job must still stay on the CPUs that it holds.
+            usable &= &self.exclusive_cpus(&scope, &tasks);
         }
-        shape::widen(self, &usable, &mut tasks, &mut log)?;
-        let claim = self.claim(&scope, &tasks);
+        binding::widen(self, &usable, &mut tasks, &mut log)?;
+        let exclusive_cpus = self.exclusive_cpus(&scope, &tasks);
         scope::note_isolated(topology, &tasks, &mut log);
 
-        nodes::set_policies(self, &mut tasks, &mut log)?;
+        memory_policy::set_policies(self, &mut tasks, &mut log)?;
         memory::charge(self, &mut tasks, &mut log)?;
         let layout = layout::lay_out(self, &tasks, &mut log)?;
         if unbound && usable == *topology.inherited_cpus() {
@@ -135,39 +147,38 @@ impl<'a> Context<'a> {
             tasks,
             layout,
             log,
-            claim,
+            exclusive_cpus,
         })
     }
 
-    /// The tasks' CPUs, with the idle threads of their cores if the job keeps those to itself.
-    fn claim(self, scope: &Scope, tasks: &[Task]) -> CpuSet {
+    /// In a ledger, the tasks' CPUs. With `cores`, `whole_cores` or `smt`, this includes the idle
+    /// threads of their cores.
+    fn exclusive_cpus(self, scope: &Scope, tasks: &[Task]) -> CpuSet {
         let job = self.job;
-        let cpus = tasks
-            .iter()
-            .take_while(|_| self.shared)
-            .flat_map(|task| &task.cpus)
-            .collect();
+        let tasks = tasks.iter().take_while(|_| self.in_ledger);
+        let cpus = tasks.flat_map(|task| &task.cpus).collect();
         match job.cores.is_some() || job.whole_cores || job.smt.is_some() {
-            true => &shape::domains_around(self.topology, Level::Core, &cpus) & &scope.permitted,
+            true => &binding::domains_around(self.topology, Level::Core, &cpus) & &scope.permitted,
             false => cpus,
         }
     }
 
-    /// Tasks past the new count end, and keep nothing.
+    /// Forgets the old tasks past `count`: a resize ends them, which frees what they had.
     fn with_tasks(self, count: usize) -> Self {
-        let before = &self.before[..count.min(self.before.len())];
-        Self { before, ..self }
+        let old_tasks = &self.old_tasks[..count.min(self.old_tasks.len())];
+        Self { old_tasks, ..self }
     }
 
-    fn resizes(self) -> bool {
-        !self.before.is_empty()
+    fn is_resize(self) -> bool {
+        !self.old_tasks.is_empty()
     }
 
     /// The CPUs that a task had before a resize.
-    fn had(self, task: usize) -> Option<&'a CpuSet> {
-        self.before.get(task)?.cpus.as_ref()
+    fn old_cpus(self, task: usize) -> Option<&'a CpuSet> {
+        self.old_tasks.get(task)?.cpus.as_ref()
     }
 
+    /// The order for each level, if the job has one such as `numa=cyclic`.
     fn orders(self) -> Option<&'a BTreeMap<Level, Order>> {
         match &self.job.distribute {
             Distribution::Levels(orders) => Some(orders),
@@ -175,8 +186,8 @@ impl<'a> Context<'a> {
         }
     }
 
-    /// Whether a job cannot name a level. Without packages or boards the machine is one.
-    fn lacks(self, level: Level) -> bool {
+    /// Whether the machine lacks a level. If it lists no packages or boards, it counts as one.
+    fn lacks_level(self, level: Level) -> bool {
         level < Level::Package && self.topology.domains(level).is_empty()
     }
 }

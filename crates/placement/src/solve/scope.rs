@@ -1,4 +1,7 @@
-//! Works out which CPUs a job may use.
+//! The first pass: works out which CPUs a job may use.
+//!
+//! Each field of [`Scope`] is a subset of the one before it. Keeping them all lets a refusal say
+//! which rule excluded each CPU.
 
 use pinfold_topo_model::{CpuSet, Level, Location, Topology};
 
@@ -8,18 +11,19 @@ use crate::explain::Choice;
 use crate::{Note, Obstacle, Reason, Task};
 
 pub(super) struct Scope {
-    /// Allowed, and inherited or named by `within`.
-    named: CpuSet,
-    /// Those of `named` that are not reserved.
+    /// The CPUs that the cgroup allows, out of `within` or else the inherited affinity.
+    requested: CpuSet,
+    /// `requested` without the reserved CPUs.
     unreserved: CpuSet,
-    /// Those of `unreserved` that are not isolated, or that the job means to have although they are.
+    /// `unreserved` without the isolated CPUs that the job does not ask for.
     pub(super) permitted: CpuSet,
-    /// Those of `permitted` that nobody holds, in whole cores if the job needs them.
+    /// `permitted` without other jobs' CPUs, and without partial cores if the job needs whole ones.
     free: CpuSet,
-    /// Those of `free` within the SMT limit.
+    /// `free` without the threads past the `smt` limit.
     pub(super) usable: CpuSet,
 }
 
+/// The CPUs of a location. A refusal names the job's `key`.
 pub(super) fn resolve(
     context: Context,
     key: &'static str,
@@ -33,8 +37,9 @@ pub(super) fn resolve(
         })
 }
 
-/// `cpus` less the isolated ones that no location names outright, unless that leaves none. The
-/// kernel does not balance threads over isolated CPUs, and they are set aside for somebody.
+/// Removes the isolated CPUs that none of `locations` names explicitly, unless all `cpus` are
+/// isolated. The kernel does not balance threads over them, and they are usually meant for one
+/// particular program.
 pub(super) fn without_isolated<'a>(
     context: Context,
     cpus: CpuSet,
@@ -50,12 +55,11 @@ pub(super) fn without_isolated<'a>(
     &cpus - &unnamed
 }
 
+/// Adds a note if a task with several CPUs has isolated ones.
 pub(super) fn note_isolated(topology: &Topology, tasks: &[Task], log: &mut Log) {
     let isolated = topology.isolated_cpus();
-    let shares = tasks
-        .iter()
-        .take_while(|_| !isolated.is_empty())
-        .flat_map(|task| &task.cpus);
+    let tasks = tasks.iter().take_while(|_| !isolated.is_empty());
+    let shares = tasks.flat_map(|task| &task.cpus);
     let cpus = &shares.filter(|cpus| cpus.len() > 1).collect::<CpuSet>() & isolated;
     log.notes
         .extend((!cpus.is_empty()).then_some(Note::Unbalanced { cpus }));
@@ -63,44 +67,34 @@ pub(super) fn note_isolated(topology: &Topology, tasks: &[Task], log: &mut Log) 
 
 impl Scope {
     pub(super) fn new(context: Context, log: &mut Log) -> Result<Self, Reason> {
-        let Context {
-            topology,
-            job,
-            held,
-            ..
-        } = context;
+        let (topology, job, held) = (context.topology, context.job, context.held);
         let location = |key, location: &Option<Location>| {
-            location
-                .as_ref()
-                .map(|location| resolve(context, key, location))
-                .transpose()
+            let resolve = |location| resolve(context, key, location);
+            location.as_ref().map(resolve).transpose()
         };
         let within =
             location("within", &job.within)?.unwrap_or_else(|| topology.inherited_cpus().clone());
-        let named = &within & topology.allowed_cpus();
-        if named != within && within != *topology.cpus() {
+        let requested = &within & topology.allowed_cpus();
+        if requested != within && within != *topology.cpus() {
             log.note(Note::OutsideCgroup {
-                cpus: &within - &named,
+                cpus: &within - &requested,
             });
         }
-        let unreserved = &named - &location("reserve", &job.reserve)?.unwrap_or_default();
+        let unreserved = &requested - &location("reserve", &job.reserve)?.unwrap_or_default();
         let mut permitted = without_isolated(context, unreserved.clone(), &job.within);
-        for entry in job
-            .cpu_list
-            .iter()
-            .take_while(|_| !topology.isolated_cpus().is_empty())
-        {
+        let has_isolated = !topology.isolated_cpus().is_empty();
+        for entry in job.cpu_list.iter().take_while(|_| has_isolated) {
             let listed = entry.resolve(topology).unwrap_or_default();
             permitted |= &(&without_isolated(context, listed, [entry]) & &unreserved);
         }
         let mut scope = Self {
-            named,
+            requested,
             unreserved,
             free: permitted.clone(),
             usable: permitted.clone(),
             permitted,
         };
-        if scope.permitted != *topology.cpus() && !context.shared {
+        if scope.permitted != *topology.cpus() && !context.in_ledger {
             log.choices.push(Choice::Scope {
                 permitted: scope.permitted.len(),
                 barred: scope.obstacles(context, topology.cpus()),
@@ -109,26 +103,18 @@ impl Scope {
         scope.free -= &held.cpus;
         scope.usable -= &held.cpus;
         if job.cores.is_some() || job.whole_cores || job.smt.is_some() {
-            scope.keep_to_cores(context, log);
+            scope.restrict_to_cores(context, log);
         }
         Ok(scope)
     }
 
-    /// Leaves out cores that others have a part of, and threads past the SMT limit.
-    fn keep_to_cores(
-        &mut self,
-        Context {
-            topology,
-            job,
-            held,
-            ..
-        }: Context,
-        log: &mut Log,
-    ) {
+    /// Removes each core of which another job holds a thread, and the threads past `smt`.
+    fn restrict_to_cores(&mut self, context: Context, log: &mut Log) {
+        let (topology, job, held) = (context.topology, context.job, context.held);
         let limit = job.smt.map_or(usize::MAX, |smt| smt as usize);
         let whole_only = job.cores.is_some() || job.whole_cores;
-        // Where the job may use only one thread of every core, as under `taskset` with SMT's
-        // first threads, that thread is as whole as a core gets.
+        // A core is whole if the job may use as many of its threads as of any other core. So under
+        // a `taskset` of each core's first thread, that thread counts as the core.
         let Cores { threads, runs, .. } = Cores::new(topology, &self.permitted);
         let widest = runs.iter().map(|core| core.len()).max().unwrap_or(0);
         log.choices
@@ -139,8 +125,8 @@ impl Scope {
             let online = topology
                 .domain_of(Level::Core, threads[0])
                 .map_or(1, |core| core.cpus.len());
-            let cut = whole_only && threads.len() < online.min(widest).min(limit);
-            if cut || threads.iter().any(|&cpu| held.cpus.contains(cpu)) {
+            let is_partial = whole_only && threads.len() < online.min(widest).min(limit);
+            if is_partial || threads.iter().any(|&cpu| held.cpus.contains(cpu)) {
                 threads.iter().for_each(|&cpu| _ = self.free.remove(cpu));
             } else {
                 self.usable.extend(threads.iter().copied().take(limit));
@@ -148,7 +134,7 @@ impl Scope {
         }
     }
 
-    /// Why the job cannot use each unusable one of `cpus`.
+    /// The unusable ones of `cpus`, each under the first rule that excludes it.
     pub(super) fn obstacles(&self, context: Context, cpus: &CpuSet) -> Vec<(Obstacle, CpuSet)> {
         let outside = if context.job.within.is_some() {
             Obstacle::Within
@@ -156,9 +142,9 @@ impl Scope {
             Obstacle::Affinity
         };
         let granted = &context.held.cpus - &context.held.kept;
-        let hurdles = [
+        let filters = [
             (Obstacle::Cgroup, context.topology.allowed_cpus()),
-            (outside, &self.named),
+            (outside, &self.requested),
             (Obstacle::Reserved, &self.unreserved),
             (Obstacle::Isolated, &self.permitted),
             (Obstacle::Held, &(&self.permitted - &granted)),
@@ -168,7 +154,7 @@ impl Scope {
         ];
         let mut left = cpus.clone();
         let mut found = Vec::new();
-        for (obstacle, passing) in hurdles {
+        for (obstacle, passing) in filters {
             if !left.is_subset(passing) {
                 found.push((obstacle, &left - passing));
                 left &= passing;

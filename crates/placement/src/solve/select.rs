@@ -1,48 +1,47 @@
-//! Gives each task its CPUs and devices, inside one domain if the job asks for that.
+//! The second pass: gives each task its CPUs and devices, or says why the job does not fit.
+//!
+//! This file handles `require_one` and `prefer_one`: it has [`super::request`] solve the job once
+//! in each domain of that level, and keeps the best result. Other jobs are solved once, on the
+//! whole machine.
 
 use std::cmp::Ordering;
 
 use pinfold_topo_model::{CpuSet, Level};
 
 use super::devices::Devices;
-use super::minimise::Miss;
-use super::pools::Memory;
+use super::minimise::Failure;
+
+use super::inventory::Inventory;
 use super::problem::Problem;
-use super::request::{Fence, Request, Selection};
+use super::request::{Region, Request, Selection};
 use super::scope::Scope;
-use super::shelf::Shelf;
 use super::units::Units;
-use super::{Context, Log, fractional, listed, memory, pairing, search};
+use super::{Context, Log, assign_devices, fractional, listed, memory, multi_site_search};
 use crate::explain::{Choice, TaskCount};
 use crate::{DeviceClass, JobSpec, Note, Reason, Task};
 
-/// Makes `count` tasks, or as many as the job implies. Also says which CPUs they may be widened to.
+/// Makes `count` tasks, or as many as the job implies. Also returns the CPUs that binding may widen
+/// them to.
 pub(super) fn select(
     context: Context,
     scope: &Scope,
     count: Option<u32>,
     log: &mut Log,
 ) -> Result<(Vec<Task>, CpuSet), Reason> {
-    let Context { topology, job, .. } = context;
-    let (gpus, nics) = (
-        Shelf::new(context, DeviceClass::Gpu)?,
-        Shelf::new(context, DeviceClass::Nic)?,
-    );
-    let count = count.map_or_else(
-        || implied_count(job, gpus.as_ref(), log),
-        |count| count as usize,
-    );
-    if count > JobSpec::MAX_PER_HOST as usize {
-        return Err(Reason::TooManyTasks {
-            tasks: count as u32,
-        });
+    let job = context.job;
+    let gpus = Inventory::new(context, DeviceClass::Gpu)?;
+    let nics = Inventory::new(context, DeviceClass::Nic)?;
+    let count = count.unwrap_or_else(|| implied_count(job, gpus.as_ref(), log));
+    if count > JobSpec::MAX_PER_HOST {
+        return Err(Reason::TooManyTasks { tasks: count });
     }
+    let count = count as usize;
     let context = context.with_tasks(count);
-    gpus.iter()
-        .chain(&nics)
-        .try_for_each(|shelf| shelf.must_serve(context, count))?;
+    for inventory in gpus.iter().chain(&nics) {
+        inventory.require_enough(context, count)?;
+    }
     memory::within_cgroup_limit(context, count)?;
-    note_idle_options(context, log)?;
+    note_unused_options(context, log)?;
     let listed_gpus = listed::gpus(context, count)?;
     let request = Request {
         context,
@@ -50,57 +49,53 @@ pub(super) fn select(
         count,
         gpus: gpus.as_ref(),
         nics: nics.as_ref(),
-        listed: listed::give(context, scope, count, log)?,
+        listed: listed::cpus(context, scope, count, log)?,
     };
 
-    // A job that fits nowhere with its arenas is placed without them, so that their layout can
-    // say what is short.
+    // If the job fits nowhere with its arenas and banks, place it without them. The layout pass
+    // then fails with a refusal that says how much memory is missing.
     let has_layout = job.arenas.is_some() || job.banks.is_some();
-    let (mut selection, bound) = match request.best(has_layout) {
+    let best = match request.best(has_layout) {
         Err(_) if has_layout => request.best(false),
         best => best,
-    }
-    .map_err(|miss| request.refusal(miss))?;
+    };
+    let (mut selection, met_levels) = best.map_err(|failure| request.refusal(failure))?;
 
     for level in [job.prefer_one, job.require_one].into_iter().flatten() {
-        if bound.contains(&level) {
+        if met_levels.contains(&level) {
             log.choices.push(Choice::InOne(level));
-        } else if !topology.domains(level).is_empty() {
+        } else if !context.topology.domains(level).is_empty() {
             log.note(Note::NotInOne { level });
         }
     }
     log.choices.append(&mut selection.solution.choices);
     log.notes.append(&mut selection.notes);
-    let mut tasks = pairing::equip(context, &selection.devices, selection.solution, log);
+    let mut tasks =
+        assign_devices::build_tasks(context, &selection.devices, selection.solution, log);
     for (task, gpus) in tasks.iter_mut().zip(listed_gpus) {
         task.devices.splice(..0, gpus);
     }
     Ok((tasks, selection.usable))
 }
 
-fn implied_count(job: &JobSpec, gpus: Option<&Shelf>, log: &mut Log) -> usize {
+/// The number of tasks of a job that does not state one.
+fn implied_count(job: &JobSpec, gpus: Option<&Inventory>, log: &mut Log) -> u32 {
     let (count, source) = match (job.cpu_list.len(), gpus) {
-        (0, Some(gpus)) => (gpus.free.len() / gpus.each, TaskCount::Gpus),
+        (0, Some(gpus)) => (gpus.free.len() / gpus.per_task, TaskCount::Gpus),
         (0, None) => (1, TaskCount::One),
         (entries, _) => (entries, TaskCount::Listed),
     };
     log.choices.push(Choice::Tasks(source));
-    count.max(1)
+    count.max(1) as u32
 }
 
-/// Notes the options that this job or this machine gives nothing to do.
-fn note_idle_options(context: Context, log: &mut Log) -> Result<(), Reason> {
+/// Adds a note for each option that has no effect on this job or machine. Fails if `require_one`
+/// names a level that the machine lacks.
+fn note_unused_options(context: Context, log: &mut Log) -> Result<(), Reason> {
     let job = context.job;
-    let ordered = context
-        .orders()
-        .into_iter()
-        .flat_map(|orders| orders.keys().copied());
-    let named = job
-        .require_one
-        .into_iter()
-        .chain(job.prefer_one)
-        .chain(ordered);
-    for level in named.filter(|&level| context.lacks(level)) {
+    let ordered = context.orders().into_iter().flat_map(|all| all.keys());
+    let named = job.require_one.iter().chain(&job.prefer_one).chain(ordered);
+    for level in named.copied().filter(|&level| context.lacks_level(level)) {
         if job.require_one == Some(level) && !job.best_effort {
             return Err(Reason::NoSuchLevel(level));
         }
@@ -122,42 +117,45 @@ fn note_idle_options(context: Context, log: &mut Log) -> Result<(), Reason> {
 }
 
 impl<'a> Request<'a> {
-    /// The best selection, and the levels of which it keeps to one domain. Keeping to them comes
-    /// before every term of the cost.
-    fn best(&self, with_layout: bool) -> Result<(Selection<'a>, Vec<Level>), Miss> {
+    /// The best selection, and the levels of `require_one` and `prefer_one` that it satisfies.
+    /// Satisfying them outranks every term of the cost.
+    fn best(&self, with_layout: bool) -> Result<(Selection<'a>, Vec<Level>), Failure> {
         let Context { topology, job, .. } = self.context;
         let present = |level: &Level| !topology.domains(*level).is_empty();
-        let (required, preferred) = (
-            job.require_one.filter(present),
-            job.prefer_one.filter(present),
-        );
-        let mut bound: Vec<Level> = required.into_iter().chain(preferred).collect();
-        let mut best = self.best_inside(&bound, with_layout);
+        let required = job.require_one.filter(present);
+        let preferred = job.prefer_one.filter(present);
+        let mut met_levels: Vec<Level> = required.into_iter().chain(preferred).collect();
+        let mut best = self.best_in_one_domain(&met_levels, with_layout);
         if preferred.is_some() {
-            // A preference is no reason to share a CPU or a GPU.
+            // Drop `prefer_one` if no domain holds the job, or if its tasks would share fewer CPUs
+            // or GPUs without it.
             let crowding = best.as_ref().ok().map(Selection::crowding);
             if crowding != Some((1, 1)) {
-                let looser = self.best_inside(required.as_slice(), with_layout);
-                let is_roomier = |looser: &Selection| Some(looser.crowding()) < crowding;
-                if best.is_err() || looser.as_ref().is_ok_and(is_roomier) {
-                    (best, _) = (looser, bound.pop());
+                let looser = self.best_in_one_domain(required.as_slice(), with_layout);
+                let shares_less = |looser: &Selection| Some(looser.crowding()) < crowding;
+                if best.is_err() || looser.as_ref().is_ok_and(shares_less) {
+                    (best, _) = (looser, met_levels.pop());
                 }
             }
         }
         if best.is_err() && required.is_some() && job.best_effort {
-            (best, bound) = (self.inside(None, with_layout), Vec::new());
+            (best, met_levels) = (self.solve_in(None, with_layout), Vec::new());
         }
-        Ok((best?, bound))
+        Ok((best?, met_levels))
     }
 
     /// The best selection that lies in one domain of each of `levels`.
-    fn best_inside(&self, levels: &[Level], with_layout: bool) -> Result<Selection<'a>, Miss> {
+    fn best_in_one_domain(
+        &self,
+        levels: &[Level],
+        with_layout: bool,
+    ) -> Result<Selection<'a>, Failure> {
         if levels.is_empty() {
-            return self.inside(None, with_layout);
+            return self.solve_in(None, with_layout);
         }
-        let (mut best, mut miss) = (None::<Selection>, Miss::NoRoom);
-        for fence in self.fences(levels) {
-            match self.inside(Some(&fence), with_layout) {
+        let (mut best, mut failure) = (None::<Selection>, Failure::NoRoom);
+        for region in self.regions(levels) {
+            match self.solve_in(Some(&region), with_layout) {
                 Ok(found) => {
                     let is_better = |best: &Selection| match found.crowding().cmp(&best.crowding())
                     {
@@ -168,116 +166,83 @@ impl<'a> Request<'a> {
                         best = Some(found);
                     }
                 }
-                Err(this) => miss = miss.max(this),
+                Err(this) => failure = failure.max(this),
             }
         }
-        best.ok_or(miss)
+        best.ok_or(failure)
     }
 
-    /// The parts of the machine that lie in one domain of each of `levels`.
-    fn fences(&self, levels: &[Level]) -> impl Iterator<Item = Fence> {
+    /// The largest regions that lie in one domain of each of `levels`.
+    fn regions(&self, levels: &[Level]) -> impl Iterator<Item = Region> {
         let topology = self.context.topology;
-        let domains = move |cpu| {
-            levels
-                .iter()
-                .map(move |&level| topology.index_of(level, cpu))
-        };
-        let runs = topology
-            .order()
-            .chunk_by(move |&a, &b| domains(a).eq(domains(b)));
+        let domains = move |cpu| (levels.iter()).map(move |&level| topology.index_of(level, cpu));
+        let runs = (topology.order()).chunk_by(move |&a, &b| domains(a).eq(domains(b)));
         runs.filter(move |run| domains(run[0]).all(|domain| domain.is_some()))
             .map(|run| {
                 let start = topology.position(run[0]).unwrap_or(0);
-                (start..start + run.len(), run.iter().copied().collect())
+                Region {
+                    positions: start..start + run.len(),
+                    cpus: run.iter().copied().collect(),
+                }
             })
     }
 
-    /// What the job needs and cannot have.
-    fn refusal(&self, miss: Miss) -> Reason {
-        let Self {
-            context,
-            scope,
-            count,
-            ..
-        } = *self;
+    /// Works out which of the job's needs cannot be met.
+    fn refusal(&self, mut failure: Failure) -> Reason {
+        let (context, usable, count) = (self.context, &self.scope.usable, self.count);
         let Context { topology, job, .. } = context;
-        if miss == Miss::CutOff {
-            return Reason::SearchCutOff {
-                steps: search::STEPS,
-            };
+        if failure == Failure::CutOff {
+            let steps = multi_site_search::MAX_STEPS;
+            return Reason::SearchCutOff { steps };
         }
-        if let Some(reason) = fractional::too_few(context, &scope.usable, count) {
+        if let Some(reason) = fractional::too_few(context, usable, count) {
             return reason;
         }
-        let anywhere = || {
-            Request {
-                context: Context {
-                    any_fit: true,
-                    ..context
-                },
-                listed: self.listed.clone(),
-                ..*self
-            }
-            .inside(None, false)
-        };
-        let miss = job
-            .require_one
-            .map_or(Err(miss), |_| anywhere().map(drop))
-            .err();
-        if let Some(level) = job.require_one.filter(|_| miss.is_none()) {
-            let free = topology
-                .domains(level)
-                .iter()
-                .map(|domain| (&domain.cpus & &scope.usable).len());
-            return Reason::NotInOne {
-                level,
-                most_cpus: free.max().unwrap_or(0) as u32,
+        if let Some(level) = job.require_one {
+            // `require_one` is the reason only if the job fits without it.
+            let listed = self.listed.clone();
+            let mut anywhere = Request { listed, ..*self };
+            anywhere.context.any_fit = true;
+            let Err(remaining) = anywhere.solve_in(None, false) else {
+                let domains = topology.domains(level).iter();
+                let free = domains.map(|domain| (&domain.cpus & usable).len());
+                let most_cpus = free.max().unwrap_or(0) as u32;
+                return Reason::NotInOne { level, most_cpus };
             };
+            failure = remaining;
         }
-        if let (Some(Miss::Unlinked), Some(each)) = (miss, job.gpus) {
-            return Reason::NotLinked {
+        match (failure, job.gpus) {
+            (Failure::Unlinked, Some(each)) => Reason::NotLinked {
                 sets: if each == 1 { 1 } else { count as u32 },
                 size: if each == 1 { count as u32 } else { each },
                 links: topology.links().len(),
-            };
+            },
+            _ => self.shortage(),
         }
-        let units = Units::new(context, &scope.usable, count);
-        let devices = Devices::default();
-        let problem = Problem::new(
-            context,
-            &units,
-            &devices,
-            0..topology.order().len(),
-            &scope.usable,
-            false,
-            count,
-        );
+    }
+
+    /// Blames the scarcest kind of memory if there are enough CPUs, and otherwise the CPUs.
+    fn shortage(&self) -> Reason {
+        let (context, usable, count) = (self.context, &self.scope.usable, self.count);
+        let Context { topology, job, .. } = context;
+        let (units, devices) = (Units::new(context, usable, count), Devices::default());
+        let positions = 0..topology.order().len();
+        let problem = Problem::new(context, &units, &devices, positions, usable, false, count);
         let has_cpus = job.millicpus.is_some() || units.suffice(job, count);
-        let all = 0..problem.tree.sites.len();
-        let scarcest = problem
-            .memory
-            .iter()
-            .min_by_key(|memory| memory.pools.slots(all.clone()));
-        if let Some(Memory {
-            pools, page_size, ..
-        }) = scarcest.filter(|_| has_cpus)
-        {
-            return memory::too_little(
-                context,
-                count,
-                *page_size,
-                pools.each,
-                &pools.of(all),
-                &pools.supply,
-            );
+        let sites = 0..problem.tree.sites.len();
+        let scarcest = (problem.memory.iter()).min_by_key(|kind| kind.supply.slots(sites.clone()));
+        if let Some(kind) = scarcest.filter(|_| has_cpus) {
+            let (each, free) = (kind.supply.per_task, &kind.supply.capacity);
+            let nodes = kind.supply.sources_of(sites);
+            return memory::too_little(context, count, kind.page_size, each, &nodes, free);
         }
-        let (each, unit, available) = units.in_words(context, &scope.usable);
+        let (each, unit, available) = units.for_refusal(context, usable);
         Reason::TooFewCpus {
             tasks: count as u32,
             each,
             unit,
             available,
-            unusable: scope.obstacles(context, topology.cpus()),
+            unusable: self.scope.obstacles(context, topology.cpus()),
         }
     }
 }

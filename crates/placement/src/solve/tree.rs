@@ -1,7 +1,9 @@
-//! A host's packages, nodes and L3s as one tree, however they nest on this machine.
+//! A host's packages, NUMA nodes and L3s as one tree, in whatever order they nest on this machine.
+//! The knapsack runs over this tree.
 //!
-//! A *site* is a largest subtree inside one package and one node whose CPUs are all local to the
-//! same devices. A *cell* is the part of a site in one L3.
+//! A *site* is a leaf: a largest part of one package and one node whose CPUs are all local to the
+//! same devices. A *cell* is the part of a site in one L3. On most machines a site is a node and a
+//! cell is an L3.
 
 use std::ops::Range;
 
@@ -11,7 +13,8 @@ use super::cost::Cost;
 use super::units::Units;
 use super::{Context, fragmentation};
 
-/// The levels that tasks and jobs should span few of, the dearest first.
+/// The levels whose domains the cost counts, the most expensive first. A *tier* is an index into
+/// this array.
 pub(super) const TIERS: [Level; 3] = [Level::Package, Level::Numa, Level::L3];
 const L3: usize = 2;
 
@@ -24,11 +27,12 @@ pub(super) struct Tree {
 
 pub(super) struct Subtree {
     parent: Option<usize>,
-    /// Its descendants end here.
+    /// The index after its last descendant.
     end: usize,
     pub(super) sites: Range<usize>,
-    /// What it costs a job to use it at all: the domains that begin here, and its fragmentation.
-    pub(super) opening: Cost,
+    /// What a job pays once if it uses any of the subtree: the domains that begin here, their
+    /// fragmentation and, for a site, its distance to memory and NICs.
+    pub(super) fixed_cost: Cost,
 }
 
 pub(super) struct Site {
@@ -43,24 +47,25 @@ pub(super) struct Site {
 
 pub(super) struct Cell {
     pub(super) site: usize,
-    /// Its run of the logical order.
+    /// Its range of the logical CPU order.
     pub(super) positions: Range<usize>,
     /// The CPUs of its free units.
     pub(super) cpus: CpuSet,
     pub(super) units: u32,
-    /// As [`Subtree::opening`].
-    pub(super) opening: Cost,
+    /// As [`Subtree::fixed_cost`].
+    pub(super) fixed_cost: Cost,
     pub(super) outside_l3: bool,
+    /// Its domain at each tier.
     domains: [Option<usize>; 3],
-    /// Which of the devices' localities it lies in.
+    /// The indexes of the device localities that contain it.
     localities: Vec<usize>,
 }
 
 impl Tree {
     pub(super) const ROOT: usize = 0;
 
-    /// The tree over a run of the logical order, which must not be empty. No site straddles one of
-    /// `localities`.
+    /// The tree over a non-empty range of the logical CPU order. Each of `localities` is the local
+    /// CPUs of some devices, and no site crosses the edge of one.
     pub(super) fn new(
         context: Context,
         units: &Units,
@@ -68,10 +73,7 @@ impl Tree {
         localities: &[&CpuSet],
     ) -> Self {
         let topology = context.topology;
-        let cells = topology
-            .domains(Level::L3)
-            .len()
-            .max(topology.nodes().len());
+        let cells = (topology.domains(Level::L3).len()).max(topology.nodes().len());
         let mut tree = Self {
             subtrees: Vec::with_capacity(2 * topology.nodes().len()),
             sites: Vec::with_capacity(topology.nodes().len()),
@@ -83,48 +85,54 @@ impl Tree {
             start = cell.positions.end;
             tree.cells.push(cell);
         }
-        tree.grow(context, 0..tree.cells.len(), None, [false; 3]);
+        tree.add_subtree(context, 0..tree.cells.len(), None, [false; 3]);
         tree
     }
 
-    /// Adds the subtree of some cells, which lie in the tiers `above` with other cells.
-    fn grow(
+    /// Adds the subtree for a range of cells, and its descendants. `parent_inside` says for each
+    /// tier whether the parent already lies inside one domain.
+    fn add_subtree(
         &mut self,
         context: Context,
         cells: Range<usize>,
         parent: Option<usize>,
-        above: [bool; 3],
+        parent_inside: [bool; 3],
     ) {
         let topology = context.topology;
         let members = &self.cells[cells.clone()];
         let (first, last) = (&members[0], &members[members.len() - 1]);
-        // The whole machine is the one domain of a level that it lacks.
-        let share = |a: &Cell, b: &Cell, tier: usize| {
+        // If the machine lacks a level, all cells are in the same domain of it. But on a machine
+        // with L3s, cells outside them share no L3.
+        let same_domain = |a: &Cell, b: &Cell, tier: usize| {
             a.domains[tier] == b.domains[tier]
                 && (a.domains[tier].is_some()
                     || tier != L3
                     || topology.domains(Level::L3).is_empty())
         };
-        let alone = |tier| members.iter().all(|cell| share(first, cell, tier));
+        let all_same = |tier| members.iter().all(|cell| same_domain(first, cell, tier));
         let inside: [bool; 3] = std::array::from_fn(|tier| {
-            above[tier] || members.len() == 1 || (share(first, last, tier) && alone(tier))
+            parent_inside[tier]
+                || members.len() == 1
+                || (same_domain(first, last, tier) && all_same(tier))
         });
-        let opens = std::array::from_fn(|tier| inside[tier] && !above[tier]);
+        let begins = std::array::from_fn(|tier| inside[tier] && !parent_inside[tier]);
         let (index, cpu) = (self.subtrees.len(), topology.order()[first.positions.start]);
         let free = members.iter().map(|cell| cell.cpus.len()).sum();
         self.subtrees.push(Subtree {
             parent,
             end: 0,
             sites: self.sites.len()..0,
-            opening: opening(context, opens, cpu, free),
+            fixed_cost: fixed_cost(context, begins, cpu, free),
         });
 
         let in_one_node = inside[0] && inside[1];
+        // Above the nodes, a child is a run of cells with a domain in common. Inside a node, it is
+        // a run with the same local devices.
         let together = |a: &Cell, b: &Cell| match in_one_node {
             true => a.localities == b.localities,
             false => {
                 let mut open = (0..3).filter(|&tier| !inside[tier]);
-                open.any(|tier| a.domains[tier].is_some() && share(a, b, tier))
+                open.any(|tier| a.domains[tier].is_some() && same_domain(a, b, tier))
             }
         };
         let mut start = cells.start;
@@ -135,7 +143,7 @@ impl Tree {
                 all if all == cells && in_one_node => {
                     self.add_site(context, all, index, inside[L3])
                 }
-                child => self.grow(context, child, Some(index), inside),
+                child => self.add_subtree(context, child, Some(index), inside),
             }
             start = end;
         }
@@ -146,23 +154,19 @@ impl Tree {
     fn add_site(&mut self, context: Context, cells: Range<usize>, subtree: usize, in_one_l3: bool) {
         let topology = context.topology;
         for cell in &mut self.cells[cells.clone()] {
-            let (cpu, opens) = (
-                topology.order()[cell.positions.start],
-                [false, false, !in_one_l3],
-            );
+            let cpu = topology.order()[cell.positions.start];
+            let begins = [false, false, !in_one_l3];
             cell.site = self.sites.len();
-            cell.opening = cell.opening + opening(context, opens, cpu, cell.cpus.len());
+            cell.fixed_cost = cell.fixed_cost + fixed_cost(context, begins, cpu, cell.cpus.len());
         }
         let cpu = topology.order()[self.cells[cells.start].positions.start];
+        let members = &self.cells[cells.clone()];
         self.sites.push(Site {
             subtree,
-            units: self.cells[cells.clone()]
-                .iter()
-                .map(|cell| cell.units)
-                .sum(),
+            units: members.iter().map(|cell| cell.units).sum(),
             cells,
             cpu,
-            node: home(topology, cpu),
+            node: node_of(topology, cpu),
         });
     }
 
@@ -173,50 +177,44 @@ impl Tree {
         })
     }
 
-    /// The site that a subtree is, if it is one.
+    /// The subtree's index among the sites, if it is a leaf.
     pub(super) fn site_of(&self, subtree: usize) -> Option<usize> {
         let Subtree { end, sites, .. } = &self.subtrees[subtree];
         (*end == subtree + 1).then_some(sites.start)
     }
 
-    /// A subtree and those above it, from the inside out.
+    /// A subtree and its ancestors, up to the root.
     pub(super) fn path_to(&self, subtree: usize) -> impl Iterator<Item = usize> {
         std::iter::successors(Some(subtree), |&subtree| self.subtrees[subtree].parent)
     }
 
-    /// Some subtrees and all above them, each once.
+    /// Some subtrees and their ancestors, sorted and without repeats.
     pub(super) fn with_ancestors(&self, subtrees: impl IntoIterator<Item = usize>) -> Vec<usize> {
-        let mut all: Vec<usize> = subtrees
-            .into_iter()
-            .flat_map(|subtree| self.path_to(subtree))
-            .collect();
+        let paths = subtrees.into_iter().flat_map(|index| self.path_to(index));
+        let mut all: Vec<usize> = paths.collect();
         all.sort_unstable();
         all.dedup();
         all
     }
 
-    /// The packages and nodes of a task that is in these subtrees, [`with_ancestors`](Self::with_ancestors).
+    /// How many packages and nodes a task in these subtrees is in. The list must include their
+    /// ancestors.
     pub(super) fn span<'r>(&self, subtrees: impl IntoIterator<Item = &'r usize>) -> (u32, u32) {
-        let opened = subtrees
-            .into_iter()
-            .map(|&subtree| self.subtrees[subtree].opening.job);
-        opened.fold((0, 0), |(packages, nodes), opens| {
-            (packages + opens[0], nodes + opens[1])
+        let costs = (subtrees.into_iter()).map(|&index| self.subtrees[index].fixed_cost.job_span);
+        costs.fold((0, 0), |(packages, nodes), begins| {
+            (packages + begins[0], nodes + begins[1])
         })
     }
 
-    /// The sites that lie in a device's locality.
+    /// The sites inside a device's local CPUs.
     pub(super) fn sites_in(&self, cpus: &CpuSet) -> impl DoubleEndedIterator<Item = usize> {
         (0..self.sites.len()).filter(|&site| cpus.contains(self.sites[site].cpu))
     }
 
-    /// The smallest subtree that holds a device's locality.
+    /// The smallest subtree that contains a device's local CPUs.
     pub(super) fn subtree_around(&self, cpus: &CpuSet) -> usize {
-        let Some((first, last)) = self
-            .sites_in(cpus)
-            .next()
-            .zip(self.sites_in(cpus).next_back())
-        else {
+        let sites = || self.sites_in(cpus);
+        let (Some(first), Some(last)) = (sites().next(), sites().next_back()) else {
             return Self::ROOT;
         };
         let mut path = self.path_to(self.sites[first].subtree);
@@ -224,7 +222,7 @@ impl Tree {
             .unwrap_or(Self::ROOT)
     }
 
-    /// The sites that hold some of `cpus`, which must be free ones.
+    /// The sites that have some of `cpus`, which must be free CPUs of this tree.
     pub(super) fn sites_of(&self, topology: &Topology, cpus: &CpuSet) -> Vec<usize> {
         let cell = |position| {
             self.cells
@@ -246,21 +244,22 @@ impl Tree {
     }
 }
 
-/// The node that is a CPU's home.
-pub(super) fn home(topology: &Topology, cpu: CpuId) -> Option<NodeId> {
+/// The NUMA node that a CPU belongs to.
+pub(super) fn node_of(topology: &Topology, cpu: CpuId) -> Option<NodeId> {
     topology.domain_of(Level::Numa, cpu)?.os_id.map(NodeId)
 }
 
-fn opening(context: Context, opens: [bool; 3], cpu: CpuId, free: usize) -> Cost {
+fn fixed_cost(context: Context, begins: [bool; 3], cpu: CpuId, free: usize) -> Cost {
     Cost {
-        job: opens.map(u32::from),
-        fragmentation: fragmentation::of_domains(context, opens, cpu, free),
+        job_span: begins.map(u32::from),
+        fragmentation: fragmentation::of_domains(context, begins, cpu, free),
         ..Cost::default()
     }
 }
 
 impl Cell {
-    /// The first cell of a run of the logical order.
+    /// The first cell of a range of the logical order. It ends where the package, the node, the L3
+    /// or the set of local devices changes.
     fn new(context: Context, units: &Units, run: Range<usize>, localities: &[&CpuSet]) -> Self {
         let topology = context.topology;
         let (order, start) = (topology.order(), run.start);
@@ -280,10 +279,10 @@ impl Cell {
                 );
             }
         }
-        let mut near = Vec::new();
+        let mut inside = Vec::new();
         for (index, locality) in localities.iter().enumerate() {
             let is_local = locality.contains(order[start]);
-            near.extend(is_local.then_some(index));
+            inside.extend(is_local.then_some(index));
             let alike = |(_, cpus): (_, &CpuSet)| match is_local {
                 true => cpus.is_subset(locality),
                 false => cpus.is_disjoint(locality),
@@ -293,6 +292,7 @@ impl Cell {
                 end = (start..end).find(differs).unwrap_or(end);
             }
         }
+        // Most cells are a whole domain, whose CPUs need not be collected one by one.
         let cpus = match smallest {
             Some((span, cpus)) if *span == (start..end) => cpus & &units.cpus,
             _ => (order[start..end].iter().copied())
@@ -303,14 +303,14 @@ impl Cell {
             site: 0,
             positions: start..end,
             units: units.count(&cpus),
-            opening: Cost {
+            fixed_cost: Cost {
                 fragmentation: fragmentation::of_cell(context, units, &cpus, start..end),
                 ..Cost::default()
             },
             cpus,
             outside_l3: domains[L3].is_none() && !topology.domains(Level::L3).is_empty(),
             domains,
-            localities: near,
+            localities: inside,
         }
     }
 }

@@ -1,4 +1,4 @@
-//! What the solver counts: cores or threads, and how many of them a task takes.
+//! The *unit* that the searches count: a whole core or a hardware thread, depending on the job.
 
 use std::collections::BTreeMap;
 
@@ -10,33 +10,31 @@ use crate::{JobSpec, Unit};
 
 pub(super) struct Units {
     pub(super) unit: Unit,
-    /// What a task gets or, in a job without a size, the least that it can do with.
-    pub(super) each: u32,
+    /// The units of one task. For a job without a size, the fewest that a task can run on.
+    pub(super) per_task: u32,
     /// The CPUs that units are made of.
     pub(super) cpus: CpuSet,
     /// One CPU of each unit, so that counting units is counting bits.
-    pub(super) heads: CpuSet,
-    /// With `cpus` and `whole_cores` on cores of different widths, no number of cores is a task.
-    /// Each unit is then one CPU that stands for all the cores of a task.
+    pub(super) representatives: CpuSet,
+    /// Used only for `cpus` with `whole_cores` where cores differ in their number of threads, so
+    /// that a task has no fixed number of cores. Cores are then bundled into tasks beforehand. Each
+    /// bundle is one unit, keyed by its first CPU.
     bundles: BTreeMap<CpuId, CpuSet>,
 }
 
 impl Units {
     pub(super) fn new(context: Context, usable: &CpuSet, tasks: usize) -> Self {
         let Context { topology, job, .. } = context;
-        let roles = job
-            .roles
-            .values()
-            .fold(0_u32, |sum, &role| sum.saturating_add(role));
-        let (each, unit) = job.size().unwrap_or(match job.whole_cores || roles > 0 {
+        let roles = job.roles.values().copied().fold(0, u32::saturating_add);
+        let (per_task, unit) = job.size().unwrap_or(match job.whole_cores || roles > 0 {
             true => (roles.saturating_add(1), Unit::Core),
             false => (1, Unit::Cpu),
         });
         let mut units = Self {
             unit,
-            each,
+            per_task,
             cpus: usable.clone(),
-            heads: usable.clone(),
+            representatives: usable.clone(),
             bundles: BTreeMap::new(),
         };
         if unit == Unit::Cpu && !job.whole_cores {
@@ -44,84 +42,77 @@ impl Units {
         }
 
         let cores = Cores::new(topology, usable);
-        let widths = || cores.runs.iter().map(|run| each.min(run.len() as u32));
+        let widths = || cores.runs.iter().map(|run| per_task.min(run.len() as u32));
         if unit == Unit::Cpu && widths().min() != widths().max() {
-            units.bundles = bundle(
-                topology,
-                &cores,
-                each,
-                &[Level::L3, Level::Numa, Level::Package],
-            );
+            let levels = [Level::L3, Level::Numa, Level::Package];
+            units.bundles = bundle_cores(topology, &cores, per_task, &levels);
             if units.bundles.len() < tasks {
-                units.bundles = bundle(topology, &cores, each, &[]);
+                units.bundles = bundle_cores(topology, &cores, per_task, &[]);
             }
-            units.heads = units.bundles.keys().copied().collect();
-            (units.each, units.cpus) = (1, units.heads.clone());
+            units.representatives = units.bundles.keys().copied().collect();
+            (units.per_task, units.cpus) = (1, units.representatives.clone());
             return units;
         }
         if unit == Unit::Cpu {
-            (units.unit, units.each) = (Unit::Core, each.div_ceil(widths().max().unwrap_or(1)));
+            (units.unit, units.per_task) =
+                (Unit::Core, per_task.div_ceil(widths().max().unwrap_or(1)));
         }
-        units.heads = (0..cores.runs.len())
+        units.representatives = (0..cores.runs.len())
             .map(|core| cores.first(core))
             .collect();
         units
     }
 
-    /// How many units some of [`cpus`](Self::cpus) make.
+    /// The number of units in a subset of [`cpus`](Self::cpus).
     pub(super) fn count(&self, cpus: &CpuSet) -> u32 {
         match self.unit {
-            Unit::Core => (cpus & &self.heads).len() as u32,
+            Unit::Core => (cpus & &self.representatives).len() as u32,
             Unit::Cpu => cpus.len() as u32,
         }
     }
 
     /// How many tasks there are units for.
     pub(super) fn slots(&self) -> usize {
-        self.heads.len() / self.each as usize
+        self.representatives.len() / self.per_task as usize
     }
 
-    /// Whether there are enough for so many tasks of a job.
+    /// Whether there are enough units for `tasks`. An oversubscribed job needs only one task's.
     pub(super) fn suffice(&self, job: &JobSpec, tasks: usize) -> bool {
         self.slots() >= if job.oversubscribe { 1 } else { tasks }
     }
 
-    /// As the job would say it: what a task uses up, in which unit, and how many of those there are.
-    pub(super) fn in_words(&self, context: Context, usable: &CpuSet) -> (u32, Unit, u32) {
+    /// The size of a task, its unit, and how many units there are, in the unit that the job uses.
+    pub(super) fn for_refusal(&self, context: Context, usable: &CpuSet) -> (u32, Unit, u32) {
         let Some(size) = context.job.cpus.filter(|_| context.job.whole_cores) else {
-            return (self.each, self.unit, self.heads.len() as u32);
+            return (self.per_task, self.unit, self.representatives.len() as u32);
         };
         let cores = Cores::new(context.topology, usable);
         let widest = cores.runs.iter().map(|run| run.len() as u32).max();
-        (
-            size.next_multiple_of(widest.unwrap_or(1)),
-            Unit::Cpu,
-            usable.len() as u32,
-        )
+        let size = size.next_multiple_of(widest.unwrap_or(1));
+        (size, Unit::Cpu, usable.len() as u32)
     }
 
-    /// The CPUs of a task that was dealt the units `dealt`. With `cpus` and `whole_cores`, the
-    /// threads that its cores have to spare stay idle.
-    pub(super) fn bound_cpus(
-        &self,
-        Context { topology, job, .. }: Context,
-        dealt: CpuSet,
-    ) -> CpuSet {
+    /// The CPUs to bind a task to, given its `assigned` units. With `cpus` and `whole_cores`, the
+    /// threads beyond the task's size stay idle.
+    pub(super) fn bound_cpus(&self, context: Context, assigned: CpuSet) -> CpuSet {
+        let Context { topology, job, .. } = context;
         let Some(size) = job.cpus.filter(|_| job.whole_cores) else {
-            return dealt;
+            return assigned;
         };
-        let bundle = dealt.first().and_then(|head| self.bundles.get(&head));
-        let cores = Cores::new(topology, bundle.unwrap_or(&dealt));
+        let bundle = assigned
+            .first()
+            .and_then(|representative| self.bundles.get(&representative));
+        let cores = Cores::new(topology, bundle.unwrap_or(&assigned));
         cores.threads.into_iter().take(size as usize).collect()
     }
 }
 
-/// Groups cores into tasks of `each` threads: inside each domain of the first level while that has
-/// enough, then of the next, and last anywhere.
-fn bundle(
+/// Greedily bundles cores into tasks of `per_task` threads. It bundles inside each domain of the
+/// first level, then the leftover cores inside each domain of the next, and finally anywhere.
+fn bundle_cores(
     topology: &Topology,
     cores: &Cores,
-    each: u32,
+    per_task: u32,
     levels: &[Level],
 ) -> BTreeMap<CpuId, CpuSet> {
     let mut bundles = BTreeMap::new();
@@ -131,9 +122,9 @@ fn bundle(
         let domain = |&core: &usize| level.map(|level| topology.index_of(level, cores.first(core)));
         for group in std::mem::take(&mut left).chunk_by(|a, b| domain(a) == domain(b)) {
             let mut group = group.to_vec();
-            while group.iter().map(|&core| width(core)).sum::<usize>() >= each as usize {
+            while group.iter().map(|&core| width(core)).sum::<usize>() >= per_task as usize {
                 let mut cpus = CpuSet::new();
-                while let Some(missing @ 1..) = (each as usize).checked_sub(cpus.len()) {
+                while let Some(missing @ 1..) = (per_task as usize).checked_sub(cpus.len()) {
                     // The widest core that wastes no thread, or else the one that wastes fewest.
                     let waste =
                         |core: usize| (width(core) > missing, width(core).abs_diff(missing));
@@ -141,8 +132,8 @@ fn bundle(
                     let core = group.remove(best.unwrap_or_default());
                     cpus.extend(cores.threads_of(core..core + 1).iter().copied());
                 }
-                let head = cpus.iter().min_by_key(|&cpu| topology.position(cpu));
-                bundles.extend(head.map(|head| (head, cpus)));
+                let representative = cpus.iter().min_by_key(|&cpu| topology.position(cpu));
+                bundles.extend(representative.map(|representative| (representative, cpus)));
             }
             left.append(&mut group);
         }

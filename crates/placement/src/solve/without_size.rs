@@ -1,129 +1,103 @@
-//! Places a job without a size, whose tasks share out the CPUs that suit them.
+//! Places a job without a size, whose tasks divide up the free CPUs.
 //!
-//! The solver places such tasks as if each had the least size. That chooses their GPUs and proves
-//! where their memory fits, and they grow from there.
+//! If [`even_split`] gives every task its memory, that is the answer. Otherwise, and for every job
+//! with devices, [`minimise()`] first places tasks of the smallest possible size. That chooses
+//! their GPUs and the nodes for their memory. Each task then grows to its part of the CPUs around
+//! those.
 
 use pinfold_topo_model::CpuSet;
 
 use super::devices::Devices;
-use super::minimise::{Miss, Solution, minimise};
+use super::minimise::{Failure, Solution, minimise};
 use super::problem::Problem;
-use super::{Context, pairing, share};
+use super::{Context, assign_devices, even_split};
 use crate::Distribution;
 use crate::explain::{Choice, CpuRule};
 
-pub(super) fn share<'a>(
+pub(super) fn place<'a>(
     context: Context,
     usable: &CpuSet,
     devices: &Devices,
     count: usize,
-    problem: impl Fn() -> Problem<'a>,
-) -> Result<(Solution, CpuRule), Miss> {
-    let job = context.job;
-    let solution = |(cpus, rule)| {
-        (
-            Solution {
-                cpus,
-                ..Solution::default()
-            },
-            rule,
-        )
-    };
+    new_problem: impl Fn() -> Problem<'a>,
+) -> Result<(Solution, CpuRule), Failure> {
+    let (job, primary) = (context.job, devices.primary());
     let needs_only_cpus = job.demands().next().is_none()
         && job.roles.is_empty()
         && job.arenas.is_none()
         && job.banks.is_none();
-    if needs_only_cpus && devices.first().is_none() {
-        return Ok(solution(share::share_out(context, usable, count)));
+    if needs_only_cpus && primary.is_none() {
+        let (shares, rule) = even_split::split(context, usable, count);
+        return Ok((Solution::on(shares), rule));
     }
 
-    let mut judge = problem();
-    let roomy = sites_with_room(&judge, count);
-    // A task spills only where it must.
-    judge
-        .memory
-        .iter_mut()
-        .for_each(|memory| memory.spills &= roomy.is_none());
-    if devices.first().is_none() {
-        let cpus = roomy.as_ref().unwrap_or(usable);
-        let (mut solution, rule) = solution(share::share_out(context, cpus, count));
-        if judge.holds(&solution.cpus) {
-            solution
-                .choices
-                .extend((cpus != usable).then(|| Choice::WithoutRoom(usable - cpus)));
+    let mut problem = new_problem();
+    let with_memory = cpus_with_memory(&problem, count);
+    // Allow spilling only if the tasks do not fit without it.
+    for memory in &mut problem.memory {
+        memory.spills &= with_memory.is_none();
+    }
+    if primary.is_none() {
+        let cpus = with_memory.as_ref().unwrap_or(usable);
+        let (shares, rule) = even_split::split(context, cpus, count);
+        if problem.accepts(&shares) {
+            let mut solution = Solution::on(shares);
+            let left_out = (cpus != usable).then(|| Choice::WithoutRoom(usable - cpus));
+            solution.choices.extend(left_out);
             return Ok((solution, rule));
         }
     }
 
     let order = match &job.distribute {
-        Distribution::Pack if devices.first().is_none() => &Distribution::Spread,
+        Distribution::Pack if primary.is_none() => &Distribution::Spread,
         order => order,
     };
-    // Solving uses up a problem's memory, which the judge needs whole.
-    let mut copy = (!judge.memory.is_empty()).then(problem);
-    let mut solution = minimise(copy.as_mut().unwrap_or(&mut judge), count, order)?;
-    let (nics, seeds) = (
-        devices.nics.filter(|_| devices.gpus.is_none()),
-        &solution.cpus,
-    );
-    let nics = nics.map(|shelf| pairing::nearest_to(context, shelf, &devices.open_nics, seeds));
-    let beside_devices = devices.first().map(|shelf| {
-        let near = |own: &Vec<usize>| {
-            own.iter()
-                .map(|&device| &*shelf.free[device].near & usable)
-                .collect()
-        };
-        nics.as_ref()
-            .unwrap_or(&solution.gpus)
-            .iter()
-            .map(near)
-            .collect()
-    });
-    let in_sites = std::iter::once_with(|| {
-        let sites = |seed| judge.tree.sites_of(context.topology, seed).into_iter();
-        seeds
-            .iter()
-            .map(|seed| sites(seed).map(|site| judge.tree.cpus_of(site)).collect())
-            .collect()
-    });
-    let spare = spare_gpus(context, devices, &solution.gpus, usable);
-    let mut grown = beside_devices
-        .into_iter()
-        .chain(in_sites)
-        .filter_map(|claims: Vec<Vec<CpuSet>>| grow(context, &claims, &spare));
-    if let Some(shares) = grown.find(|shares| judge.holds(shares)) {
+    // Solving uses up a problem's memory, and `accepts` below needs all of it. So solve a copy.
+    let mut copy = (!problem.memory.is_empty()).then(new_problem);
+    let mut solution = minimise(copy.as_mut().unwrap_or(&mut problem), count, order)?;
+    if let Some(shares) = grown_shares(&problem, usable, &solution) {
         solution.cpus = shares;
-        if devices.fixed.is_empty() && !context.resizes() {
+        if devices.fixed.is_empty() && !context.is_resize() {
             solution.sort(context);
         }
     }
-    Ok((
-        solution,
-        devices
-            .first()
-            .map_or(CpuRule::ByMemory, |shelf| CpuRule::Beside(shelf.class)),
-    ))
+    let rule = primary.map_or(CpuRule::ByMemory, |devices| CpuRule::Beside(devices.class));
+    Ok((solution, rule))
 }
 
-/// The CPUs of the sites that have a task's memory, if those have room for all tasks.
-fn sites_with_room(problem: &Problem, count: usize) -> Option<CpuSet> {
+/// Grows the smallest possible tasks of `seeds` over the CPUs local to their devices or, if that
+/// fails, over their sites.
+fn grown_shares(problem: &Problem, usable: &CpuSet, seeds: &Solution) -> Option<Vec<CpuSet>> {
+    let (context, devices, tree) = (problem.context, problem.devices, &problem.tree);
+    let nics = devices.nics.filter(|_| devices.gpus.is_none());
+    let nics = nics
+        .map(|nics| assign_devices::nearest_to(context, nics, &devices.eligible_nics, &seeds.cpus));
+    let by_devices = devices.primary().map(|inventory| {
+        let local_cpus = |&device: &usize| &*inventory.free[device].local_cpus & usable;
+        let by_task = nics.as_ref().unwrap_or(&seeds.gpus).iter();
+        Vec::from_iter(by_task.map(|own| Vec::from_iter(own.iter().map(local_cpus))))
+    });
+    let by_sites = std::iter::once_with(|| {
+        let sites = |seed| tree.sites_of(context.topology, seed).into_iter();
+        let claims = |seed| Vec::from_iter(sites(seed).map(|site| tree.cpus_of(site)));
+        Vec::from_iter(seeds.cpus.iter().map(claims))
+    });
+    let spare = cpus_of_spare_gpus(context, devices, &seeds.gpus, usable);
+    let attempts = by_devices.into_iter().chain(by_sites);
+    let mut grown = attempts.filter_map(|claims| grow(context, &claims, &spare));
+    grown.find(|shares| problem.accepts(shares))
+}
+
+/// The CPUs of the sites with enough memory for at least one task, if those sites hold all tasks.
+fn cpus_with_memory(problem: &Problem, count: usize) -> Option<CpuSet> {
     let (mut cpus, mut room) = (CpuSet::new(), 0_usize);
-    for (index, site) in problem
-        .tree
-        .sites
-        .iter()
-        .enumerate()
-        .filter(|(_, site)| site.units > 0)
-    {
-        let by_cpus = if problem.context.job.oversubscribe {
-            u32::MAX
-        } else {
-            site.units
+    let sites = problem.tree.sites.iter().enumerate();
+    for (index, site) in sites.filter(|(_, site)| site.units > 0) {
+        let by_cpus = match problem.context.job.oversubscribe {
+            true => u32::MAX,
+            false => site.units,
         };
-        let by_memory = problem
-            .memory
-            .iter()
-            .map(|memory| memory.pools.slots(index..index + 1));
+        let by_memory = (problem.memory.iter()).map(|memory| memory.supply.slots(index..index + 1));
         if let slots @ 1.. = by_memory.fold(by_cpus, u32::min) {
             cpus |= &problem.tree.cpus_of(index);
             room = room.saturating_add(slots as usize);
@@ -132,28 +106,35 @@ fn sites_with_room(problem: &Problem, count: usize) -> Option<CpuSet> {
     (room >= count).then_some(cpus)
 }
 
-/// On a shared machine, the usable CPUs beside each GPU that is left for later jobs.
-fn spare_gpus(
+/// In a ledger, the usable CPUs that are local to each GPU that stays free. Later jobs need a part
+/// of them.
+fn cpus_of_spare_gpus(
     context: Context,
     devices: &Devices,
     chosen: &[Vec<usize>],
     usable: &CpuSet,
 ) -> Vec<CpuSet> {
-    let Some(shelf) = devices.gpus.filter(|_| context.shared) else {
+    let Some(inventory) = devices.gpus.filter(|_| context.in_ledger) else {
         return Vec::new();
     };
-    let is_chosen = |id| chosen.iter().flatten().any(|&gpu| shelf.free[gpu].id == id);
-    let spare = shelf
+    let is_chosen = |id| {
+        chosen
+            .iter()
+            .flatten()
+            .any(|&gpu| inventory.free[gpu].id == id)
+    };
+    let spare = inventory
         .class
         .on(context.topology)
         .filter(|&id| context.held.hold_on(id).is_none() && !is_chosen(id));
-    let near = spare.filter_map(|id| super::shelf::near(context, id.pci).ok());
-    near.map(|near| &*near & usable)
-        .filter(|near| !near.is_empty())
+    let local_cpus = spare.filter_map(|id| super::inventory::local_cpus(context, id.pci).ok());
+    local_cpus
+        .map(|local_cpus| &*local_cpus & usable)
+        .filter(|local_cpus| !local_cpus.is_empty())
         .collect()
 }
 
-/// Tasks that claim the same CPUs, each with the number of its claims.
+/// A set of CPUs, and the tasks that claim it. A task with two GPUs here has two claims.
 struct Locality<'a> {
     cpus: &'a CpuSet,
     tasks: Vec<(usize, usize)>,
@@ -165,29 +146,31 @@ impl Locality<'_> {
     }
 }
 
-/// Gives each task an equal part of every set that it claims, and leaves one for each `spare` set
-/// inside it. `None` if a task would have nothing.
-fn grow(context: Context, claims: &[Vec<CpuSet>], spare: &[CpuSet]) -> Option<Vec<CpuSet>> {
+/// Groups each task's `claims` by their CPUs, the smallest set first.
+fn localities(claims: &[Vec<CpuSet>]) -> Vec<Locality<'_>> {
     let mut localities: Vec<Locality> = Vec::new();
-    for (task, cpus) in claims
-        .iter()
-        .enumerate()
-        .flat_map(|(task, sets)| sets.iter().map(move |cpus| (task, cpus)))
-    {
-        match localities.iter_mut().rfind(|known| known.cpus == cpus) {
-            Some(Locality { tasks, .. }) => match tasks.last_mut() {
-                Some((last, claims)) if *last == task => *claims += 1,
-                _ => tasks.push((task, 1)),
-            },
-            None => localities.push(Locality {
-                cpus,
-                tasks: vec![(task, 1)],
-            }),
+    for (task, sets) in claims.iter().enumerate() {
+        for cpus in sets {
+            match localities.iter_mut().rfind(|known| known.cpus == cpus) {
+                Some(Locality { tasks, .. }) => match tasks.last_mut() {
+                    Some((last, claims)) if *last == task => *claims += 1,
+                    _ => tasks.push((task, 1)),
+                },
+                None => localities.push(Locality {
+                    cpus,
+                    tasks: vec![(task, 1)],
+                }),
+            }
         }
     }
-
-    // The narrowest sets are served first, each leaving wider ones their part.
     localities.sort_by_key(|locality| locality.cpus.len());
+    localities
+}
+
+/// Gives each task an equal part of every set of CPUs that it claims. One part stays free for each
+/// `spare` set inside a claimed one. Returns `None` if a task would get nothing.
+fn grow(context: Context, claims: &[Vec<CpuSet>], spare: &[CpuSet]) -> Option<Vec<CpuSet>> {
+    let localities = localities(claims);
     let mut free: CpuSet = localities.iter().map(|locality| locality.cpus).collect();
     let mut shares = vec![CpuSet::new(); claims.len()];
     for (index, locality) in localities.iter().enumerate() {
@@ -195,62 +178,40 @@ fn grow(context: Context, claims: &[Vec<CpuSet>], spare: &[CpuSet]) -> Option<Ve
         if here.is_empty() {
             continue;
         }
-        let rivals = localities[index + 1..]
-            .iter()
-            .filter(|wider| !wider.cpus.is_disjoint(&here));
-        let contested: CpuSet = rivals
-            .clone()
-            .map(|wider| wider.cpus)
-            .chain([&here])
-            .collect();
-        let all = locality.claims() + rivals.map(Locality::claims).sum::<usize>();
-        let due = (all * here.len())
-            .div_ceil((&contested & &free).len())
-            .max(locality.claims());
-        let parts = due
-            + spare
-                .iter()
-                .filter(|near| near.is_subset(locality.cpus))
-                .count();
+        // Count the parts: one for each claim here, plus a fair number for the claims on larger
+        // sets that overlap this one, plus one for each spare GPU.
+        let larger = localities[index + 1..].iter();
+        let overlapping = larger.filter(|larger| !larger.cpus.is_disjoint(&here));
+        let sets = overlapping.clone().map(|larger| larger.cpus);
+        let contested: CpuSet = sets.chain([&here]).collect();
+        let all_claims = locality.claims() + overlapping.map(Locality::claims).sum::<usize>();
+        let fair = (all_claims * here.len()).div_ceil((&contested & &free).len());
+        let spare_here = spare.iter().filter(|cpus| cpus.is_subset(locality.cpus));
+        let parts = fair.max(locality.claims()) + spare_here.count();
 
-        // Tasks with as many claims each need only one part each, which keeps their cores whole.
-        let (capacity, first) = (share::capacity(context, &here), locality.tasks[0].1);
-        let alike = locality.tasks.iter().all(|&(_, claims)| claims == first)
-            && parts.is_multiple_of(first);
-        let scale = if alike || locality.claims() > capacity {
-            usize::MAX
-        } else {
-            1
-        };
-        let sizes = || {
-            locality
-                .tasks
-                .iter()
-                .map(|&(_, claims)| claims.div_ceil(scale))
-        };
-        let own: usize = sizes().sum();
+        // If all tasks have the same number of claims, one larger part each keeps their cores
+        // whole.
+        let (capacity, first) = (even_split::capacity(context, &here), locality.tasks[0].1);
+        let are_equal = locality.tasks.iter().all(|&(_, claims)| claims == first);
+        let one_each = (are_equal && parts.is_multiple_of(first)) || locality.claims() > capacity;
+        let parts_for = |claims: usize| if one_each { 1 } else { claims };
+        let own: usize = locality.tasks.iter().map(|task| parts_for(task.1)).sum();
         if own > capacity && !context.job.oversubscribe {
             return None;
         }
-        let parts = (parts * own)
-            .div_ceil(locality.claims())
-            .min(capacity)
-            .max(own);
-        let mut pieces = match parts {
+        let parts = (parts * own).div_ceil(locality.claims());
+        let pieces = match parts.min(capacity).max(own) {
             1 => vec![here],
-            _ => share::in_order(context, &here, parts).0,
-        }
-        .into_iter();
-        for (&(task, _), size) in locality.tasks.iter().zip(sizes()) {
-            pieces
-                .by_ref()
-                .take(size)
-                .for_each(|piece| shares[task] |= &piece);
+            parts => even_split::in_logical_order(context, &here, parts).0,
+        };
+        let mut pieces = pieces.into_iter();
+        for &(task, claims) in &locality.tasks {
+            for piece in pieces.by_ref().take(parts_for(claims)) {
+                shares[task] |= &piece;
+            }
             free -= &shares[task];
         }
     }
-    shares
-        .iter()
-        .all(|share| !share.is_empty())
-        .then_some(shares)
+    let all_served = shares.iter().all(|share| !share.is_empty());
+    all_served.then_some(shares)
 }

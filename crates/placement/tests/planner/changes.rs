@@ -1,4 +1,4 @@
-//! What holds when a job, or what is free, changes.
+//! Properties that must hold when a job changes, or what is free does.
 
 use std::collections::BTreeMap;
 
@@ -12,7 +12,7 @@ use crate::support::{Tally, is_cut_off, is_inexact, job};
 
 const MEDIUM: [usize; 4] = [2, 3, 2, 4];
 
-/// Runs a test on jobs that fit beside others.
+/// Runs a test on generated jobs that fit in a partly used ledger.
 #[track_caller]
 fn for_jobs_that_fit(
     count: u32,
@@ -24,7 +24,7 @@ fn for_jobs_that_fit(
         |(shape, others, keys), tally| {
             let (machine, job) = (shape.dense(), job(&keys));
             let ledger = others.ledger(&machine);
-            // Shrinking can take the count away.
+            // Shrinking a failed case can remove `tasks`.
             if job.tasks.is_none()
                 || is_inexact(&machine, &job)
                 || ledger.fit(&machine, &job).is_err()
@@ -79,7 +79,7 @@ fn has_no_layout(_: &Topology, job: &JobSpec) -> bool {
     job.arenas.is_none() && job.banks.is_none()
 }
 
-/// A task reaches memory through its cores, and its roles need one each and one more.
+/// A task needs its cores to reach memory. It also needs one for each role, and one for `main`.
 fn can_spare_a_core(machine: &Topology, job: &JobSpec) -> bool {
     let spills = job.best_effort || job.mem_policy == "prefer".parse().ok();
     has_no_layout(machine, job)
@@ -89,8 +89,8 @@ fn can_spare_a_core(machine: &Topology, job: &JobSpec) -> bool {
             .is_some_and(|(each, _)| each > job.roles.values().sum::<u32>() + 1)
 }
 
-/// Leaving out CPUs can make a cut core count as whole, or leave only isolated CPUs, which the job
-/// may then use.
+/// Fewer CPUs can help a job: a partial core may then count as whole, or only isolated CPUs remain,
+/// which the job may then use.
 fn gains_from_more_cpus(machine: &Topology, job: &JobSpec) -> bool {
     has_no_layout(machine, job)
         && job.cores.is_none()
@@ -224,7 +224,7 @@ fn a_resize_to_the_same_job_changes_nothing() {
     tally.assert_has(&["released"]);
 }
 
-/// Where ranks follow the GPUs' order, another number for each task moves them all along.
+/// If ranks follow the GPUs' order, changing `gpus` shifts the GPUs of every rank.
 fn chooses_its_gpus(_: &Topology, job: &JobSpec) -> bool {
     job.gpu_list.is_none() && job.gpu_visibility != Some(GpuVisibility::All)
 }
@@ -313,7 +313,7 @@ fn a_resize_keeps_devices_and_leaves_memory_on_its_nodes() {
     ];
     let tally = for_jobs_that_fit(1500, |machine, mut ledger, job, tally| {
         let old = ledger.admit(machine, "job", job)?.plan.clone();
-        // What this frees tempts the solver to move.
+        // Free something, so that the solver has a reason to move the job.
         ledger.release("0");
         for change in changes {
             let (Some(job), mut ledger) = (changed(machine, job, change), ledger.clone()) else {

@@ -1,4 +1,4 @@
-//! The checker rejects a good plan that is broken in each way that it knows.
+//! Breaks a valid plan in each way that the checker knows, and expects the matching fault.
 
 use pinfold_placement::{
     Cluster, Fault, Host, HostOrder, JobSpec, Layout, LayoutFault, Ledger, MemoryPolicy, Plan,
@@ -19,13 +19,13 @@ fn restricted() -> Topology {
 }
 
 macro_rules! rejects {
-    ($($name:ident: $job:expr, $breach:expr => $fault:pat $(if $guard:expr)?,)*) => {$(
+    ($($name:ident: $job:expr, $damage:expr => $fault:pat $(if $guard:expr)?,)*) => {$(
         #[test]
         fn $name() {
             let machine = restricted();
             let mut plan = planned(&machine, $job);
-            let breach: fn(&mut Plan) = $breach;
-            breach(&mut plan);
+            let damage: fn(&mut Plan) = $damage;
+            damage(&mut plan);
             let faults = check(&machine, &plan.job, &plan).unwrap_err();
             assert!(faults.0.iter().any(|fault| matches!(fault, $fault $(if $guard)?)), "{faults:?}");
         }
@@ -82,11 +82,11 @@ rejects! {
 
 /// As `rejects`, for the layout of two tasks, one on each node.
 macro_rules! rejects_layout {
-    ($($name:ident: $job:literal, $breach:expr => $fault:pat $(if $guard:expr)?,)*) => {
+    ($($name:ident: $job:literal, $damage:expr => $fault:pat $(if $guard:expr)?,)*) => {
         rejects! {$(
             $name: concat!("tasks=2; ", $job), |plan| {
-                let breach: fn(&mut Layout) = $breach;
-                breach(&mut plan.layouts[0]);
+                let damage: fn(&mut Layout) = $damage;
+                damage(&mut plan.layouts[0]);
             } => Fault::Layout { host: 0, fault: $fault } $(if $guard)?,
         )*}
     };
@@ -148,8 +148,9 @@ fn faults_with(keys: &str, shares: &str, change: fn(&mut Plan)) -> Vec<Fault> {
         .map_or(Vec::new(), |faults| faults.0)
 }
 
-/// For a job, the shares that `check` accepts, and those that it rejects with just this fault.
-macro_rules! judges {
+/// Each case has a job, CPUs that `check` accepts, and CPUs that it rejects with exactly this
+/// fault.
+macro_rules! accepts_and_rejects {
     ($($name:ident: $job:literal, $good:literal, $bad:literal => $fault:pat $(if $guard:expr)?,)*) => {$(
         #[test]
         fn $name() {
@@ -160,7 +161,7 @@ macro_rules! judges {
     )*};
 }
 
-judges! {
+accepts_and_rejects! {
     isolated_cpus_unasked: "cores=2", "4-5", "5-6" => Fault::Isolated { rank: 0, .. },
     isolated_cpus_of_a_named_node: "cores=2; within='numa:1 7'", "5,7", "5-6" => Fault::Isolated { .. },
     isolated_cpus_of_a_listed_node: "cpu_list=['numa:1']", "4-5", "4-7" => Fault::Isolated { .. },

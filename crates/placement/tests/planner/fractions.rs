@@ -1,5 +1,5 @@
-//! Jobs with `millicpus`, judged by Hall's theorem: the pool is large enough unless some jobs
-//! together ask for more than 1000 for each CPU that any of them can reach.
+//! Jobs with `millicpus`. The oracle is Hall's theorem: the pool is large enough unless some jobs
+//! together ask for more than 1000 for each CPU that any of them can use.
 
 use pinfold_placement::{Fault, JobSpec, Ledger, LedgerError, check, plan};
 use pinfold_topo_model::{CpuId, CpuSet, Topology};
@@ -55,7 +55,7 @@ fn could_fit(host: &Topology, ledger: &Ledger, job: &JobSpec) -> bool {
     })
 }
 
-fn churn(scopes: &'static [&'static str]) {
+fn run_random_events(scopes: &'static [&'static str]) {
     let event = (0..6_u8, 0..6_u8, select(scopes), 1..4_u32, 1..12_u32);
     let tally = Tally::of(150, vec(event, 1..30), |events, tally| {
         let (host, mut ledger) = (machine(HOST), Ledger::default());
@@ -74,7 +74,8 @@ fn churn(scopes: &'static [&'static str]) {
                 (None, _) => Some(ledger.admit(&host, &name, &job).is_ok()),
             };
             if let Some(fits) = fits {
-                // Finding the fewest CPUs that serve crossing scopes is a set cover, done greedily.
+                // With overlapping scopes, the fewest CPUs are a set cover, which the ledger only
+                // approximates.
                 if scopes == NESTED || job.millicpus.is_some() {
                     prop_assert_eq!(fits, could_fit(&host, &others, &job));
                 }
@@ -115,12 +116,12 @@ fn churn(scopes: &'static [&'static str]) {
 
 #[test]
 fn with_nested_scopes_a_job_fits_just_if_the_pool_stays_large_enough() {
-    churn(NESTED);
+    run_random_events(NESTED);
 }
 
 #[test]
 fn with_crossing_scopes_the_pool_stays_large_enough() {
-    churn(CROSSING);
+    run_random_events(CROSSING);
 }
 
 #[test]
@@ -163,7 +164,7 @@ fn the_check_finds_too_few_cpus_and_tasks_that_differ() {
 }
 
 #[test]
-fn a_newcomer_is_told_what_the_pool_keeps() {
+fn a_refusal_names_the_cpus_that_shared_jobs_keep() {
     let (host, mut ledger) = (machine(HOST), Ledger::default());
     ledger.admit(&host, "a", &job("cores=1")).unwrap();
     ledger.admit(&host, "s", &job("millicpus=2500")).unwrap();
@@ -247,7 +248,7 @@ fn memory_and_gpus_are_counted_and_bound_memory_blocks_nobody() {
 }
 
 #[test]
-fn a_grant_that_the_pool_cannot_bear_is_not_restored() {
+fn a_grant_that_leaves_the_pool_too_small_is_not_restored() {
     let (host, mut ledger) = (machine(HOST), Ledger::default());
     let grants =
         ["cpus=3", "millicpus=2700"].map(|keys| ledger.fit(&host, &job(keys)).unwrap().grant);

@@ -15,9 +15,9 @@ use crate::generate::{Others, Shape, cluster_jobs, jobs, others, shapes};
 use crate::support::{Tally, changed, job, machine, set};
 
 /// A host's machine, rack, slots and jobs, and the millicpus of one more job.
-type Drawn = (usize, Option<u8>, Option<u32>, Others, Option<u32>);
+type HostCase = (usize, Option<u8>, Option<u32>, Others, Option<u32>);
 
-fn fleets() -> impl Strategy<Value = ([Shape; 2], Vec<Drawn>)> {
+fn fleets() -> impl Strategy<Value = ([Shape; 2], Vec<HostCase>)> {
     let shape = || shapes([2, 2, 1, 3]);
     let host = (
         0..2_usize,
@@ -30,7 +30,7 @@ fn fleets() -> impl Strategy<Value = ([Shape; 2], Vec<Drawn>)> {
 }
 
 /// The fleet, and the same with idle hosts.
-fn build((shapes, hosts): ([Shape; 2], Vec<Drawn>)) -> [Fleet; 2] {
+fn build((shapes, hosts): ([Shape; 2], Vec<HostCase>)) -> [Fleet; 2] {
     let (machines, mut fleets) = (shapes.map(|shape| shape.dense()), <[Fleet; 2]>::default());
     for (index, (machine, rack, slots, others, millicpus)) in hosts.into_iter().enumerate() {
         let (mut host, machine) = (Host::new(format!("n{index}")), &machines[machine]);
@@ -98,14 +98,15 @@ fn tasks() -> impl Strategy<Value = String> {
 #[test]
 fn no_set_of_hosts_is_better_for_a_number_of_tasks() {
     let cases = (fleets(), tasks(), 1..14_u32, weighted(0.5, 1..5_u32));
-    let tally = Tally::of(300, cases, |(drawn, keys, tasks, limit), tally| {
-        let ([fleet, _], mut job) = (build(drawn), job(&keys));
+    let tally = Tally::of(300, cases, |(case, keys, tasks, limit), tally| {
+        let ([fleet, _], mut job) = (build(case), job(&keys));
         let mut rooms = Vec::new();
         for host in fleet.hosts() {
             let most = limit.or(host.slots.filter(|_| !job.oversubscribe));
             let counts = 1..=most.unwrap_or(tasks).min(tasks);
             let fits = Vec::from_iter(counts.map(|count| takes(&fleet, host, &job, count)));
-            // Arenas can need the nodes of several tasks. `plan` does not allow for that either.
+            // With arenas, more tasks can fit where fewer do not. Gangs and `plan` both ignore
+            // that.
             if !fits.iter().rev().is_sorted() {
                 return Ok(());
             }
@@ -152,8 +153,8 @@ fn no_hosts_are_better_for_a_list_of_counts() {
     let tally = Tally::of(
         200,
         (fleets(), tasks(), select(lists)),
-        |(drawn, keys, (list, counts)), tally| {
-            let ([fleet, _], each, list) = (build(drawn), job(&keys), job(list));
+        |(case, keys, (list, counts)), tally| {
+            let ([fleet, _], each, list) = (build(case), job(&keys), job(list));
             let mut job = each.clone();
             (job.tasks, job.tasks_per_host, job.host_order) =
                 (list.tasks, list.tasks_per_host, list.host_order);
@@ -204,8 +205,8 @@ fn a_gang_is_valid_and_in_all_of_its_ledgers_or_in_none() {
         job
     });
     let any = prop_oneof![plain, cluster_jobs().prop_map(|keys| job(&keys))];
-    let tally = Tally::of(400, (fleets(), any), |(drawn, job), tally| {
-        let [before, idle] = build(drawn);
+    let tally = Tally::of(400, (fleets(), any), |(case, job), tally| {
+        let [before, idle] = build(case);
         let mut fleet = before.clone();
         let outcome = fleet.admit("gang", &job);
         prop_assert_eq!(&outcome, &before.fit(&job));
@@ -289,8 +290,8 @@ fn on_just_enough_idle_hosts_ranks_are_those_of_a_plan() {
 }
 
 #[test]
-fn hosts_whose_bounds_all_mislead_are_found_out() {
-    // A task of one CPU has the memory of one node, and the bound adds up that of both.
+fn the_only_hosts_that_fit_are_found_although_most_bounds_are_too_high() {
+    // A task with one CPU reaches only one node's memory, but the bound adds up both nodes.
     let host = machine("numa:2(memory=4GiB) core:2 pu:1");
     let mut fleet = Fleet::default();
     for index in 0..60 {

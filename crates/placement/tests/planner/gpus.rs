@@ -1,4 +1,4 @@
-//! Choosing devices, and carving roles.
+//! Choosing GPUs and NICs, and dividing a task's CPUs among roles.
 
 use pinfold_placement::{Ledger, Reason, check};
 

@@ -25,7 +25,7 @@ fn slots_are_counted_in_every_launchers_way() {
 }
 
 #[test]
-fn no_other_column_or_slip_passes_for_a_host_or_a_label() {
+fn extra_columns_and_typos_are_errors() {
     for (text, culprit) in [
         ("a 2 all.q@a UNDEFINED", "all.q@a"),
         ("10.0.0.1 a", "10.0.0.1 a"),

@@ -1,4 +1,4 @@
-//! Resizing, fitting and dividing.
+//! Admitting and resizing jobs in a ledger, and dividing a grant among inner jobs.
 
 use pinfold_placement::{Ledger, LedgerError, Reason};
 use pinfold_topo_model::{Device, DeviceKind};
@@ -178,7 +178,7 @@ fn only_jobs_that_all_ask_share_a_device() {
     let host = changed(&machine("gpu4-switched.json"), |facts| {
         let kept = |device: &Device| device.kind != DeviceKind::Nic || device.pci.bus == 0x14;
         facts.devices.iter_mut().for_each(|all| all.retain(kept));
-        // A fabric NIC would be shared unasked.
+        // A fabric NIC would be shared even without `share_devices`.
         for nic in facts
             .devices
             .iter_mut()

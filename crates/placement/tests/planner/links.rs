@@ -1,4 +1,4 @@
-//! GPUs that are chosen by their links, against trying every choice.
+//! Compares the choice of GPUs by their links with exhaustive search.
 
 use pinfold_placement::{DeviceId, Ledger, Plan, Reason, check, plan};
 use pinfold_topo_model::{Device, DeviceKind, Link, Topology};
@@ -36,7 +36,7 @@ fn sets(plan: &Plan) -> Vec<u32> {
     plan.tasks.iter().map(of_task).collect()
 }
 
-/// Every way to give so many tasks `each` of the `free` GPUs.
+/// Every way to give every task `each` of the `free` GPUs.
 fn choices(free: u32, tasks: u32, each: u32) -> Vec<Vec<u32>> {
     if tasks == 0 {
         return vec![Vec::new()];
@@ -81,16 +81,16 @@ fn a_job_gets_the_most_bandwidth_then_the_fewest_nodes_then_leaves_the_most() {
                 all.filter(move |(a, b)| set >> a & set >> b & 1 == 1)
                     .map(|(a, b)| matrix[8 * a + b])
             };
-            let worth = |set| pairs(set).sum::<u64>() as i64;
+            let bandwidth = |set| pairs(set).sum::<u64>() as i64;
             let nodes = |set: u32| i64::from(set & 0x0f != 0) + i64::from(set & 0xf0 != 0);
             let cost = |sets: &Vec<u32>| {
                 let (all, each) = (sets.iter().sum::<u32>(), sets.iter().copied());
                 [
-                    -each.clone().map(worth).sum::<i64>(),
-                    -worth(all),
+                    -each.clone().map(bandwidth).sum::<i64>(),
+                    -bandwidth(all),
                     each.map(nodes).sum(),
                     nodes(all),
-                    -worth(free - all),
+                    -bandwidth(free - all),
                 ]
             };
             let is_allowed = |sets: &Vec<u32>| {

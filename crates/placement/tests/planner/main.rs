@@ -1,4 +1,4 @@
-//! The planner, its checker and the ledger, from outside.
+//! Tests of the planner, the checker and the ledger through the public API.
 
 mod changes;
 mod faults;
@@ -16,5 +16,5 @@ mod oracle;
 mod pitfalls;
 mod pool;
 mod properties;
-mod questions;
+mod queries;
 mod support;

@@ -17,7 +17,8 @@ enum Port {
     Down,
 }
 
-/// Four nodes with two GPUs each, on buses 80 and up, and NICs on buses 0 and up in the given nodes.
+/// Four nodes with two GPUs each, on buses 80 and up, and NICs on buses 0 and up in the given
+/// nodes.
 fn with_nics(nics: &[(usize, Port)]) -> Topology {
     changed(&machine("pack:2 numa:2 core:16 pu:1"), |facts| {
         let device = |bus: usize, kind, node: usize| {

@@ -1,7 +1,7 @@
 //! No option is silently ignored: it takes effect, is refused, or has a note.
 //!
-//! `check` judges most options in every generated plan. Here are those that it cannot judge, and a
-//! test that no option blinds the solver to another.
+//! `check` verifies most options in every generated plan. This file tests those that it cannot, and
+//! that no option makes the solver ignore another.
 
 use pinfold_placement::{DeviceClass, DeviceId, GpuVisibility, JobSpec, Note, plan};
 use pinfold_topo_model::{Device, DeviceKind, HugePages, Location, Topology};
@@ -169,14 +169,16 @@ const OPTIONS: &[&str] = &[
     "banks={}",
 ];
 
-/// These change only jobs that would be refused, which another option may rule out.
+/// These change only jobs that would otherwise be refused, and another option may leave no such
+/// job.
 const PERMISSIONS: &[&str] = &[
     "oversubscribe=true",
     "share_devices=true",
     "best_effort=true",
 ];
 
-/// An option need not change every job, but beside any other option it must change some job.
+/// An option need not change every job. But combined with any other option, it must change at least
+/// one.
 #[test]
 fn no_option_is_ignored_beside_another() {
     let machine = equipped();

@@ -7,7 +7,7 @@ use pinfold_topo_model::{
 
 use crate::support::{buses, changed, job, machine, planned, refused, set, shares};
 
-/// The machine with so many GPUs on each node.
+/// The machine with `each` GPUs on every node.
 fn with_gpus(machine: &Topology, each: usize) -> Topology {
     changed(machine, |facts| {
         let homes = facts
@@ -259,7 +259,7 @@ fn a_gpu_whose_cpus_are_not_allowed_gets_the_nearest_that_are() {
 }
 
 #[test]
-fn a_second_job_keeps_off_the_first_ones_cores() {
+fn a_second_job_avoids_the_first_jobs_cores() {
     let machine = machine("pack:2 numa:1 l3:16 core:8 pu:2");
     let mut ledger = Ledger::default();
     let [first, second] = [(); 2].map(|()| admitted(&mut ledger, &machine, "tasks=64; cores=1"));
@@ -277,7 +277,7 @@ fn two_small_jobs_lie_side_by_side() {
 }
 
 #[test]
-fn each_engine_works_out_a_node_of_its_own() {
+fn each_rank_computes_its_own_node_independently() {
     let machine = machine("pack:2 numa:2 core:4 pu:1");
     let own = |rank| {
         pinfold_placement::Outline::new(&machine, &JobSpec::tasks(4))
@@ -349,7 +349,7 @@ fn a_sized_job_gets_the_fastest_cores_that_hold_it() {
 }
 
 #[test]
-fn a_cache_that_the_machine_lacks_is_never_passed_over_in_silence() {
+fn a_missing_cache_level_gives_a_refusal_or_a_note() {
     let host = machine("pack:2 numa:1 core:4 pu:1");
     let reason = refused(&host, "cores=2; require_one='l3'").reason;
     assert_eq!(*reason, Reason::NoSuchLevel(Level::L3));
@@ -449,10 +449,10 @@ fn a_release_elsewhere_does_not_keep_a_job_from_the_gpus_of_its_node() {
     for _ in 0..4 {
         admitted(&mut ledger, &host, sharing);
     }
-    let fenced = job(&format!("{sharing}; within='numa:1'; require_one='numa'"));
+    let confined = job(&format!("{sharing}; within='numa:1'; require_one='numa'"));
     for name in ["0", "1", "2", "3"] {
         ledger.release(name);
-        assert!(ledger.fit(&host, &fenced).is_ok(), "without {name}");
+        assert!(ledger.fit(&host, &confined).is_ok(), "without {name}");
     }
 }
 

@@ -1,4 +1,4 @@
-//! What holds for any machine and any job.
+//! Properties that must hold for any machine and any job.
 
 use pinfold_placement::{
     Binding, Cluster, Grant, Host, JobSpec, Ledger, NodeChoice, Plan, check, plan,
@@ -167,8 +167,8 @@ proptest! {
             }
             for grant in ledger.grants().values() {
                 prop_assert_eq!(check(&machine, &grant.plan.job, &grant.plan), Ok(()));
-                let roams = grant.plan.job.bind == Some(Binding::None);
-                prop_assert!(roams || grant.plan.tasks.iter().flat_map(|task| &task.cpus).all(|cpus| cpus.is_subset(&grant.cpus)));
+                let is_unbound = grant.plan.job.bind == Some(Binding::None);
+                prop_assert!(is_unbound || grant.plan.tasks.iter().flat_map(|task| &task.cpus).all(|cpus| cpus.is_subset(&grant.cpus)));
             }
         }
         (0..5).for_each(|name| drop(ledger.release(&name.to_string())));

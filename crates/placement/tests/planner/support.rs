@@ -1,4 +1,4 @@
-//! Short ways to say a machine, a job and a plan, and what the properties share.
+//! Shorthands for machines, jobs and plans, and helpers for the property tests.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -76,7 +76,8 @@ pub(crate) fn buses(plan: &Plan) -> String {
     plan.tasks.iter().map(of_task).collect::<Vec<_>>().join(" ")
 }
 
-/// The CPUs of a job that names none: those that it inherits, but isolated ones only if it has no others.
+/// The CPUs of a job that names none: those that it inherits, but isolated ones only if it has no
+/// others.
 pub(crate) fn permitted(machine: &Topology) -> CpuSet {
     let ordinary = machine.inherited_cpus() - machine.isolated_cpus();
     if ordinary.is_empty() {
@@ -107,7 +108,7 @@ pub(crate) fn lies_in(machine: &Topology, plan: &Plan, domain: &CpuSet) -> bool 
     })
 }
 
-/// Whether a refusal leaves open that the job fits.
+/// Whether the search was cut off, so that the job may fit after all.
 pub(crate) fn is_cut_off(refusal: &Refusal) -> bool {
     matches!(*refusal.reason, Reason::SearchCutOff { .. })
 }
@@ -127,12 +128,13 @@ pub(crate) fn is_inexact(machine: &Topology, job: &JobSpec) -> bool {
             .any(|&level| machine.domains(level).len() > 1)
 }
 
-/// How often generated cases were of each kind, so that a property cannot pass for want of them.
+/// Counts the generated cases of each kind, so that a property cannot pass merely because none
+/// occurred.
 #[derive(Debug, Default)]
 pub(crate) struct Tally(RefCell<BTreeMap<&'static str, u32>>);
 
 impl Tally {
-    /// Tests so many cases, and panics with the smallest that fails.
+    /// Tests `count` cases, and panics with the smallest one that fails.
     #[track_caller]
     pub(crate) fn of<S: Strategy>(
         count: u32,

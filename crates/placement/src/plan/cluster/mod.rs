@@ -21,7 +21,7 @@ pub struct Host {
     /// The most tasks that it takes, unless the job oversubscribes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub slots: Option<u32>,
-    /// What else is known of it. `rack` and `cluster` count in locality and in groups.
+    /// Free-form labels. `rack` and `cluster` are used for locality and for groups.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub labels: BTreeMap<String, String>,
 }
@@ -49,7 +49,7 @@ impl Host {
     }
 }
 
-/// Why hosts make no cluster.
+/// Why a list of hosts is not a valid cluster.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum ClusterError {
@@ -62,7 +62,7 @@ pub enum ClusterError {
     /// Two hosts have one name.
     #[error("host {0} is named twice")]
     DuplicateName(String),
-    /// A host is a machine that the cluster lacks.
+    /// A host's `machine` is not an index into the cluster's machines.
     #[error("host {host} is machine {machine}, and the {machines} that are given count from 0")]
     NoSuchMachine {
         /// The host's name.
@@ -75,9 +75,9 @@ pub enum ClusterError {
     /// A list of hosts or a hostfile breaks the grammar.
     #[error("{text:?} is not {expected}")]
     Malformed {
-        /// The part that does.
+        /// The text that is wrong.
         text: String,
-        /// What should stand there.
+        /// What was expected instead.
         expected: &'static str,
     },
 }
@@ -89,7 +89,7 @@ impl ClusterError {
     }
 }
 
-/// Named hosts, each of which is one of a few machines.
+/// Named hosts and their topologies. Equal hosts share one topology, called their machine.
 ///
 /// ```
 /// use pinfold::{Cluster, Host, JobSpec, Topology, plan};
@@ -113,10 +113,11 @@ impl Cluster {
     /// The most hosts that a cluster can have.
     pub const MAX_HOSTS: u32 = 1 << 20;
 
-    /// Hosts, in the order in which they get ranks, and the machines that they are.
+    /// A cluster of `hosts`, which get ranks in this order. Each [`Host::machine`] is an index into
+    /// `machines`.
     ///
     /// # Errors
-    /// If there is no host or too many, two have one name, or one's machine is missing.
+    /// If there are no hosts or too many, two have the same name, or a host's machine is missing.
     pub fn new(machines: Vec<Topology>, mut hosts: Vec<Host>) -> Result<Self, ClusterError> {
         if hosts.is_empty() {
             return Err(ClusterError::NoHosts);
@@ -138,8 +139,8 @@ impl Cluster {
             }
         }
 
-        // Equal machines become one, so that their hosts are planned once. Arenas and huge pages
-        // are planned on what is free, so that must be the same too.
+        // Merge equal machines, so that their hosts are planned once. Arenas and huge pages depend
+        // on free memory, so that must be equal too.
         let mut distinct: Vec<Topology> = Vec::new();
         let keep = |machine: Topology| {
             distinct
@@ -183,16 +184,16 @@ impl TryFrom<Parts> for Cluster {
     }
 }
 
-/// As its [`Cluster`], which is what reads it back.
+/// Serializes as a [`Cluster`], and is read back as one.
 impl Serialize for Hosts<'_> {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         self.to_cluster().serialize(serializer)
     }
 }
 
-/// A view of a [`Cluster`], or of a lone [`Topology`] as the host `localhost`.
+/// A view of a [`Cluster`], or of a single [`Topology`] as the host `localhost`.
 ///
-/// Whatever takes `impl Into<Hosts>` takes a reference to either.
+/// A function that takes `impl Into<Hosts>` accepts a reference to either.
 #[derive(Clone, Copy, Debug)]
 pub struct Hosts<'a> {
     machines: &'a [Topology],
@@ -200,7 +201,7 @@ pub struct Hosts<'a> {
 }
 
 impl<'a> Hosts<'a> {
-    /// The name of a lone machine.
+    /// The host name of a single topology.
     pub const LONE: &'static str = "localhost";
 
     /// The hosts, by index; at least one.
@@ -208,22 +209,22 @@ impl<'a> Hosts<'a> {
         self.hosts
     }
 
-    /// The distinct machines, as [`Host::machine`] counts them.
+    /// The distinct machines, indexed by [`Host::machine`].
     pub fn machines(self) -> &'a [Topology] {
         self.machines
     }
 
-    /// The machine that the host with this index is.
+    /// The machine of the host with this index.
     pub fn topology(self, host: u32) -> Option<&'a Topology> {
         self.machines.get(self.hosts.get(host as usize)?.machine)
     }
 
-    /// Whether it is one machine without a name of its own.
+    /// Whether this is a single host named [`LONE`](Self::LONE).
     pub fn is_lone(self) -> bool {
         matches!(self.list(), [lone] if lone.name == Self::LONE)
     }
 
-    /// The names that a plan records: none for a lone machine.
+    /// The host names for a plan, which are empty for a single topology.
     pub(crate) fn names(self) -> Vec<String> {
         let named = self.hosts.iter().filter(|_| !self.is_lone());
         named.map(|host| host.name.clone()).collect()

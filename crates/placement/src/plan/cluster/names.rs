@@ -7,8 +7,8 @@ use super::{Cluster, ClusterError, Host};
 const LONGEST_NAME: usize = 255;
 
 impl Host {
-    /// Reads names with commas or spaces between them, in Slurm's notation: `gpu[01-16,20],login`.
-    /// `name:4` has four slots. A name that is repeated comes back each time.
+    /// Reads host names in Slurm's notation, separated by commas or spaces: `gpu[01-16,20],login`.
+    /// `name:4` gives a host four slots. A repeated name is returned each time.
     ///
     /// # Errors
     /// On bad syntax, or past [`Cluster::MAX_HOSTS`].
@@ -47,11 +47,11 @@ impl Host {
     /// On bad syntax, on lines that contradict each other, or past [`Cluster::MAX_HOSTS`].
     pub fn parse_file(text: &str) -> Result<Vec<Self>, ClusterError> {
         let mut hosts = Vec::new();
-        let mut said = BTreeMap::new();
+        let mut seen = BTreeMap::new();
         for line in text.trim_start_matches('\u{feff}').split(['\n', '\r']) {
             let line = line.split('#').next().unwrap_or_default().trim();
-            let tight = tighten(line);
-            let mut words = tight.split_whitespace();
+            let compact = remove_padding(line);
+            let mut words = compact.split_whitespace();
             let Some(list) = words.next() else {
                 continue;
             };
@@ -65,7 +65,7 @@ impl Host {
                         "slots" => host.slots.replace(number(value)?).is_none(),
                         "machine" | "rack" | "cluster" => {
                             let subject = (host.name.clone(), key.clone());
-                            said.entry(subject).or_insert_with(|| value.clone()) == value
+                            seen.entry(subject).or_insert_with(|| value.clone()) == value
                         }
                         _ => true,
                     };
@@ -81,7 +81,7 @@ impl Host {
                         _ => _ = host.labels.insert(key.clone(), value.clone()),
                     }
                 }
-                // As in Open MPI, the most slots stand in for the slots.
+                // As in Open MPI, `max_slots` is the default for `slots`.
                 if let (None, Some(most)) = (host.slots, host.labels.get("max_slots")) {
                     host.slots = Some(number(most)?);
                 }
@@ -94,8 +94,8 @@ impl Host {
         Ok(Self::merge(hosts))
     }
 
-    /// Makes one host of those with one name, as launchers do: each mention adds its slots, or
-    /// one slot if it gives no number.
+    /// Merges hosts with the same name, as launchers do. Each mention adds its slots, or one slot
+    /// if it gives no number.
     pub fn merge(hosts: Vec<Self>) -> Vec<Self> {
         let mut places = BTreeMap::new();
         let mut merged: Vec<Self> = Vec::new();
@@ -120,13 +120,13 @@ impl Host {
 }
 
 /// A line without the white space around its commas and equals signs.
-fn tighten(line: &str) -> String {
+fn remove_padding(line: &str) -> String {
     let around = |text: &str, mark| Vec::from_iter(text.split(mark).map(str::trim)).join(mark);
     around(&around(line, "="), ",")
 }
 
-/// The keys and values that follow a line's hosts. Any other word there is more likely a column of
-/// some table, such as a queue or an address, than one more host.
+/// The keys and values after a line's hosts. Any other word is an error, because it is more likely
+/// a queue or an address from some table than another host.
 fn settings<'a>(
     line: &str,
     words: impl Iterator<Item = &'a str>,
@@ -141,11 +141,14 @@ fn settings<'a>(
             }
         };
         let key = key.to_ascii_lowercase().replace('-', "_");
-        let slip = |known: &&str| strsim::damerau_levenshtein(&key, known) == 1;
+        let is_typo_of = |known: &&str| strsim::damerau_levenshtein(&key, known) == 1;
         let key = match key.as_str() {
             "slot" | "cpu" | "cpus" | "count" | "np" => "slots",
             "slots_max" => "max_slots",
-            _ if ["slots", "machine", "rack", "cluster"].iter().any(slip) => {
+            _ if ["slots", "machine", "rack", "cluster"]
+                .iter()
+                .any(is_typo_of) =>
+            {
                 return Err(malformed(word, "slots=, machine=, rack= or cluster="));
             }
             key => key,
@@ -159,7 +162,7 @@ fn is_count(word: &str) -> bool {
     !word.is_empty() && word.bytes().all(|byte| byte.is_ascii_digit())
 }
 
-/// The names that `rack[1-2]n[01-04]` stands for, if they are at most `limit`.
+/// Expands a pattern such as `rack[1-2]n[01-04]`. Fails if that gives more than `limit` names.
 fn expand(pattern: &str, limit: usize) -> Result<Vec<String>, ClusterError> {
     let bad = || malformed(pattern, "a host's name such as node01 or node[01-16]");
     let plain = |text: &str| {

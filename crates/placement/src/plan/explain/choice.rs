@@ -16,12 +16,12 @@ pub enum Choice {
     Tasks(TaskCount),
     /// The job may not use every CPU.
     Scope {
-        /// How many it may.
+        /// How many CPUs it may use.
         permitted: usize,
-        /// What keeps it from the others.
+        /// The other CPUs, and why it may not use them.
         barred: Vec<(Obstacle, CpuSet)>,
     },
-    /// At most so many threads of a core are used.
+    /// At most this many threads of each core are used.
     Smt(u32),
     /// The job lies in one domain of this level, as it asked to.
     InOne(Level),
@@ -32,38 +32,40 @@ pub enum Choice {
         /// The rule that chose them.
         rule: CpuRule,
     },
-    /// These CPUs are left out of a job without a size, as their nodes lack a task's memory.
+    /// A job without a size does not use these CPUs, because their nodes have too little memory for
+    /// a task.
     WithoutRoom(CpuSet),
-    /// Nodes that have the CPUs for more tasks than they have something else for.
+    /// Nodes on which memory or devices allow fewer tasks than the CPUs would.
     Limited {
         /// The nodes.
         nodes: NodeSet,
         /// The devices that they lack; `None` for memory.
         class: Option<DeviceClass>,
     },
-    /// Not all tasks can lie in one node each.
+    /// Some tasks must span several nodes.
     Spanning {
-        /// How many do not.
+        /// How many tasks do.
         tasks: usize,
         /// Whether no placement has fewer packages and nodes. If not, the search was cut off.
         proven: bool,
     },
-    /// The job oversubscribes, and goes round the CPUs so many times.
+    /// The job is oversubscribed, and was placed in this many rounds over the CPUs.
     Rounds(usize),
     /// Why tasks have the GPUs that they do.
     Gpus(GpuRule),
-    /// Each task has the NICs that the fewest PCIe bridges part from its GPUs.
+    /// Each task has the NICs with the fewest PCIe bridges between them and its GPUs.
     NicsByGpus,
-    /// Tasks may roam beyond what they were dealt.
+    /// Each task's CPUs were widened to the binding level.
     Widened(Binding),
-    /// What the tasks touch together, on a machine that has more than one of something.
+    /// How many packages, nodes and L3s the job touches. Given only if the machine has several of
+    /// one of them.
     Span {
         /// The tasks' span.
         job: Span,
-        /// The machine's.
+        /// The machine's span.
         machine: Span,
     },
-    /// The job's roles have the end of each share.
+    /// The job's roles got the last CPUs of each task.
     Roles,
     /// The tasks' memory policy.
     Memory {
@@ -72,15 +74,15 @@ pub enum Choice {
         /// How its nodes were chosen; `None` if the job lists them by task.
         nodes: Option<NodeChoice>,
     },
-    /// So much of each task's memory is counted against nodes.
+    /// This much memory per task is counted against nodes.
     Charged(ByteSize),
-    /// How the budget was cut into arenas.
+    /// How the budget was divided into arenas.
     Arenas {
         /// How many there are on a host.
         count: usize,
         /// Their size together.
         bytes: ByteSize,
-        /// Who shares one.
+        /// Which CPUs or tasks share an arena.
         per: ArenaScope,
     },
 }
@@ -94,7 +96,7 @@ pub enum TaskCount {
     Listed,
     /// The GPUs that the job sees.
     Gpus,
-    /// Nothing implies more than one.
+    /// Nothing implies a number, so there is one task.
     One,
 }
 
@@ -103,20 +105,20 @@ pub enum TaskCount {
 pub enum GpuRule {
     /// Ranks follow the order in which the runtime sees them.
     Ranked,
-    /// They are too few, and tasks share them evenly.
+    /// There are too few GPUs, and tasks share them evenly.
     Shared,
-    /// No link is known, or all pairs are linked alike, so only their place counts.
+    /// Links did not affect the choice, so the GPUs were chosen by their locality.
     Nearest {
-        /// Whether they are linked.
+        /// Whether every two of the GPUs that the job could choose from are linked.
         linked: bool,
     },
-    /// They are the free ones with the most bandwidth between them.
+    /// They are the free GPUs with the most bandwidth between them.
     Links {
         /// MB/s, summed over the pairs of each task's GPUs.
         in_tasks: u64,
-        /// The same over all pairs of the job's.
+        /// MB/s, summed over all pairs of the job's GPUs.
         in_job: u64,
-        /// Whether no others have more. If not, the search was cut off.
+        /// Whether no other choice has more. If not, the search was cut off.
         proven: bool,
     },
 }
@@ -130,7 +132,7 @@ pub enum CpuRule {
     Pool,
     /// They are those nearest to each task's devices.
     Beside(DeviceClass),
-    /// The job's order of dealing.
+    /// They follow the job's `distribute`.
     Dealt(Distribution),
     /// With fewer tasks than nodes, each has whole nodes.
     WholeNodes,
@@ -138,7 +140,8 @@ pub enum CpuRule {
     WholeCores,
     /// The tasks of each package share its cores equally, although some then cross nodes.
     AcrossNodes,
-    /// Even shares would lack memory, so each node's cores go to the tasks whose memory is there.
+    /// Even shares would have too little memory, so each node's cores go to the tasks whose memory
+    /// is there.
     ByMemory,
     /// With more tasks than cores, the tasks of each core share it.
     PartsOfCores,

@@ -1,7 +1,7 @@
-//! Why a plan is as it is, and what in it usually costs speed.
+//! Explains a plan: the solver's decisions, and warnings about what usually slows a job down.
 //!
-//! The solver records its choices as it makes them. They are not stored, so a plan that was read
-//! from a file has only the warnings, which are measured on the plan.
+//! The solver records its decisions as it makes them, and they are not serialized. So a plan that
+//! was read from a file has only the warnings, which are computed from the plan itself.
 
 mod choice;
 mod warning;
@@ -13,13 +13,13 @@ pub use self::choice::{Choice, CpuRule, GpuRule, TaskCount};
 pub use self::warning::{Share, Warning};
 use crate::{Overview, Pattern, Span};
 
-/// The reasons for one [`Pattern`] of a plan. Tasks go by their ranks on its first host.
+/// The explanation of one [`Pattern`] of a plan. Tasks are named by their ranks on its first host.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Explanation {
-    /// What the planner decided, in the order in which it does.
+    /// What the solver decided, in the order of its passes.
     pub choices: Vec<Choice>,
-    /// What usually costs speed, and what the job has to go without.
+    /// What usually slows a job down, and where the plan departs from what was asked for.
     pub warnings: Vec<Warning>,
 }
 
@@ -50,7 +50,7 @@ impl Overview<'_> {
     }
 }
 
-/// How many cores some CPUs touch. A CPU in no core is its own.
+/// How many cores some CPUs touch. A CPU that belongs to no core counts as a core by itself.
 fn count_cores(topology: &Topology, cpus: &CpuSet) -> usize {
     let loose = cpus
         .iter()

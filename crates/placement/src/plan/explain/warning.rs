@@ -1,10 +1,10 @@
-//! What usually costs speed.
+//! Warnings about what usually slows a job down.
 
 use pinfold_topo_model::{CpuSet, NodeSet};
 
 use crate::{DeviceClass, DeviceId, Note};
 
-/// Something in a plan that usually costs speed. Ranks are in ascending order.
+/// Something in a plan that usually slows a job down. Ranks are in ascending order.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Warning {
@@ -30,7 +30,7 @@ pub enum Warning {
     SharedCpus(Vec<u32>),
     /// These ranks have CPUs of their own, in a core that another rank also runs on.
     SharedCores(Vec<u32>),
-    /// Some tasks have more than others.
+    /// Some tasks have more CPUs or cores than others.
     UnequalShares {
         /// The smallest share.
         least: Share,
@@ -43,9 +43,9 @@ pub enum Warning {
     IdleCores {
         /// How many.
         idle: usize,
-        /// How many it may use.
+        /// How many cores the job may use.
         permitted: usize,
-        /// Their CPUs.
+        /// The CPUs of the idle cores.
         cpus: CpuSet,
     },
     /// These ranks have CPUs that are not local to their devices.
@@ -66,12 +66,12 @@ pub enum Warning {
         /// What the devices are.
         class: DeviceClass,
     },
-    /// The cgroup's quota is less than the time of the job's CPUs.
+    /// The cgroup's CPU quota is too small to keep all of the job's CPUs busy.
     Throttled {
         /// How many CPUs the tasks have together.
         cpus: usize,
     },
-    /// The planner had to settle for less than the job named.
+    /// One of the plan's notes: the job did not get all that it asked for.
     Settled(Note),
 }
 

@@ -1,4 +1,4 @@
-//! Measures a pattern for what usually costs speed.
+//! Finds the warnings for a pattern by inspecting its tasks.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -24,13 +24,14 @@ pub(super) fn of(job: &JobSpec, pattern: &Pattern) -> Vec<Warning> {
         survey.shared_devices(DeviceClass::Nic),
         survey.throttled(),
     ];
-    // Notes on single tasks name no host and can be thousands; what they say is measured above.
-    let settled = pattern
+    // Skip the notes on single tasks. They name no host, there can be thousands, and the warnings
+    // above cover them.
+    let notes = pattern
         .notes
         .iter()
         .filter(|note| !matches!(note, Note::FarDevice { .. } | Note::Spilled { .. }));
-    let settled = settled.cloned().map(Warning::Settled);
-    measured.into_iter().flatten().chain(settled).collect()
+    let notes = notes.cloned().map(Warning::Settled);
+    measured.into_iter().flatten().chain(notes).collect()
 }
 
 struct Survey<'a> {
@@ -65,7 +66,7 @@ impl<'a> Survey<'a> {
     /// The ranks whose CPUs pass a test, if any do.
     fn ranks(&self, test: impl Fn(&CpuSet) -> bool) -> Option<Vec<u32>> {
         let passing = self.shares.iter().filter(|(cpus, _)| test(cpus));
-        any(passing.flat_map(|(_, ranks)| ranks).copied())
+        non_empty(passing.flat_map(|(_, ranks)| ranks).copied())
     }
 
     fn across(&self, level: Level) -> Option<Vec<u32>> {
@@ -76,7 +77,7 @@ impl<'a> Survey<'a> {
         let topology = self.pattern.topology;
         let mut nodes = NodeSet::new();
         let ranks = self.pattern.tasks.iter().filter(|task| {
-            // Whoever interleaves has asked for remote pages.
+            // A job that interleaves has asked for remote pages.
             if let MemoryPolicy::Interleave | MemoryPolicy::Weighted = task.memory.policy {
                 return false;
             }
@@ -92,7 +93,7 @@ impl<'a> Survey<'a> {
             nodes |= &remote;
             !remote.is_empty()
         });
-        let ranks = any(ranks.map(|task| task.rank))?;
+        let ranks = non_empty(ranks.map(|task| task.rank))?;
         Some(Warning::RemoteMemory { ranks, nodes })
     }
 
@@ -160,7 +161,7 @@ impl<'a> Survey<'a> {
         })
     }
 
-    /// The CPUs to which a device is local, by the job's word or else the firmware's.
+    /// The CPUs that are local to a device. The job's `device_near` overrides the topology.
     fn near(&self, device: &AssignedDevice) -> Option<CpuSet> {
         let topology = self.pattern.topology;
         if let Some(location) = self.job.device_near.get(&device.pci) {
@@ -172,10 +173,12 @@ impl<'a> Survey<'a> {
     }
 
     fn far_devices(&self, class: DeviceClass) -> Option<Warning> {
-        // A task is far if one of its devices has none of its CPUs, or one of its CPUs no device.
+        // A task is far from its devices if one of them is local to none of its CPUs, or one of its
+        // CPUs is local to none of them.
         let farthest = |task: &Task| {
             let cpus = self.pattern.cpus_of(task);
-            // NICs that follow GPUs are often fewer, and near enough on the same node.
+            // There are often fewer NICs than GPUs, so with GPUs any NIC in the task's node is near
+            // enough.
             let by_node = class == DeviceClass::Nic && self.job.gpus.is_some();
             let devices = task.devices.iter().filter(|device| device.class() == class);
             let mut devices: Vec<_> = devices
@@ -213,10 +216,12 @@ impl<'a> Survey<'a> {
                 users.entry(device.id()).or_default().push(task.rank);
             }
         }
-        let ranks = any(users
-            .into_values()
-            .filter(|ranks| ranks.len() > 1)
-            .flatten())?;
+        let ranks = non_empty(
+            users
+                .into_values()
+                .filter(|ranks| ranks.len() > 1)
+                .flatten(),
+        )?;
         Some(Warning::SharedDevices { ranks, class })
     }
 
@@ -227,7 +232,7 @@ impl<'a> Survey<'a> {
     }
 }
 
-fn any(ranks: impl Iterator<Item = u32>) -> Option<Vec<u32>> {
+fn non_empty(ranks: impl Iterator<Item = u32>) -> Option<Vec<u32>> {
     Some(ascending(ranks)).filter(|ranks| !ranks.is_empty())
 }
 

@@ -9,18 +9,19 @@ use serde_json::{Map, json};
 
 use super::HUGE_PAGE;
 
-/// Which of the jobs `0`, `1` and `2` has each thing; a higher number leaves it free. The lists
-/// start over on a machine that has more.
+/// Which of the jobs `0`, `1` and `2` holds each core, device and node. A higher number means free.
+/// The lists repeat on a larger machine.
 #[derive(Clone, Debug)]
 pub(crate) struct Others {
-    /// Each core's owner, and whether that has only its last thread.
+    /// Each core's owner, and whether the owner holds only its last thread.
     cores: Vec<(u8, bool)>,
     devices: Vec<u8>,
-    /// The owner of a part of each node, and the quarters of its memory and its huge pages.
+    /// For each node, an owner and how many quarters of its memory and of its huge pages that
+    /// holds.
     nodes: Vec<(u8, u64, u64)>,
 }
 
-/// From none of a machine to about half of it.
+/// Jobs that hold between none and about half of a machine.
 pub(crate) fn others() -> impl Strategy<Value = Others> {
     select(vec![3..4_u8, 0..20, 0..10, 0..6])
         .prop_flat_map(|owner| {
@@ -38,7 +39,8 @@ pub(crate) fn others() -> impl Strategy<Value = Others> {
 }
 
 impl Others {
-    /// A ledger of those jobs that have a CPU. It is read from a snapshot, so the solver has no part in it.
+    /// A ledger of those jobs that have a CPU. It is read from a snapshot, so the solver has no
+    /// part in it.
     pub(crate) fn ledger(&self, machine: &Topology) -> Ledger {
         let mut grants = Map::new();
         for job in 0..3 {

@@ -9,7 +9,8 @@ use proptest::sample::select;
 
 use crate::support::job;
 
-/// The odds that a job has one of some choices, and the choices. None names a CPU's OS id.
+/// The probability that a job has one of these choices, and the choices. None names a CPU by its
+/// number.
 type Choices = (f64, &'static [&'static str]);
 
 #[rustfmt::skip]
@@ -118,7 +119,7 @@ pub(crate) fn jobs() -> impl Strategy<Value = String> {
     combine(0.85, &[ON_A_HOST])
 }
 
-/// Those that say how many tasks they have, which then does not depend on what is free.
+/// As [`jobs`], but always with `tasks`, so that their size does not depend on what is free.
 pub(crate) fn jobs_with_a_count() -> impl Strategy<Value = String> {
     combine(1.0, &[ON_A_HOST])
 }

@@ -50,7 +50,8 @@ struct NodeShape {
 pub(crate) fn shapes(most: [usize; 4]) -> impl Strategy<Value = Shape> {
     let threads = select(vec![1..=1_usize, 1..=1, 2..=2, 2..=2, 1..=2, 1..=4]);
     let kinds = select(vec![1_usize, 1, 2, 3]);
-    // Half the machines are regular in memory and devices, or few large ones would be.
+    // Half the machines have regular memory and devices. If each node were drawn separately, few
+    // large machines would.
     let packages =
         (threads, kinds, select(vec![0.0, 0.2])).prop_flat_map(move |(threads, kinds, odd)| {
             let reach = move || {
@@ -118,8 +119,8 @@ pub(crate) fn shapes(most: [usize; 4]) -> impl Strategy<Value = Shape> {
         )
 }
 
-/// Where a [`NodeShape`] came to lie.
-struct Site<'a> {
+/// A [`NodeShape`] with its package and CPUs.
+struct PlacedNode<'a> {
     shape: &'a NodeShape,
     package: usize,
     cpus: CpuSet,
@@ -137,7 +138,7 @@ impl Shape {
         node_id: impl Fn(usize) -> u32,
     ) -> Topology {
         let mut facts = Description::default();
-        let (order, mut sites) = self.add_cpus(&mut facts, cpu_id);
+        let (order, mut placed_nodes) = self.add_cpus(&mut facts, cpu_id);
         let at = |positions: &[usize]| -> CpuSet {
             positions
                 .iter()
@@ -152,18 +153,21 @@ impl Shape {
         facts.memory_limit = self.limit_gib.map(|gib| gib << 30);
 
         if self.spanning_node {
-            let joined = sites.partition_point(|site| site.package < 2);
-            let cpus: CpuSet = sites[..joined].iter().map(|site| &site.cpus).collect();
-            sites[..joined]
+            let joined = placed_nodes.partition_point(|placed| placed.package < 2);
+            let cpus: CpuSet = placed_nodes[..joined]
+                .iter()
+                .map(|placed| &placed.cpus)
+                .collect();
+            placed_nodes[..joined]
                 .iter_mut()
-                .for_each(|site| site.cpus = cpus.clone());
+                .for_each(|placed| placed.cpus = cpus.clone());
         }
-        add_devices(&mut facts, &sites);
+        add_devices(&mut facts, &placed_nodes);
         if self.fabric {
             add_fabric(&mut facts);
         }
-        sites.dedup_by(|next, site| next.cpus == site.cpus);
-        add_nodes(&mut facts, &sites, node_id);
+        placed_nodes.dedup_by(|next, placed| next.cpus == placed.cpus);
+        add_nodes(&mut facts, &placed_nodes, node_id);
         Topology::new(facts).unwrap()
     }
 
@@ -172,8 +176,9 @@ impl Shape {
         &self,
         facts: &mut Description,
         cpu_id: impl Fn(usize) -> u32,
-    ) -> (Vec<CpuId>, Vec<Site<'_>>) {
-        let (mut order, mut sites, mut kinds) = (Vec::new(), Vec::new(), vec![CpuSet::new(); 3]);
+    ) -> (Vec<CpuId>, Vec<PlacedNode<'_>>) {
+        let (mut order, mut placed_nodes, mut kinds) =
+            (Vec::new(), Vec::new(), vec![CpuSet::new(); 3]);
         let mut add = |level, cpus: &[CpuId]| {
             let cpus: CpuSet = cpus.iter().copied().collect();
             let index = facts.domains.get(&level).map_or(0, Vec::len);
@@ -200,7 +205,7 @@ impl Shape {
                     add(Level::Cluster, &order[group_start..]);
                 }
                 let cpus = add(Level::Numa, &order[node_start..]);
-                sites.push(Site {
+                placed_nodes.push(PlacedNode {
                     shape,
                     package,
                     cpus,
@@ -209,19 +214,29 @@ impl Shape {
             add(Level::Package, &order[package_start..]);
         }
         facts.cpu_kinds = kinds;
-        (order, sites)
+        (order, placed_nodes)
     }
 }
 
-fn add_devices(facts: &mut Description, sites: &[Site]) {
+fn add_devices(facts: &mut Description, placed_nodes: &[PlacedNode]) {
     let mut devices = Vec::new();
-    for site in sites {
-        let gpus = site.shape.gpus.iter().map(|reach| (DeviceKind::Gpu, reach));
-        let nics = site.shape.nics.iter().map(|reach| (DeviceKind::Nic, reach));
+    for placed in placed_nodes {
+        let gpus = placed
+            .shape
+            .gpus
+            .iter()
+            .map(|reach| (DeviceKind::Gpu, reach));
+        let nics = placed
+            .shape
+            .nics
+            .iter()
+            .map(|reach| (DeviceKind::Nic, reach));
         for (kind, reach) in gpus.chain(nics) {
             let cpus = match reach {
-                Level::Numa => site.cpus.clone(),
-                Level::Package => &site.cpus | &facts.domains[&Level::Package][site.package].cpus,
+                Level::Numa => placed.cpus.clone(),
+                Level::Package => {
+                    &placed.cpus | &facts.domains[&Level::Package][placed.package].cpus
+                }
                 _ => facts.cpus.clone(),
             };
             // Falling addresses, so that PCI order is not CPU order. GPUs are ff, fe and so on,
@@ -257,19 +272,19 @@ fn add_fabric(facts: &mut Description) {
     }
 }
 
-/// Adds a node for each site, and then the HBM nodes.
-fn add_nodes(facts: &mut Description, sites: &[Site], node_id: impl Fn(usize) -> u32) {
-    let dram = sites
+/// Adds the DRAM nodes, and then the HBM nodes.
+fn add_nodes(facts: &mut Description, placed_nodes: &[PlacedNode], node_id: impl Fn(usize) -> u32) {
+    let dram = placed_nodes
         .iter()
-        .map(|site| (site, MemoryKind::Dram, site.shape.gib));
-    let hbm = sites
+        .map(|placed| (placed, MemoryKind::Dram, placed.shape.gib));
+    let hbm = placed_nodes
         .iter()
-        .filter_map(|site| Some((site, MemoryKind::Hbm, site.shape.hbm_gib?)));
+        .filter_map(|placed| Some((placed, MemoryKind::Hbm, placed.shape.hbm_gib?)));
     let nodes: Vec<_> = dram.chain(hbm).collect();
-    for (index, &(site, kind, gib)) in nodes.iter().enumerate() {
-        let mut node = Node::new(NodeId(node_id(index)), site.cpus.clone());
+    for (index, &(placed, kind, gib)) in nodes.iter().enumerate() {
+        let mut node = Node::new(NodeId(node_id(index)), placed.cpus.clone());
         (node.kind, node.bytes) = (Some(kind), Some(gib << 30));
-        let pages = (site.shape.huge_gib << 30) / HUGE_PAGE;
+        let pages = (placed.shape.huge_gib << 30) / HUGE_PAGE;
         if kind == MemoryKind::Dram && pages > 0 {
             node.huge_pages.push(HugePages {
                 page_bytes: HUGE_PAGE,
@@ -277,7 +292,7 @@ fn add_nodes(facts: &mut Description, sites: &[Site], node_id: impl Fn(usize) ->
                 free: pages,
             });
         }
-        if !site.shape.disallowed {
+        if !placed.shape.disallowed {
             facts.allowed_nodes.get_or_insert_default().insert(node.id);
         }
         facts.nodes.push(node);

@@ -50,7 +50,7 @@ fn cases(spills: &'static [&str]) -> impl Strategy<Value = (Shape, Others, Strin
     (shapes, others(), size, needs).prop_map(|(mut shape, others, (tasks, unit, tenths), needs)| {
         // Links have an oracle of their own.
         (shape.limit_gib, shape.fabric) = (None, false);
-        // A part of the machine, so that small machines get small jobs and large ones tight fits.
+        // Size the job as a fraction of the machine, so that every machine gets some tight fits.
         let level = if unit == "cores" {
             Level::Core
         } else {
@@ -120,7 +120,8 @@ fn a_job_is_refused_only_if_nothing_fits_and_else_costs_the_least() {
         );
         tally.add_if(span.nodes > tasks && tasks > 1, "several tasks span nodes");
 
-        // With whole cores the solver counts the uncached ones, and the oracle their threads.
+        // With whole cores, the solver counts the cores outside every L3 and the oracle their
+        // threads.
         if job.whole_cores && cost.uncached > 0 {
             return Ok(());
         }
@@ -175,7 +176,7 @@ fn a_job_lies_in_one_domain_exactly_if_one_holds_it() {
                 &mut job.prefer_one
             }) = Some(level);
             let ledger = others.ledger(&machine);
-            let problem = |fence: &CpuSet| Problem::new(&machine, &ledger, &job, fence);
+            let problem = |region: &CpuSet| Problem::new(&machine, &ledger, &job, region);
             let domains = || machine.domains(level).iter().map(|domain| &domain.cpus);
             let whole = problem(machine.cpus());
             let (in_one, anywhere) = (

@@ -29,9 +29,10 @@ impl BitOr for Place {
     }
 }
 
-/// All that the cost and the needs know of a core, a CPU or a GPU, or of several together.
+/// Everything that matters to the cost and the needs about a core, a CPU or a GPU, or several
+/// together.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Traits {
+pub(super) struct Properties {
     pub(super) place: Place,
     /// The nodes that hold its memory, as a bit for each id.
     pub(super) memory: u32,
@@ -39,7 +40,7 @@ pub(super) struct Traits {
     pub(super) slowness: u32,
 }
 
-impl Traits {
+impl Properties {
     pub(super) fn and(self, other: Self) -> Self {
         Self {
             place: self.place | other.place,
@@ -50,9 +51,9 @@ impl Traits {
     }
 }
 
-/// How many free things there are with the same traits and the same number of units in each. Only
-/// a whole core of a job that is sized in CPUs has more than one unit.
-pub(super) type Stock = BTreeMap<(Traits, u32), u32>;
+/// The number of free CPUs, cores or GPUs, by their properties and the units in each. Only a whole
+/// core of a job that is sized in CPUs has more than one unit.
+pub(super) type Counts = BTreeMap<(Properties, u32), u32>;
 
 /// One kind of memory: what a task needs, and what is left by node id.
 pub(super) struct Demand {
@@ -63,31 +64,32 @@ pub(super) struct Demand {
 pub(super) struct Problem<'a> {
     machine: &'a Topology,
     pub(super) job: &'a JobSpec,
-    pub(super) cpus: Stock,
-    pub(super) gpus: Stock,
+    pub(super) cpus: Counts,
+    pub(super) gpus: Counts,
     /// The nodes that each free NIC is local to, the most local NIC first.
     pub(super) nics: Vec<u32>,
     pub(super) demands: Vec<Demand>,
 }
 
 impl<'a> Problem<'a> {
-    /// The problem of placing the job on the CPUs in `fence`, with the devices local to any of them.
+    /// The problem of placing the job on the CPUs of `region`, with the devices local to any of
+    /// them.
     pub(super) fn new(
         machine: &'a Topology,
         ledger: &Ledger,
         job: &'a JobSpec,
-        fence: &CpuSet,
+        region: &CpuSet,
     ) -> Self {
         let mut problem = Self {
             machine,
             job,
-            cpus: Stock::new(),
-            gpus: Stock::new(),
+            cpus: Counts::new(),
+            gpus: Counts::new(),
             nics: Vec::new(),
             demands: demands(machine, ledger, job),
         };
         for (cpu, units) in free_cpus(machine, ledger, job) {
-            if fence.contains(cpu) {
+            if region.contains(cpu) {
                 *problem
                     .cpus
                     .entry((problem.of_cpu(cpu), units))
@@ -100,7 +102,7 @@ impl<'a> Problem<'a> {
             .flat_map(|grant| grant.devices())
             .collect();
         for device in machine.devices().unwrap() {
-            if device.cpus.is_disjoint(fence) || held.iter().any(|held| held.pci == device.pci) {
+            if device.cpus.is_disjoint(region) || held.iter().any(|held| held.pci == device.pci) {
                 continue;
             }
             match device.kind {
@@ -140,8 +142,9 @@ impl<'a> Problem<'a> {
             && (self.job.gpus.is_none() || self.gpus.keys().all(|(gpu, _)| gpu.place.nodes != 0))
     }
 
-    /// What a planned task got: its traits, the bytes that spill, and its NICs that are not local.
-    pub(super) fn of_task(&self, task: &Task) -> (Traits, u64, u32) {
+    /// A planned task's properties, the bytes that it spills, and how many of its NICs are not
+    /// local.
+    pub(super) fn of_task(&self, task: &Task) -> (Properties, u64, u32) {
         let cpus = task.cpus.as_ref().unwrap();
         let mut units: Vec<CpuId> = cpus.iter().collect();
         if self.job.cores.is_some() {
@@ -160,25 +163,25 @@ impl<'a> Problem<'a> {
         };
         let parts = units.into_iter().map(|cpu| self.of_cpu(cpu));
         let parts = parts.chain(devices(DeviceClass::Gpu).map(|gpu| self.of_gpu(gpu)));
-        let traits = parts.fold(Traits::default(), Traits::and);
+        let properties = parts.fold(Properties::default(), Properties::and);
         let spills = task
             .charges
             .iter()
-            .filter(|charge| traits.memory >> charge.node.0 & 1 == 0);
+            .filter(|charge| properties.memory >> charge.node.0 & 1 == 0);
         let far = devices(DeviceClass::Nic)
-            .filter(|nic| self.touched(Level::Numa, &nic.cpus) & traits.place.nodes == 0);
+            .filter(|nic| self.touched(Level::Numa, &nic.cpus) & properties.place.nodes == 0);
         (
-            traits,
+            properties,
             spills.map(|charge| charge.bytes).sum(),
             far.count() as u32,
         )
     }
 
-    fn of_cpu(&self, cpu: CpuId) -> Traits {
+    fn of_cpu(&self, cpu: CpuId) -> Properties {
         let [packages, nodes, l3s] =
             [Level::Package, Level::Numa, Level::L3].map(|level| self.touched(level, &cpu.into()));
         let kinds = self.machine.cpu_kinds().iter();
-        Traits {
+        Properties {
             place: Place {
                 packages,
                 nodes,
@@ -191,17 +194,17 @@ impl<'a> Problem<'a> {
     }
 
     /// A GPU that is local to several domains is in none of them.
-    fn of_gpu(&self, gpu: &Device) -> Traits {
+    fn of_gpu(&self, gpu: &Device) -> Properties {
         let only =
             |level| Some(self.touched(level, &gpu.cpus)).filter(|mask| mask.is_power_of_two());
         let [packages, nodes] = [Level::Package, Level::Numa].map(|level| only(level).unwrap_or(0));
-        Traits {
+        Properties {
             place: Place {
                 packages,
                 nodes,
                 l3s: 0,
             },
-            ..Traits::default()
+            ..Properties::default()
         }
     }
 
@@ -213,7 +216,7 @@ impl<'a> Problem<'a> {
     }
 }
 
-/// A CPU of each thing that the job can take, and the units in that.
+/// One CPU of each core or thread that the job can take, and how many units that provides.
 fn free_cpus(machine: &Topology, ledger: &Ledger, job: &JobSpec) -> Vec<(CpuId, u32)> {
     let permitted = permitted(machine);
     if job.cores.is_none() && !job.whole_cores {
@@ -246,7 +249,7 @@ fn is_usable(machine: &Topology, node: &Node) -> bool {
     node.has_memory() && machine.allowed_nodes().contains(node.id)
 }
 
-/// A CPU's home or, if that has no usable memory, the nearest nodes, and of those the most ordinary.
+/// A CPU's own node or, if that has no usable memory, the nearest nodes, preferring DRAM.
 fn nearest_memory(machine: &Topology, cpu: CpuId) -> u32 {
     let home = machine
         .nodes()

@@ -1,8 +1,9 @@
-//! Tries every placement of a problem. Things with equal traits are counted, not told apart.
+//! Tries every placement of a problem. CPUs and GPUs with equal properties are interchangeable, so
+//! it only counts them.
 
 use pinfold_placement::Plan;
 
-use super::problem::{Place, Problem, Stock, Traits};
+use super::problem::{Counts, Place, Problem, Properties};
 
 /// The cost of a placement, which compares in this order. A task's terms are summed over the tasks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -25,7 +26,7 @@ pub(super) struct TaskSpan {
 
 impl TaskSpan {
     /// This and `count` tasks like `task`.
-    fn plus(self, task: &Traits, count: u32) -> Self {
+    fn plus(self, task: &Properties, count: u32) -> Self {
         Self {
             packages: self.packages + count * task.place.packages.count_ones(),
             nodes: self.nodes + count * task.place.nodes.count_ones(),
@@ -34,8 +35,11 @@ impl TaskSpan {
 }
 
 impl Cost {
-    fn new(tasks: &[Traits], spilled: u64, far_nics: u32) -> Self {
-        let job = tasks.iter().copied().fold(Traits::default(), Traits::and);
+    fn new(tasks: &[Properties], spilled: u64, far_nics: u32) -> Self {
+        let job = tasks
+            .iter()
+            .copied()
+            .fold(Properties::default(), Properties::and);
         Self {
             task_span: tasks
                 .iter()
@@ -61,18 +65,18 @@ impl Cost {
 
 /// The fewest packages, then nodes, that the tasks can be in; `None` if the job does not fit.
 pub(super) fn least_span(problem: &Problem) -> Option<TaskSpan> {
-    let mut cpus = Stock::new();
-    for (&(traits, units), count) in &problem.cpus {
+    let mut cpus = Counts::new();
+    for (&(properties, units), count) in &problem.cpus {
         let place = Place {
             l3s: 0,
-            ..traits.place
+            ..properties.place
         };
         *cpus
             .entry((
-                Traits {
+                Properties {
                     place,
-                    memory: traits.memory,
-                    ..Traits::default()
+                    memory: properties.memory,
+                    ..Properties::default()
                 },
                 units,
             ))
@@ -86,7 +90,7 @@ pub(super) fn least_span(problem: &Problem) -> Option<TaskSpan> {
 
 /// The least cost of a single task, or of several that each lie in one node.
 pub(super) fn least_cost(problem: &Problem) -> Option<Cost> {
-    let eligible = |task: &Traits| problem.tasks() == 1 || task.place.nodes.is_power_of_two();
+    let eligible = |task: &Properties| problem.tasks() == 1 || task.place.nodes.is_power_of_two();
     Search::run(
         problem,
         &problem.cpus,
@@ -96,24 +100,25 @@ pub(super) fn least_cost(problem: &Problem) -> Option<Cost> {
     )
 }
 
-/// One way to serve a task: what it gets, and how many it takes of each entry of a stock.
+/// One way to serve a task: its properties, and how many it takes of each entry of the [`Counts`].
 #[derive(Clone, Default)]
-struct Seat {
-    traits: Traits,
+struct Allocation {
+    properties: Properties,
     takes: Vec<u32>,
 }
 
-/// Every way to take so many units from the `entries` of a stock.
-fn seats(entries: &[(&(Traits, u32), &u32)], units: u32) -> Vec<Seat> {
-    let Some((&(&(traits, each), &count), earlier)) = entries.split_last() else {
-        return vec![Seat::default(); usize::from(units == 0)];
+/// Every way to take `units` from `entries`.
+fn allocations(entries: &[(&(Properties, u32), &u32)], units: u32) -> Vec<Allocation> {
+    let Some((&(&(properties, each), &count), earlier)) = entries.split_last() else {
+        return vec![Allocation::default(); usize::from(units == 0)];
     };
     let mut all = Vec::new();
     for taken in 0..=units.min(count * each) {
-        for mut seat in seats(earlier, units - taken) {
-            seat.traits = (0..taken).fold(seat.traits, |sum, _| sum.and(traits));
-            seat.takes.push(taken.div_ceil(each));
-            all.push(seat);
+        for mut allocation in allocations(earlier, units - taken) {
+            allocation.properties =
+                (0..taken).fold(allocation.properties, |sum, _| sum.and(properties));
+            allocation.takes.push(taken.div_ceil(each));
+            all.push(allocation);
         }
     }
     all
@@ -124,21 +129,21 @@ struct Search<'a> {
     /// Whether placements that only tie with the best span are tried.
     whole_cost: bool,
     left: Vec<u32>,
-    seated: Vec<Traits>,
+    placed: Vec<Properties>,
     best: Option<Cost>,
 }
 
 impl<'a> Search<'a> {
     fn run(
         problem: &'a Problem,
-        cpus: &Stock,
+        cpus: &Counts,
         gpus: u32,
-        eligible: impl Fn(&Traits) -> bool,
+        eligible: impl Fn(&Properties) -> bool,
         whole_cost: bool,
     ) -> Option<Cost> {
         let (tasks, job) = (problem.tasks(), problem.job);
         let (each, _) = job.size().unwrap();
-        let total = |stock: &Stock| {
+        let total = |stock: &Counts| {
             stock
                 .iter()
                 .map(|(&(_, units), count)| units * count)
@@ -153,29 +158,29 @@ impl<'a> Search<'a> {
                 .all(|demand| u64::from(tasks) * demand.bytes <= demand.left.iter().sum());
         enough.then_some(())?;
 
-        let with_gpus = seats(&Vec::from_iter(&problem.gpus), gpus);
+        let with_gpus = allocations(&Vec::from_iter(&problem.gpus), gpus);
         let mut all = Vec::new();
         // With whole cores, a task takes none that it could do without.
-        let is_lean = |seat: &Seat| {
+        let is_lean = |allocation: &Allocation| {
             let widths = || {
                 cpus.keys()
-                    .zip(&seat.takes)
+                    .zip(&allocation.takes)
                     .filter(|(_, taken)| **taken > 0)
             };
             let threads: u32 = widths().map(|(&(_, width), taken)| width * taken).sum();
             widths().all(|(&(_, width), _)| threads - width < each)
         };
-        for cpus in seats(&Vec::from_iter(cpus), each)
+        for cpus in allocations(&Vec::from_iter(cpus), each)
             .into_iter()
             .filter(is_lean)
         {
-            all.extend(with_gpus.iter().map(|gpus| Seat {
-                traits: cpus.traits.and(gpus.traits),
+            all.extend(with_gpus.iter().map(|gpus| Allocation {
+                properties: cpus.properties.and(gpus.properties),
                 takes: [&cpus.takes[..], &gpus.takes].concat(),
             }));
         }
-        all.retain(|seat| eligible(&seat.traits));
-        all.sort_by_key(|seat| TaskSpan::default().plus(&seat.traits, 1));
+        all.retain(|allocation| eligible(&allocation.properties));
+        all.sort_by_key(|allocation| TaskSpan::default().plus(&allocation.properties, 1));
         let left = cpus
             .values()
             .chain(problem.gpus.values())
@@ -185,34 +190,35 @@ impl<'a> Search<'a> {
             problem,
             whole_cost,
             left,
-            seated: Vec::new(),
+            placed: Vec::new(),
             best: None,
         };
-        search.seat(&Vec::from_iter(&all), TaskSpan::default());
+        search.place_remaining(&Vec::from_iter(&all), TaskSpan::default());
         search.best
     }
 
-    /// Gives the remaining tasks any of `seats`. Tasks are alike, so they take seats in order.
-    fn seat(&mut self, seats: &[&Seat], span: TaskSpan) {
+    /// Gives each remaining task one of `allocations`. Tasks are interchangeable, so they take them
+    /// in ascending order.
+    fn place_remaining(&mut self, allocations: &[&Allocation], span: TaskSpan) {
         let spilled = self.spilled();
         if spilled > 0 && !self.problem.may_spill() {
             return;
         }
-        let remaining = self.problem.tasks() - self.seated.len() as u32;
+        let remaining = self.problem.tasks() - self.placed.len() as u32;
         if remaining == 0 {
-            let cost = Cost::new(&self.seated, spilled, self.far_nics());
+            let cost = Cost::new(&self.placed, spilled, self.far_nics());
             self.best = Some(self.best.map_or(cost, |best| best.min(cost)));
             return;
         }
-        for (index, seat) in seats.iter().enumerate() {
-            // No later seat is narrower than this one.
-            let least = span.plus(&seat.traits, remaining);
+        for (index, allocation) in allocations.iter().enumerate() {
+            // No later allocation has a smaller span than this one.
+            let least = span.plus(&allocation.properties, remaining);
             if self.best.is_some_and(|best| {
                 least > best.task_span || (least == best.task_span && !self.whole_cost)
             }) {
                 break;
             }
-            if seat
+            if allocation
                 .takes
                 .iter()
                 .zip(&self.left)
@@ -222,14 +228,14 @@ impl<'a> Search<'a> {
             }
             self.left
                 .iter_mut()
-                .zip(&seat.takes)
+                .zip(&allocation.takes)
                 .for_each(|(left, taken)| *left -= taken);
-            self.seated.push(seat.traits);
-            self.seat(&seats[index..], span.plus(&seat.traits, 1));
-            self.seated.pop();
+            self.placed.push(allocation.properties);
+            self.place_remaining(&allocations[index..], span.plus(&allocation.properties, 1));
+            self.placed.pop();
             self.left
                 .iter_mut()
-                .zip(&seat.takes)
+                .zip(&allocation.takes)
                 .for_each(|(left, taken)| *left += taken);
         }
     }
@@ -244,20 +250,20 @@ impl<'a> Search<'a> {
         for demand in &self.problem.demands {
             let shortfall = |group: u32| {
                 let nodes =
-                    members(group).fold(0, |nodes, task| nodes | self.seated[task as usize].memory);
+                    members(group).fold(0, |nodes, task| nodes | self.placed[task as usize].memory);
                 let left = members(nodes).map(|node| demand.left[node as usize]).sum();
                 (u64::from(group.count_ones()) * demand.bytes).saturating_sub(left)
             };
-            spilled += (0..1 << self.seated.len()).map(shortfall).max().unwrap();
+            spilled += (0..1 << self.placed.len()).map(shortfall).max().unwrap();
         }
         spilled
     }
 
     /// Localities nest, so giving out the most local NICs first leaves the fewest tasks without.
     fn far_nics(&self) -> u32 {
-        let mut wanted = vec![self.problem.job.nics.unwrap_or(0); self.seated.len()];
+        let mut wanted = vec![self.problem.job.nics.unwrap_or(0); self.placed.len()];
         for nic in &self.problem.nics {
-            let mut tasks = wanted.iter_mut().zip(&self.seated);
+            let mut tasks = wanted.iter_mut().zip(&self.placed);
             if let Some((wanted, _)) =
                 tasks.find(|(wanted, task)| **wanted > 0 && task.place.nodes & nic != 0)
             {

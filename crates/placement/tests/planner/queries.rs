@@ -1,4 +1,4 @@
-//! A ledger's cheap questions, against `admit` and brute force.
+//! Compares a ledger's read-only queries with `admit` and with brute force.
 
 use pinfold_placement::{Availability, ByteSize, Cluster, Host, Hosts, JobSpec, Ledger};
 use pinfold_topo_model::{HugePages, Topology};
@@ -29,7 +29,7 @@ fn filled(machine: &Topology, jobs: &[(String, bool)]) -> (Ledger, Vec<String>) 
     (ledger, names)
 }
 
-fn residents() -> impl Strategy<Value = Vec<(String, bool)>> {
+fn existing_jobs() -> impl Strategy<Value = Vec<(String, bool)>> {
     let small = prop::sample::select(
         &[
             "cpus=1",
@@ -53,10 +53,10 @@ fn residents() -> impl Strategy<Value = Vec<(String, bool)>> {
 fn fits_and_availability_agree_with_admit() {
     let tally = Tally::of(
         600,
-        (shapes(MEDIUM), residents(), jobs()),
-        |(shape, residents, keys), tally| {
+        (shapes(MEDIUM), existing_jobs(), jobs()),
+        |(shape, existing_jobs, keys), tally| {
             let (machine, job) = (shape.dense(), job(&keys));
-            let (ledger, _) = filled(&machine, &residents);
+            let (ledger, _) = filled(&machine, &existing_jobs);
             let (kind, expected) =
                 match [&ledger, &Ledger::default()].map(|ledger| admits(&machine, ledger, &job)) {
                     [true, _] => ("now", Availability::Now),
@@ -76,10 +76,10 @@ fn fits_and_availability_agree_with_admit() {
 fn victims_are_the_set_that_spares_the_latest_candidates() {
     let tally = Tally::of(
         400,
-        (shapes([2, 2, 1, 3]), residents(), jobs()),
-        |(shape, residents, keys), tally| {
+        (shapes([2, 2, 1, 3]), existing_jobs(), jobs()),
+        |(shape, existing_jobs, keys), tally| {
             let (machine, job) = (shape.dense(), job(&keys));
-            let (ledger, names) = filled(&machine, &residents);
+            let (ledger, names) = filled(&machine, &existing_jobs);
             let subset = |mask: usize| -> Vec<String> {
                 let chosen = names
                     .iter()
@@ -110,7 +110,7 @@ fn victims_are_the_set_that_spares_the_latest_candidates() {
                 );
                 tally.add(["fits", "one", "several"][victims.len().min(2)]);
             }
-            // A job without a number of tasks can grow out of a machine that frees GPUs.
+            // A job without `tasks` grows when GPUs are freed, and may then no longer fit.
             if (0..works.len()).all(|mask| !works[mask] || bits().all(|bit| works[mask | bit])) {
                 tally.add_if(victims.is_none(), "none");
                 prop_assert_eq!(victims, works.iter().position(|&works| works).map(subset));
@@ -125,10 +125,10 @@ fn victims_are_the_set_that_spares_the_latest_candidates() {
 fn what_is_free_can_be_had_and_no_more() {
     let tally = Tally::of(
         300,
-        (shapes(MEDIUM), residents()),
-        |(shape, residents), tally| {
+        (shapes(MEDIUM), existing_jobs()),
+        |(shape, existing_jobs), tally| {
             let machine = shape.dense();
-            let (ledger, names) = filled(&machine, &residents);
+            let (ledger, names) = filled(&machine, &existing_jobs);
             let free = ledger.free(&machine);
             prop_assert_eq!(&free.cpus, &(&permitted(&machine) - ledger.held_cpus()));
             tally.add_if(
@@ -136,7 +136,8 @@ fn what_is_free_can_be_had_and_no_more() {
                 "kept",
             );
             let one = || JobSpec::tasks(1);
-            // A joined job can do with a core that has fewer threads than the one it would be left.
+            // A shared job may manage with a core that has fewer threads than the one counted for
+            // it.
             let is_exact = ledger
                 .shared()
                 .values()

@@ -1,33 +1,38 @@
-//! Cuts a set of CPUs into even shares.
+//! Divides a set of CPUs among tasks as evenly as possible, for [`super::without_size`].
+//!
+//! It works from the top down: packages, then nodes, then kinds of core or L3s, and threads only if
+//! there are more tasks than cores. At each level it makes the smallest share as large as possible,
+//! because ranks that run in lockstep wait for the slowest.
 
 use std::ops::Range;
 
 use pinfold_topo_model::{CpuSet, Level};
 
-use super::apportion::{Party, apportion, evenly};
+use super::apportion::{Recipient, apportion, evenly};
+use super::assign_cpus::CpuPicker;
 use super::cores::Cores;
-use super::deal::Deck;
-use super::{Context, dealer};
+use super::{Context, distribution};
 use crate::Unit;
 use crate::explain::CpuRule;
 
-/// Gives `count` tasks the whole of `cpus`, which must not be empty, in the job's order.
-pub(super) fn share_out(context: Context, cpus: &CpuSet, count: usize) -> (Vec<CpuSet>, CpuRule) {
+/// Divides all of `cpus`, which must not be empty, among `count` tasks. The shares come in the
+/// job's order.
+pub(super) fn split(context: Context, cpus: &CpuSet, count: usize) -> (Vec<CpuSet>, CpuRule) {
     let Some(orders) = context.orders() else {
-        return in_order(context, cpus, count);
+        return in_logical_order(context, cpus, count);
     };
     let cores = Cores::new(context.topology, cpus).runs.len();
-    let shares = if dealer::interleaves(orders) && count <= capacity(context, cpus) {
+    let shares = if distribution::interleaves(orders) && count <= capacity(context, cpus) {
         let (unit, units) = if count <= cores {
             (Unit::Core, cores)
         } else {
             (Unit::Cpu, cpus.len())
         };
         let sizes = evenly(0..units, count).map(|part| part.len());
-        dealer::deal_units(orders, Deck::new(context, unit, cpus), sizes)
+        distribution::distribute_units(orders, CpuPicker::new(context, unit, cpus), sizes)
     } else {
-        let (mut shares, _) = in_order(context, cpus, count);
-        dealer::sort(context, &mut shares, |share| share);
+        let (mut shares, _) = in_logical_order(context, cpus, count);
+        distribution::sort_shares(context, &mut shares, |share| share);
         shares
     };
     (shares, CpuRule::Dealt(context.job.distribute.clone()))
@@ -41,10 +46,14 @@ pub(super) fn capacity(context: Context, cpus: &CpuSet) -> usize {
     }
 }
 
-/// The shares in logical order.
-pub(super) fn in_order(context: Context, cpus: &CpuSet, count: usize) -> (Vec<CpuSet>, CpuRule) {
+/// As [`split`], but ignores the job's order.
+pub(super) fn in_logical_order(
+    context: Context,
+    cpus: &CpuSet,
+    count: usize,
+) -> (Vec<CpuSet>, CpuRule) {
     let cores = Cores::new(context.topology, cpus);
-    let mut sharing = Sharing {
+    let mut splitter = Splitter {
         cores: &cores,
         whole_cores: context.job.whole_cores,
         shares: Vec::with_capacity(count),
@@ -53,48 +62,53 @@ pub(super) fn in_order(context: Context, cpus: &CpuSet, count: usize) -> (Vec<Cp
     let all = 0..cores.runs.len();
     let packages = cores.split(all.clone(), Level::Package);
     if count > all.len() {
-        sharing.rule = CpuRule::PartsOfCores;
-        sharing.split_cores(&cores.split(all, Level::Numa), count);
+        splitter.rule = CpuRule::PartsOfCores;
+        splitter.split_cores(&cores.split(all, Level::Numa), count);
     } else if count < packages.len() {
-        sharing.group(&packages, count);
+        splitter.group(&packages, count);
     } else {
-        for (package, tasks) in divide(packages, count) {
-            sharing.split_package(package, tasks);
+        for (package, tasks) in tasks_per_run(packages, count) {
+            splitter.split_package(package, tasks);
         }
     }
-    (sharing.shares, sharing.rule)
+    (splitter.shares, splitter.rule)
 }
 
-/// Gives each run of cores at least one task, so that the smallest share is as large as it can be.
-fn divide(runs: Vec<Range<usize>>, count: usize) -> impl Iterator<Item = (Range<usize>, usize)> {
-    let party = |run: &Range<usize>| Party {
+/// Pairs each run of cores with its number of tasks, which is at least 1.
+fn tasks_per_run(
+    runs: Vec<Range<usize>>,
+    count: usize,
+) -> impl Iterator<Item = (Range<usize>, usize)> {
+    let recipient = |run: &Range<usize>| Recipient {
         weight: run.len(),
         least: 1,
         most: run.len(),
     };
-    let tasks = apportion(count, &Vec::from_iter(runs.iter().map(party)));
+    let tasks = apportion(count, &Vec::from_iter(runs.iter().map(recipient)));
     runs.into_iter().zip(tasks)
 }
 
-struct Sharing<'a> {
+struct Splitter<'a> {
     cores: &'a Cores<'a>,
     whole_cores: bool,
     shares: Vec<CpuSet>,
     rule: CpuRule,
 }
 
-impl Sharing<'_> {
+impl Splitter<'_> {
     fn give(&mut self, cores: Range<usize>) {
-        // In place: moving a set that was just written stalls the processor.
+        // Fill the set in place: moving a set that was just written stalls the processor.
         let last = self.shares.len();
         self.shares.push(CpuSet::new());
         self.shares[last].extend(self.cores.threads_of(cores).iter().copied());
     }
 
-    /// Cuts a package where its nodes end, unless that makes the smallest share smaller.
+    /// Divides a package at the boundaries of its nodes, unless that would shrink the smallest
+    /// share.
     fn split_package(&mut self, package: Range<usize>, count: usize) {
         let smallest = package.len() / count;
-        // The fewest nodes that hold a share are one block, and the last takes those that are left.
+        // Merge neighbouring nodes into blocks that each hold at least one share. The last block
+        // also takes the nodes that are left over.
         let mut blocks = self.cores.split(package.clone(), Level::Numa);
         let nodes = blocks.len();
         blocks.dedup_by(|next, block| {
@@ -105,12 +119,8 @@ impl Sharing<'_> {
         if blocks.len() > count {
             return self.group(&blocks, count);
         }
-        if blocks
-            .iter()
-            .map(|block| block.len() / smallest)
-            .sum::<usize>()
-            < count
-        {
+        let slots: usize = blocks.iter().map(|block| block.len() / smallest).sum();
+        if slots < count {
             blocks = vec![package];
         }
         if blocks.len() < nodes {
@@ -120,7 +130,7 @@ impl Sharing<'_> {
                 CpuRule::AcrossNodes
             };
         }
-        for (block, tasks) in divide(blocks, count) {
+        for (block, tasks) in tasks_per_run(blocks, count) {
             let mixed = |core| self.cores.slowness(core) != self.cores.slowness(block.start);
             if self.cores.topology.cpu_kinds().len() > 1 && block.clone().any(mixed) {
                 self.split_kinds(block, tasks);
@@ -130,8 +140,9 @@ impl Sharing<'_> {
         }
     }
 
-    /// Gives tasks equal shares of each kind of core. What does not divide goes to those that have
-    /// the least so far, and among those is spaced evenly, so that shares end where equal L3s do.
+    /// Gives each task an equal number of each kind of core. Leftover cores go to the tasks that
+    /// have the fewest so far. Ties are spaced evenly, so that shares end at the boundaries of
+    /// equal L3s.
     fn split_kinds(&mut self, run: Range<usize>, count: usize) {
         let mut by_speed: Vec<_> = run.map(|core| (self.cores.slowness(core), core)).collect();
         by_speed.sort_unstable();
@@ -139,9 +150,11 @@ impl Sharing<'_> {
         for kind in by_speed.chunk_by(|a, b| a.0 == b.0) {
             let extra = kind.len() % count;
             let mut sizes = vec![kind.len() / count; count];
-            let mut neediest = Vec::from_iter(0..count);
-            neediest.sort_by_key(|&task| (shares[task].0, task * extra % count >= extra));
-            neediest[..extra].iter().for_each(|&task| sizes[task] += 1);
+            let mut smallest_first = Vec::from_iter(0..count);
+            smallest_first.sort_by_key(|&task| (shares[task].0, task * extra % count >= extra));
+            smallest_first[..extra]
+                .iter()
+                .for_each(|&task| sizes[task] += 1);
             let mut cores = kind
                 .iter()
                 .map(|&(_, core)| self.cores.threads_of(core..core + 1));
@@ -150,30 +163,30 @@ impl Sharing<'_> {
                 share.extend(cores.by_ref().take(size).flatten().copied());
             }
         }
-        let first = |share: &CpuSet| dealer::first_cpu(self.cores.topology, share);
+        let first = |share: &CpuSet| distribution::first_cpu(self.cores.topology, share);
         shares.sort_by_cached_key(|(_, share)| self.cores.topology.position(first(share)));
         self.shares
             .extend(shares.into_iter().map(|(_, share)| share));
     }
 
-    /// Gives each task one or more adjacent runs, cutting where the shares come out most even.
+    /// For fewer tasks than runs: gives each task one or more adjacent runs, as evenly as possible.
     fn group(&mut self, mut runs: &[Range<usize>], count: usize) {
         self.rule = CpuRule::WholeNodes;
         for tasks in (1..=count).rev() {
-            let cores = span(runs).len();
+            let cores = joined(runs).len();
             let unevenness =
-                |&length: &usize| (span(&runs[..length]).len() * tasks).abs_diff(cores);
+                |&length: &usize| (joined(&runs[..length]).len() * tasks).abs_diff(cores);
             let length = (1..=runs.len() - (tasks - 1))
                 .rev()
                 .min_by_key(unevenness)
                 .unwrap_or(1);
-            self.give(span(&runs[..length]));
+            self.give(joined(&runs[..length]));
             runs = &runs[length..];
         }
     }
 
-    /// Gives tasks equal shares of a run of cores. Where some must get one core more, it chooses them so
-    /// that shares end where L3s do.
+    /// Divides a run of cores evenly. If some tasks must get one core more, it picks them so that
+    /// shares end at L3 boundaries.
     fn split_evenly(&mut self, mut node: Range<usize>, mut count: usize) {
         let small = node.len() / count;
         if !node.len().is_multiple_of(count) {
@@ -182,8 +195,8 @@ impl Sharing<'_> {
                 let divides = |cores: usize, tasks: usize| {
                     (tasks * small..=tasks * (small + 1)).contains(&cores)
                 };
-                let due = before * count / node.len();
-                let fitting = [due, due + 1].into_iter().find(|&tasks| {
+                let proportional = before * count / node.len();
+                let fitting = [proportional, proportional + 1].into_iter().find(|&tasks| {
                     after > 0
                         && tasks < count
                         && divides(before, tasks)
@@ -198,34 +211,33 @@ impl Sharing<'_> {
         evenly(node, count).for_each(|cores| self.give(cores));
     }
 
-    /// With more tasks than cores, every core gets at least one, and they divide its threads.
+    /// For more tasks than cores: every core gets at least one task, and its tasks divide its
+    /// threads.
     fn split_cores(&mut self, nodes: &[Range<usize>], count: usize) {
         let all_cores = self.cores;
         let whole_cores = self.whole_cores;
-        let all = span(nodes);
+        let all = joined(nodes);
         let exclusive = !whole_cores && count <= all_cores.threads_of(all).len();
-        let party = |cores: Range<usize>| {
-            let weight = if whole_cores {
-                cores.len()
-            } else {
-                all_cores.threads_of(cores.clone()).len()
+        let recipient = |cores: Range<usize>| {
+            let weight = match whole_cores {
+                true => cores.len(),
+                false => all_cores.threads_of(cores.clone()).len(),
             };
             let least = if exclusive { cores.len() } else { weight };
-            Party {
+            Recipient {
                 weight,
                 least,
                 most: if exclusive { weight } else { usize::MAX },
             }
         };
-        let by_node: Vec<_> = nodes.iter().cloned().map(party).collect();
+        let by_node: Vec<_> = nodes.iter().cloned().map(recipient).collect();
         for (node, tasks) in nodes.iter().zip(apportion(count, &by_node)) {
-            let by_core: Vec<_> = node.clone().map(|core| party(core..core + 1)).collect();
+            let by_core: Vec<_> = node.clone().map(|core| recipient(core..core + 1)).collect();
             for (core, tasks) in node.clone().zip(apportion(tasks, &by_core)) {
                 let threads = all_cores.threads_of(core..core + 1);
-                let parts = if whole_cores {
-                    1
-                } else {
-                    tasks.min(threads.len())
+                let parts = match whole_cores {
+                    true => 1,
+                    false => tasks.min(threads.len()),
                 };
                 for (part, sharers) in evenly(0..threads.len(), parts).zip(evenly(0..tasks, parts))
                 {
@@ -238,7 +250,7 @@ impl Sharing<'_> {
     }
 }
 
-/// The run that adjacent runs make together.
-fn span(runs: &[Range<usize>]) -> Range<usize> {
+/// Joins adjacent runs into one.
+fn joined(runs: &[Range<usize>]) -> Range<usize> {
     runs.first().map_or(0, |run| run.start)..runs.last().map_or(0, |run| run.end)
 }

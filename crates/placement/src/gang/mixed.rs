@@ -1,7 +1,8 @@
-//! Chooses hosts for a job that wants so many of each of several kinds.
+//! Chooses the hosts of a job that needs several kinds of host, such as `tasks_per_host = "1,3"`.
 //!
-//! Out of given racks, taking each host in order of cost that can still be matched to a kind gives
-//! the cheapest choice. Sets of racks are tried from the smallest up.
+//! For a given set of racks this is a bipartite matching of hosts to kinds. Taking hosts in order
+//! of cost, each if it can still be matched, gives the cheapest one. Sets of racks are tried from
+//! the smallest up.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -9,14 +10,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::search::{Candidate, Cost};
 use crate::solve::flow::Flow;
 
-/// Past so many steps, the best choice so far stands.
-const MOST_STEPS: u64 = 2_000_000;
+/// After this many steps the search returns the best choice so far.
+const MAX_STEPS: u64 = 2_000_000;
 
 /// Hosts, each with its kind.
 pub(super) type Matching = Vec<(usize, usize)>;
 
-/// Each candidate comes with the kinds that it has room for. If too few have, the error is a
-/// largest matching.
+/// Chooses `wanted[kind]` hosts of each kind. Each candidate comes with the kinds that it has room
+/// for. If there are too few, the error is a maximum matching.
 pub(super) fn choose(
     mut candidates: Vec<(Candidate, Vec<usize>)>,
     wanted: &[u64],
@@ -38,18 +39,14 @@ pub(super) fn choose(
         steps: 0,
     };
 
-    // The fewest of the largest racks that will do are the choice to beat.
+    // Get a first answer from the largest racks, by bisecting on how many it takes.
     search.try_largest(racks.len())?;
     let counts = Vec::from_iter(0..racks.len());
     let enough = counts.partition_point(|&count| search.try_largest(count).is_err());
     search.open.fill(false);
     for count in 1..=enough {
         search.try_all(0, count, 0);
-        if search
-            .best
-            .as_ref()
-            .is_some_and(|((racks, _), _)| *racks <= count)
-        {
+        if matches!(search.best, Some(((racks, _), _)) if racks <= count) {
             break;
         }
     }
@@ -64,7 +61,7 @@ struct Search<'a> {
     candidates: &'a [(Candidate, Vec<usize>)],
     wanted: &'a [u64],
     hosts: usize,
-    /// With the number of its racks, and its cost.
+    /// The best matching so far, with its number of racks and its cost.
     best: Option<((usize, Cost), Matching)>,
     steps: u64,
 }
@@ -77,7 +74,8 @@ impl Search<'_> {
         self.try_open()
     }
 
-    /// Opens `more` racks from the `first` on in every way, beside those that have `hosts`.
+    /// Tries every way to open `more` further racks from index `first` on. The racks that are open
+    /// already have `hosts` candidates.
     fn try_all(&mut self, first: usize, more: usize, hosts: usize) {
         if more == 0 {
             return drop(self.try_open());
@@ -85,7 +83,7 @@ impl Search<'_> {
         for (next, largest) in (first + 1..).zip(self.racks[first..].windows(more)) {
             let most: usize = largest.iter().map(|&(_, hosts)| hosts).sum();
             self.steps += more as u64;
-            if hosts + most < self.hosts || self.steps > MOST_STEPS {
+            if hosts + most < self.hosts || self.steps > MAX_STEPS {
                 return;
             }
             let (rack, own) = largest[0];
@@ -95,6 +93,7 @@ impl Search<'_> {
         }
     }
 
+    /// Finds the cheapest matching in the open racks, and keeps it if it is the best so far.
     fn try_open(&mut self) -> Result<(), Matching> {
         let (mut flow, mut taken) = (Flow::new(self.wanted.to_vec()), Vec::new());
         for (candidate, kinds) in self.candidates {

@@ -1,4 +1,4 @@
-//! What a scheduler asks of a ledger before it changes it.
+//! Read-only queries for a scheduler: what is free, whether a job fits, and which jobs to preempt.
 
 use std::collections::BTreeMap;
 
@@ -13,16 +13,17 @@ use crate::{ByteSize, Charge, DeviceClass, DeviceId, JobSpec};
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Free {
-    /// The pool: the CPUs that no job holds, of those that a job gets without naming them.
+    /// The CPUs that no job holds. It lists only those that a job gets by default, so it normally
+    /// leaves out isolated CPUs.
     pub cpus: CpuSet,
-    /// How many of those a job could hold and still leave shared jobs what they need.
+    /// How many of `cpus` a job could hold and still leave shared jobs what they need.
     pub spare_cpus: u32,
-    /// The `millicpus` that fractional jobs could still ask of them.
+    /// The `millicpus` that further fractional jobs could get on `cpus`.
     pub millicpus: u64,
     /// Ordinary memory, on each allowed node whose size is known.
     #[serde(with = "pinfold_topo_model::wire::by_node")]
     pub memory: BTreeMap<NodeId, ByteSize>,
-    /// Memory in huge pages, for each pool of those nodes.
+    /// Memory in huge pages, for each of those nodes and each page size.
     pub huge_memory: Vec<Charge>,
     /// What is left of the cgroup's memory limit, if it has one.
     pub memory_limit: Option<ByteSize>,
@@ -58,8 +59,9 @@ impl Ledger {
             ..Free::default()
         };
 
-        let room =
-            |node, page_size| memory::room(Context::new(topology, &job, held), node, page_size);
+        let room = |node, page_size| {
+            memory::unallocated(Context::new(topology, &job, held), node, page_size)
+        };
         let nodes = topology.nodes().iter().filter(|node| node.bytes > Some(0));
         for node in nodes.filter(|node| topology.allowed_nodes().contains(node.id)) {
             free.memory.insert(node.id, ByteSize(room(node, None)));
@@ -100,9 +102,10 @@ impl Ledger {
         }
     }
 
-    /// Which of the `candidates` must be released for a job to fit: none if it fits now, and `None`
-    /// if releasing them does not help. No victim could be spared, and a candidate is one only if
-    /// those before it are not enough. Names that the ledger lacks are passed over.
+    /// Which of the `candidates` to release so that a job fits. The list is empty if the job fits
+    /// now, and `None` if releasing them does not help. No listed job could be spared. Earlier
+    /// candidates are preferred: one is chosen only if all before it are not enough. Unknown names
+    /// are skipped.
     ///
     /// ```
     /// use pinfold::{JobSpec, Ledger, Topology};
@@ -134,8 +137,8 @@ impl Ledger {
             victims.push((name.as_ref().to_owned(), entry));
             rest.fits(topology, job)
         })?;
-        // A job that stays can make another needless: with fewer free GPUs, a job that does not
-        // give its number of tasks has fewer. So this goes on until a round spares nobody.
+        // Put back each victim that is not needed. That can make another unnecessary: a job without
+        // `tasks` gets smaller when fewer GPUs are free. So repeat until nothing changes.
         loop {
             let before = victims.len();
             for index in (0..before).rev() {
@@ -152,7 +155,7 @@ impl Ledger {
         }
     }
 
-    /// The ledger once its jobs have ended, and nothing else uses memory either.
+    /// This ledger as it would be if all its jobs had ended and nothing else used memory.
     pub(crate) fn idle(&self) -> Self {
         let mut idle = Self::default();
         idle.held.clone_from(&self.held);
@@ -162,7 +165,7 @@ impl Ledger {
         self.shared
             .values()
             .for_each(|job| idle.held.remove_shared(job));
-        idle.held.idle = true;
+        idle.held.assume_idle = true;
         idle
     }
 }

@@ -1,4 +1,5 @@
-//! Chooses the nodes of each task's memory policy.
+//! The fifth pass: sets each task's memory policy and its NUMA nodes. Other passes also use this
+//! file to find the memory nearest to a CPU.
 
 use std::borrow::Cow;
 use std::cell::OnceCell;
@@ -14,7 +15,7 @@ pub(super) fn is_usable(topology: &Topology, node: &Node) -> bool {
     node.has_memory() && topology.allowed_nodes().contains(node.id)
 }
 
-/// The usable nodes of a kind or, without one, all but those of GPUs, which are never used unasked.
+/// The usable nodes of a kind. Without a kind, all except GPU memory, which a job must ask for.
 pub(crate) fn usable_nodes(
     topology: &Topology,
     kind: Option<MemoryKind>,
@@ -26,8 +27,8 @@ pub(crate) fn usable_nodes(
     })
 }
 
-/// The nodes that memory may spill to from `own`, nearest first. One of unknown kind that is local
-/// to no CPU may be a GPU's.
+/// The nodes that memory may spill to from `own`, nearest first. A node of unknown kind without
+/// local CPUs is left out, because it may be GPU memory.
 pub(crate) fn spill_nodes(topology: &Topology, own: &NodeSet) -> Vec<NodeId> {
     let known =
         usable_nodes(topology, None).filter(|node| node.kind.is_some() || !node.cpus.is_empty());
@@ -39,29 +40,27 @@ pub(crate) fn spill_nodes(topology: &Topology, own: &NodeSet) -> Vec<NodeId> {
     others
 }
 
-/// The nearest usable memory of each CPU, worked out when it is first asked for.
-pub(crate) struct Nearest<'a> {
+/// The nearest usable nodes for each CPU, computed on first use.
+pub(crate) struct NearestNodes<'a> {
     topology: &'a Topology,
     kind: Option<MemoryKind>,
-    /// By the logical index of the CPU's home, and last for CPUs without one.
-    by_home: Vec<OnceCell<NodeSet>>,
+    /// By the logical index of the CPU's own node. The last entry is for CPUs in no node.
+    by_node: Vec<OnceCell<NodeSet>>,
 }
 
-impl<'a> Nearest<'a> {
+impl<'a> NearestNodes<'a> {
     pub(crate) fn new(topology: &'a Topology, kind: Option<MemoryKind>) -> Self {
         Self {
             topology,
             kind,
-            by_home: vec![OnceCell::new(); topology.domains(Level::Numa).len() + 1],
+            by_node: vec![OnceCell::new(); topology.domains(Level::Numa).len() + 1],
         }
     }
 
     pub(crate) fn to_cpu(&self, cpu: CpuId) -> &NodeSet {
-        let home = self
-            .topology
-            .index_of(Level::Numa, cpu)
-            .map_or(self.by_home.len() - 1, |index| index.0);
-        self.by_home[home].get_or_init(|| self.search(cpu))
+        let home = self.topology.index_of(Level::Numa, cpu);
+        let home = home.map_or(self.by_node.len() - 1, |index| index.0);
+        self.by_node[home].get_or_init(|| self.search(cpu))
     }
 
     pub(crate) fn to_cpus(&self, cpus: &CpuSet) -> Cow<'_, NodeSet> {
@@ -77,7 +76,7 @@ impl<'a> Nearest<'a> {
 
     fn search(&self, cpu: CpuId) -> NodeSet {
         let topology = self.topology;
-        let home = tree::home(topology, cpu);
+        let home = tree::node_of(topology, cpu);
         let candidates = || usable_nodes(topology, self.kind);
         if let Some(home) = home.filter(|&home| candidates().any(|node| node.id == home)) {
             return home.into();
@@ -98,7 +97,7 @@ impl<'a> Nearest<'a> {
     }
 }
 
-/// Sets the memory policy of tasks that have their CPUs, and no nodes yet.
+/// Sets the memory policy and nodes of tasks that have their CPUs.
 pub(crate) fn set_policies(
     context: Context,
     tasks: &mut [Task],
@@ -106,22 +105,16 @@ pub(crate) fn set_policies(
 ) -> Result<(), Reason> {
     let Context { topology, job, .. } = context;
     let policy = job.policy();
-    let own = Nearest::new(topology, None);
-    let choice = job
-        .mem_policy
-        .as_ref()
-        .map_or(&NodeChoice::Own, |request| &request.nodes);
+    let own = NearestNodes::new(topology, None);
+    let choice = (job.mem_policy.as_ref()).map_or(&NodeChoice::Own, |request| &request.nodes);
     let of_kind = match *choice {
-        NodeChoice::Kind(kind) => Some(Nearest::new(topology, Some(kind))),
+        NodeChoice::Kind(kind) => Some(NearestNodes::new(topology, Some(kind))),
         _ => None,
     };
     let usable = || -> NodeSet {
-        topology
-            .nodes()
-            .iter()
-            .filter(|node| is_usable(topology, node))
-            .map(|node| node.id)
-            .collect()
+        let nodes = topology.nodes().iter();
+        let usable = nodes.filter(|node| is_usable(topology, node));
+        usable.map(|node| node.id).collect()
     };
     let mut list = job.node_list.iter().cycle();
 

@@ -1,9 +1,12 @@
-//! A bound on the tasks that fit beside a ledger's jobs, for far less than the solver costs.
+//! A cheap upper bound on how many tasks of a job fit in what a ledger leaves free.
+//!
+//! It only counts free CPUs, memory and GPUs, and ignores where they are. A gang uses it to rank
+//! hosts before it runs the solver on any.
 
 use pinfold_topo_model::{CpuSet, DeviceId, Level, Node, Topology};
 
 use super::Ledger;
-use crate::solve::nodes::usable_nodes;
+use crate::solve::memory_policy::usable_nodes;
 use crate::solve::{self, Context, memory};
 use crate::{DeviceClass, JobSpec, NodeChoice};
 
@@ -22,23 +25,23 @@ impl Ledger {
         gpus.filter(|&id| self.held.hold_on(id).is_none())
     }
 
-    /// No more tasks of a job fit than this, if it is [`permitted`](Self::permitted) these CPUs.
-    pub(crate) fn most_tasks(&self, topology: &Topology, job: &JobSpec, permitted: &CpuSet) -> u32 {
+    /// An upper bound on the job's tasks, given its [`permitted`](Self::permitted) CPUs.
+    pub(crate) fn max_tasks(&self, topology: &Topology, job: &JobSpec, permitted: &CpuSet) -> u32 {
         let free = permitted - &self.held.cpus;
         let mut most = match job.gpus.filter(|_| !job.share_devices) {
             Some(each) => self.free_gpus(topology).count() as u64 / u64::from(each),
             None => u64::MAX,
         };
         if most > 0 {
-            most = most.min(self.most_by_cpus(topology, job, permitted, &free));
+            most = most.min(self.max_tasks_by_cpus(topology, job, permitted, &free));
         }
         if most > 0 {
-            most = most.min(self.most_by_memory(topology, job, &free));
+            most = most.min(self.max_tasks_by_memory(topology, job, &free));
         }
         most.try_into().unwrap_or(u32::MAX)
     }
 
-    fn most_by_cpus(
+    fn max_tasks_by_cpus(
         &self,
         topology: &Topology,
         job: &JobSpec,
@@ -70,11 +73,11 @@ impl Ledger {
         }
     }
 
-    fn most_by_memory(&self, topology: &Topology, job: &JobSpec, free: &CpuSet) -> u64 {
+    fn max_tasks_by_memory(&self, topology: &Topology, job: &JobSpec, free: &CpuSet) -> u64 {
         if job.demands().next().is_none() {
             return u64::MAX;
         }
-        // Tasks that keep to their own nodes reach only those that have a free CPU.
+        // Tasks whose memory must be on their own nodes can only use nodes that have a free CPU.
         let is_own = |node: &&Node| !node.home_cpus.is_disjoint(free);
         let homes = usable_nodes(topology, None).filter(is_own);
         let keeps_to_own = !job.may_spill()
@@ -90,7 +93,7 @@ impl Ledger {
                 .nodes()
                 .iter()
                 .filter(|node| !keeps_to_own || is_own(node));
-            let rooms = nodes.map(|node| memory::room(context, node, page_size));
+            let rooms = nodes.map(|node| memory::unallocated(context, node, page_size));
             rooms.fold(0, u64::saturating_add) / each
         });
         let limit = job.memory.zip(self.held.left_in_cgroup(topology));
@@ -99,7 +102,8 @@ impl Ledger {
     }
 }
 
-/// How many cores have `free` threads and no `held` one, and the fewest free threads of any of them.
+/// The number of cores with some `free` threads and no `held` one, and the fewest free threads of
+/// such a core.
 fn whole_cores(topology: &Topology, free: &CpuSet, held: &CpuSet) -> (u64, u64) {
     let (mut cores, mut narrowest, mut coreless) = (0, usize::MAX, free.len());
     for core in topology.spans(Level::Core) {

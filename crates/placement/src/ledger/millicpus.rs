@@ -1,7 +1,7 @@
-//! The `millicpus` that fractional jobs ask of the pool.
+//! Accounts for the `millicpus` of fractional jobs.
 //!
-//! Each job can run on only some CPUs, and those sets overlap in any way. So whether the pool is
-//! large enough is a question of flow, from requests to CPUs.
+//! Each job can run only on the CPUs of its scope, and scopes may overlap in any way. Whether the
+//! pool is large enough is therefore a maximum flow between CPUs and requests.
 
 use std::collections::HashMap;
 
@@ -12,19 +12,20 @@ use crate::solve::flow::Flow;
 
 const PER_CPU: u64 = JobSpec::MILLICPUS_PER_CPU as u64;
 
-/// Millicpus, by the CPUs that can serve them. No answer depends on their order.
+/// The requested millicpus, summed by scope. No result depends on the map's order.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Requests(HashMap<CpuSet, u64>);
+pub(crate) struct MillicpuRequests(HashMap<CpuSet, u64>);
 
-/// A pool that serves the requests as far as it can.
+/// The result of serving the requests from a pool as far as possible.
 struct Served {
-    /// The pool, cut wherever a scope ends.
+    /// The pool, split so that each part is entirely inside or outside every scope. The parts are
+    /// the flow's sources.
     parts: Vec<CpuSet>,
     flow: Flow,
     missing: u64,
 }
 
-impl Requests {
+impl MillicpuRequests {
     /// How many different sets of CPUs have requests.
     pub(super) fn scopes(&self) -> usize {
         self.0.len()
@@ -57,12 +58,12 @@ impl Requests {
         all - served.claim(cpus, all)
     }
 
-    /// The CPUs of `pool` that the requests need. Each of `open` is given up if it can be, those with
-    /// the lowest `rank` first, and of those the ones that the fewest scopes have.
+    /// The `candidates` that the requests cannot do without. It greedily gives up each CPU that it
+    /// can: those with the lowest `rank` first, and of those the ones in the fewest scopes.
     pub(super) fn needed<R: Ord>(
         &self,
         pool: &CpuSet,
-        open: impl Iterator<Item = CpuId>,
+        candidates: impl Iterator<Item = CpuId>,
         rank: impl Fn(CpuId) -> R,
     ) -> CpuSet {
         let Served {
@@ -71,8 +72,8 @@ impl Requests {
         let scopes = |part: &CpuSet| self.0.keys().filter(|&scope| part.is_subset(scope)).count();
         let scopes = Vec::from_iter(parts.iter().map(scopes));
         let with_part = |cpu| Some((cpu, parts.iter().position(|part| part.contains(cpu))?));
-        let mut open = Vec::from_iter(open.filter_map(with_part));
-        open.sort_by_cached_key(|&(cpu, part)| (rank(cpu), scopes[part]));
+        let mut candidates = Vec::from_iter(candidates.filter_map(with_part));
+        candidates.sort_by_cached_key(|&(cpu, part)| (rank(cpu), scopes[part]));
 
         let mut exhausted = vec![false; parts.len()];
         let is_needed = |&(_, part): &(CpuId, usize)| {
@@ -83,14 +84,15 @@ impl Requests {
             }
             exhausted[part]
         };
-        let needed = open.into_iter().filter(is_needed);
+        let needed = candidates.into_iter().filter(is_needed);
         needed.map(|(cpu, _)| cpu).collect()
     }
 
-    /// `cut` is one more set that is to be made of whole parts.
-    fn serve(&self, pool: &CpuSet, cut: &CpuSet) -> Served {
+    /// Serves all requests from `pool`. The parts are also split along `extra`, so that the caller
+    /// can add a claim on it.
+    fn serve(&self, pool: &CpuSet, extra: &CpuSet) -> Served {
         let mut parts = vec![pool.clone()];
-        for scope in self.0.keys().chain([cut]) {
+        for scope in self.0.keys().chain([extra]) {
             for index in 0..parts.len() {
                 if !parts[index].is_subset(scope) && !parts[index].is_disjoint(scope) {
                     parts.push(&parts[index] - scope);
@@ -114,7 +116,7 @@ impl Requests {
 }
 
 impl Served {
-    /// Says how much cannot be served.
+    /// Adds a request, and returns how much of it cannot be served.
     fn claim(&mut self, scope: &CpuSet, millicpus: u64) -> u64 {
         let parts = (0..self.parts.len()).filter(|&part| self.parts[part].is_subset(scope));
         self.flow.claim(&Vec::from_iter(parts), millicpus)

@@ -1,41 +1,47 @@
-//! Chooses hosts that the job does not tell apart: the fewest racks, then the fewest hosts, then
-//! the least cost. docs/controller.md has the outline.
+//! Chooses the hosts of a job that treats all hosts alike: the fewest racks, then the fewest hosts,
+//! then the lowest cost.
+//!
+//! The fewest racks follow from taking the largest first. Two dynamic programs over the racks do
+//! the rest. [`RoomTable`] ignores cost, and finds the fewest hosts. [`Search`] then finds the
+//! cheapest choice of that many, and uses the table to drop partial choices that cannot be
+//! completed.
 
 use std::cmp::Reverse;
 use std::iter;
 
 use super::search::{Candidate, Cost};
 
-/// The most cells of [`Reach`]. Racks past it are left out, those with the least room first.
-const MOST_CELLS: usize = 1 << 20;
+/// The largest size of a [`RoomTable`]. Beyond it, the racks with the least room are left out.
+const MAX_CELLS: usize = 1 << 20;
 
-/// The hosts whose room adds up to `tasks`, or `None` if that of all does not.
+/// The best hosts whose room adds up to `tasks`, or `None` if all together have too little.
 pub(super) fn choose(mut candidates: Vec<Candidate>, tasks: u64) -> Option<Vec<usize>> {
     candidates.sort_unstable_by_key(|c| (c.rack, Reverse(c.room), c.cost, c.host));
     let racks = candidates.chunk_by(|a, b| a.rack == b.rack);
     let mut racks = Vec::from_iter(racks.map(Rack::new));
     racks.sort_by_key(|rack| Reverse(rack.room()));
-    let largest = sums(racks.iter().map(Rack::room));
+    let largest = prefix_sums(racks.iter().map(Rack::room));
     let count = largest.iter().position(|&room| room >= tasks)?;
     let others = largest[count.checked_sub(1)?];
+    // A rack is of use only if it completes the job together with the `count - 1` largest.
     let useful = racks.partition_point(|rack| others + rack.room() >= tasks);
-    racks.truncate(useful.min(count + MOST_CELLS / count));
+    racks.truncate(useful.min(count + MAX_CELLS / count));
 
-    let reach = Reach::new(&racks, &largest[..=count], tasks);
-    let &(hosts, most) = reach.from(0, count).first()?;
+    let table = RoomTable::new(&racks, &largest[..=count], tasks);
+    let &(hosts, most) = table.frontier(0, count).first()?;
     let mut search = Search {
-        reach,
+        table,
         tasks,
         hosts,
         slack: most - tasks,
-        trail: Vec::new(),
+        history: Vec::new(),
     };
     let cheapest = search.cheapest(&racks, count)?;
     Some(search.hosts_of(cheapest))
 }
 
 /// 0, the first number, the first two together, and so on.
-fn sums(numbers: impl Iterator<Item = u64>) -> Vec<u64> {
+fn prefix_sums(numbers: impl Iterator<Item = u64>) -> Vec<u64> {
     let mut sum = 0;
     let add = |number| {
         sum += number;
@@ -45,15 +51,15 @@ fn sums(numbers: impl Iterator<Item = u64>) -> Vec<u64> {
 }
 
 struct Rack<'a> {
-    /// The roomiest first, and of equals the cheapest.
+    /// Sorted by descending room, then by cost.
     hosts: &'a [Candidate],
-    /// The most room that each number of them has.
+    /// `most[n]` is the room of its `n` largest hosts.
     most: Vec<u64>,
 }
 
 impl<'a> Rack<'a> {
     fn new(hosts: &'a [Candidate]) -> Self {
-        let most = sums(hosts.iter().map(|host| host.room.into()));
+        let most = prefix_sums(hosts.iter().map(|host| host.room.into()));
         Self { hosts, most }
     }
 
@@ -62,24 +68,24 @@ impl<'a> Rack<'a> {
     }
 }
 
-/// Numbers of hosts, each with the most room that so many have. Both ascend.
+/// Pairs of a number of hosts and the most room that so many can have. Both ascend.
 type Frontier = Vec<(usize, u64)>;
 
-/// What the racks from each on can add to a choice, whatever it costs.
-struct Reach {
+/// For each suffix of the racks and each number of racks taken from it, the room that they can add.
+struct RoomTable {
     racks: usize,
-    /// By how many racks are taken, then by how many are passed over.
+    /// Indexed by how many racks of the suffix are taken, then by how many are skipped.
     cells: Vec<Vec<Frontier>>,
 }
 
-impl Reach {
-    /// `largest` is the room of the first racks together, up to as many as the job needs.
+impl RoomTable {
+    /// `largest[n]` is the room of the `n` largest racks, up to the number that the job needs.
     fn new(racks: &[Rack], largest: &[u64], tasks: u64) -> Self {
         let count = largest.len() - 1;
         let first = racks[..count].iter().flat_map(|rack| rack.hosts);
         let mut rooms = Vec::from_iter(first.map(|host| u64::from(host.room)));
         rooms.sort_unstable_by_key(|&room| Reverse(room));
-        let most_hosts = sums(rooms.into_iter()).partition_point(|&room| room < tasks);
+        let most_hosts = prefix_sums(rooms.into_iter()).partition_point(|&room| room < tasks);
         let roomiest = racks.iter().map(|rack| rack.most[1]).max().unwrap_or(0);
 
         let mut cells = vec![vec![vec![(0, 0)]; racks.len() - count + 1]];
@@ -104,13 +110,13 @@ impl Reach {
                     let more = (hosts + 1..=most_hosts).zip(&rack.most[1..]);
                     more.for_each(|(hosts, more)| offer(hosts, room + more));
                 }
-                let mut record = 0;
+                // Keep a number of hosts only if it has more room than every smaller number.
+                let mut max = 0;
                 let mut frontier = Vec::from_iter((fewest..).zip(best.iter().copied()));
                 frontier.retain(|&(_, room)| {
-                    room > record && {
-                        record = room;
-                        true
-                    }
+                    let improves = room > max;
+                    max = max.max(room);
+                    improves
                 });
                 row.push(frontier);
             }
@@ -120,21 +126,23 @@ impl Reach {
         Self { racks, cells }
     }
 
-    /// Of `taken` racks from the `first` on. What can be no part of the best choice is left out.
-    fn from(&self, first: usize, taken: usize) -> &[(usize, u64)] {
+    /// The frontier for taking `taken` racks from index `first` on. It omits entries that cannot be
+    /// part of the best choice.
+    fn frontier(&self, first: usize, taken: usize) -> &[(usize, u64)] {
         let passed = self.racks.checked_sub(first + taken);
         let cell = passed.and_then(|passed| self.cells[taken].get(passed));
         cell.map_or(&[], Vec::as_slice)
     }
 }
 
-/// A set of hosts, as a step in a trail that many sets have in common.
+/// A set of hosts. It refers to earlier sets by their indexes in [`Search::history`], so that
+/// extending a set copies nothing.
 #[derive(Clone, Copy)]
 enum Step<'a> {
     Start,
-    /// An earlier step, and more hosts.
+    /// An earlier set, and more hosts.
     Add(usize, &'a [Candidate]),
-    /// Two earlier steps.
+    /// The union of two earlier sets.
     Join(usize, usize),
 }
 
@@ -146,7 +154,7 @@ struct Choice<'a> {
     step: Step<'a>,
 }
 
-const NOTHING: Choice = Choice {
+const NO_HOSTS: Choice = Choice {
     hosts: 0,
     room: 0,
     cost: 0,
@@ -154,56 +162,57 @@ const NOTHING: Choice = Choice {
 };
 
 /// Drops each choice for which another has as many hosts, as much room and no more cost.
-fn keep_unbeaten(choices: &mut Vec<Choice>) {
+fn keep_pareto_optimal(choices: &mut Vec<Choice>) {
     choices.sort_by_key(|choice| (choice.hosts, Reverse(choice.room), choice.cost));
     choices.dedup_by(|next, kept| next.hosts == kept.hosts && next.cost >= kept.cost);
 }
 
 struct Search<'a> {
-    reach: Reach,
+    table: RoomTable,
     tasks: u64,
-    /// The fewest that have room for the tasks.
+    /// The fewest hosts that have room for the tasks.
     hosts: usize,
-    /// The most room that so many have to spare. It is less than that of one host, which keeps the
-    /// choices few.
+    /// The most spare room that this many hosts can have. It is less than one host's room, so few
+    /// choices survive.
     slack: u64,
-    trail: Vec<Step<'a>>,
+    history: Vec<Step<'a>>,
 }
 
 impl<'a> Search<'a> {
     fn cheapest(&mut self, racks: &[Rack<'a>], count: usize) -> Option<Step<'a>> {
-        // By the number of their racks.
+        // The partial choices, indexed by their number of racks.
         let mut choices = vec![Vec::new(); count + 1];
-        choices[0].push(NOTHING);
+        choices[0].push(NO_HOSTS);
         for (index, rack) in racks.iter().enumerate() {
-            let mut inside = None;
+            let mut rack_choices = None;
             let fewest = (index + count).saturating_sub(racks.len());
             for taken in (fewest..count.min(index + 1)).rev() {
                 let (before, after) = choices.split_at_mut(taken + 1);
                 for choice in &before[taken] {
                     let rest = (index + 1, count - taken - 1);
-                    self.extend(choice, rack, &mut inside, rest, &mut after[0]);
+                    self.extend(choice, rack, &mut rack_choices, rest, &mut after[0]);
                 }
-                keep_unbeaten(&mut after[0]);
+                keep_pareto_optimal(&mut after[0]);
             }
         }
         let cheapest = choices[count].iter().min_by_key(|choice| choice.cost)?;
         Some(cheapest.step)
     }
 
-    /// Adds hosts of `rack` to `choice` in each way that the `rest` can complete, which is so many
-    /// racks from one on. `inside` is [`Self::inside`], once that has been needed.
+    /// Extends `choice` by hosts of `rack`, in each way that later racks can complete. `rest` is
+    /// the index of the next rack and the number of racks still to take. `rack_choices` caches
+    /// [`Self::rack_choices`].
     fn extend(
         &mut self,
         choice: &Choice<'a>,
         rack: &Rack<'a>,
-        inside: &mut Option<Vec<(Choice<'a>, usize)>>,
+        rack_choices: &mut Option<Vec<(Choice<'a>, usize)>>,
         rest: (usize, usize),
         extended: &mut Vec<Choice<'a>>,
     ) {
         let mut own = None;
         for more in 1..=rack.hosts.len().min(self.hosts - choice.hosts) {
-            let (hosts, rest) = (choice.hosts + more, self.reach.from(rest.0, rest.1));
+            let (hosts, rest) = (choice.hosts + more, self.table.frontier(rest.0, rest.1));
             let fitting = rest.partition_point(|&(later, _)| hosts + later <= self.hosts);
             let Some(&(_, later)) = rest[..fitting].last() else {
                 break;
@@ -212,9 +221,10 @@ impl<'a> Search<'a> {
             if rack.most[more] < needed {
                 continue;
             }
-            let inside = inside.get_or_insert_with(|| self.inside(rack));
+            let rack_choices = rack_choices.get_or_insert_with(|| self.rack_choices(rack));
             let own = *own.get_or_insert_with(|| self.record(choice.step));
-            let parts = inside[inside.partition_point(|(part, _)| part.hosts < more)..].iter();
+            let parts =
+                rack_choices[rack_choices.partition_point(|(part, _)| part.hosts < more)..].iter();
             let parts = parts.take_while(|(part, _)| part.hosts == more && part.room >= needed);
             extended.extend(parts.map(|&(part, step)| Choice {
                 hosts,
@@ -225,9 +235,9 @@ impl<'a> Search<'a> {
         }
     }
 
-    /// The unbeaten choices of a rack's hosts, each with its place in the trail.
-    fn inside(&mut self, rack: &Rack<'a>) -> Vec<(Choice<'a>, usize)> {
-        let mut choices = vec![NOTHING];
+    /// The Pareto-optimal choices among one rack's hosts, each with its index in `history`.
+    fn rack_choices(&mut self, rack: &Rack<'a>) -> Vec<(Choice<'a>, usize)> {
+        let mut choices = vec![NO_HOSTS];
         for equals in rack.hosts.chunk_by(|a, b| a.room == b.room) {
             for index in 0..choices.len() {
                 let (mut choice, mut before) = (choices[index], None);
@@ -243,15 +253,15 @@ impl<'a> Search<'a> {
                     choices.push(choice);
                 }
             }
-            keep_unbeaten(&mut choices);
+            keep_pareto_optimal(&mut choices);
         }
         let recorded = |choice: Choice<'a>| (choice, self.record(choice.step));
         choices.into_iter().map(recorded).collect()
     }
 
     fn record(&mut self, step: Step<'a>) -> usize {
-        self.trail.push(step);
-        self.trail.len() - 1
+        self.history.push(step);
+        self.history.len() - 1
     }
 
     fn hosts_of(&self, last: Step) -> Vec<usize> {
@@ -261,9 +271,9 @@ impl<'a> Search<'a> {
                 Step::Start => {}
                 Step::Add(before, more) => {
                     hosts.extend(more.iter().map(|candidate| candidate.host));
-                    steps.push(self.trail[before]);
+                    steps.push(self.history[before]);
                 }
-                Step::Join(one, other) => steps.extend([self.trail[one], self.trail[other]]),
+                Step::Join(one, other) => steps.extend([self.history[one], self.history[other]]),
             }
         }
         hosts
