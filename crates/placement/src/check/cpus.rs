@@ -85,8 +85,8 @@ impl<'a> Checker<'a> {
             }
             let cpus = self.host.cpus(task);
             used |= cpus;
-            let forbidden_cpus = self.forbidden_cpus(rank, cpus);
-            faults.extend(forbidden_cpus.or_else(|| self.wrong_shape(rank, place, cpus)));
+            let forbidden = self.forbidden_cpus(rank, cpus);
+            faults.extend(forbidden.or_else(|| self.wrong_shape(rank, place, cpus)));
         }
         let free = &(&self.permitted - &used) - &self.host.plan.held;
         faults.extend(order::check(self.host, &free).err());

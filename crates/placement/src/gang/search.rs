@@ -117,10 +117,10 @@ impl<'a> Search<'a> {
             };
             (ledger.free_gpus(topology).count() as Cost) << 64 | Cost::from(free)
         };
-        let permitted_cpus = permitted_cpus(members, &JobSpec::default());
+        let permitted = permitted_cpus(members, &JobSpec::default());
         let costs = members
             .iter()
-            .zip(permitted_cpus)
+            .zip(permitted)
             .enumerate()
             .map(cost)
             .collect();

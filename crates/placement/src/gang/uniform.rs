@@ -221,10 +221,9 @@ impl<'a> Search<'a> {
             if rack.most[more] < needed {
                 continue;
             }
-            let rack_choices = rack_choices.get_or_insert_with(|| self.rack_choices(rack));
+            let all = rack_choices.get_or_insert_with(|| self.rack_choices(rack));
             let own = *own.get_or_insert_with(|| self.record(choice.step));
-            let parts =
-                rack_choices[rack_choices.partition_point(|(part, _)| part.hosts < more)..].iter();
+            let parts = all[all.partition_point(|(part, _)| part.hosts < more)..].iter();
             let parts = parts.take_while(|(part, _)| part.hosts == more && part.room >= needed);
             extended.extend(parts.map(|&(part, step)| Choice {
                 hosts,

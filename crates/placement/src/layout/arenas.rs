@@ -205,11 +205,8 @@ impl Divider<'_> {
             )];
         }
         let on_node = |((node, owners), share): ((NodeId, BTreeMap<usize, Claim>), u64)| {
-            let weights_and_limits: Vec<_> =
-                owners.values().map(|claim| (claim.weight, share)).collect();
-            let parts = owners
-                .into_values()
-                .zip(by_weight(share, &weights_and_limits));
+            let recipients: Vec<_> = owners.values().map(|claim| (claim.weight, share)).collect();
+            let parts = owners.into_values().zip(by_weight(share, &recipients));
             parts.map(move |(claim, pages)| claim.into_arena(node.into(), pages * self.page))
         };
         claims.into_iter().zip(shares).flat_map(on_node).collect()

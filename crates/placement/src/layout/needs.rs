@@ -36,7 +36,7 @@ impl<'a> Needs<'a> {
         let policy = job.mem_policy.as_ref().filter(|_| kind.is_none());
         let policy = policy.map_or(&NodeChoice::Own, |request| &request.nodes);
         let interleaves = spec.is_some_and(|spec| spec.per == ArenaScope::Interleave);
-        let (homes, listed) = match policy {
+        let (nearest_kind, listed) = match policy {
             _ if kind.is_none() && !job.node_list.is_empty() => return None,
             NodeChoice::All | NodeChoice::Listed(_) if interleaves => return None,
             NodeChoice::Listed(nodes) => (None, Some(nodes)),
@@ -44,7 +44,7 @@ impl<'a> Needs<'a> {
             _ => (kind, None),
         };
         let layout = Layout::of_pages(spec.and_then(|spec| spec.huge_pages));
-        let (reserved, room) = (layout.reserved_page(), FreeMemory::new(context, &[]));
+        let (reserved, free) = (layout.reserved_page(), FreeMemory::new(context, &[]));
 
         // The tasks' own memory and the banks count only if they come from the arenas' nodes and
         // pages.
@@ -60,15 +60,15 @@ impl<'a> Needs<'a> {
             demand.map_or(0, |demand| demand.1),
             banks.map_or(0, |spec| super::banks::set(spec).bytes()),
         );
-        let budget = match spec.map(|spec| room.budget(spec.budget)) {
+        let budget = match spec.map(|spec| free.budget(spec.budget)) {
             Some(Budget::Bytes(size)) if !spills => size.0 - size.0 % layout.page_bytes(),
             _ => 0,
         };
 
-        let on = |node: &Node| room.for_arenas(node.id, reserved).unwrap_or(u64::MAX);
-        let mut room: Vec<u64> = topology.nodes().iter().map(on).collect();
+        let on = |node: &Node| free.for_arenas(node.id, reserved).unwrap_or(u64::MAX);
+        let mut free: Vec<u64> = topology.nodes().iter().map(on).collect();
         if is_even {
-            exclude_small_nodes(&mut room, budget, own);
+            exclude_small_nodes(&mut free, budget, own);
         }
         let ordinary = (matches!(memory, Some(ArenaMemory::First(_))) && !is_even).then_some(None);
         Some(Self {
@@ -79,9 +79,9 @@ impl<'a> Needs<'a> {
                 .saturating_mul(tasks as u64)
                 .saturating_add(banks)
                 .saturating_add(budget),
-            free_by_node: room,
+            free_by_node: free,
             listed,
-            kinds: [homes]
+            kinds: [nearest_kind]
                 .into_iter()
                 .chain(ordinary)
                 .map(|kind| NearestNodes::new(topology, kind))

@@ -2,6 +2,7 @@
 //!
 //! To admit a job, the ledger runs the solver with [`Holdings`], the sum of all other jobs.
 
+mod grant;
 mod holdings;
 mod millicpus;
 mod pool;
@@ -12,20 +13,16 @@ mod upper_bound;
 use std::collections::BTreeMap;
 
 use pinfold_topo_model::wire::{Deserialize, Serialize};
-use pinfold_topo_model::{CpuSet, DeviceKind, ErrorKind, Level, NodeSet, Topology};
+use pinfold_topo_model::{CpuSet, ErrorKind, Level, NodeSet, Topology};
 
+pub use self::grant::Grant;
 pub(crate) use self::holdings::{Bytes, Hold, Holdings};
 pub use self::pool::SharedJob;
 pub use self::queries::{Availability, Free};
 use self::resize::Previous;
 pub use self::resize::Repair;
-use crate::plan::Record;
-use crate::solve::{Context, SolvedHost};
 use crate::stored::{self, FileError, Version};
-use crate::{
-    AssignedDevice, Charge, DeviceClass, DeviceId, Distribution, JobSpec, Layout, Plan, Reason,
-    Refusal, Span, Task,
-};
+use crate::{DeviceClass, JobSpec, Reason, Refusal, Span};
 
 /// The jobs on one machine, each with CPUs, memory and devices that no other has. Any jobs may
 /// share a fabric NIC. They share another device only if they all set `share_devices`.
@@ -57,17 +54,6 @@ pub struct Ledger {
     /// The sum of `grants` and `shared`.
     #[serde(skip)]
     held: Holdings,
-}
-
-/// A job's allocation.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Grant {
-    /// The CPUs that no other job gets: those of its tasks, and the idle threads of its whole
-    /// cores. For a shared job, the CPUs that it currently runs on.
-    pub cpus: CpuSet,
-    /// Its tasks, with their memory and devices.
-    pub plan: Plan,
 }
 
 /// A job in a ledger.
@@ -290,7 +276,7 @@ impl Ledger {
         self.insert(name, Entry::new(topology, grant));
     }
 
-    /// Solves the job once. See [`Context::any_fit`].
+    /// Solves the job once. See [`Context::any_fit`](crate::solve::Context::any_fit).
     fn attempt(
         &self,
         topology: &Topology,
@@ -359,98 +345,6 @@ fn with_suggestions(
 ) -> Result<Grant, Refusal> {
     attempt(job, false)
         .map_err(|reason| Refusal::new(reason, job, |job| attempt(job, true).is_ok()))
-}
-
-impl Grant {
-    fn solve(
-        topology: &Topology,
-        job: &JobSpec,
-        held: &Holdings,
-        previous: &Previous,
-        any_fit: bool,
-    ) -> Result<Self, Reason> {
-        job.validate()?;
-        let context = Context {
-            in_ledger: true,
-            old_tasks: &previous.tasks,
-            kept_arenas: &previous.arenas,
-            any_fit,
-            ..Context::new(topology, job, held)
-        };
-        let SolvedHost {
-            tasks,
-            layout,
-            log,
-            exclusive_cpus: cpus,
-        } = context.place(context.job.tasks)?;
-        // Record the number of tasks, because an implied number depends on what was free.
-        let mut job = context.job.clone();
-        job.tasks = Some(tasks.len() as u32);
-        let mut plan = Plan::new(job, tasks, log.notes.clone());
-        plan.records.0.push(Record { host: 0, log });
-        plan.layouts.extend(layout);
-        plan.layouts
-            .iter_mut()
-            .for_each(|layout| layout.add_host(0));
-        plan.resized = !context.old_tasks.is_empty();
-        if plan.job.distribute != Distribution::Pack || plan.job.bind.is_some() {
-            plan.held = match plan.resized {
-                true => context.topology.cpus() - &cpus,
-                false => context.held.cpus.clone(),
-            };
-        }
-        Ok(Self { cpus, plan })
-    }
-
-    /// Whether its job has `millicpus`, and so holds no CPUs.
-    fn is_fractional(&self) -> bool {
-        self.plan.job.millicpus.is_some()
-    }
-
-    /// The `millicpus` of all its tasks together.
-    fn millicpus(&self) -> u64 {
-        let Plan { job, tasks, .. } = &self.plan;
-        let tasks = job.tasks.map_or(tasks.len() as u64, u64::from);
-        tasks * u64::from(job.millicpus.unwrap_or(0))
-    }
-
-    /// Builds a grant from its CPUs and tasks, without planning anything.
-    #[doc(hidden)]
-    pub fn new(cpus: CpuSet, job: JobSpec, tasks: Vec<Task>) -> Self {
-        let plan = Plan::new(job, tasks, Vec::new());
-        Self { cpus, plan }
-    }
-
-    /// The devices of its tasks. A job with `task_gpus` also holds the rest of its `gpu_list`.
-    pub fn devices(&self) -> impl Iterator<Item = DeviceId> {
-        self.assigned_devices().map(|device| device.id())
-    }
-
-    /// As [`devices`](Self::devices), with their kinds. A device appears once for each task that
-    /// has it.
-    #[doc(hidden)]
-    pub fn assigned_devices(&self) -> impl Iterator<Item = AssignedDevice> {
-        let Plan { job, tasks, .. } = &self.plan;
-        let used = tasks.iter().flat_map(|task| &task.devices).copied();
-        let listed = job.gpu_list.iter().filter(|_| !job.task_gpus.is_empty());
-        let of_tasks = used.clone();
-        let idle = (listed.flatten())
-            .filter(move |&&gpu| of_tasks.clone().all(|device| device.id() != gpu))
-            .map(|gpu| AssignedDevice {
-                pci: gpu.pci,
-                kind: DeviceKind::Gpu,
-                partition: gpu.partition,
-                fabric: false,
-            });
-        used.chain(idle)
-    }
-
-    /// The memory that is charged to it: that of its tasks, arenas and banks.
-    pub fn charges(&self) -> impl Iterator<Item = Charge> {
-        let own = self.plan.tasks.iter().flat_map(|task| &task.charges);
-        own.copied()
-            .chain(self.plan.layouts.iter().flat_map(Layout::charges))
-    }
 }
 
 #[derive(Deserialize)]

@@ -1,4 +1,4 @@
-//! Divides ranks among hosts by Slurm's block, cyclic and plane distributions, or by a list.
+//! Divides ranks among hosts in block, cyclic or plane order, or by a list.
 //!
 //! All but the list are one rule: in each round, every host with room gets `plane` consecutive
 //! ranks.

@@ -1,9 +1,8 @@
 //! Matches devices to tasks that already have their CPUs, and builds the [`Task`]s. This ends the
 //! selection pass.
 //!
-//! All NICs are assigned here. So are the GPUs of jobs with `cpu_list` or `millicpus`, since no
-//! search chooses those. The matching is greedy: the closest pair of a task and a device goes
-//! first.
+//! All NICs are assigned here. So are the GPUs of jobs with `cpu_list` or `millicpus`, unless their
+//! links decide. The matching is greedy: the closest pair of a task and a device goes first.
 
 use pinfold_topo_model::CpuSet;
 

@@ -135,18 +135,15 @@ impl Distributor {
                         && (domain.is_some() || level > Level::Core)
                 };
                 let mut end = run.start;
-                let distributor = |domain: &[Bin]| {
+                let child = |domain: &[Bin]| {
                     end += domain.len();
                     Self::over(topology, inner, bins, end - domain.len()..end)
                 };
-                (
-                    order,
-                    bins[run].chunk_by(together).map(distributor).collect(),
-                )
+                (order, bins[run].chunk_by(together).map(child).collect())
             }
         };
         Self {
-            left: children.iter().map(|distributor| distributor.left).sum(),
+            left: children.iter().map(|child| child.left).sum(),
             contents: Contents::Domains {
                 order,
                 children,

@@ -45,9 +45,9 @@ pub(super) fn remoteness(
 ) -> (u32, bool, bool) {
     let is_far = device.local_cpus.is_disjoint(cpus);
     let to = if is_far { device.first_cpu } else { first };
-    let homes = tree::node_of(topology, first).zip(tree::node_of(topology, to));
+    let nodes = tree::node_of(topology, first).zip(tree::node_of(topology, to));
     let apart = |level| topology.index_of(level, first) != topology.index_of(level, to);
-    let distance = homes.and_then(|(from, to)| topology.distance(from, to));
+    let distance = nodes.and_then(|(from, to)| topology.distance(from, to));
     let distance = distance.unwrap_or(0);
     (distance, apart(Level::Numa), apart(Level::Package))
 }
@@ -144,7 +144,7 @@ impl<'a> Inventory<'a> {
         if free.iter().filter(|nic| nic.fabric).count() >= each as usize {
             free.retain(|nic| nic.fabric);
         }
-        free.sort_by_key(|candidate| topology.position(candidate.first_cpu));
+        free.sort_by_key(|device| topology.position(device.first_cpu));
 
         let mut inventory = Self {
             class,
@@ -162,11 +162,11 @@ impl<'a> Inventory<'a> {
     /// Removes the devices that other jobs hold, unless this job can share them.
     fn remove_held(&mut self, Context { job, held, .. }: Context) {
         self.free
-            .retain_mut(|candidate| match held.hold_on(candidate.id) {
+            .retain_mut(|device| match held.hold_on(device.id) {
                 None => true,
                 Some(Hold::Shared(tasks)) => {
-                    candidate.users = tasks;
-                    job.share_devices || candidate.fabric
+                    device.users = tasks;
+                    job.share_devices || device.fabric
                 }
                 Some(Hold::Alone) => false,
             });
@@ -237,7 +237,8 @@ impl<'a> Inventory<'a> {
         }
         self.free.retain(|gpu| listed.contains(&gpu.id));
         if self.in_rank_order {
-            (self.free).sort_by_key(|gpu| listed.iter().position(|&id| id == gpu.id));
+            self.free
+                .sort_by_key(|gpu| listed.iter().position(|&id| id == gpu.id));
         }
         Ok(())
     }

@@ -102,7 +102,10 @@ pub(super) fn kept(
 }
 
 pub(super) fn within_cgroup_limit(context: Context, tasks: usize) -> Result<(), Reason> {
-    let needed = (context.job.memory).map(|each| ByteSize(each.0.saturating_mul(tasks as u64)));
+    let needed = context
+        .job
+        .memory
+        .map(|each| ByteSize(each.0.saturating_mul(tasks as u64)));
     let available = needed.and_then(|_| context.held.left_in_cgroup(context.topology));
     match needed.zip(available.map(ByteSize)) {
         Some((needed, available)) if needed > available => {

@@ -58,17 +58,17 @@ impl<'a> NearestNodes<'a> {
     }
 
     pub(crate) fn to_cpu(&self, cpu: CpuId) -> &NodeSet {
-        let home = self.topology.index_of(Level::Numa, cpu);
-        let home = home.map_or(self.by_node.len() - 1, |index| index.0);
-        self.by_node[home].get_or_init(|| self.search(cpu))
+        let own_node = self.topology.index_of(Level::Numa, cpu);
+        let own_node = own_node.map_or(self.by_node.len() - 1, |index| index.0);
+        self.by_node[own_node].get_or_init(|| self.search(cpu))
     }
 
     pub(crate) fn to_cpus(&self, cpus: &CpuSet) -> Cow<'_, NodeSet> {
         let Some(last) = cpus.last() else {
             return Cow::default();
         };
-        let home = self.topology.domain_of(Level::Numa, last);
-        if home.is_some_and(|home| cpus.is_subset(&home.cpus)) {
+        let own_node = self.topology.domain_of(Level::Numa, last);
+        if own_node.is_some_and(|own_node| cpus.is_subset(&own_node.cpus)) {
             return Cow::Borrowed(self.to_cpu(last));
         }
         Cow::Owned(cpus.iter().map(|cpu| self.to_cpu(cpu)).collect())
@@ -76,15 +76,17 @@ impl<'a> NearestNodes<'a> {
 
     fn search(&self, cpu: CpuId) -> NodeSet {
         let topology = self.topology;
-        let home = tree::node_of(topology, cpu);
+        let own_node = tree::node_of(topology, cpu);
         let candidates = || usable_nodes(topology, self.kind);
-        if let Some(home) = home.filter(|&home| candidates().any(|node| node.id == home)) {
-            return home.into();
+        if let Some(own_node) =
+            own_node.filter(|&own_node| candidates().any(|node| node.id == own_node))
+        {
+            return own_node.into();
         }
         let remoteness = |node: &Node| {
-            let distance = home.and_then(|home| topology.distance(home, node.id));
+            let distance = own_node.and_then(|own_node| topology.distance(own_node, node.id));
             (
-                home.is_some() && !node.cpus.contains(cpu),
+                own_node.is_some() && !node.cpus.contains(cpu),
                 distance,
                 node.kind.unwrap_or(MemoryKind::Dram),
             )

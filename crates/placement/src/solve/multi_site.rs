@@ -221,7 +221,9 @@ impl<'d, 'a> MultiSitePlacer<'d, 'a> {
             if !is_site && !memory.supply.shared {
                 continue;
             }
-            let mut free = (memory.supply).reachable_amount(&flow.unclaimed, sites.clone());
+            let mut free = memory
+                .supply
+                .reachable_amount(&flow.unclaimed, sites.clone());
             // A site that the job uses is already counted for the arenas, and cannot add to them.
             if is_site && self.in_use[index] && knapsack.need.resources[kind] > demand.memory[kind]
             {

@@ -105,7 +105,9 @@ fn wrap_around_footprints(problem: &Problem) -> impl Iterator<Item = Footprint> 
     laid.into_iter().flatten().flat_map(|sites| {
         [&[][..], &problem.gpus.subtrees].map(|further| {
             let own = sites.iter().map(|&site| problem.tree.sites[site].subtree);
-            let subtrees = (problem.tree).with_ancestors(own.chain(further.iter().copied()));
+            let subtrees = problem
+                .tree
+                .with_ancestors(own.chain(further.iter().copied()));
             Footprint {
                 sites: sites.clone(),
                 gpu_sources: problem.gpus.sources_in(&subtrees),

@@ -357,8 +357,8 @@ impl<'a> Problem<'a> {
     /// The distance between the NUMA nodes of two CPUs, or 0 if it is unknown.
     pub(super) fn distance(&self, from: CpuId, to: CpuId) -> u32 {
         let topology = self.context.topology;
-        let homes = tree::node_of(topology, from).zip(tree::node_of(topology, to));
-        homes
+        let nodes = tree::node_of(topology, from).zip(tree::node_of(topology, to));
+        nodes
             .and_then(|(from, to)| topology.distance(from, to))
             .unwrap_or(0)
     }

@@ -143,8 +143,8 @@ impl<'a> Search<'a> {
     ) -> Option<Cost> {
         let (tasks, job) = (problem.tasks(), problem.job);
         let (each, _) = job.size().unwrap();
-        let total = |stock: &Counts| {
-            stock
+        let total = |counts: &Counts| {
+            counts
                 .iter()
                 .map(|(&(_, units), count)| units * count)
                 .sum::<u32>()
