@@ -1,12 +1,12 @@
 //! What `pinfold-nri status` shows.
 
-use pinfold::picture::{Ink, map_text};
+use pinfold::picture::{Ink, map_text, table_lines};
 use pinfold::{JobSpec, Location};
 
 use crate::Node;
 
 impl Node {
-    /// Who holds what, who waits, the shared pool, and a map of the machine.
+    /// The containers that hold CPUs or wait for them, the shared pool, and a map of the machine.
     pub fn status(&self) -> String {
         let holders = self.claims();
         let mut holders: Vec<_> = holders
@@ -14,7 +14,8 @@ impl Node {
             .collect();
         holders.sort_by_key(|(_, cpuset)| cpuset.cpus.first());
 
-        let mut rows = vec![["GRANT", "CPUS", "NODES", "MEMORY", "CONTAINER"].map(String::from)];
+        let headings = ["GRANT", "CPUS", "NODES", "MEMORY", "CONTAINER"];
+        let mut rows = Vec::new();
         for (number, (claim, cpuset)) in holders.iter().enumerate() {
             let mut name = claim.label.clone();
             let idle = &self.grants.held(&claim.key) - &cpuset.cpus;
@@ -32,7 +33,7 @@ impl Node {
         let mut lines = Vec::from_iter(self.problem.iter().map(|it| format!("warning: {it}\n")));
         match holders.is_empty() {
             true => lines.push("no container holds CPUs".to_owned()),
-            false => lines.extend(aligned(&rows)),
+            false => lines.extend(table_lines(&headings, || &rows)),
         }
 
         let sharing = self.claims().filter(|claim| claim.cpuset.is_none());
@@ -50,7 +51,7 @@ impl Node {
             lines.push(format!("{} waits on the pool: {reason}", claim.label));
         }
 
-        // The map is that of one job which has a task for each grant.
+        // `map_text` draws a plan, so plan a job that has one task on the CPUs of each grant.
         let (machine, mut job) = (&self.grants.machine, JobSpec::default());
         let lists = holders.iter().map(|(_, cpuset)| cpuset.cpus.clone());
         job.cpu_list = lists.map(Location::from).collect();
@@ -62,15 +63,4 @@ impl Node {
         }
         lines.join("\n") + "\n"
     }
-}
-
-fn aligned(rows: &[[String; 5]]) -> Vec<String> {
-    let width = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0);
-    let widths = [0, 1, 2, 3, 4].map(width);
-    let line = |row: &[String; 5]| {
-        let cells = row.iter().zip(widths);
-        let line = String::from_iter(cells.map(|(cell, width)| format!("{cell:width$}  ")));
-        line.trim_end().to_owned()
-    };
-    rows.iter().map(line).collect()
 }

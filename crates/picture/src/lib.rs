@@ -15,6 +15,7 @@
 
 #![forbid(unsafe_code)]
 
+mod columns;
 mod gpus;
 mod numbers;
 mod palette;
@@ -27,6 +28,7 @@ mod text;
 mod warnings;
 mod words;
 
+pub use columns::table_lines;
 pub use gpus::gpu_name;
 pub use svg::{machine_svg, plan_svg};
 pub use text::{Ink, explanation_text, machine_text, map_text, plan_text, reasons_text};

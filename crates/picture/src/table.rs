@@ -1,4 +1,4 @@
-//! The cells of a table of tasks, folded where they are many.
+//! The cells of the table of tasks, for text and SVG. Many similar tasks fold into one row.
 
 use std::cell::LazyCell;
 use std::collections::HashMap;
@@ -44,7 +44,9 @@ const COLUMNS: [Column; 7] = [
             .map(|count| count.to_string())
             .unwrap_or_default()
     }),
-    ("NODES", |topology, task| homes(topology, task).to_string()),
+    ("NODES", |topology, task| {
+        cpu_nodes(topology, task).to_string()
+    }),
     ("MEMORY", memory),
     ("GPUS", |topology, task| {
         devices(topology, task, DeviceClass::Gpu)
@@ -71,7 +73,8 @@ impl Table {
         Self::new(rows.collect())
     }
 
-    /// The first host of a pattern. Of more than `listed` tasks, those that are alike are one row.
+    /// The tasks of a pattern's first host. If there are more than `listed`, tasks with the same
+    /// nodes and number of CPUs share a row.
     pub(crate) fn folded(pattern: &Pattern, listed: usize) -> Self {
         let topology = pattern.topology;
         let cpus = |task: &Task| task.cpus.as_ref().map_or(0, CpuSet::len);
@@ -79,7 +82,11 @@ impl Table {
             pattern.tasks.iter().map(|&task| vec![task]).collect()
         } else {
             group(&pattern.tasks, |task| {
-                (task.memory.nodes.clone(), homes(topology, task), cpus(task))
+                (
+                    task.memory.nodes.clone(),
+                    cpu_nodes(topology, task),
+                    cpus(task),
+                )
             })
             .or_else(|| group(&pattern.tasks, cpus))
             .unwrap_or_else(|| vec![pattern.tasks.clone()])
@@ -107,7 +114,7 @@ impl Table {
     }
 }
 
-/// The tasks of each value of `key`, unless that makes too many rows.
+/// Groups the tasks by `key`. Returns `None` if that makes more than [`FOLDED_ROWS`] groups.
 fn group<'a, K: Eq + std::hash::Hash>(
     tasks: &[&'a Task],
     key: impl Fn(&Task) -> K,
@@ -122,16 +129,16 @@ fn group<'a, K: Eq + std::hash::Hash>(
     Some(groups)
 }
 
-/// A cell has what all `tasks` have, or else what each has in turn.
+/// One row for `tasks`. A cell shows their common value, or else lists each task's value.
 fn row(topology: &Topology, ranks: String, host: Option<&Host>, tasks: &[&Task]) -> Row {
-    let cell = |(_, of): Column| {
-        let first = of(topology, tasks[0]);
+    let cell = |(_, value): Column| {
+        let first = value(topology, tasks[0]);
         let same =
-            |pair: &[&Task]| pair[0].gets_the_same_as(pair[1]) || of(topology, pair[1]) == first;
+            |pair: &[&Task]| pair[0].gets_the_same_as(pair[1]) || value(topology, pair[1]) == first;
         if tasks.windows(2).all(same) {
             first
         } else {
-            sequence(tasks, " / ", |task| of(topology, task))
+            sequence(tasks, " / ", |task| value(topology, task))
         }
     };
     let host = host.map(|host| name(&host.name)).unwrap_or_default();
@@ -141,8 +148,8 @@ fn row(topology: &Topology, ranks: String, host: Option<&Host>, tasks: &[&Task])
     }
 }
 
-/// The nodes that a task runs on.
-fn homes(topology: &Topology, task: &Task) -> NodeSet {
+/// The NUMA nodes of a task's CPUs.
+fn cpu_nodes(topology: &Topology, task: &Task) -> NodeSet {
     let cpus = task.cpus.as_ref().unwrap_or(topology.inherited_cpus());
     let nodes = topology.nodes().iter();
     nodes
@@ -151,7 +158,8 @@ fn homes(topology: &Topology, task: &Task) -> NodeSet {
         .collect()
 }
 
-/// Such as `bind:0 4GiB`. It says where that is counted if the rest of the row does not.
+/// The policy and amount of a task's memory, such as `bind:0 4GiB`. It ends in `on NODES` if the
+/// memory is counted against other nodes than the row shows.
 fn memory(topology: &Topology, task: &Task) -> String {
     let mut cell = task.memory.to_string();
     for huge in [false, true] {
@@ -170,7 +178,7 @@ fn memory(topology: &Topology, task: &Task) -> String {
         let nodes: NodeSet = charges.map(|charge| charge.node).collect();
         let shown = match task.memory.policy.takes_nodes() {
             true => task.memory.nodes.clone(),
-            false => homes(topology, task),
+            false => cpu_nodes(topology, task),
         };
         if nodes != shown {
             cell += &format!(" on {nodes}");
@@ -179,7 +187,7 @@ fn memory(topology: &Topology, task: &Task) -> String {
     cell
 }
 
-/// GPUs go by index and address, and NICs by name.
+/// A task's GPUs by index and address, or its NICs by name.
 fn devices(topology: &Topology, task: &Task, class: DeviceClass) -> String {
     let present = topology.devices().unwrap_or_default();
     let gpus = LazyCell::new(|| Gpus::new(topology));

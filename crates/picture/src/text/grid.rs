@@ -1,30 +1,30 @@
-//! Sets a table in 80 columns. Cells wrap, and nothing is cut.
+//! Fits a table into 80 columns by wrapping its cells. Nothing is cut off.
 
 use super::{BOLD, Ink, WIDTH, on};
+use crate::columns::{GAP, line};
 use crate::table::{ROLES, Table};
 use crate::words::wrap;
 
-const GAP: &str = "  ";
-
 pub(super) fn lines(table: &Table, ink: Ink) -> Vec<String> {
     let all = table.headings.len();
-    // Roles name themselves, so they can do without a column where there is no room for one.
-    let natural: usize = (0..all)
+    // A cell of roles, such as `io=3`, needs no heading. So if the table is too wide, the roles go
+    // on a line below their row.
+    let full_width: usize = (0..all)
         .map(|column| longest(table, column, &[]) + GAP.len())
         .sum();
-    let hanging = table.headings[all - 1] == ROLES && natural > WIDTH + GAP.len();
-    let widths = widths(table, all - usize::from(hanging));
+    let roles_below = table.headings[all - 1] == ROLES && full_width > WIDTH + GAP.len();
+    let widths = widths(table, all - usize::from(roles_below));
     let indent = " ".repeat(widths[0] + GAP.len());
 
-    let headings = set(&table.headings, &widths);
+    let headings = row_lines(&table.headings, &widths);
     let mut lines: Vec<String> = headings.iter().map(|line| ink.paint(BOLD, line)).collect();
     for row in &table.rows {
-        let mut set = set(&row.cells, &widths);
+        let mut wrapped = row_lines(&row.cells, &widths);
         if let Some(hue) = row.hue {
-            let (rank, rest) = set[0].split_at(widths[0].min(set[0].len()));
-            set[0] = ink.paint(on(hue), rank) + rest;
+            let (rank, rest) = wrapped[0].split_at(widths[0].min(wrapped[0].len()));
+            wrapped[0] = ink.paint(on(hue), rank) + rest;
         }
-        lines.append(&mut set);
+        lines.append(&mut wrapped);
         for cell in &row.cells[widths.len()..] {
             lines.extend(
                 wrap(cell, WIDTH - indent.len())
@@ -36,7 +36,7 @@ pub(super) fn lines(table: &Table, ink: Ink) -> Vec<String> {
     lines
 }
 
-/// The longest piece of a column, where its cells break at these characters.
+/// The width that a column needs if its cells are wrapped at each of the characters `breaks`.
 fn longest(table: &Table, column: usize, breaks: &[char]) -> usize {
     let cells = table.rows.iter().map(|row| &row.cells[column]);
     let pieces = cells
@@ -48,7 +48,8 @@ fn longest(table: &Table, column: usize, breaks: &[char]) -> usize {
         .unwrap_or(0)
 }
 
-/// Narrows the widest of the first `count` columns until they fit, breaking words last.
+/// Narrows the widest of the first `count` columns until they fit. A word is split only when no
+/// column can be narrowed otherwise.
 fn widths(table: &Table, count: usize) -> Vec<usize> {
     let room = WIDTH - GAP.len() * (count - 1);
     let measure =
@@ -63,19 +64,16 @@ fn widths(table: &Table, count: usize) -> Vec<usize> {
 }
 
 /// The lines of one row.
-fn set(cells: &[String], widths: &[usize]) -> Vec<String> {
+fn row_lines(cells: &[String], widths: &[usize]) -> Vec<String> {
     let cells: Vec<_> = cells
         .iter()
         .zip(widths)
         .map(|(cell, &width)| wrap(cell, width))
         .collect();
-    let line = |index: usize| {
-        let parts = cells.iter().zip(widths).map(|(lines, width)| {
-            format!("{:width$}", lines.get(index).map_or("", String::as_str))
-        });
-        Vec::from_iter(parts).join(GAP).trim_end().to_owned()
+    let height = cells.iter().map(Vec::len).max().unwrap_or(0);
+    let parts = |index: usize| {
+        let cells = cells.iter();
+        cells.map(move |lines| lines.get(index).map_or("", String::as_str))
     };
-    (0..cells.iter().map(Vec::len).max().unwrap_or(0))
-        .map(line)
-        .collect()
+    Vec::from_iter((0..height).map(|index| line(parts(index), widths)))
 }

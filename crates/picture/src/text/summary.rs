@@ -5,14 +5,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use pinfold_topo_model::{Device, DeviceKind, GpuPartition, Node, NodeSet, Topology};
 
 use super::{WIDTH, shape};
+use crate::columns::table_lines;
 use crate::gpus::{self, Gpus};
 use crate::words::{self, address, cpu_list, printable, size, totals, wrap};
 
 const HEADING: usize = 9;
-/// More nodes than this are folded, and their distances with them.
+/// On a machine with more NUMA nodes than this, similar nodes share a row.
 const LISTED_NODES: usize = 8;
 
-/// A summary of a machine that fits one screen, as identical parts are folded.
+/// A summary of a machine. It fits one screen, because identical parts are shown once.
 pub fn machine_text(topology: &Topology) -> String {
     let mut text = String::new();
     let sections = [
@@ -38,14 +39,14 @@ pub fn machine_text(topology: &Topology) -> String {
     text
 }
 
-/// Cuts a line to `width`, and keeps a file's names from steering the terminal.
+/// Cuts a line to `width`, and replaces the control characters that a name from a file may have.
 fn fit(line: &str, width: usize) -> String {
     let line = printable(line.trim_end());
     if line.chars().count() <= width {
         return line;
     }
     let kept: String = line.chars().take(width - 3).collect();
-    // Half a number would be a wrong number.
+    // Cut at a separator, since the first digits of a number would read as another number.
     let end = kept
         .rfind([',', ' '])
         .map_or(kept.len(), |separator| separator + 1);
@@ -104,102 +105,79 @@ fn limits(topology: &Topology) -> Vec<String> {
 }
 
 fn nodes(topology: &Topology) -> Vec<String> {
-    let nodes = topology.nodes();
-    let distances = |from: &Node| -> Vec<u32> {
-        nodes
-            .iter()
-            .filter_map(|to| topology.distance(from.id, to.id))
-            .collect()
-    };
-    let listed = nodes.len() <= LISTED_NODES;
+    const HEADINGS: [&str; 6] = ["id", "memory", "free", "huge", "CPUs", "distances"];
+
+    let folded = topology.nodes().len() > LISTED_NODES;
     let mut groups: Vec<Vec<&Node>> = Vec::new();
-    for node in nodes {
-        match groups
-            .iter_mut()
-            .find(|group| !listed && alike(group[0], node))
-        {
+    for node in topology.nodes() {
+        match (groups.iter_mut()).find(|group| folded && alike(group[0], node)) {
             Some(group) => group.push(node),
             None => groups.push(vec![node]),
         }
     }
+    let rows = Vec::from_iter(groups.iter().map(|group| node_row(topology, group, folded)));
 
-    let mut rows = vec![["id", "memory", "free", "huge", "CPUs", "distances"].map(String::from)];
-    for group in groups {
-        let first = group[0];
-        let times = if group.len() > 1 {
-            format!("{} x ", group.len())
-        } else {
-            String::new()
-        };
-        let memory = match (first.bytes, first.kind) {
-            (Some(0), _) => "none".to_owned(),
-            (bytes, kind) => {
-                let kind = kind.map(|kind| format!(" {kind}")).unwrap_or_default();
-                format!("{times}{}{kind}", bytes.map_or("unknown".to_owned(), size))
-            }
-        };
-        let free = group
-            .iter()
-            .filter_map(|node| node.free_bytes)
-            .reduce(u64::saturating_add);
-        let pools = group.iter().flat_map(|node| &node.huge_pages);
-        let huge = pools
-            .map(|pool| pool.total.saturating_mul(pool.page_bytes))
-            .fold(0, u64::saturating_add);
-        let near = if first.home_cpus.is_empty() {
-            "near "
-        } else {
-            ""
-        };
-        let cpus = match &group[..] {
-            _ if first.cpus.is_empty() => "none".to_owned(),
-            [only] if only.home_cpus.is_empty() => match topology
-                .nodes()
-                .iter()
-                .find(|home| home.home_cpus == only.cpus)
-            {
-                Some(home) => format!("near node {}", home.id),
-                None => format!("near {}", cpu_list(&only.cpus)),
-            },
-            [only] => cpu_list(&only.cpus),
-            _ => format!(
-                "{near}{} each, from {}",
-                first.cpus.len(),
-                cpu_list(&first.cpus)
-            ),
-        };
-        let distances = if listed {
-            distances(first)
-        } else {
-            let distinct: BTreeSet<u32> = group.iter().flat_map(|node| distances(node)).collect();
-            distinct.into_iter().collect()
-        };
-        rows.push([
-            fit(
-                &group
-                    .iter()
-                    .map(|node| node.id)
-                    .collect::<NodeSet>()
-                    .to_string(),
-                16,
-            ),
-            memory,
-            free.filter(|_| first.has_memory())
-                .map(size)
-                .unwrap_or_default(),
-            if huge > 0 { size(huge) } else { String::new() },
-            fit(&cpus, 30),
-            distances
-                .iter()
-                .map(u32::to_string)
-                .collect::<Vec<_>>()
-                .join(if listed { " " } else { "/" }),
-        ]);
-    }
-    table(&rows)
+    let is_used = |&column: &usize| rows.iter().any(|row| !row[column].is_empty());
+    let used = Vec::from_iter((0..HEADINGS.len()).filter(is_used));
+    let headings = Vec::from_iter(used.iter().map(|&column| HEADINGS[column]));
+    let cells = |row: &[String; 6]| Vec::from_iter(used.iter().map(|&column| row[column].clone()));
+    table_lines(&headings, || rows.iter().map(cells)).collect()
 }
 
-/// Firmware keeps a little of some nodes for itself, which should not set them apart.
+/// The row of one node or, if the table is `folded`, of a group of similar nodes.
+fn node_row(topology: &Topology, group: &[&Node], folded: bool) -> [String; 6] {
+    let ids: NodeSet = group.iter().map(|node| node.id).collect();
+    let free = group.iter().filter_map(|node| node.free_bytes);
+    let free = free.reduce(u64::saturating_add);
+    let pools = group.iter().flat_map(|node| &node.huge_pages);
+    let huge = pools
+        .map(|pool| pool.total.saturating_mul(pool.page_bytes))
+        .fold(0, u64::saturating_add);
+    let mut distances = Vec::from_iter(group.iter().flat_map(|from| {
+        let nodes = topology.nodes().iter();
+        nodes.filter_map(|to| topology.distance(from.id, to.id))
+    }));
+    if folded {
+        distances = Vec::from_iter(BTreeSet::from_iter(distances));
+    }
+    [
+        fit(&ids.to_string(), 16),
+        node_memory(group),
+        (free.filter(|_| group[0].has_memory())).map_or(String::new(), size),
+        if huge > 0 { size(huge) } else { String::new() },
+        fit(&node_cpus(topology, group), 30),
+        Vec::from_iter(distances.iter().map(u32::to_string)).join(if folded { "/" } else { " " }),
+    ]
+}
+
+/// Such as `4 x 16GiB HBM`.
+fn node_memory(group: &[&Node]) -> String {
+    let bytes = match group[0].bytes {
+        Some(0) => return "none".to_owned(),
+        bytes => bytes.map_or("unknown".to_owned(), size),
+    };
+    let kind = (group[0].kind).map_or(String::new(), |kind| format!(" {kind}"));
+    match group.len() {
+        1 => format!("{bytes}{kind}"),
+        count => format!("{count} x {bytes}{kind}"),
+    }
+}
+
+/// A node's own CPUs. A node that has only memory is described by the CPUs that are near it.
+fn node_cpus(topology: &Topology, group: &[&Node]) -> String {
+    let (cpus, is_memory_only) = (&group[0].cpus, group[0].home_cpus.is_empty());
+    let near = if is_memory_only { "near " } else { "" };
+    let home = (topology.nodes().iter()).find(|node| node.home_cpus == *cpus);
+    match (group.len(), home) {
+        _ if cpus.is_empty() => "none".to_owned(),
+        (1, Some(home)) if is_memory_only => format!("near node {}", home.id),
+        (1, _) => format!("{near}{}", cpu_list(cpus)),
+        _ => format!("{near}{} each, from {}", cpus.len(), cpu_list(cpus)),
+    }
+}
+
+/// Whether two nodes can share a row. Their sizes may differ by a sixteenth, because firmware
+/// reserves a little memory on some nodes.
 fn alike(a: &Node, b: &Node) -> bool {
     let same_size = match (a.bytes, b.bytes) {
         (Some(a), Some(b)) => a.abs_diff(b) <= a / 16,
@@ -207,18 +185,6 @@ fn alike(a: &Node, b: &Node) -> bool {
     };
     same_size
         && (a.kind, a.cpus.len(), a.home_cpus.len()) == (b.kind, b.cpus.len(), b.home_cpus.len())
-}
-
-/// Aligns cells under their headings, without the columns that are empty.
-fn table<const N: usize>(rows: &[[String; N]]) -> Vec<String> {
-    let mut lines = vec![String::new(); rows.len()];
-    for column in (0..N).filter(|&column| rows[1..].iter().any(|row| !row[column].is_empty())) {
-        let width = rows.iter().map(|row| row[column].len()).max().unwrap_or(0);
-        for (line, row) in lines.iter_mut().zip(rows) {
-            *line += &format!("{:width$}  ", row[column]);
-        }
-    }
-    lines
 }
 
 /// A line or a few for each model of device, saying which are near which nodes.
