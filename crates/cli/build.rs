@@ -1,4 +1,4 @@
-//! Links the unwinder into the command. Loading `libgcc_s.so` would be a tenth of what `exec` takes.
+//! Links the unwinder statically. Loading `libgcc_s.so` would add a tenth to the time of `exec`.
 
 fn main() {
     let target = |key: &str| std::env::var(format!("CARGO_CFG_TARGET_{key}")).unwrap_or_default();

@@ -1,4 +1,4 @@
-//! The example agent on the simulator. `tests/guest/agent.rs` holds Linux to the same log.
+//! The example agent on the simulator. `tests/guest/agent.rs` expects the same log on Linux.
 
 use std::process::Command;
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use crate::agent_runs::{example, life, simulated, without_amounts};
 use crate::support::Finish;
 
 #[test]
-fn its_jobs_outlive_it_and_shared_ones_make_way() {
+fn jobs_survive_a_restart_and_shared_jobs_shrink_for_others() {
     let expected = r#"web: started on CPUs 0-3
 web: moved to CPUs 3
 batch: started on CPUs 0-2

@@ -42,7 +42,7 @@ pub(crate) fn running(backend: Arc<dyn Backend>) -> String {
     lines
 }
 
-/// Both lives, and what runs after each.
+/// The logs of the first and the second agent, and the jobs that run after each.
 pub(crate) fn simulated(machine: Topology, cgroups: SimCgroups) -> String {
     let options = SimOptions::default()
         .lasting_children(true)

@@ -159,7 +159,7 @@ fn the_cache_is_local_while_it_fits_and_evicts_when_it_does_not() {
 /// Alone, it checks that there is no bank. The test below starts it as a rank.
 #[test]
 fn a_rank_of_the_broadcast() {
-    let Some(directory) = env::var_os("MEETING_PLACE") else {
+    let Some(directory) = env::var_os("SHARED_DIRECTORY") else {
         return assert!(
             pinfold::task_bank()
                 .unwrap_err()
@@ -187,7 +187,7 @@ fn passes(flags: &str, test: &str) -> usize {
         .arg(env::current_exe().unwrap());
     command.args(["--exact", &format!("arenas::{test}")]);
     command
-        .env("MEETING_PLACE", directory.path())
+        .env("SHARED_DIRECTORY", directory.path())
         .succeeds()
         .matches("1 passed")
         .count()
@@ -207,7 +207,7 @@ fn the_broadcast_reaches_every_rank_at_any_length() {
 /// Alone, it checks that there is no replica. The test below starts it as a task.
 #[test]
 fn a_task_with_weights() {
-    let directory = env::var_os("MEETING_PLACE");
+    let directory = env::var_os("SHARED_DIRECTORY");
     let weights = pinfold::task_replica(7, |bytes| {
         // A second filler on one node would fail here.
         let node = env::var("PINFOLD_TASK_NODES")?;

@@ -62,6 +62,7 @@ fn every_error_has_a_kind_and_keeps_its_status() {
         ("plan --srun -n99", 1, "does_not_fit"),
         ("topo -t fixtures/missing.xml", 2, "not_found"),
         ("ledger release nobody", 1, "not_found"),
+        ("pin 5000000", 2, "not_found"),
     ] {
         for format in ["--format json", "--format=JSON"] {
             let error = json_error(&mut command(&format!("{words} {format}")), status);
@@ -116,6 +117,8 @@ fn keys_become_flags_and_a_users_text_stays() {
         ("--arenas 5", "--arenas 5 is less than 1 MiB"),
         ("--arenas 1G --arena-min-shard 5", "--arena-min-shard 5 is"),
         ("--bank-buffers 0", "--bank-buffers must be from 1"),
+        ("-c 1 --cpus 1", "--cores and --cpus cannot be combined"),
+        ("--role io=1 --role io=2", "--role names \"io\" twice"),
         ("--role io=0", "--role must be from 1"),
         (
             "--mem-policy local:0",

@@ -31,7 +31,7 @@ const MACHINE: &str = "pack:2 numa:1 core:4 pu:1";
 const GPUS: &str = "fixtures/machines/gpu8-crossed.json";
 
 #[test]
-fn it_becomes_the_command_and_tells_it_its_place() {
+fn it_execs_the_command_with_the_tasks_variables() {
     let script = "echo $PINFOLD_RANK/$PINFOLD_TASKS $OMP_NUM_THREADS; [ $PINFOLD_TASK_CPUS = $(grep Cpus_allowed_list /proc/self/status | cut -f2) ] && exit 7";
     let outcome = exec(
         "LOCAL_RANK=0 LOCAL_WORLD_SIZE=1 RANK=3 WORLD_SIZE=4",
@@ -102,7 +102,7 @@ fn under_torchrun_a_rank_sits_beside_the_gpu_with_its_number() {
 }
 
 #[test]
-fn ranks_that_could_overlap_are_not_silent() {
+fn ranks_that_could_overlap_are_refused_or_warned() {
     let slurm = "SLURM_LOCALID=1 SLURM_STEP_TASKS_PER_NODE=2";
     assert!(
         simulated(
@@ -142,7 +142,7 @@ fn several_programs_are_refused() {
 
 #[test]
 fn torchruns_one_thread_is_replaced_and_the_users_is_not() {
-    // The shell stands for torchrun. With one CPU, only the mark shows whose count it is.
+    // The shell stands for torchrun. With one CPU, only `PINFOLD_OPENMP` shows who set the count.
     let worker = "TORCHELASTIC_RUN_ID=none LOCAL_RANK=1 LOCAL_WORLD_SIZE=2 OMP_NUM_THREADS=1 \"$0\" exec \
         --cpus 1 --oversubscribe --env 'A={local_rank}' -- sh -c 'echo $A $PINFOLD_OPENMP'; :";
     let torchrun = |variables: &[(&str, &str)]| {
@@ -186,7 +186,7 @@ fn flux_is_asked_how_it_has_packed_the_tasks() {
 }
 
 #[test]
-fn a_task_that_flux_started_is_fluxs_whatever_it_inherits() {
+fn a_task_that_flux_started_ignores_an_outer_launchers_variables() {
     let directory = tempfile::tempdir().unwrap();
     let flux_shell = directory.path().join("flux-shell");
     std::os::unix::fs::symlink("/bin/sh", &flux_shell).unwrap();
@@ -241,7 +241,7 @@ fn the_launcher_that_started_inside_a_rank_is_the_inner_one() {
 }
 
 #[test]
-fn copies_of_a_launcher_that_are_bound_in_groups_are_not_silent() {
+fn copies_of_a_launcher_that_share_cpus_get_a_warning() {
     for (masks, overlap) in [
         ("0xff,0xff,0xff00,0xff00", true),
         ("0xff,0x100,0x200,0x400", false),

@@ -75,7 +75,7 @@ fn any_machine_may_be_compressed_and_none_may_be_cut_short() {
 }
 
 #[test]
-fn a_tar_needs_its_end_wherever_it_is_cut() {
+fn a_truncated_tar_is_refused_wherever_it_is_cut() {
     let whole = tar(&["node"]);
     for end in (512..=whole.len() - 1024).step_by(256) {
         let [gzip, ..] = compressed(&whole[..end]);
@@ -86,7 +86,7 @@ fn a_tar_needs_its_end_wherever_it_is_cut() {
 }
 
 #[test]
-fn an_archive_of_two_machines_is_neither() {
+fn an_archive_of_two_machines_is_refused() {
     let refusal = online(tar(&["all/n1", "all/n10"])).unwrap_err();
     assert!(refusal.contains(r#""all/n1/" and "all/n10/""#), "{refusal}");
 }

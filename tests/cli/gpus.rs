@@ -43,7 +43,7 @@ fn a_grant_carries_each_tasks_devices_and_roles() {
 }
 
 #[test]
-fn a_grant_and_an_export_heed_what_the_task_inherits() {
+fn a_grant_and_an_export_follow_the_inherited_variables() {
     let command = |words: &[&str]| {
         pinfold(words)
             .args(["-t", "fixtures/machines/gpu8-crossed.json", "--gpus", "1"])

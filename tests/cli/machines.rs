@@ -95,11 +95,11 @@ fn a_capture_is_this_machine() {
         pinfold(["capture"]).arg(&file).succeeds();
     }
     let live = serde_json::from_str(&pinfold(["topo", "--format=json"]).succeeds()).unwrap();
-    assert_eq!(lasting(json(&file)), lasting(live));
+    assert_eq!(stable_facts(json(&file)), stable_facts(live));
 }
 
-/// Without what changes by the moment, and the serial numbers that a capture leaves out.
-fn lasting(mut value: Value) -> Value {
+/// Removes the amounts of free memory, which change, and the UUIDs, which a capture leaves out.
+fn stable_facts(mut value: Value) -> Value {
     match &mut value {
         Value::Object(object) => {
             object.retain(|key, _| {
@@ -107,11 +107,11 @@ fn lasting(mut value: Value) -> Value {
             });
             object
                 .values_mut()
-                .for_each(|value| *value = lasting(value.take()));
+                .for_each(|value| *value = stable_facts(value.take()));
         }
         Value::Array(values) => values
             .iter_mut()
-            .for_each(|value| *value = lasting(value.take())),
+            .for_each(|value| *value = stable_facts(value.take())),
         _ => {}
     }
     value

@@ -141,7 +141,7 @@ fn it_is_loaded_only_for_links_or_instances() {
     for job in ["gpus = 1", "within = 'gpu:1'"] {
         assert_eq!(JobSpec::parse(job).unwrap().devices(), Devices::Read);
     }
-    // A copy of another machine is not this one's library's to describe.
+    // NVML describes this machine, so it must not be asked about a copy of another.
     pinfold::load(machine.0.path(), Devices::Read).unwrap();
     fs::remove_dir_all(machine.path("proc/driver/nvidia/gpus/0000:10:00.0")).unwrap();
     assert_eq!(DeviceId::gpus(&machine.read(Devices::Read)).count(), 1);

@@ -1,4 +1,4 @@
-//! All the ranks of a host together, through the library: they agree, or refuse.
+//! All the ranks of a host, through the library: their shares must not overlap, or they refuse.
 
 use pinfold::machine::DeviceId;
 use pinfold::rank::{Error, Share, share_in};

@@ -7,7 +7,7 @@ use pinfold::Plan;
 use pinfold::settings::Settings;
 use tempfile::TempDir;
 
-use crate::support::{Finish, pinfold};
+use crate::support::{Finish, Running, pinfold};
 
 /// A system file and a user file.
 struct Files(TempDir);
@@ -146,6 +146,139 @@ fn settings_fill_in_what_a_job_leaves_out() {
         run.stdout.starts_with("# simulated")
             && run.stderr == "pinfold: rank 0: CPUs 2-3, memory bind:0\n",
         "{run:?}"
+    );
+}
+
+const SIMULATED: &str = "backend = 'sim'\ntopology = 'pack:2 numa:1(memory=1GiB) core:2 pu:1'";
+
+/// What a command says on standard error with one setting: first from a file, then from a variable.
+/// Each comes with the origin that it should name.
+fn messages(system: &str, words: &str, name: &str, value: &str) -> [(String, String); 2] {
+    let variable = format!("PINFOLD_{}", name.to_uppercase());
+    let files = [format!("\n{name} = '{value}'"), String::new()];
+    let files = files.map(|user| Files::new(system, &user));
+    let mut commands = files.each_ref().map(|files| {
+        let trace = r#"{"admit": "a", "cpus": 1}"#;
+        fs::write(files.0.path().join("trace"), trace).unwrap();
+        files.pinfold(words)
+    });
+    commands[1].env(&variable, value);
+    let [by_file, by_variable] = commands.map(|mut command| command.outcome().stderr);
+    [
+        (by_file, "./pinfold/config.toml:2".to_owned()),
+        (by_variable, variable),
+    ]
+}
+
+#[test]
+fn a_job_setting_that_does_not_fit_is_reported_with_its_origin_by_every_command() {
+    let commands = [
+        "plan --banks",
+        "plan --banks --hosts 2 --format json",
+        "run --banks --ledger own -- true",
+        "exec -- true",
+        "pin 100",
+        "ledger admit --banks --ledger own",
+        "ledger replay --banks trace",
+    ];
+    for (name, value) in [
+        ("reserve", "core:99"),
+        ("reserve", "all"),
+        ("bind", "l3"),
+        ("mem_policy", "bind:7"),
+        ("mem_policy", "local:0"),
+        ("bank_buffer_size", "1G"),
+        ("bank_buffers", "1048576"),
+    ] {
+        let flag = format!("--{}", name.replace('_', "-"));
+        let applies = |words: &&&str| !name.starts_with("bank") || words.contains("--banks");
+        for words in commands.iter().filter(applies) {
+            for (said, origin) in messages(SIMULATED, words, name, value) {
+                assert!(
+                    said.contains(name) && said.contains(&format!("set in {origin}")),
+                    "{words} with {name} = {value}: {said}"
+                );
+                assert!(!said.contains(&flag), "{said}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_path_or_machine_that_cannot_be_used_is_reported_with_its_origin() {
+    let site = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/slurm/slurm.conf");
+    let missing = "/dev/null/missing";
+    for (system, words, name, value) in [
+        ("backend = 'sim'", "topo", "topology", "missing.xml"),
+        ("backend = 'sim'", "audit", "topology", "missing.xml"),
+        ("", "run --backend sim true", "topology", "missing.xml"),
+        ("", "ledger show", "backend", "sim"),
+        ("", "ledger admit --cpus 1", "ledger", missing),
+        ("", "run --cpus 1 true", "ledger", missing),
+        ("", "run true", "ledger", missing),
+        (SIMULATED, "run --cgroup true", "cgroup_root", missing),
+        (SIMULATED, "plan --srun -n1", "slurm_conf", missing),
+        (SIMULATED, "plan --srun -n1", "slurm_conf", site),
+        (SIMULATED, "exec --srun -n1 true", "slurm_conf", site),
+        (SIMULATED, "plan --srun -n1", "gres_conf", missing),
+    ] {
+        for (said, origin) in messages(system, words, name, value) {
+            let line = format!("\n{name} = {value:?} is set in {origin}\n");
+            assert!(said.contains(&line), "{words}: {said}");
+        }
+    }
+}
+
+#[test]
+fn an_audit_says_which_setting_keeps_it_from_suggesting_a_fix() {
+    let process = Running::start(Command::new("sleep").arg("600"));
+    let files = Files::new("", "reserve = 'core:99999'");
+    let plan =
+        r#"{"version": 1, "tasks": [{"rank": 0, "host": 0, "local_rank": 0, "cpus": "60000"}]}"#;
+    fs::write(files.0.path().join("plan.json"), plan).unwrap();
+    let words = format!("audit {} --plan plan.json", process.pid());
+    let said = files.pinfold(&words).fails(1);
+    assert!(
+        said.contains("reserve (set in ./pinfold/config.toml:1)"),
+        "{said}"
+    );
+}
+
+#[test]
+fn a_setting_that_is_overridden_or_not_at_fault_is_not_cited() {
+    let user = "reserve = 'core:0'\nbind = 'core'\nslurm_conf = '/dev/null'";
+    let files = Files::new(SIMULATED, user);
+    fs::write(files.0.path().join("job.toml"), "bind = 'l3'").unwrap();
+    for (flags, start) in [
+        ("--reserve core:99", "--reserve: "),
+        ("--bind l3", "the machine has no l3"),
+        ("--job job.toml", "the machine has no l3"),
+        ("--require-one l3", "the machine has no l3"),
+        ("--mem-policy bind:7", "the memory policy asks"),
+        ("-t missing.xml", "missing.xml"),
+        ("--srun -n1 --slurm-conf missing", "missing"),
+    ] {
+        let said = files.pinfold(&format!("plan {flags}")).outcome().stderr;
+        assert!(said.starts_with(&format!("pinfold: {start}")), "{said}");
+        assert!(!said.contains("set in"), "{said}");
+    }
+}
+
+#[test]
+fn settings_complete_a_job_and_do_not_make_it_invalid() {
+    let files = Files::new(SIMULATED, "bind = 'core'\nmem_policy = 'bind'");
+    files.pinfold("plan --millicpus 500").succeeds();
+    let table = files.pinfold("plan --node-list 1").succeeds();
+    assert!(table.contains("bind:1"), "{table}");
+}
+
+#[test]
+fn a_value_wider_than_65535_columns_is_shown() {
+    let path = format!("/{}", "x".repeat(70_000));
+    assert!(
+        pinfold(["config", "--ledger", &path])
+            .succeeds()
+            .contains(&path)
     );
 }
 

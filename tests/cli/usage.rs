@@ -13,7 +13,7 @@ fn bad_usage_is_status_2() {
     assert!(pinfold(["--frobnicate"]).fails(2).contains("--frobnicate"));
 }
 
-fn subcommands() -> Vec<String> {
+pub(crate) fn subcommands() -> Vec<String> {
     let help = pinfold(["--help"]).succeeds();
     let list = help.lines().skip_while(|line| *line != "Commands:").skip(1);
     list.take_while(|line| !line.is_empty())
@@ -44,7 +44,7 @@ pub(crate) fn rejected_commands(script: &str) -> Vec<String> {
     faults
 }
 
-/// A last `--help` is only reached if all before it parses.
+/// Appends `--help`, which succeeds only if all flags before it parse.
 fn rejection(args: &[&str]) -> Option<String> {
     let own = args.split(|&word| word == "--").next()?;
     if matches!(*own.first()?, "run" | "exec") && own.len() == args.len() {
@@ -97,23 +97,6 @@ fn every_command_has_examples_that_parse() {
             .collect();
         assert_eq!(rejected_commands(&examples.join("\n")), [""; 0]);
     }
-}
-
-#[test]
-fn each_command_gets_a_man_page_with_its_flags_and_examples() {
-    let directory = tempfile::tempdir().unwrap();
-    let man1 = directory.path().join("man/man1");
-    pinfold(["man"]).arg(&man1).succeeds();
-    let page = |name: &str| std::fs::read_to_string(man1.join(format!("{name}.1"))).unwrap();
-    for name in subcommands() {
-        assert!(page("pinfold").contains(&format!("pinfold\\-{name}(1)")));
-        assert!(
-            page(&format!("pinfold-{name}")).contains(".SH EXAMPLES\n.nf\n"),
-            "{name}"
-        );
-    }
-    assert!(page("pinfold-run").contains(r"\-\-mem\-policy"));
-    assert!(!man1.join("pinfold-watchdog.1").exists());
 }
 
 #[test]

@@ -1,18 +1,20 @@
-//! `pinfold audit`: shows where running processes are, and names what is wrong.
+//! `pinfold audit`: shows the CPUs and memory of running processes, and reports problems.
 
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::ValueEnum;
 use pinfold::audit::{Audit, Process, Remedy, Thread, audit};
-use pinfold::{CpuSet, Pid};
+use pinfold::pin::remedy;
+use pinfold::{Backend, CpuSet, JobSpec, Pid};
 use serde::Serialize;
 
-use crate::check::read_plan;
-use crate::error::{Error, Result, note};
-use crate::ledger::FileArgs;
-use crate::output::Output;
+use crate::admission::LedgerArgs;
+use crate::error::{Error, Result};
+use crate::files::read_plan;
+use crate::messages::note;
+use crate::output::{Format, Output, mib, printable};
+use crate::{backend, settings};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -31,20 +33,13 @@ pub(crate) struct Args {
     /// Also report any drift from this plan
     #[arg(long, value_name = "PLAN.json")]
     plan: Option<PathBuf>,
-    /// How to print the result
+    /// The output format
     #[arg(long, default_value = "table", ignore_case = true)]
     format: Format,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-pub(crate) enum Format {
-    Table,
-    Json,
-}
-
 #[derive(Serialize)]
-struct Versioned<'a> {
-    version: u32,
+struct Document<'a> {
     #[serde(flatten)]
     audit: &'a Audit,
     remedy: Option<&'a Remedy>,
@@ -54,20 +49,21 @@ impl Args {
     pub(crate) fn run(self, out: &mut Output) -> Result<ExitCode> {
         let plan = self.plan.as_deref().map(read_plan).transpose()?;
         let pids: Vec<_> = self.pids.into_iter().map(Pid).collect();
-        let backend = &*crate::backend::of_settings()?;
-        // Status 1 is kept for findings.
+        let backend = &*backend::from_settings()?;
+        // Every error here has status 2, since status 1 means that there are findings.
         let audit =
             audit(backend, &pids, plan.as_ref(), std::thread::sleep).map_err(Error::input)?;
         for pid in &audit.gone {
             note(format_args!("process {pid} is not running"));
         }
-        let ledger = FileArgs::default().for_this_machine();
-        let defaults = |job: &mut _| crate::settings::get().fill_in(job);
-        let remedy = pinfold::pin::remedy(backend, &audit, plan.as_ref(), &ledger, defaults);
+        let ledger = LedgerArgs::default().for_this_machine();
+        let remedy = remedy(backend, &audit, plan.as_ref(), &ledger, settings::fill_in);
+        if remedy.is_none() && !audit.findings.is_empty() {
+            report_unfit_settings(backend);
+        }
         match self.format {
             Format::Table => print(&audit, remedy.as_ref(), out)?,
-            Format::Json => out.json(&Versioned {
-                version: 1,
+            Format::Json => out.versioned_json(&Document {
                 audit: &audit,
                 remedy: remedy.as_ref(),
             })?,
@@ -80,13 +76,27 @@ impl Args {
     }
 }
 
+/// A remedy is a `pinfold pin`, so there is none while the settings keep every job off the machine.
+fn report_unfit_settings(backend: &dyn Backend) {
+    let mut job = JobSpec::default();
+    settings::fill_in(&mut job);
+    if job != JobSpec::default()
+        && let Ok(machine) = backend.topology(job.devices())
+        && let Err(refusal) = pinfold::plan(&machine, &job)
+    {
+        Error::from(refusal)
+            .prefixed("no fix can be suggested")
+            .report();
+    }
+}
+
 type Row = [String; 8];
 
 fn print(audit: &Audit, remedy: Option<&Remedy>, out: &mut Output) -> io::Result<()> {
     if audit.simulated {
         writeln!(out, "# simulated: these are no real processes")?;
     }
-    let header = [
+    let headings = [
         "PID",
         "RANK",
         "NAME",
@@ -96,7 +106,7 @@ fn print(audit: &Audit, remedy: Option<&Remedy>, out: &mut Output) -> io::Result
         "POLICY",
         "DATA BY NODE",
     ];
-    print_table(header, audit.processes.iter().flat_map(rows), out)?;
+    out.table(headings, || audit.processes.iter().flat_map(rows))?;
     writeln!(out)?;
     if audit.findings.is_empty() {
         writeln!(out, "nothing is wrong")?;
@@ -113,7 +123,8 @@ fn print(audit: &Audit, remedy: Option<&Remedy>, out: &mut Output) -> io::Result
     writeln!(out, "\nto mend {what}, run:\n{remedy}")
 }
 
-/// The process and, if its threads differ in their CPUs, each run of threads that do not.
+/// A row for the process. If its threads differ in affinity, also a row for each run of threads
+/// with the same affinity.
 fn rows(process: &Process) -> Vec<Row> {
     let counts = |threads: &[Thread], cpus: &CpuSet| {
         let busy = threads.iter().filter(|thread| thread.busy).count();
@@ -141,62 +152,16 @@ fn rows(process: &Process) -> Vec<Row> {
             .map_or("unknown".into(), ToString::to_string),
         data.collect::<Vec<_>>().join(", "),
     ]];
-    if process
-        .threads
-        .iter()
-        .any(|thread| thread.cpus != process.cpus)
-    {
+    if (process.threads.iter()).any(|thread| thread.cpus != process.cpus) {
         for run in process.threads.chunk_by(|a, b| a.cpus == b.cpus) {
-            let name = match run {
+            let mut row = Row::default();
+            row[2] = match run {
                 [first, .., last] => format!("  threads {}..{}", first.tid, last.tid),
                 _ => format!("  thread {}", run[0].tid),
             };
-            let [threads, busy, cpus] = counts(run, &run[0].cpus);
-            let blank = String::new;
-            rows.push([
-                blank(),
-                blank(),
-                name,
-                threads,
-                busy,
-                cpus,
-                blank(),
-                blank(),
-            ]);
+            [row[3], row[4], row[5]] = counts(run, &run[0].cpus);
+            rows.push(row);
         }
     }
     rows
-}
-
-pub(crate) fn mib(bytes: u64) -> String {
-    format!("{:.1} MiB", bytes as f64 / 1048576.0)
-}
-
-/// A process chooses its own name, and could put terminal commands in it.
-pub(crate) fn printable(name: &str) -> String {
-    name.replace(char::is_control, "?")
-}
-
-pub(crate) fn print_table<const N: usize>(
-    header: [&str; N],
-    rows: impl Iterator<Item = [String; N]>,
-    out: &mut Output,
-) -> io::Result<()> {
-    let rows: Vec<_> = [header.map(String::from)].into_iter().chain(rows).collect();
-    let width = |column: usize| {
-        rows.iter()
-            .map(|row| row[column].chars().count())
-            .max()
-            .unwrap_or(0)
-    };
-    let widths: [usize; N] = std::array::from_fn(width);
-    for row in &rows {
-        let cells: Vec<_> = row
-            .iter()
-            .zip(widths)
-            .map(|(cell, width)| format!("{cell:width$}"))
-            .collect();
-        writeln!(out, "{}", cells.join("  ").trim_end())?;
-    }
-    Ok(())
 }

@@ -31,7 +31,7 @@ impl Args {
     }
 }
 
-/// Replaces an earlier archive, but nothing else that a slip of the hand might name.
+/// Overwrites an earlier capture, but no other file, in case the user mistyped the name.
 fn save(path: &Path, archive: &[u8]) -> io::Result<()> {
     let holds_data = fs::metadata(path).is_ok_and(|file| file.is_file() && file.len() > 0);
     let is_capture = || {

@@ -1,14 +1,14 @@
-//! `pinfold check`: judges a saved plan.
+//! `pinfold check`: checks a saved plan against a machine.
 
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use pinfold::{ByteSize, Host, Plan};
+use pinfold::Host;
 
-use crate::error::{Error, Result};
+use crate::error::Result;
+use crate::files::read_plan;
 use crate::hosts::HostArgs;
-use crate::job::read_text;
 use crate::output::Output;
 
 const EXAMPLES: &str = "\
@@ -17,14 +17,12 @@ Examples:
   pinfold check -t node7.xml plan.json
   pinfold check -t small.xml -t large.xml plan.json";
 
-const MAX_PLAN_FILE: ByteSize = ByteSize::gib(2);
-
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Args {
     #[command(flatten)]
     hosts: HostArgs,
-    /// What plan --format json printed
+    /// The output of plan --format json
     #[arg(value_name = "PLAN.json")]
     plan: PathBuf,
 }
@@ -43,8 +41,4 @@ impl Args {
         }
         Ok(ExitCode::SUCCESS)
     }
-}
-
-pub(crate) fn read_plan(path: &Path) -> Result<Plan> {
-    Plan::from_json(&read_text(path, MAX_PLAN_FILE)?).map_err(|error| Error::file(path, error))
 }

@@ -1,12 +1,11 @@
-//! `pinfold completions`: made from the flags themselves, so they cannot go stale.
+//! `pinfold completions`: generates shell completions from the flags.
 
 use std::io::Write;
 use std::process::ExitCode;
 
-use clap::{Command, CommandFactory};
+use clap::Command;
 use clap_complete::Shell;
 
-use crate::Cli;
 use crate::error::Result;
 use crate::output::Output;
 
@@ -25,14 +24,14 @@ pub(crate) struct Args {
 }
 
 impl Args {
-    pub(crate) fn run(self, out: &mut Output) -> Result<ExitCode> {
-        // The generator would offer hidden subcommands too, and panics if it cannot write.
-        let cli = Cli::command();
+    pub(crate) fn run(self, cli: &Command, out: &mut Output) -> Result<ExitCode> {
+        // The generator would offer the hidden subcommands too.
         let shown = cli.get_subcommands().filter(|sub| !sub.is_hide_set());
         let mut cli = Command::new("pinfold")
             .version(env!("CARGO_PKG_VERSION"))
             .args(cli.get_arguments().cloned())
             .subcommands(shown.cloned());
+        // The generator panics if a write fails, so it writes to memory.
         let mut script = Vec::new();
         clap_complete::generate(self.shell, &mut cli, "pinfold", &mut script);
         out.write_all(&script)?;

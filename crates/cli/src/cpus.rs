@@ -4,7 +4,7 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use pinfold::machine::MaskStyle;
-use pinfold::{CpuSet, Devices, Level, Location};
+use pinfold::{CpuSet, Devices, Level, Location, Topology};
 
 use crate::error::{Error, Result};
 use crate::output::Output;
@@ -28,7 +28,8 @@ pub(crate) struct Args {
     /// Read the indexes in locations as OS ids
     #[arg(long, visible_alias = "pi", overrides_with = "logical_input")]
     physical_input: bool,
-    /// Read them as logical indexes, as hwloc-calc does [default: nodes by id, all else logical]
+    /// Read them as logical indexes, as hwloc-calc does [default: OS ids for NUMA nodes, logical
+    /// indexes for all else]
     #[arg(long, visible_alias = "li")]
     logical_input: bool,
     /// Keep only the lowest CPU
@@ -37,20 +38,20 @@ pub(crate) struct Args {
     /// How to print the set
     #[arg(long, value_enum, default_value = "list", group = "answer")]
     format: Format,
-    /// Print how many objects of this level the set touches
+    /// Print how many domains of this level have a CPU in the set
     #[arg(long, value_name = "LEVEL", group = "answer")]
     count: Option<Level>,
-    /// Print the numbers by which a location names them
+    /// Print the indexes of those domains, as a location takes them
     #[arg(long, value_name = "LEVEL", group = "answer")]
     index: Option<Level>,
-    /// Print their OS ids
+    /// Print the OS ids of those domains
     #[arg(long, value_name = "LEVEL", group = "answer")]
     os_id: Option<Level>,
-    /// Print what the set shares with another
+    /// Print the levels, such as L3 or package, that the set shares with another
     #[arg(long, value_name = "LOCATION", group = "answer")]
     shares: Option<Location>,
-    /// A cpulist, a 0x mask, or steps such as numa:1.core:0-3; ~ before one removes it, x
-    /// intersects and ^ toggles
+    /// A cpulist, a 0x mask, or steps such as numa:1.core:0-3. Several are added up; one that
+    /// starts with ~ is subtracted, with x intersected, and with ^ toggled
     #[arg(value_name = "LOCATION", required = true)]
     locations: Vec<String>,
 }
@@ -74,69 +75,65 @@ impl Args {
         let topology = self
             .source
             .load(needs.fold(location.devices(), Devices::max))?;
-        let resolve = |location: &Location| {
-            let cpus = if self.physical_input {
-                location.resolve_physical(&topology)
-            } else if self.logical_input {
-                location.resolve_logical(&topology)
-            } else {
-                location.resolve(&topology)
-            };
-            match cpus.map_err(Error::input)? {
-                cpus if cpus.is_empty() && !location.offline_cpus(&topology).is_empty() => {
-                    Err(Error::input(format!(
-                        "{location} has no online CPU: the online CPUs are {}",
-                        topology.cpus()
-                    )))
-                }
-                cpus => Ok(cpus),
+        let mut cpus = self.resolve(&location, &topology)?;
+        if self.single {
+            cpus = cpus.first().into_iter().collect();
+        }
+        let answer = if let Some(level) = self.count.or(self.index).or(self.os_id) {
+            self.domains(level, &cpus, &topology)?
+        } else if let Some(other) = &self.shares {
+            let other = self.resolve(other, &topology)?;
+            topology.locality_of_sets(&cpus, &other).to_string()
+        } else {
+            match self.format {
+                Format::List => cpus.to_string(),
+                Format::Mask => cpus.to_mask(MaskStyle::Kernel),
+                Format::Taskset => cpus.to_mask(MaskStyle::Taskset),
+                Format::Hwloc => cpus.to_mask(MaskStyle::Hwloc),
             }
         };
-        let mut cpus = resolve(&location)?;
-        if self.single {
-            cpus = cpus.first().into_iter().collect::<CpuSet>();
-        }
-
-        if let Some(level) = self.count.or(self.index).or(self.os_id)
-            && topology.domains(level).is_empty()
-        {
-            return Err(Error::input(format!("no {level} of this machine is known")));
-        }
-        let by_id = self
-            .index
-            .filter(|&level| level == Level::Numa && !self.logical_input);
-        let answer =
-            if let Some(level) = self.count {
-                topology.indexes_in(level, &cpus).len().to_string()
-            } else if let Some(level) = self.os_id.or(by_id) {
-                let indexes = topology.indexes_in(level, &cpus).into_iter();
-                let ids: Option<Vec<u32>> = indexes
-                    .map(|index| topology.domains(level)[index.0].os_id)
-                    .collect();
-                joined(ids.ok_or_else(|| {
-                    Error::input(format!("this machine gives no OS id to a {level}"))
-                })?)
-            } else if self.index == Some(Level::Numa) {
-                // hwloc counts the nodes that are no CPU's home too.
-                let nodes = topology.nodes_in_logical_order().into_iter().enumerate();
-                let touched = nodes.filter(|(_, node)| !node.cpus.is_disjoint(&cpus));
-                joined(touched.map(|(index, _)| index).collect())
-            } else if let Some(level) = self.index {
-                joined(topology.indexes_in(level, &cpus))
-            } else if let Some(other) = &self.shares {
-                topology
-                    .locality_of_sets(&cpus, &resolve(other)?)
-                    .to_string()
-            } else {
-                match self.format {
-                    Format::List => cpus.to_string(),
-                    Format::Mask => cpus.to_mask(MaskStyle::Kernel),
-                    Format::Taskset => cpus.to_mask(MaskStyle::Taskset),
-                    Format::Hwloc => cpus.to_mask(MaskStyle::Hwloc),
-                }
-            };
         writeln!(out, "{answer}")?;
         Ok(ExitCode::SUCCESS)
+    }
+
+    fn resolve(&self, location: &Location, topology: &Topology) -> Result<CpuSet> {
+        let cpus = if self.physical_input {
+            location.resolve_physical(topology)
+        } else if self.logical_input {
+            location.resolve_logical(topology)
+        } else {
+            location.resolve(topology)
+        };
+        let cpus = cpus.map_err(Error::input)?;
+        if cpus.is_empty() && !location.offline_cpus(topology).is_empty() {
+            return Err(Error::input(format!(
+                "{location} has no online CPU: the online CPUs are {}",
+                topology.cpus()
+            )));
+        }
+        Ok(cpus)
+    }
+
+    /// The answer to `--count`, `--index` or `--os-id`.
+    fn domains(&self, level: Level, cpus: &CpuSet, topology: &Topology) -> Result<String> {
+        let (domains, indexes) = (topology.domains(level), topology.indexes_in(level, cpus));
+        if domains.is_empty() {
+            return Err(Error::input(format!("no {level} of this machine is known")));
+        }
+        Ok(if self.count.is_some() {
+            indexes.len().to_string()
+        } else if self.os_id.is_some() || (level == Level::Numa && !self.logical_input) {
+            let ids = indexes.iter().map(|index| domains[index.0].os_id);
+            let no_id = || Error::input(format!("this machine gives no OS id to a {level}"));
+            joined(ids.collect::<Option<_>>().ok_or_else(no_id)?)
+        } else if level == Level::Numa {
+            // hwloc's logical indexes also count the nodes that have only memory.
+            let nodes = topology.nodes_in_logical_order().into_iter().enumerate();
+            let touched = nodes.filter(|(_, node)| !node.cpus.is_disjoint(cpus));
+            joined(touched.map(|(index, _)| index).collect())
+        } else {
+            joined(indexes)
+        })
     }
 }
 

@@ -1,84 +1,127 @@
 //! Why a command failed, and the exit status that says so.
 
-use std::fmt::Display;
-use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::io;
+use std::path::Path;
+
+use crate::messages::{note, setting_origin, with_causes};
 
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 
 type Cause = Box<dyn std::error::Error + Send + Sync>;
 
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum Error {
-    /// The request is sound, but this machine cannot meet it.
-    #[error(transparent)]
-    Refused(Cause),
-    /// The request, or something that it names, makes no sense.
-    #[error(transparent)]
-    Input(Cause),
-    /// A file cannot be read, understood or written.
-    #[error("{}", path.display())]
-    File { path: PathBuf, source: Cause },
-    /// The command line does not parse.
-    #[error(transparent)]
-    Usage(clap::Error),
-    /// The program given to `run` or `exec` cannot be started.
-    #[error("cannot run {}", program.display())]
-    Program { program: PathBuf, source: io::Error },
+/// The commands that exit with the status of the program that they run.
+pub(crate) const WRAPPERS: [&str; 2] = ["run", "exec"];
+
+/// The exit status of a failure. The man pages print these comments.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumMessage, strum::VariantArray)]
+pub(crate) enum Status {
+    /// The request is valid, but the machine, the ledger or the kernel refuses it.
+    /// For check and audit: they found a problem.
+    Refused = 1,
+    /// The command line, a setting or a file is not valid, or cannot be read or written.
+    BadInput = 2,
+    /// pinfold itself failed: a flag or a setting is not valid, or the job cannot be placed.
+    WrapperFailed = 125,
+    /// The program cannot be run.
+    CannotRun = 126,
+    /// The program was not found.
+    NotFound = 127,
+}
+
+impl Status {
+    /// The status as one of [`WRAPPERS`] gives it. Like `env`, they leave those below 125 to the
+    /// program.
+    pub(crate) fn of_wrapper(self) -> Self {
+        match self {
+            Self::Refused | Self::BadInput => Self::WrapperFailed,
+            other => other,
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Error {
+    pub(crate) status: Status,
+    pub(crate) message: String,
+    /// The library's error, from which `--format json` takes the details.
+    pub(crate) cause: Cause,
 }
 
 impl Error {
+    fn new(status: Status, cause: Cause) -> Self {
+        Self {
+            status,
+            message: with_causes(&*cause),
+            cause,
+        }
+    }
+
+    /// The request is valid, but this machine cannot meet it.
     pub(crate) fn refused(cause: impl Into<Cause>) -> Self {
-        Self::Refused(cause.into())
+        Self::new(Status::Refused, cause.into())
     }
 
+    /// The request, or something that it names, is not valid.
     pub(crate) fn input(cause: impl Into<Cause>) -> Self {
-        Self::Input(cause.into())
+        Self::new(Status::BadInput, cause.into())
     }
 
+    /// A file cannot be read, parsed or written.
     pub(crate) fn file(path: &Path, cause: impl Into<Cause>) -> Self {
-        Self::File {
-            path: path.to_owned(),
-            source: cause.into(),
-        }
+        Self::input(cause).prefixed(&path.display().to_string())
     }
 
-    /// A subcommand that wraps a command leaves the low statuses to it, as `env` does.
-    pub(crate) fn status(&self, wraps_a_command: bool) -> u8 {
-        match self {
-            Self::Program { source, .. } if source.kind() == io::ErrorKind::NotFound => 127,
-            Self::Program { .. } => 126,
-            _ if wraps_a_command => 125,
-            Self::Refused(_) => 1,
-            Self::Input(_) | Self::File { .. } | Self::Usage(_) => 2,
-        }
+    /// The program that was given to `run` or `exec` cannot be started.
+    pub(crate) fn program(program: &Path, cause: io::Error) -> Self {
+        let status = match cause.kind() {
+            io::ErrorKind::NotFound => Status::NotFound,
+            _ => Status::CannotRun,
+        };
+        Self::new(status, cause.into()).prefixed(&format!("cannot run {}", program.display()))
     }
 
-    /// Prints the error and its causes to standard error.
+    pub(crate) fn prefixed(mut self, context: &str) -> Self {
+        self.message = format!("{context}: {}", self.message);
+        self
+    }
+
+    /// Adds a line to the message, such as advice.
+    pub(crate) fn hint(mut self, line: impl AsRef<str>) -> Self {
+        self.message = format!("{}\n{}", self.message, line.as_ref());
+        self
+    }
+
+    /// Adds a line for each of these settings that the command has used, to say where it was set.
+    pub(crate) fn cite_settings(self, names: &[&str]) -> Self {
+        let lines = names.iter().filter_map(|name| setting_origin(name));
+        lines.fold(self, Self::hint)
+    }
+
+    /// Prints the error to standard error.
     pub(crate) fn report(&self) {
-        if let Self::Usage(usage) = self {
-            let _ = usage.print();
-            return;
+        match self.cause.downcast_ref::<clap::Error>() {
+            Some(usage) => drop(usage.print()),
+            None => note(&self.message),
         }
-        note(with_causes(self));
     }
 }
 
-pub(crate) fn with_causes(error: &dyn std::error::Error) -> String {
-    let chain = std::iter::successors(Some(error), |error| error.source());
-    Vec::from_iter(chain.map(ToString::to_string)).join(": ")
-}
-
-/// Lets `?` follow a write to [`Output`](crate::output::Output), whose errors say what failed.
-/// For any other file, use [`Error::file`].
+/// Lets `?` follow a write to standard output, whose errors say what failed. For any other file,
+/// use [`Error::file`].
 impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
         Self::input(error)
     }
 }
 
-/// Tells the user something on standard error. Unlike `eprintln!`, it cannot panic, and it writes
-/// once, so that the messages of several ranks do not mix.
-pub(crate) fn note(message: impl Display) {
-    let _ = io::stderr().write_all(format!("pinfold: {message}\n").as_bytes());
+impl From<clap::Error> for Error {
+    fn from(usage: clap::Error) -> Self {
+        // Only the first paragraph is the problem. The rest is the usage and a pointer to the help.
+        let text = usage.to_string();
+        let problem = text.split("\n\n").next().unwrap_or_default();
+        Self {
+            message: problem.trim_start_matches("error: ").trim_end().to_owned(),
+            ..Self::input(usage)
+        }
+    }
 }

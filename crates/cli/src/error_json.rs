@@ -1,4 +1,4 @@
-//! An error under `--format json`.
+//! The JSON form of an error, for `--format json`.
 
 use std::io;
 
@@ -12,11 +12,10 @@ use pinfold::settings::SettingsError;
 use pinfold::{BackendError, ErrorKind, Refusal};
 use serde::Serialize;
 
-use crate::error::{Error, with_causes};
+use crate::error::{Error, Status};
 
 #[derive(Serialize)]
 pub(crate) struct Document<'a> {
-    version: u32,
     error: Body<'a>,
 }
 
@@ -24,7 +23,7 @@ pub(crate) struct Document<'a> {
 #[derive(Serialize)]
 struct Body<'a> {
     kind: ErrorKind,
-    message: String,
+    message: &'a str,
     #[serde(flatten)]
     refusal: Option<Refused<'a>>,
 }
@@ -46,33 +45,20 @@ type Cause = dyn std::error::Error + 'static;
 
 impl<'a> Document<'a> {
     pub(crate) fn new(error: &'a Error) -> Self {
-        let (cause, usual): (&Cause, _) = match error {
-            Error::Refused(cause) => (&**cause, ErrorKind::DoesNotFit),
-            Error::Input(source) | Error::File { source, .. } => {
-                (&**source, ErrorKind::InvalidInput)
-            }
-            Error::Program { source, .. } => (source, ErrorKind::System),
-            Error::Usage(usage) => (usage, ErrorKind::InvalidInput),
-        };
-        let message = match error {
-            // The rest is the usage and a pointer to the help.
-            Error::Usage(usage) => {
-                let text = usage.to_string();
-                let first = text.split("\n\n").next().unwrap_or_default();
-                first.trim_start_matches("error: ").trim_end().to_owned()
-            }
-            _ => with_causes(error),
+        let default_kind = match error.status {
+            Status::Refused => ErrorKind::DoesNotFit,
+            _ => ErrorKind::InvalidInput,
         };
         let error = Body {
-            kind: kind(cause).unwrap_or(usual),
-            message,
-            refusal: refusal(cause),
+            kind: kind(&*error.cause).unwrap_or(default_kind),
+            message: &error.message,
+            refusal: refusal(&*error.cause),
         };
-        Self { version: 1, error }
+        Self { error }
     }
 }
 
-/// Asks the errors that have more than one kind.
+/// The kind that the library gives this error, if it is one of the library's.
 fn kind(cause: &Cause) -> Option<ErrorKind> {
     let of_io = |error: &io::Error| error.kind().into();
     (cause.downcast_ref().map(of_io))
@@ -82,6 +68,7 @@ fn kind(cause: &Cause) -> Option<ErrorKind> {
         .or_else(|| cause.downcast_ref().map(LaunchRefusal::kind))
         .or_else(|| cause.downcast_ref().map(LedgerFileError::kind))
         .or_else(|| cause.downcast_ref().map(LoadError::kind))
+        .or_else(|| cause.downcast_ref().map(pinfold::Error::kind))
         .or_else(|| cause.downcast_ref().map(Refusal::kind))
         .or_else(|| cause.downcast_ref().map(SettingsError::kind))
 }

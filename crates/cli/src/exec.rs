@@ -1,4 +1,4 @@
-//! `pinfold exec`: one rank under a launcher takes its share of the host and becomes the command.
+//! `pinfold exec`: binds one rank of a launcher to its share of the host, and execs the command.
 
 use std::env;
 use std::ffi::OsString;
@@ -7,11 +7,12 @@ use std::process::{Command, ExitCode};
 
 use pinfold::{Place, rank};
 
-use crate::backend::{BackendArgs, print_calls, show_doubts};
-use crate::error::{Error, Result, note};
-use crate::job::{self, JobArgs};
+use crate::backend::{BackendArgs, print_calls};
+use crate::error::{Error, Result};
+use crate::help::ShortHelp;
+use crate::job::{JobArgs, Request};
+use crate::messages::{note, show_notes, show_placement};
 use crate::output::Output;
-use crate::request::Request;
 use crate::variables::VariableArgs;
 
 const EXAMPLES: &str = "\
@@ -20,10 +21,24 @@ Examples:
   mpirun -n 8 pinfold exec -c 4 --mem-policy bind --openmp -- ./solver
   torchrun --nproc-per-node 8 --no-python pinfold exec --gpus 1 -- python train.py";
 
+/// The flags that `-h` shows.
+const COMMON: &[&str] = &[
+    "cores",
+    "cpus",
+    "gpus",
+    "memory",
+    "mem-policy",
+    "distribute",
+    "within",
+    "job",
+    "openmp",
+    "env",
+];
+
 #[derive(clap::Args)]
-#[command(after_help = EXAMPLES)]
+#[command(after_help = EXAMPLES, short_help = COMMON)]
 pub(crate) struct Args {
-    /// The program to become, and its arguments
+    /// The program to run, and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
     command: Vec<OsString>,
     #[command(flatten)]
@@ -36,23 +51,22 @@ pub(crate) struct Args {
 
 impl Args {
     pub(crate) fn run(self, out: &mut Output) -> Result<ExitCode> {
-        // A rank's SLURM_ variables describe the launcher that started it, and not --srun.
+        // A rank's `SLURM_` variables describe the srun that started it, so `--srun` ignores them.
         let request = self.job.request_in(|_| None)?;
         let (backend, sim) = self.backend.choose()?;
         let share = match request {
-            Request::Own(job) => rank::share(&*backend, &job)?,
+            Request::Job(job) => rank::share(&*backend, &job)?,
             Request::Launch(launch, flags) => {
                 let variable = |name: &str| env::var(name).ok();
-                rank::share_as(&*backend, &launch, |job| flags.over(job), variable)?
+                rank::share_as(&*backend, &launch, |job| flags.apply(job), variable)?
             }
         };
         if share.task.local_rank == 0 {
             share.notes.iter().for_each(note);
-            job::show_notes(&share.plan);
+            show_notes(&share.plan);
         }
         let placed = backend.place_thread(share.placement())?;
-        show_doubts(share.task.rank, placed.report());
-        job::show_place(&share.task);
+        show_placement(&share.task, placed.report());
         if let Some(sim) = sim {
             print_calls(&sim, out)?;
             return Ok(ExitCode::SUCCESS);
@@ -61,16 +75,6 @@ impl Args {
         let mut command = Command::new(&self.command[0]);
         let variables = share.variables_with(self.variables.openmp(), &self.variables.env);
         variables.apply(command.args(&self.command[1..]));
-        Err(Error::Program {
-            source: command.exec(),
-            program: self.command[0].clone().into(),
-        })
-    }
-}
-
-/// Every failure of `exec` has one status.
-impl From<rank::Error> for Error {
-    fn from(error: rank::Error) -> Self {
-        Self::refused(error)
+        Err(Error::program(self.command[0].as_ref(), command.exec()))
     }
 }

@@ -7,14 +7,15 @@ use pinfold::plan::Hosts;
 use pinfold::{Cluster, Devices, Host};
 
 use crate::error::{Error, Result};
-use crate::job::{MAX_JOB_FILE, read_text};
+use crate::files::{MAX_JOB_FILE, read_text};
 use crate::source;
 
 #[derive(clap::Args)]
 pub(crate) struct HostArgs {
-    #[arg(short = 't', long, value_name = "SOURCE", help = format!("{}. Repeat it for hosts that differ", source::HELP))]
+    #[arg(short = 't', long, value_name = "SOURCE")]
+    #[arg(help = format!("{}. Repeat it for hosts that differ", source::HELP))]
     topology: Vec<OsString>,
-    /// An exclusive allocation: a count (n0, n1, ...), names such as 'node[01-16]', or a hostfile
+    /// The hosts, each used by this job alone: a count, names such as 'node[01-16]', or a hostfile
     #[arg(long, value_name = "N|NAMES|FILE")]
     hosts: Option<String>,
 }
@@ -33,7 +34,8 @@ impl HostArgs {
         if sources > 1 && hosts.iter().all(|host| host.machine == 0) {
             if sources != hosts.len() {
                 return Err(Error::input(format!(
-                    "there are {} hosts and {sources} machines: give -t once, or once for each host, or say machine=INDEX in a hostfile",
+                    "there are {} hosts and {sources} machines: give -t once, or once for each \
+                     host, or say machine=INDEX in a hostfile",
                     hosts.len()
                 )));
             }
@@ -48,15 +50,15 @@ impl HostArgs {
     }
 }
 
-/// Whether they have only the names that a count gives.
+/// Whether the hosts have the default names `n0`, `n1` and so on.
 pub(crate) fn are_numbered(hosts: &[Host]) -> bool {
     (0..)
         .zip(hosts)
         .all(|(index, host): (u32, _)| host.name == format!("n{index}"))
 }
 
-/// So that a hostfile that is not there does not pass for a host.
-fn names_a_file(text: &str) -> bool {
+/// Whether `text` looks like a file's name. A missing hostfile must be an error, and not a host.
+fn looks_like_a_file(text: &str) -> bool {
     const ENDINGS: &str = "file hosts nodelist .txt .list .lst .cfg .conf .csv";
     let text = text.to_ascii_lowercase();
     ENDINGS.split(' ').any(|end| text.ends_with(end)) || text.starts_with("hostfile")
@@ -66,7 +68,7 @@ fn parse(text: &str) -> Result<Vec<Host>> {
     let path = Path::new(text);
     let hosts = if text.bytes().all(|byte| byte.is_ascii_digit()) && !text.is_empty() {
         Host::numbered(text.parse().unwrap_or(u32::MAX))
-    } else if text.contains('/') || path.is_file() || names_a_file(text) {
+    } else if text.contains('/') || path.is_file() || looks_like_a_file(text) {
         return Host::parse_file(&read_text(path, MAX_JOB_FILE)?)
             .map_err(|error| Error::file(path, error));
     } else {

@@ -1,22 +1,22 @@
-//! `pinfold ledger`: shares a machine among scripts and programs in any language.
+//! `pinfold ledger`: lets scripts admit, list and release the jobs that share a machine.
 
 use std::collections::BTreeMap;
-use std::ffi::CString;
 use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use pinfold::ledger::{LedgerError, Replay};
-use pinfold::ledger_file::{
-    Damage, JOB_VARIABLE, KEEPER, Lease, LedgerFile, LedgerFileError, Listing, Request, Tenure,
-};
-use pinfold::settings::{BackendChoice, Origin, Verbosity};
-use pinfold::{ByteSize, Devices, Grant, Linux, Pid, Topology};
+use pinfold::ledger::Replay;
+use pinfold::ledger_file::{JOB_VARIABLE, Lease, Listing, Request, Tenure};
+use pinfold::{ByteSize, Devices, Grant, Pid, Topology};
 use serde::Serialize;
 
-use crate::error::{Error, Result, note};
-use crate::job::{self, JobArgs};
-use crate::output::Output;
+use crate::admission::{LedgerArgs, keep_in_the_background};
+use crate::error::{Error, Result};
+use crate::files::read_text;
+use crate::help::ShortHelp;
+use crate::job::{JobArgs, see_gpus};
+use crate::messages::{show_damage, show_notes, show_waiting};
+use crate::output::{Format, Output};
 use crate::settings;
 use crate::source::SourceArgs;
 
@@ -26,6 +26,30 @@ Examples:
   pinfold ledger admit --name build -c 4 --memory 8G --pid $$ | jq -r .cpus
   pinfold ledger release build
   pinfold ledger replay -t node.xml --reserve core:0 trace.jsonl";
+
+/// The lines of [`EXAMPLES`] for one subcommand.
+fn examples(action: &str) -> String {
+    let lines = EXAMPLES
+        .lines()
+        .filter(|line| line.contains(&format!("ledger {action}")));
+    format!("Examples:\n{}", Vec::from_iter(lines).join("\n"))
+}
+
+/// The flags that `admit -h` shows.
+const COMMON_TO_ADMIT: &[&str] = &[
+    "name", "pid", "wait", "tasks", "cores", "cpus", "gpus", "memory", "within", "job", "format",
+];
+
+/// The flags that `replay -h` shows.
+const COMMON_TO_REPLAY: &[&str] = &[
+    "topology",
+    "reserve",
+    "within",
+    "whole-cores",
+    "distribute",
+    "job",
+    "format",
+];
 
 const MAX_TRACE: ByteSize = ByteSize::mib(256);
 
@@ -38,51 +62,54 @@ pub(crate) struct Args {
 
 #[derive(clap::Subcommand)]
 enum Action {
-    /// Show who holds what, who shares the rest, and who waits
+    /// List the jobs that hold CPUs, the shared jobs, and the jobs that wait
+    #[command(after_help = examples("show"))]
     Show {
         #[command(flatten)]
         source: SourceArgs,
         #[command(flatten)]
-        file: FileArgs,
-        /// How to show it
+        file: LedgerArgs,
+        /// The output format
         #[arg(long, value_enum, default_value = "table", ignore_case = true)]
         format: Format,
     },
     /// Grant a job CPUs, memory and devices, and print the grant
     Admit(Box<Admit>),
-    /// Take a grant back, and print it
+    /// Release a job's grant, and print the grant
+    #[command(after_help = examples("release"))]
     Release {
         /// The job's name
         name: String,
-        /// Whose job it is, for root to say where several users have one of that name
+        /// The job's owner; root needs this if several users have a job of that name
         #[arg(long, value_name = "UID")]
         user: Option<u32>,
         #[command(flatten)]
-        file: FileArgs,
-        /// How to show it
+        file: LedgerArgs,
+        /// The output format
         #[arg(long, value_enum, default_value = "json", ignore_case = true)]
         format: Format,
     },
     /// Run a trace through a ledger in memory, and print how often jobs were split
-    Replay(Box<Trace>),
+    Replay(Box<ReplayArgs>),
 }
 
 #[derive(clap::Args)]
+#[command(after_help = examples("admit"), short_help = COMMON_TO_ADMIT)]
 struct Admit {
     /// The job's name [default: job- and a number]
     #[arg(long, value_parser = clap::builder::NonEmptyStringValueParser::new())]
     name: Option<String>,
-    /// End the grant when this process does, as in --pid $$ [default: keep it until released]
+    /// Release the grant when this process ends, as in --pid $$ [default: keep it until released]
     #[arg(long)]
     pid: Option<u32>,
-    /// If there is no room, queue for it
+    /// If other jobs leave no room, wait in a queue
     #[arg(long)]
     wait: bool,
-    /// How to show it
+    /// The output format
     #[arg(long, value_enum, default_value = "json", ignore_case = true)]
     format: Format,
     #[command(flatten)]
-    file: FileArgs,
+    file: LedgerArgs,
     #[command(flatten)]
     source: SourceArgs,
     #[command(flatten)]
@@ -90,68 +117,17 @@ struct Admit {
 }
 
 #[derive(clap::Args)]
-struct Trace {
-    /// One event a line: {"admit":"j1","cpus":6} or {"release":"j1"}
+#[command(after_help = examples("replay"), short_help = COMMON_TO_REPLAY)]
+struct ReplayArgs {
+    /// A file with one event per line: {"admit":"j1","cpus":6} or {"release":"j1"}
     trace: PathBuf,
-    /// How to show it
+    /// The output format
     #[arg(long, value_enum, default_value = "table", ignore_case = true)]
     format: Format,
     #[command(flatten)]
     source: SourceArgs,
     #[command(flatten)]
     rules: JobArgs,
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Format {
-    /// For people
-    Table,
-    /// For programs
-    Json,
-}
-
-#[derive(Default, clap::Args)]
-pub(crate) struct FileArgs {
-    /// Use a ledger of your own [default: the machine's, in /dev/shm]
-    #[arg(long, value_name = "FILE")]
-    ledger: Option<PathBuf>,
-}
-
-impl FileArgs {
-    pub(crate) fn for_this_machine(&self) -> LedgerFile {
-        let named = self.ledger.as_ref().or(settings::get().ledger.as_ref());
-        named.map_or_else(LedgerFile::machine, LedgerFile::at)
-    }
-
-    /// A machine that is only `described`, or simulated, keeps out of the ledger that real jobs use.
-    fn file(&self, described: bool) -> Result<LedgerFile> {
-        let (file, settings) = (self.for_this_machine(), settings::get());
-        let from_a_file =
-            self.ledger.is_none() && matches!(settings.origin_of("ledger"), Origin::File { .. });
-        let standing = from_a_file || file.is_machines();
-        if standing && (described || settings.backend == BackendChoice::Sim) {
-            return Err(Error::input(
-                "a machine other than this one needs a ledger of its own: name one with --ledger",
-            ));
-        }
-        Ok(file)
-    }
-}
-
-pub(crate) fn tell_waiting(why: &LedgerFileError) {
-    settings::tell(Verbosity::Normal, format_args!("waiting: {why}"));
-}
-
-/// Any user can make any number of these, so only the first few are named.
-pub(crate) fn report(damaged: &[Damage]) {
-    let (named, rest) = damaged.split_at(damaged.len().min(5));
-    named.iter().for_each(note);
-    if !rest.is_empty() {
-        note(format_args!(
-            "so are {} more, which `ledger show --format json` lists",
-            rest.len()
-        ));
-    }
 }
 
 impl Args {
@@ -161,14 +137,19 @@ impl Args {
                 source,
                 file,
                 format,
-            } => show(&file.file(source.is_given())?.list()?, &source, format, out)?,
+            } => show(
+                &file.for_source(source.is_given())?.list()?,
+                &source,
+                format,
+                out,
+            )?,
             Action::Admit(admit) => admit.run(out)?,
             Action::Release {
                 name,
                 user,
                 file,
                 format,
-            } => match (file.file(false)?.release_of(user, &name)?, format) {
+            } => match (file.for_source(false)?.release_of(user, &name)?, format) {
                 (entry, Format::Json) => out.json(&entry)?,
                 (entry, Format::Table) => writeln!(out, "released CPUs {}", entry.grant.cpus)?,
             },
@@ -178,20 +159,10 @@ impl Args {
     }
 }
 
-#[derive(Serialize)]
-struct Shown<'a> {
-    version: u32,
-    #[serde(flatten)]
-    listing: &'a Listing,
-}
-
 fn show(listing: &Listing, source: &SourceArgs, format: Format, out: &mut Output) -> Result<()> {
-    report(&listing.damaged);
+    show_damage(&listing.damaged);
     if let Format::Json = format {
-        return Ok(out.json(&Shown {
-            version: 1,
-            listing,
-        })?);
+        return Ok(out.versioned_json(listing)?);
     }
     if listing.jobs.is_empty() {
         writeln!(out, "no job holds anything")?;
@@ -209,32 +180,33 @@ struct Admitted<'a> {
     name: &'a str,
     #[serde(flatten)]
     grant: &'a Grant,
-    /// What `run` would set for each task.
+    /// The variables that `run` would set for each task.
     environments: Vec<BTreeMap<String, String>>,
 }
 
 impl Admit {
     fn run(self, out: &mut Output) -> Result<()> {
-        let file = self.file.file(self.source.is_given())?;
+        let file = self.file.for_source(self.source.is_given())?;
         let asked = self.job.request()?;
         let topology = self.source.load(asked.devices())?;
         let mut job = asked.job(&topology)?;
-        job::see_gpus(&mut job, &topology)?;
+        see_gpus(&mut job, &topology)?;
         let mut request = Request::of_this_process();
         request.name = self.name;
         request.translation = asked.translation();
         request.tenure = self
             .pid
             .map_or(Tenure::UntilReleased, |pid| Tenure::Process(Pid(pid)));
-        let described = self.source.is_given() || settings::get().backend == BackendChoice::Sim;
-        let (lease, topology) = match (self.wait, described) {
+        let is_other_machine = self.source.is_given() || settings::is_simulated();
+        let (lease, topology) = match (self.wait, is_other_machine) {
             (false, _) => (file.admit(&topology, &job, &request)?, topology),
-            (true, false) => file.wait_here(&job, &request, tell_waiting)?,
-            (true, true) => file.wait_for(|| Ok(topology.clone()), &job, &request, tell_waiting)?,
+            (true, false) => file.wait_here(&job, &request, show_waiting)?,
+            (true, true) => file.wait_for(|| Ok(topology.clone()), &job, &request, show_waiting)?,
         };
-        report(lease.damaged());
+        show_damage(lease.damaged());
+        // Nobody could release a grant whose name was never printed.
         if let Err(error) =
-            print_grant(&lease, &topology, self.format, out).and_then(|()| out.deliver())
+            print_grant(&lease, &topology, self.format, out).and_then(|()| out.flush_or_fail())
         {
             lease.release();
             return Err(error.into());
@@ -253,7 +225,7 @@ fn print_grant(
     out: &mut Output,
 ) -> std::io::Result<()> {
     let (name, grant) = (lease.name().unwrap_or_default(), lease.grant());
-    job::show_notes(&grant.plan);
+    show_notes(&grant.plan);
     let environment = |task| {
         let mut variables = pinfold::environment(topology, &grant.plan, task);
         variables.insert(JOB_VARIABLE.to_owned(), name.to_owned());
@@ -269,31 +241,22 @@ fn print_grant(
     }
 }
 
-/// Other pid namespaces cannot see the process that holds the grant. They can see a keeper that
-/// ends with it.
-pub(crate) fn keep_in_the_background<T>(mut grant: T, keep: impl FnOnce(&mut T, &Linux)) {
-    let linux = Linux::new();
-    match linux.fork() {
-        Ok(Some(_)) => std::mem::forget(grant),
-        Ok(None) => {
-            let _ = CString::new(KEEPER).map(|name| nix::sys::prctl::set_name(&name));
-            let _ = linux.detach();
-            keep(&mut grant, &linux);
-        }
-        Err(error) => note(format_args!(
-            "other pid namespaces will not see the grant end: {error}"
-        )),
-    }
-}
-
-impl Trace {
+impl ReplayArgs {
     fn run(self, out: &mut Output) -> Result<()> {
         let asked = self.rules.request()?;
         let topology = self.source.load(asked.devices())?;
         let rules = asked.job(&topology)?;
-        let trace = job::read_text(&self.trace, MAX_TRACE)?;
+        let trace = read_text(&self.trace, MAX_TRACE)?;
         let replay = pinfold::ledger::replay(&topology, &rules, &trace)
             .map_err(|error| Error::file(&self.trace, error))?;
+        // If nothing was admitted, the cause is usually a flag or a setting, and not the trace.
+        if replay.admitted == 0
+            && let Err(refusal) = pinfold::plan(&topology, &rules.cpus(1))
+        {
+            Error::from(refusal)
+                .prefixed("no job can be admitted")
+                .report();
+        }
         if let Format::Json = self.format {
             return Ok(out.json(&replay)?);
         }
@@ -310,18 +273,5 @@ impl Trace {
         Ok(shares
             .iter()
             .try_for_each(|(share, what)| writeln!(out, "{:5.1}% {what}", share * 100.0))?)
-    }
-}
-
-impl From<LedgerFileError> for Error {
-    fn from(error: LedgerFileError) -> Self {
-        match error {
-            LedgerFileError::Ledger(LedgerError::Refused(refusal)) => refusal.into(),
-            LedgerFileError::NoRoom { .. }
-            | LedgerFileError::KeptByOuter { .. }
-            | LedgerFileError::NotYours { .. }
-            | LedgerFileError::Ledger(_) => Self::refused(error),
-            _ => Self::input(error),
-        }
     }
 }

@@ -1,28 +1,32 @@
 //! The `pinfold` command. Each subcommand is a module with an `Args` that has a `run` method.
 
-mod arena_flags;
+mod admission;
 mod audit;
 mod backend;
 mod capture;
 mod check;
 mod completions;
-mod counts;
+mod config;
 mod cpus;
 mod error;
 mod error_json;
 mod exec;
-mod flags;
+mod files;
+mod flag_values;
+mod help;
 mod hosts;
 mod job;
 mod ledger;
+mod library_errors;
 mod man;
+mod messages;
 mod output;
 mod pin;
 mod plan;
-mod request;
 mod run;
 mod settings;
 mod source;
+mod spelling;
 mod topo;
 mod variables;
 mod watchdog;
@@ -32,7 +36,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-use error::{Error, Result};
+use error::{Error, Result, WRAPPERS};
 use output::Output;
 
 const EXAMPLES: &str = "\
@@ -47,8 +51,13 @@ Examples:
 struct Cli {
     #[command(subcommand)]
     command: Command,
-    #[command(flatten)]
-    verbosity: settings::VerbosityArgs,
+    /// Print only errors, and what a job asked for but does not get
+    #[arg(short, long, global = true, help_heading = "Messages")]
+    #[arg(overrides_with = "verbose")]
+    quiet: bool,
+    /// Also print where each task is placed
+    #[arg(short, long, global = true, help_heading = "Messages")]
+    verbose: bool,
 }
 
 // Only the chosen subcommand's flags are built, which keeps `exec` quick to start. A `///` comment
@@ -56,7 +65,7 @@ struct Cli {
 #[derive(Subcommand)]
 #[command(defer = true)]
 enum Command {
-    /// Show a machine
+    /// Show a machine's CPUs, caches, NUMA nodes and devices
     Topo(topo::Args),
     /// Save this machine as a small archive that -t reads
     Capture(capture::Args),
@@ -64,13 +73,13 @@ enum Command {
     Cpus(cpus::Args),
     /// Show where a job's tasks would go
     Plan(Box<plan::Args>),
-    /// Judge a saved plan against a machine
+    /// Check that a saved plan is valid on a machine
     Check(check::Args),
-    /// Start every task of a job on this machine, in its place, and wait
+    /// Start a job's tasks on this machine, each on its own CPUs, and wait for them
     Run(Box<run::Args>),
-    /// Be one rank under srun, mpirun or torchrun: take a share of the host and run a command
+    /// Run a command as one rank under srun, mpirun or torchrun, on its share of the host
     Exec(Box<exec::Args>),
-    /// Show where running processes are, and name what is wrong
+    /// Show the CPUs and memory of running processes, and report placement problems
     Audit(audit::Args),
     /// Place running processes as the tasks of a job
     Pin(Box<pin::Args>),
@@ -78,10 +87,10 @@ enum Command {
     Completions(completions::Args),
     /// Write the man pages
     Man(man::Args),
-    /// Share this machine among scripts: show, admit and release jobs, or replay a trace
+    /// Show, admit and release the jobs that share this machine, or replay a trace
     Ledger(ledger::Args),
     /// Show each setting and where it came from
-    Config(settings::Args),
+    Config(config::Args),
     /// Clean up after a killed `run --cgroup`, which starts this itself
     #[command(hide = true)]
     Watchdog(watchdog::Args),
@@ -102,8 +111,8 @@ impl Command {
             Self::Exec(args) => args.run(out),
             Self::Audit(args) => args.run(out),
             Self::Pin(args) => args.run(out),
-            Self::Completions(args) => args.run(out),
-            Self::Man(args) => args.run(),
+            Self::Completions(args) => args.run(&Cli::command(), out),
+            Self::Man(args) => args.run(Cli::command()),
             Self::Ledger(args) => args.run(out),
             Self::Config(args) => args.run(out),
             Self::Watchdog(args) => args.run(),
@@ -113,39 +122,38 @@ impl Command {
 }
 
 fn main() -> ExitCode {
-    pinfold::job::with_spelling(flags::spell, run)
+    pinfold::job::with_spelling(spelling::spell, run)
 }
 
 fn run() -> ExitCode {
     let mut out = Output::new();
     let result = match Cli::try_parse() {
         Ok(cli) => {
-            let result = cli
-                .verbosity
-                .load_settings()
-                .and_then(|()| cli.command.run(&mut out));
+            let verbosity = (cli.verbose.then_some("verbose")).or(cli.quiet.then_some("quiet"));
+            let loaded = settings::load(verbosity).map_err(Error::input);
+            let result = loaded.and_then(|()| cli.command.run(&mut out));
             let flushed = out.flush();
             result.and_then(|status| Ok(flushed.map(|()| status)?))
         }
         Err(help) if !help.use_stderr() => help.exit(),
-        Err(usage) => Err(Error::Usage(usage)),
+        Err(usage) => Err(usage.into()),
     };
     result.unwrap_or_else(|error| {
         error.report();
-        let wraps = wraps_a_command();
-        // A second document would spoil the first.
-        if !wraps && out.is_unused() && error_json::is_asked_for() {
-            let document = error_json::Document::new(&error);
-            let _ = out.json(&document).and_then(|()| out.flush());
+        if is_wrapper() {
+            return (error.status.of_wrapper() as u8).into();
         }
-        error.status(wraps).into()
+        // After other output, an error document would make standard output invalid JSON.
+        if out.is_unused() && error_json::is_asked_for() {
+            let document = error_json::Document::new(&error);
+            let _ = out.versioned_json(&document).and_then(|()| out.flush());
+        }
+        (error.status as u8).into()
     })
 }
 
-/// Whether the subcommand gives another program's exit status, even if its flags did not parse.
-fn wraps_a_command() -> bool {
-    Cli::command()
-        .ignore_errors(true)
-        .try_get_matches()
-        .is_ok_and(|matches| matches!(matches.subcommand_name(), Some("run" | "exec")))
+/// Whether the subcommand is one of [`WRAPPERS`]. It works even if the flags do not parse.
+fn is_wrapper() -> bool {
+    let matches = Cli::command().ignore_errors(true).try_get_matches();
+    matches.is_ok_and(|matches| WRAPPERS.contains(&matches.subcommand_name().unwrap_or_default()))
 }

@@ -2,12 +2,20 @@
 
 use std::io::{self, BufWriter, Write};
 
+use pinfold::picture::table_lines;
 use serde::Serialize;
+
+/// The `--format` of a command that has only these two.
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub(crate) enum Format {
+    Table,
+    Json,
+}
 
 /// Buffered standard output.
 ///
-/// Once the reader has gone (`pinfold plan | head`), the rest is dropped without a word, so the
-/// exit status is still the command's verdict.
+/// If the reader closes the pipe, as in `pinfold plan | head`, further output is dropped silently.
+/// So the exit status still tells the command's result.
 pub(crate) struct Output(BufWriter<Sink>);
 
 impl Output {
@@ -21,8 +29,29 @@ impl Output {
         writeln!(self)
     }
 
-    /// Writes out what is buffered, and fails if the reader has gone without it.
-    pub(crate) fn deliver(&mut self) -> io::Result<()> {
+    /// Writes the struct `value` as JSON, with a `version` key before its own.
+    pub(crate) fn versioned_json(&mut self, value: &impl Serialize) -> io::Result<()> {
+        #[derive(Serialize)]
+        struct Versioned<T> {
+            version: u32,
+            #[serde(flatten)]
+            value: T,
+        }
+
+        self.json(&Versioned { version: 1, value })
+    }
+
+    /// Writes a table with aligned columns. `rows` is called twice.
+    pub(crate) fn table<const N: usize, Rows: Iterator<Item = [String; N]>>(
+        &mut self,
+        headings: [&str; N],
+        rows: impl Fn() -> Rows,
+    ) -> io::Result<()> {
+        table_lines(&headings, rows).try_for_each(|line| writeln!(self, "{line}"))
+    }
+
+    /// Flushes, and fails if the reader has closed the pipe.
+    pub(crate) fn flush_or_fail(&mut self) -> io::Result<()> {
         self.flush()?;
         if self.0.get_ref().closed {
             return Err(io::Error::new(
@@ -81,4 +110,14 @@ impl Write for Sink {
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
     }
+}
+
+pub(crate) fn mib(bytes: u64) -> String {
+    format!("{:.1} MiB", bytes as f64 / 1048576.0)
+}
+
+/// Replaces control characters. A process chooses its own name, and could put terminal escapes in
+/// it.
+pub(crate) fn printable(name: &str) -> String {
+    name.replace(char::is_control, "?")
 }

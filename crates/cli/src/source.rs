@@ -3,15 +3,15 @@
 use std::ffi::OsString;
 
 use pinfold::machine::LoadError;
-use pinfold::settings::BackendChoice;
 use pinfold::{Devices, Topology};
 
 use crate::error::{Error, Result};
 use crate::settings;
 
-/// The help of `-t`, for commands that declare it themselves in order to take several.
-pub(crate) const HELP: &str = "A directory that holds sys/, a tar archive of one, hwloc XML, pinfold's JSON, \
-    or a description such as 'pack:2 numa:2 core:8 pu:2' [default: this machine]";
+/// The help of `-t`. Some commands declare the flag themselves, such as to take it several times.
+pub(crate) const HELP: &str = "The machine: a directory that holds sys/, a tar archive of one, \
+    hwloc XML, pinfold's JSON, or a description such as 'pack:2 numa:2 core:8 pu:2' \
+    [default: this machine]";
 
 const FORMATS: &str = "\
 -t takes a directory that holds sys/, a tar archive of one (plain, gzip, bzip2 or xz), hwloc XML,
@@ -34,20 +34,31 @@ impl SourceArgs {
     }
 }
 
-/// The machine that `source` describes, or else the simulated one of the settings, or else this one.
-pub(crate) fn load(source: Option<&OsString>, devices: Devices) -> Result<Topology> {
-    let settings = settings::get();
-    let simulated = settings
-        .topology
-        .as_ref()
-        .filter(|_| settings.backend == BackendChoice::Sim);
-    match source.cloned().or(simulated.map(OsString::from)) {
-        Some(source) => pinfold::load(source, devices).map_err(|error| match error {
-            LoadError::UnknownFormat { .. } => Error::input(format!("{error}\n{FORMATS}")),
-            _ => Error::input(error),
-        }),
-        None => pinfold::native_backend()
-            .topology(devices)
-            .map_err(Error::input),
+/// The machine that `-t` names. Without the flag, the machine that the settings simulate, if they
+/// choose the simulator, or else this machine.
+pub(crate) fn load(flag: Option<&OsString>, devices: Devices) -> Result<Topology> {
+    match settings::is_simulated() {
+        true => load_simulated(flag, devices),
+        false => read(flag, devices),
     }
+}
+
+/// The machine that `-t` names, or else that of the `topology` setting, or else this machine.
+pub(crate) fn load_simulated(flag: Option<&OsString>, devices: Devices) -> Result<Topology> {
+    let (flag, setting) = (
+        flag.cloned(),
+        settings::get().topology.clone().map(Into::into),
+    );
+    let source = settings::flag_or(&flag, "topology", &setting);
+    read(source, devices).map_err(|error| error.cite_settings(&["topology"]))
+}
+
+fn read(source: Option<&OsString>, devices: Devices) -> Result<Topology> {
+    let Some(source) = source else {
+        return (pinfold::native_backend().topology(devices)).map_err(Error::input);
+    };
+    pinfold::load(source, devices).map_err(|error| match error {
+        LoadError::UnknownFormat { .. } => Error::input(error).hint(FORMATS),
+        _ => Error::input(error),
+    })
 }

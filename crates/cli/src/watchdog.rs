@@ -1,7 +1,8 @@
-//! A process that outlives a killed `run --cgroup`, in order to kill its job and remove the cgroups.
+//! A process that outlives a killed `run --cgroup`, in order to kill its job and remove the
+//! cgroups.
 //!
-//! It is this program again, under a hidden subcommand. It reads the job's directory from a pipe,
-//! which ends only when the launcher dies.
+//! The watchdog is this program again, with a hidden subcommand. It reads the path of the job's
+//! cgroup from a pipe, and gets end-of-file only when the launcher dies.
 
 use std::ffi::OsStr;
 use std::io::{self, Read, Write};
@@ -15,22 +16,25 @@ use pinfold::cgroup::Hierarchy;
 
 use crate::error::{Error, Result};
 
-/// A dying launcher may close the pipe before its locks, and a killed task may be slow to go.
-const PATIENCE: Duration = Duration::from_secs(60);
+/// How long removing the cgroups is retried. A dying launcher may close the pipe before it releases
+/// its locks, and a killed task may take time to exit.
+const TIMEOUT: Duration = Duration::from_secs(60);
 
-/// The launcher's handle. Dropping it dismisses the watchdog.
+/// The launcher's handle. Dropping it kills the watchdog.
 pub(crate) struct Watchdog(Child);
 
 impl Watchdog {
     pub(crate) fn start(base: &Path) -> Result<Self> {
-        // This path works even if the binary has been replaced, and gives the process another name
-        // than `killall pinfold` looks for. Its own group keeps it from the terminal's signals.
+        // This path works even if the binary has been replaced. It also names the process `exe`, so
+        // `killall pinfold` misses it. In its own process group, it gets no signal from the
+        // terminal.
         let mut command = Command::new("/proc/self/exe");
         command.arg("watchdog").arg(base).process_group(0);
         let child = command.stdin(Stdio::piped()).stdout(Stdio::null()).spawn();
         child.map(Self).map_err(failed)
     }
 
+    /// Tells the watchdog which cgroup to remove.
     pub(crate) fn guard(&mut self, job: &Path) -> Result<()> {
         let job = job.as_os_str().as_bytes();
         self.0
@@ -70,7 +74,7 @@ impl Args {
             if !job.exists() {
                 return Ok(ExitCode::SUCCESS);
             }
-            if start.elapsed() > PATIENCE {
+            if start.elapsed() > TIMEOUT {
                 let kept = collected?.kept.into_iter().find(|(kept, _)| kept == job);
                 return kept.map_or(Ok(ExitCode::FAILURE), |(_, error)| Err(error.into()));
             }

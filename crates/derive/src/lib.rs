@@ -1,6 +1,8 @@
-//! The derives of `pinfold_topo_model::wire`, which stand in for serde's inside pinfold.
+//! The `Serialize` and `Deserialize` derives that pinfold's types use in place of serde's.
 //!
-//! They take serde's attributes and give the same JSON.
+//! They take serde's attributes and give the same JSON. In a binary format they write a struct as
+//! its JSON text, because such formats cannot skip a field. `pinfold_topo_model::wire` exports
+//! them.
 //!
 //! ```
 //! use pinfold_topo_model::wire::{Deserialize, Serialize};
@@ -82,12 +84,13 @@ pub fn deserialize(input: TokenStream) -> TokenStream {
     })
 }
 
-/// The definition under a private name, with only serde's attributes. From it serde derives the
-/// plain form as two functions, which with `remote = "Self"` would be public and hide the traits'.
+/// A private copy of the type's definition, with only serde's attributes, for serde's own derive to
+/// work on. `remote = "Self"` would need no copy, but it would give the type public functions named
+/// `serialize` and `deserialize`, which hide the traits' methods.
 fn copy_of(input: &DeriveInput) -> DeriveInput {
     let only_serde =
         |attrs: &mut Vec<Attribute>| attrs.retain(|attr| attr.path().is_ident("serde"));
-    let of_fields = |fields: &mut Fields| {
+    let only_serde_in = |fields: &mut Fields| {
         fields
             .iter_mut()
             .for_each(|field| only_serde(&mut field.attrs))
@@ -98,19 +101,19 @@ fn copy_of(input: &DeriveInput) -> DeriveInput {
     copy.vis = Visibility::Inherited;
     only_serde(&mut copy.attrs);
     match &mut copy.data {
-        Data::Struct(data) => of_fields(&mut data.fields),
+        Data::Struct(data) => only_serde_in(&mut data.fields),
         Data::Enum(data) => data.variants.iter_mut().for_each(|variant| {
             only_serde(&mut variant.attrs);
-            of_fields(&mut variant.fields);
+            only_serde_in(&mut variant.fields);
         }),
         Data::Union(_) => {}
     }
     copy
 }
 
-/// Whether its JSON is an object with keys. Numbers, names and lists suit every format as they are.
+/// Whether the type's JSON is an object. Numbers, names and lists work in every format unchanged.
 fn has_keys(input: &DeriveInput) -> bool {
-    let says = |word: &str| {
+    let has_attribute = |word: &str| {
         input.attrs.iter().any(|attr| match &attr.meta {
             Meta::List(list) if list.path.is_ident("serde") => (list.tokens.clone().into_iter())
                 .any(|token| matches!(token, TokenTree::Ident(name) if name == word)),
@@ -118,7 +121,9 @@ fn has_keys(input: &DeriveInput) -> bool {
         })
     };
     match &input.data {
-        Data::Struct(data) => matches!(data.fields, Fields::Named(_)) && !says("transparent"),
-        _ => says("tag"),
+        Data::Struct(data) => {
+            matches!(data.fields, Fields::Named(_)) && !has_attribute("transparent")
+        }
+        _ => has_attribute("tag"),
     }
 }

@@ -14,8 +14,8 @@ use crate::{FlagError, LaunchRefusal, SeeGpus, SlurmSite, VisibilityError};
 
 /// The flags of one `srun` or `mpirun` command.
 ///
-/// They are taken as a shell would split them, with or without the launcher's name before them
-/// and a program after them. Well-known flags that do not affect placement are passed over.
+/// The text is split into words as a shell would split it. It may start with the launcher's name
+/// and end with a program. Known flags that do not affect placement are ignored.
 #[derive(Clone, Debug)]
 pub struct Launch(Flags);
 
@@ -27,7 +27,7 @@ enum Flags {
 
 impl Launch {
     /// Reads the flags of a Slurm step in an exclusive allocation, at a site with Slurm's default
-    /// settings. `read` gives the text of a file that they name.
+    /// settings. `read` returns the text of a file that a flag names.
     ///
     /// # Errors
     /// On a flag that is unknown, malformed, or affects placement and is not supported.
@@ -35,8 +35,8 @@ impl Launch {
         Self::srun_at(&SlurmSite::default(), flags, |_| None, read)
     }
 
-    /// As [`srun`](Self::srun), at a site with its own settings, and in an environment in which
-    /// `variable` looks one up, such as `SLURM_CPU_BIND`.
+    /// As [`srun`](Self::srun), at a site with its own settings. `variable` looks up the
+    /// environment variables that srun reads, such as `SLURM_CPU_BIND`.
     ///
     /// # Errors
     /// As for [`srun`](Self::srun), also for the variables.
@@ -69,7 +69,7 @@ impl Launch {
         }
     }
 
-    /// The same flags for one host that has this many of the job's tasks.
+    /// Narrows the launch to one host, which has `tasks` of the job's tasks.
     #[must_use]
     pub fn on_one_host(mut self, tasks: NonZeroU16) -> Self {
         match &mut self.0 {
@@ -79,8 +79,8 @@ impl Launch {
         self
     }
 
-    /// The same flags in an allocation that has no other GPUs than these, such as those that a
-    /// ledger has [free](pinfold_placement::Ledger::free).
+    /// Narrows the allocation to these GPUs, such as those that a ledger has
+    /// [free](pinfold_placement::Ledger::free).
     #[must_use]
     pub fn among_gpus(mut self, gpus: &[DeviceId]) -> Self {
         if let Flags::Srun(srun) = &mut self.0 {
@@ -89,12 +89,12 @@ impl Launch {
         self
     }
 
-    /// Whether [`job`](Self::job) takes topologies whose devices were read.
+    /// Whether [`job`](Self::job) needs topologies that were read with their devices.
     pub fn needs_devices(&self) -> bool {
         matches!(&self.0, Flags::Srun(srun) if srun.needs_devices())
     }
 
-    /// The hosts that the flags name or count, if any: an allocation that suits them.
+    /// The hosts that the flags name or count, if any. They can serve as the allocation.
     pub fn hosts(&self) -> Vec<Host> {
         match &self.0 {
             Flags::Srun(srun) => srun.named_hosts(),
@@ -105,15 +105,15 @@ impl Launch {
     /// The job whose plan on these hosts is what the launcher would do.
     ///
     /// # Errors
-    /// If the launcher would refuse. Memory nodes that are not there are left to the planner.
+    /// If the launcher would refuse. A NUMA node that does not exist is reported by the planner.
     pub fn job<'a>(&self, hosts: impl Into<Hosts<'a>>) -> Result<JobSpec, LaunchRefusal> {
         let hosts = hosts.into();
         let shapes = shapes(hosts);
         Ok(self.map(hosts, &shapes)?.into_job(hosts, &shapes))
     }
 
-    /// As [`job`](Self::job), on a machine where other jobs hold some CPUs: what the launcher would
-    /// do in an allocation of the cores that they leave whole.
+    /// As [`job`](Self::job), on a machine where other jobs hold the CPUs `held`. The
+    /// allocation is then the cores that have no held CPU.
     ///
     /// # Errors
     /// If the launcher would refuse.
@@ -131,7 +131,8 @@ impl Launch {
             .into_job(topology.into(), &shapes))
     }
 
-    /// Why the launcher would do what [`job`](Self::job) lists, in sentences without a full stop.
+    /// Why the launcher would place the tasks as in [`job`](Self::job). Each reason is a sentence
+    /// without a full stop.
     ///
     /// # Errors
     /// If the launcher would refuse.
@@ -148,7 +149,7 @@ impl Launch {
     }
 }
 
-/// The allocation then has only the visible GPUs.
+/// Narrows the allocation to the GPUs that the variables leave visible.
 impl SeeGpus for Launch {
     fn see_gpus(
         &mut self,

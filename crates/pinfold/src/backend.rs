@@ -6,22 +6,25 @@ use std::sync::{Arc, LazyLock};
 use pinfold_backend::{Backend, BackendError, Place, Placed, Placement};
 use pinfold_topo_model::NodeId;
 
-use crate::words::words;
+use crate::words::none_of;
 
 const BACKEND: &str = "PINFOLD_BACKEND";
 
 /// The kernel that tasks are placed on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+// Parsed and printed by name.
+#[derive(strum::Display, strum::EnumString, strum::EnumMessage, strum::VariantArray)]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+#[strum(parse_err_ty = String, parse_err_fn = none_of::<BackendChoice>)]
 #[non_exhaustive]
 #[cfg_attr(not(feature = "settings"), allow(unreachable_pub))]
 pub enum BackendChoice {
     /// This system's, written `auto` or `linux`.
+    #[strum(to_string = "auto", serialize = "linux")]
     Native,
     /// The simulator, written `sim`.
     Sim,
 }
-
-words!(BackendChoice: Native = "auto" | "linux", Sim = "sim");
 
 static CHOSEN: LazyLock<Result<Arc<dyn Backend>, BackendError>> = LazyLock::new(choose);
 
@@ -74,13 +77,14 @@ fn choose() -> Result<Arc<dyn Backend>, BackendError> {
     let Some(name) = env::var_os(BACKEND).filter(|name| !name.is_empty()) else {
         return Ok(native);
     };
-    let choice = name
-        .to_string_lossy()
-        .parse()
-        .map_err(|problem| BackendError::Environment {
-            variable: BACKEND,
-            problem,
-        })?;
+    let choice =
+        name.to_string_lossy()
+            .trim()
+            .parse()
+            .map_err(|problem| BackendError::Environment {
+                variable: BACKEND,
+                problem,
+            })?;
     match choice {
         BackendChoice::Native => Ok(native),
         BackendChoice::Sim => simulator(&*native),

@@ -1,25 +1,14 @@
-//! Enums that users write as words.
+//! The names of enums that derive strum's `EnumString`.
 
-/// Reads and prints each value as its first word.
-macro_rules! words {
-    ($type:ty: $($value:ident = $word:literal $(| $also:literal)*),*) => {
-        impl std::str::FromStr for $type {
-            type Err = String;
+use strum::{EnumMessage, VariantArray};
 
-            fn from_str(text: &str) -> Result<Self, String> {
-                match text.trim().to_ascii_lowercase().as_str() {
-                    $($word $(| $also)* => Ok(Self::$value),)*
-                    _ => Err(format!("{text:?} is none of {}", [$($word $(, $also)*),*].join(", "))),
-                }
-            }
-        }
-
-        impl std::fmt::Display for $type {
-            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-                f.pad(match self { $(Self::$value => $word,)* })
-            }
-        }
-    };
+/// Every name that parses as a `T`. A value's own name comes before its aliases.
+pub(crate) fn names<T: EnumMessage + VariantArray>() -> Vec<&'static str> {
+    let of_value = |value: &T| value.get_serializations().iter().rev().copied();
+    T::VARIANTS.iter().flat_map(of_value).collect()
 }
 
-pub(crate) use words;
+/// The error for `text` that is not the name of a `T`.
+pub(crate) fn none_of<T: EnumMessage + VariantArray>(text: &str) -> String {
+    format!("{text:?} is none of {}", names::<T>().join(", "))
+}

@@ -10,8 +10,9 @@ use crate::{
     HostSet, HugePageChoice, MemoryRequest, Runs,
 };
 
-/// For values that are stored as their flag takes them. A number stands for its digits.
-macro_rules! written_like {
+/// The schema of values that are stored as the text that their flag takes. A number without quotes
+/// is accepted too.
+macro_rules! text_schemas {
     ($($name:ident: $examples:expr,)*) => {
         $(
             impl JsonSchema for $name {
@@ -32,7 +33,7 @@ macro_rules! written_like {
     };
 }
 
-written_like! {
+text_schemas! {
     ArenaMemory: ["hbm", "hbm-first"],
     ArenaScope: ["node", "task", "l3", "interleave", "replica"],
     Binding: ["none", "core", "l3", "numa"],

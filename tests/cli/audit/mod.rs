@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::support::{Finish, Running, pinfold};
 
-/// The audit, without what a quota on the tests' own container adds to it.
+/// The audit without `throttled` findings, which a quota on the tests' container can cause.
 fn audit_json(args: &[&str]) -> Value {
     let outcome = pinfold(["audit", "--format", "json"]).args(args).outcome();
     let mut audit: Value =
@@ -102,7 +102,7 @@ fn all_of_the_users_processes_can_be_audited_while_others_come_and_go() {
 }
 
 #[test]
-fn a_processs_name_stays_text() {
+fn control_characters_in_a_process_name_are_replaced() {
     let script = r#"printf 'a) R\033[2J\n\377' >/proc/$$/comm; echo; while :; do sleep 0.1; done"#;
     let mut odd = Running::start(Command::new("sh").args(["-c", script]));
     odd.lines(1);

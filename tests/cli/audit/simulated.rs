@@ -1,4 +1,4 @@
-//! Each finding, and its innocent twin, on the simulator.
+//! Each finding on the simulator, beside a similar case that is no finding.
 
 use std::process::Command;
 
@@ -94,7 +94,7 @@ fn busy_threads_pinned_to_one_cpu_are_stacked() {
 }
 
 #[test]
-fn so_are_those_left_to_float_on_isolated_cpus() {
+fn unpinned_busy_threads_on_isolated_cpus_are_stacked() {
     let mut facts = Topology::from_synthetic("core:8 pu:1")
         .unwrap()
         .description();
@@ -136,7 +136,7 @@ fn bound_tasks_overlap_and_unbound_ones_do_not() {
 }
 
 #[test]
-fn a_launcher_covers_its_tasks_and_a_pipeline_is_one_task() {
+fn a_launcher_does_not_overlap_its_tasks_and_a_pipeline_is_one_task() {
     let sim = machine();
     let launcher = start(&sim, on("0-7"), &[]);
     let [first, second, third] = [(); 3].map(|()| sim.fork(launcher).unwrap());
@@ -230,7 +230,7 @@ fn a_rank_that_a_library_shrinks_to_one_cpu_has_drifted() {
 }
 
 #[test]
-fn a_lost_policy_stray_pages_and_a_stranger_are_drift() {
+fn a_lost_policy_misplaced_pages_and_an_unplanned_rank_are_drift() {
     let sim = machine();
     let plan = planned(&sim, &JobSpec::tasks(4).mem_policy(MemoryPolicy::Bind));
     let task = start(&sim, on("4-7"), &[("PMI_RANK", "0")]);

@@ -17,7 +17,7 @@ use tempfile::TempDir;
 use crate::support::{Finish, Running, eventually, pinfold};
 
 const MACHINE: &str = "pack:2 numa:1(memory=16GiB) core:4 pu:1";
-/// Prints its CPUs and its process id, and stays.
+/// Prints its CPUs and its process id, and sleeps.
 const STAY: &str = "echo $PINFOLD_TASK_CPUS; echo $$; exec sleep 600";
 
 struct Site(TempDir);
@@ -64,7 +64,7 @@ impl Site {
             .collect()
     }
 
-    /// The files of the jobs whose names end so, oldest first.
+    /// The jobs' files whose names have this ending, oldest first.
     fn files(&self, ending: &str) -> Vec<PathBuf> {
         let all = fs::read_dir(self.0.path())
             .unwrap()

@@ -15,7 +15,7 @@ fn cpus_of(waiter: Running) -> String {
 }
 
 #[test]
-fn those_that_wait_are_served_in_turn() {
+fn waiting_jobs_are_admitted_in_order() {
     let site = Site::new();
     let mut first = Running::start(&mut site.run(&everything(), STAY));
     first.lines(2);
@@ -48,7 +48,7 @@ fn those_that_wait_are_served_in_turn() {
 }
 
 #[test]
-fn a_waiter_holds_up_only_those_who_want_what_it_wants() {
+fn a_waiter_blocks_only_jobs_that_need_the_same_resources() {
     let site = Site::new();
     site.admit("--name a --cpu-list 0-2").succeeds();
     let big = site.queue(1, &mut site.admit("-q --wait -c 4 --within package:0"));
@@ -59,15 +59,15 @@ fn a_waiter_holds_up_only_those_who_want_what_it_wants() {
     drop(small);
 
     site.admit("--name b -c 1 --memory 12G").succeeds();
-    let hungry = site.queue(1, &mut site.admit("-q --wait -c 1 --memory 12G"));
+    let large = site.queue(1, &mut site.admit("-q --wait -c 1 --memory 12G"));
     site.admit("--wait -c 1").succeeds();
-    let modest = site.queue(2, &mut site.admit("-q --wait -c 1 --memory 1G"));
+    let little = site.queue(2, &mut site.admit("-q --wait -c 1 --memory 1G"));
     site.pinfold("ledger release b").succeeds();
-    assert_ne!(cpus_of(hungry), cpus_of(modest));
+    assert_ne!(cpus_of(large), cpus_of(little));
 }
 
 #[test]
-fn one_who_waits_for_a_gpu_holds_up_nobody_who_wants_cpus() {
+fn a_job_that_waits_for_a_gpu_does_not_block_one_that_needs_cpus() {
     let site = Site::new();
     let admit = |flags| {
         site.pinfold(&format!(
@@ -83,7 +83,7 @@ fn one_who_waits_for_a_gpu_holds_up_nobody_who_wants_cpus() {
 }
 
 #[test]
-fn a_stopped_waiter_holds_up_nobody_and_keeps_its_place() {
+fn a_stopped_waiter_blocks_nobody_and_keeps_its_place() {
     let site = Site::new();
     site.admit("--name a -c 4").succeeds();
     let stopped = site.queue(1, &mut site.admit("-q --wait -c 8"));
@@ -105,7 +105,7 @@ fn a_stopped_waiter_holds_up_nobody_and_keeps_its_place() {
 }
 
 #[test]
-fn a_waiter_notices_a_holder_that_ends_without_a_word() {
+fn a_waiter_notices_an_entry_that_is_removed_without_a_wakeup() {
     let site = Site::new();
     let holder = Running::start(Command::new("sleep").arg("600"));
     site.admit("-c 8").succeeds();

@@ -35,7 +35,7 @@ fn jobs_that_come_at_once_and_fit_together_are_all_admitted() {
 }
 
 /// A racer, if the test below starts it as one: it takes and gives back CPUs until it is killed.
-/// Each CPU has a file that it locks as a witness, which fails if another racer has that CPU.
+/// It locks a file for each CPU that it gets, which fails if another racer has that CPU.
 fn race(directory: PathBuf) -> ! {
     let (machine, file): (Topology, _) = (
         MACHINE.parse().unwrap(),
@@ -51,33 +51,33 @@ fn race(directory: PathBuf) -> ! {
         };
         match lease {
             Ok(lease) => {
-                let witness = |cpu| {
-                    let witness = File::options()
+                let lock_file = |cpu| {
+                    let lock_file = File::options()
                         .create(true)
                         .append(true)
                         .open(directory.join(format!("cpu{cpu}")))
                         .unwrap();
-                    // A racer that is being killed may lose its lease an instant before its witness.
-                    let sole = (0..100).find_map(|_| {
+                    // A racer that is being killed may lose its lease an instant before its locks.
+                    let lock = (0..100).find_map(|_| {
                         Flock::lock(
-                            witness.try_clone().unwrap(),
+                            lock_file.try_clone().unwrap(),
                             FlockArg::LockExclusiveNonblock,
                         )
                         .inspect_err(|_| std::thread::sleep(Duration::from_millis(20)))
                         .ok()
                     });
-                    let mut sole = sole.unwrap_or_else(|| panic!("CPU {cpu} was granted twice"));
-                    std::io::Write::write_all(&mut *sole, b".").unwrap();
-                    sole
+                    let mut lock = lock.unwrap_or_else(|| panic!("CPU {cpu} was granted twice"));
+                    std::io::Write::write_all(&mut *lock, b".").unwrap();
+                    lock
                 };
-                let witnesses: Vec<_> = lease.grant().cpus.iter().map(witness).collect();
-                // Some never let go, so that a second grant of their CPUs cannot go unseen.
+                let locks: Vec<_> = lease.grant().cpus.iter().map(lock_file).collect();
+                // Some never release their CPUs, so that a second grant of those is always noticed.
                 std::thread::sleep(Duration::from_millis(if round % 16 == 1 {
                     600_000
                 } else {
                     1
                 }));
-                drop(witnesses);
+                drop(locks);
             }
             Err(error) => assert!(error.to_string().contains("held by other jobs"), "{error}"),
         }
@@ -109,7 +109,7 @@ fn racing_stopped_and_killed_processes_get_no_cpu_twice_and_lose_none() {
     };
     let mut racers: Vec<_> = (0..32).map(|_| start()).collect();
     let grants = |cpu| {
-        fs::metadata(site.0.path().join(format!("cpu{cpu}"))).map_or(0, |witness| witness.len())
+        fs::metadata(site.0.path().join(format!("cpu{cpu}"))).map_or(0, |lock_file| lock_file.len())
     };
     let (mut kills, mut random) = (0, 1_u32);
     eventually("every CPU has changed hands many times", || {

@@ -6,11 +6,11 @@ use super::{STAY, Site, everything, own_cpus, parse};
 use crate::support::{Finish, Running, eventually, is_alive, send};
 
 /// Becomes a process in a session of its own with no descriptor left, and prints its id.
-const LONER: &str =
+const DAEMON: &str =
     "setsid bash -c 'echo $$; for fd in {0..63}; do eval \"exec $fd>&-\"; done; exec sleep 600'";
 
-fn has_let_go(loner: &str) -> bool {
-    fs::read_to_string(format!("/proc/{loner}/comm")).is_ok_and(|name| name == "sleep\n")
+fn has_closed_its_files(pid: &str) -> bool {
+    fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|name| name == "sleep\n")
 }
 
 #[test]
@@ -110,22 +110,24 @@ fn only_a_shared_job_runs_where_no_ledger_can_be_had() {
 fn what_a_killed_launcher_leaves_running_keeps_the_grant() {
     let site = Site::new();
     let mut launcher =
-        Running::start(&mut site.run("--cpus 1", &format!("echo $$; {LONER} & wait")));
+        Running::start(&mut site.run("--cpus 1", &format!("echo $$; {DAEMON} & wait")));
     let [task, orphan] = launcher.lines(2).try_into().unwrap();
     send("KILL", launcher.pid());
     launcher.finish();
     assert!(!is_alive(task));
-    eventually("it has closed everything", || has_let_go(&orphan));
+    eventually("it has closed everything", || has_closed_its_files(&orphan));
     assert_eq!(site.names().len(), 1);
     send("KILL", orphan);
     eventually("the grant ends", || site.files("").is_empty());
 }
 
 #[test]
-fn so_does_a_daemon_and_the_launcher_does_not_wait_for_it() {
+fn a_daemon_keeps_the_grant_and_the_launcher_does_not_wait_for_it() {
     let site = Site::new();
-    let daemon = site.run("--cpus 1", &format!("{LONER} &")).succeeds();
-    eventually("it has closed everything", || has_let_go(daemon.trim()));
+    let daemon = site.run("--cpus 1", &format!("{DAEMON} &")).succeeds();
+    eventually("it has closed everything", || {
+        has_closed_its_files(daemon.trim())
+    });
     assert_eq!(site.names().len(), 1);
     send("KILL", daemon.trim());
     eventually("the grant ends", || site.files("").is_empty());
@@ -135,7 +137,7 @@ fn so_does_a_daemon_and_the_launcher_does_not_wait_for_it() {
 fn a_killed_keeper_takes_the_whole_job_with_it() {
     let site = Site::new();
     let mut launcher =
-        Running::start(&mut site.run("--cpus 1", &format!("echo $PPID; {LONER} & wait")));
+        Running::start(&mut site.run("--cpus 1", &format!("echo $PPID; {DAEMON} & wait")));
     let [keeper, orphan] = launcher.lines(2).try_into().unwrap();
     send("KILL", keeper);
     assert_eq!(launcher.finish().0.code(), None);
@@ -151,7 +153,7 @@ fn a_newcomer_waits_for_an_entry_that_has_just_been_removed() {
         let files = site.files(ending);
         files.iter().for_each(|file| _ = fs::remove_file(file));
     };
-    // Once it has come back, its keeper is at work.
+    // When the entry is back, we know that the keeper has started to watch it.
     remove("");
     eventually("it is back", || site.names().len() == 1);
     for ending in ["", ".bell", ".job"].repeat(3) {

@@ -59,7 +59,7 @@ fn a_grant_that_cannot_be_printed_is_taken_back() {
 }
 
 #[test]
-fn a_grant_for_a_process_ends_with_it_and_not_with_its_number() {
+fn a_grant_ends_with_its_process_even_if_the_pid_is_reused() {
     let site = Site::new();
     let holder = Running::start(Command::new("sleep").arg("600"));
     for name in ["live", "reused", "foreign"] {

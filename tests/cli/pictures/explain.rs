@@ -92,7 +92,7 @@ fn reasons_leave_other_formats_readable() {
     assert!(outcome.stderr.contains("warning: shares are unequal"));
 }
 
-/// Judges the claims pair by pair, as the explanation does not.
+/// Checks the claims by comparing every pair of tasks, which is not how the explanation finds them.
 #[test]
 fn what_is_said_is_true_on_every_fixture() {
     let mut seen = BTreeSet::new();

@@ -40,7 +40,7 @@ fn fixtures() -> Vec<Topology> {
     files.map(load).collect()
 }
 
-/// Jobs that between them fill every column, and that every fixture takes some of.
+/// Jobs that together fill every column of the table. Some of them fit each fixture.
 fn jobs() -> Vec<JobSpec> {
     let files = [
         "version = 1",
@@ -60,8 +60,8 @@ fn jobs() -> Vec<JobSpec> {
         .collect()
 }
 
-/// A machine whose NIC has a name that tries to be markup and to steer a terminal.
-fn unruly_machine() -> Topology {
+/// A machine whose NIC has markup and terminal escapes in its name.
+fn machine_with_an_odd_name() -> Topology {
     let json = r#"{"version": 1, "cpus": "0-3", "devices": [{"pci": "0000:01:00.0", "kind": "nic",
         "cpus": "0-3", "names": ["<b>&\"\u001b[2J\u202e\u0000\uffff\né"]}]}"#;
     serde_json::from_str(json).unwrap()

@@ -7,7 +7,7 @@ use pinfold::{Cluster, Host, JobSpec, Topology};
 use quick_xml::events::{BytesStart, Event};
 use quick_xml::{Reader, escape};
 
-use super::{fixtures, in_repository, jobs, plan, unruly_machine};
+use super::{fixtures, in_repository, jobs, machine_with_an_odd_name, plan};
 use crate::support::{Finish, pinfold};
 
 /// Left, top, right and bottom.
@@ -199,7 +199,11 @@ fn devices_are_drawn_though_the_job_asks_for_none() {
 
 #[test]
 fn names_stay_text() {
-    let cluster = Cluster::new(vec![unruly_machine()], vec![Host::new("</text><script>")]).unwrap();
+    let cluster = Cluster::new(
+        vec![machine_with_an_odd_name()],
+        vec![Host::new("</text><script>")],
+    )
+    .unwrap();
     let plan = pinfold::plan(&cluster, &JobSpec::parse("nics = 1").unwrap()).unwrap();
     let picture = Picture::read(&plan_svg(&plan.overview(&cluster)));
     picture.says(&["</text><script>: 1 task", r#"01:00.0 <b>&"?[2J????é"#]);

@@ -5,7 +5,7 @@ use std::process::Stdio;
 use pinfold::picture::{Ink, explanation_text, machine_text, plan_text};
 use pinfold::{Cluster, Host, JobSpec, Outline, Topology};
 
-use super::{fixtures, jobs, plan, transcript, unruly_machine};
+use super::{fixtures, jobs, machine_with_an_odd_name, plan, transcript};
 use crate::support::Finish;
 
 #[test]
@@ -96,8 +96,8 @@ fn a_closed_pipe_is_no_error() {
 }
 
 #[test]
-fn names_cannot_steer_a_terminal_or_break_the_table() {
-    let machine = unruly_machine();
+fn names_cannot_send_terminal_escapes_or_break_the_table() {
+    let machine = machine_with_an_odd_name();
     assert!(machine_text(&machine).contains(r#"<b>&"?[2J????é"#));
 
     let hosts = vec![Host::new("\x1b]0;title\x07"), Host::new("long".repeat(60))];
@@ -107,8 +107,8 @@ fn names_cannot_steer_a_terminal_or_break_the_table() {
     let overview = plan.overview(&cluster);
     let text = plan_text(&overview, Ink::Plain) + &explanation_text(&overview, Ink::Plain);
     assert!(text.contains("?]0;title?"), "{text}");
-    let is_tame = |line: &str| line.chars().count() <= 80 && !line.contains(char::is_control);
-    assert!(text.split('\n').all(is_tame), "{text}");
+    let is_clean = |line: &str| line.chars().count() <= 80 && !line.contains(char::is_control);
+    assert!(text.split('\n').all(is_clean), "{text}");
 }
 
 #[test]

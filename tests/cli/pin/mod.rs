@@ -116,7 +116,7 @@ fn a_grant_lasts_as_long_as_any_of_its_processes() {
 }
 
 #[test]
-fn what_is_no_task_is_named() {
+fn a_process_that_cannot_be_pinned_is_named_with_the_cause() {
     let process = sleeper();
     let pid = process.pid();
     let refusal = |words: String| pinfold(words.split(' ')).fails(2);

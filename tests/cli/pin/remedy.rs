@@ -1,4 +1,5 @@
-//! The line that an audit ends with clears the findings that it says it does, and causes none.
+//! The `pinfold pin` command that an audit suggests fixes the findings that it claims to, and
+//! causes no new ones.
 
 use std::process::Command;
 
@@ -15,7 +16,7 @@ use super::simulated::MIB;
 #[derive(Clone, Debug)]
 struct Program {
     /// Where it touched 8 MiB, before it was bound.
-    born_on: Option<u32>,
+    touched_on: Option<u32>,
     /// Its first CPU and how many; `None` if it is unbound.
     cpus: Option<(u32, u32)>,
     busy: usize,
@@ -35,8 +36,8 @@ fn programs(most_busy: usize) -> impl Strategy<Value = Vec<Program>> {
         any::<bool>(),
         children,
     );
-    let program = parts.prop_map(|(born_on, cpus, busy, stacked, children)| Program {
-        born_on,
+    let program = parts.prop_map(|(touched_on, cpus, busy, stacked, children)| Program {
+        touched_on,
         cpus,
         busy,
         stacked,
@@ -45,13 +46,13 @@ fn programs(most_busy: usize) -> impl Strategy<Value = Vec<Program>> {
     prop::collection::vec(program, 1..5)
 }
 
-fn stage(programs: &[Program]) -> (Sim, Vec<Pid>) {
+fn start_all(programs: &[Program]) -> (Sim, Vec<Pid>) {
     let sim = Sim::new("pack:2 numa:2 core:4 pu:1".parse().unwrap());
     let start = |(rank, program): (usize, &Program)| {
         let mut command = Command::new("solver");
         command.env("RANK", rank.to_string());
         let pid = sim.spawn(Placement::new(), command).unwrap().pid();
-        if let Some(cpu) = program.born_on {
+        if let Some(cpu) = program.touched_on {
             sim.set_affinity(pid, &CpuId(cpu).into()).unwrap();
             sim.touch(pid, 8 * MIB).unwrap();
         }
@@ -74,13 +75,13 @@ fn stage(programs: &[Program]) -> (Sim, Vec<Pid>) {
     (sim, pids)
 }
 
-fn look(sim: &Sim, named: &[Pid], plan: Option<&Plan>) -> (Audit, Option<Remedy>) {
+fn audit_with_remedy(sim: &Sim, named: &[Pid], plan: Option<&Plan>) -> (Audit, Option<Remedy>) {
     let audit = audit(sim, named, plan, drop).unwrap();
     let remedy = remedy(sim, &audit, plan, &LedgerFile::machine(), |_| {});
     (audit, remedy)
 }
 
-/// Does what the words say. The command itself cannot reach a test's simulator.
+/// Runs a `pinfold pin` line through the library, since the binary cannot reach this simulator.
 fn run(sim: &Sim, line: &str) {
     let (mut pids, mut job, mut options) = (Vec::new(), JobSpec::default(), Options::default());
     let mut words = line.strip_prefix("pinfold pin ").unwrap().split(' ');
@@ -106,11 +107,11 @@ fn run(sim: &Sim, line: &str) {
 
 /// Runs the remedy, and gives the findings that are left.
 fn mend(sim: &Sim, named: &[Pid], plan: Option<&Plan>) -> Vec<Finding> {
-    let (before, Some(remedy)) = look(sim, named, plan) else {
-        return look(sim, named, plan).0.findings;
+    let (before, Some(remedy)) = audit_with_remedy(sim, named, plan) else {
+        return audit_with_remedy(sim, named, plan).0.findings;
     };
     run(sim, &remedy.to_string());
-    let after = look(sim, named, plan).0.findings;
+    let after = audit_with_remedy(sim, named, plan).0.findings;
     let kind = std::mem::discriminant::<Finding>;
     let unmended = before.findings.iter().enumerate();
     let unmended: Vec<_> = unmended
@@ -139,20 +140,20 @@ proptest! {
     })]
 
     #[test]
-    fn the_line_keeps_its_word_on_a_crowded_machine(programs in programs(9), by_id: bool) {
-        let (sim, pids) = stage(&programs);
+    fn the_remedy_fixes_what_it_claims_on_a_crowded_machine(programs in programs(9), by_id: bool) {
+        let (sim, pids) = start_all(&programs);
         mend(&sim, if by_id { &pids } else { &[] }, None);
     }
 
     #[test]
     fn with_a_cpu_for_each_busy_thread_it_mends_everything(programs in programs(2), by_id: bool) {
-        let (sim, pids) = stage(&programs);
+        let (sim, pids) = start_all(&programs);
         prop_assert_eq!(mend(&sim, if by_id { &pids } else { &[] }, None), []);
     }
 
     #[test]
     fn it_brings_ranks_back_to_their_plan(programs in programs(2)) {
-        let (sim, pids) = stage(&programs);
+        let (sim, pids) = start_all(&programs);
         let job = JobSpec::tasks(pids.len() as u32);
         let plan = pinfold::plan(&sim.topology(Devices::Skip).unwrap(), &job).unwrap();
         prop_assert_eq!(mend(&sim, &pids, Some(&plan)), []);
@@ -160,16 +161,16 @@ proptest! {
 }
 
 #[test]
-fn the_line_disturbs_as_little_as_it_can() {
-    let program = |born_on, cpus, busy| Program {
-        born_on,
+fn the_remedy_moves_as_little_as_it_can() {
+    let program = |touched_on, cpus, busy| Program {
+        touched_on,
         cpus: Some(cpus),
         busy,
         stacked: false,
         children: Vec::new(),
     };
     let line = |programs: &[Program]| {
-        look(&stage(programs).0, &[], None)
+        audit_with_remedy(&start_all(programs).0, &[], None)
             .1
             .map(|it| it.to_string())
     };

@@ -48,7 +48,7 @@ fn try_pin(
 }
 
 /// Two processes on CPU 3, each with a thread and a child.
-fn two_families(sim: &Sim) -> [[Pid; 3]; 2] {
+fn two_process_trees(sim: &Sim) -> [[Pid; 3]; 2] {
     [(); 2].map(|()| {
         let process = start(sim, on("3"));
         [
@@ -60,9 +60,9 @@ fn two_families(sim: &Sim) -> [[Pid; 3]; 2] {
 }
 
 #[test]
-fn the_order_is_the_ranks_and_nobodys_affinity_narrows_the_plan() {
+fn ranks_follow_the_order_of_the_pids_and_old_affinities_are_ignored() {
     let sim = machine();
-    let [a, b] = two_families(&sim);
+    let [a, b] = two_process_trees(&sim);
     sim.place_thread(on("0")).unwrap();
     try_pin(&sim, &[b[0], a[0]], "", &Options::default()).unwrap();
     assert_eq!(b.map(|id| cpus(&sim, id)), ["0-7", "0-7", "3"]);
@@ -75,7 +75,7 @@ fn the_order_is_the_ranks_and_nobodys_affinity_narrows_the_plan() {
 #[test]
 fn a_descendant_goes_with_the_nearest_process_that_is_named() {
     let sim = machine();
-    let [process, _, child] = two_families(&sim)[0];
+    let [process, _, child] = two_process_trees(&sim)[0];
     let (sibling, grandchild) = (sim.fork(process).unwrap(), sim.fork(child).unwrap());
     let all = options(|it| it.descendants = true);
     try_pin(&sim, &[child, process], "", &all).unwrap();
@@ -117,12 +117,13 @@ fn the_plan_keeps_to_the_cpusets_of_the_processes() {
     }
 }
 
-/// Pins two families with `faults` set up, and gives whether that succeeded, and how many calls it took.
-fn disturbed(faults: impl FnOnce(&Sim, [[Pid; 3]; 2])) -> (bool, u64) {
+/// Pins two trees with `faults` set up, and gives whether that succeeded, and how many calls it
+/// took.
+fn pin_with_faults(faults: impl FnOnce(&Sim, [[Pid; 3]; 2])) -> (bool, u64) {
     let sim = machine();
-    let families @ [a, b] = two_families(&sim);
+    let trees @ [a, b] = two_process_trees(&sim);
     sim.take_calls();
-    faults(&sim, families);
+    faults(&sim, trees);
     let pinned = try_pin(
         &sim,
         &[a[0], b[0]],
@@ -131,9 +132,9 @@ fn disturbed(faults: impl FnOnce(&Sim, [[Pid; 3]; 2])) -> (bool, u64) {
     );
     let calls = sim.take_calls();
     sim.heal();
-    for (family, planned) in [(a, "0-7"), (b, "8-15")] {
+    for (tree, planned) in [(a, "0-7"), (b, "8-15")] {
         let expected = if pinned.is_ok() { planned } else { "3" };
-        let living = [family[0], family[2]]
+        let living = [tree[0], tree[2]]
             .into_iter()
             .filter(|&id| sim.activity(id, id).is_ok());
         for thread in living.flat_map(|process| sim.threads(process).unwrap()) {
@@ -145,21 +146,22 @@ fn disturbed(faults: impl FnOnce(&Sim, [[Pid; 3]; 2])) -> (bool, u64) {
 
 #[test]
 fn whatever_happens_meanwhile_all_threads_are_pinned_or_none() {
-    let (_, calls) = disturbed(|_, _| {});
+    let (_, calls) = pin_with_faults(|_, _| {});
     let mut failures = 0;
     for moment in 0..calls {
         let (pinned, _) =
-            disturbed(|sim, [a, _]| sim.inject_after(moment, SimFault::StartsThread(a[1])));
+            pin_with_faults(|sim, [a, _]| sim.inject_after(moment, SimFault::StartsThread(a[1])));
         assert!(pinned);
-        let (pinned, _) = disturbed(|sim, [_, b]| sim.inject_after(moment, SimFault::Dies(b[2])));
+        let (pinned, _) =
+            pin_with_faults(|sim, [_, b]| sim.inject_after(moment, SimFault::Dies(b[2])));
         assert!(pinned);
-        let (pinned, _) = disturbed(|sim, [a, b]| {
+        let (pinned, _) = pin_with_faults(|sim, [a, b]| {
             sim.inject(SimFault::OtherUsers(b[2]));
             sim.inject_after(moment, SimFault::StartsThread(a[2]));
         });
         assert!(!pinned);
         let fault = SimFault::FailNext(Errno::EIO);
-        failures += u32::from(!disturbed(|sim, _| sim.inject_after(moment, fault)).0);
+        failures += u32::from(!pin_with_faults(|sim, _| sim.inject_after(moment, fault)).0);
     }
     assert!(failures > 10);
 }
@@ -167,7 +169,7 @@ fn whatever_happens_meanwhile_all_threads_are_pinned_or_none() {
 #[test]
 fn only_the_threads_of_a_name_move() {
     let sim = machine();
-    let [a, b] = two_families(&sim);
+    let [a, b] = two_process_trees(&sim);
     sim.name_thread(a[1], "io-1").unwrap();
     let io = options(|it| it.threads = Some("io-[0-9]".into()));
     let refusal = try_pin(&sim, &[a[0], b[0]], "", &io).unwrap_err();

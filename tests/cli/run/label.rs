@@ -49,14 +49,14 @@ fn a_line_too_long_to_hold_is_split_only_to_let_another_through() {
 }
 
 #[test]
-fn a_failed_tasks_last_words_arrive() {
+fn the_last_output_of_a_failed_task_arrives() {
     let outcome = run(1, &["--label"], "printf why >&2; exit 3").outcome();
     assert_eq!(outcome.status, Some(3));
     assert!(outcome.stderr.contains("0: why\n"), "{outcome:?}");
 }
 
 #[test]
-fn a_background_process_writes_on_after_the_launcher_has_gone() {
+fn a_background_process_can_write_after_the_launcher_has_exited() {
     let script = "exec 3<&0; (read -r word <&3; echo $word; printf $word >&2) &";
     let mut command = run(1, &["--label"], script);
     let piped = command.stdin(Stdio::piped()).stdout(Stdio::piped());

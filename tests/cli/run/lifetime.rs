@@ -38,11 +38,11 @@ fn a_task_that_ignores_sigterm_is_killed_after_the_grace() {
 
 #[test]
 fn a_failure_also_ends_what_wrapper_scripts_started() {
-    let polite = format!(r#"sh -c "trap 'echo bye; exit' TERM; echo \$\$; {IDLE}"; true"#);
-    assert_eq!(fail_rank_0(&[], &polite).2, "bye\n");
+    let handles_term = format!(r#"sh -c "trap 'echo bye; exit' TERM; echo \$\$; {IDLE}"; true"#);
+    assert_eq!(fail_rank_0(&[], &handles_term).2, "bye\n");
 
-    let stubborn = r#"(sh -c "trap '' TERM; echo \$\$; exec sleep 600"; true); true"#;
-    let (status, pid, _) = fail_rank_0(&["--grace", "0.2"], stubborn);
+    let ignores_term = r#"(sh -c "trap '' TERM; echo \$\$; exec sleep 600"; true); true"#;
+    let (status, pid, _) = fail_rank_0(&["--grace", "0.2"], ignores_term);
     assert_eq!(status, Some(9));
     assert!(!is_alive(&pid));
 }

@@ -1,18 +1,19 @@
-//! What a plan's ranks share: groups, the tree of their leaders, and the locality of two.
+//! `--groups`, `--tree` and `--locality`, which show the hardware that a plan's ranks share.
 
-use std::io::{self, Write};
+use std::collections::BTreeMap;
+use std::io::Write;
 use std::num::NonZeroU32;
 
 use pinfold::plan::Hosts;
 use pinfold::{Groups, Outline, Shared};
-use serde::ser::{Serialize, SerializeMap, Serializer};
+use serde::ser::{Serialize, Serializer};
 use serde_json::json;
 
 use crate::error::{Error, Result};
 use crate::output::Output;
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "In place of the tasks")]
+#[command(next_help_heading = "Show groups of ranks instead")]
 #[group(multiple = false)]
 pub(super) struct GroupArgs {
     /// Show the ranks that share an L3, a NUMA node, a package and a host, and their leaders
@@ -21,7 +22,7 @@ pub(super) struct GroupArgs {
     /// Show each rank's parent and children in the tree of leaders
     #[arg(long, value_name = "RADIX")]
     tree: Option<NonZeroU32>,
-    /// Show what two ranks share
+    /// Show the levels, such as L3 or host, that two ranks share
     #[arg(long, value_name = "RANK,RANK", value_parser = pair)]
     locality: Option<[u32; 2]>,
 }
@@ -50,11 +51,9 @@ impl GroupArgs {
         }
         let groups = Groups::from(outline.overview());
         match self.tree {
-            Some(radix) if as_json => {
-                out.json(&Document("tree", List(|| groups.tree_nodes(radix))))
-            }
-            None if as_json => out.json(&Document("groups", List(|| groups.all()))),
-            Some(radix) => table(out, ["RANK", "PARENT", "CHILDREN"], || {
+            Some(radix) if as_json => json_list(out, "tree", || groups.tree_nodes(radix)),
+            None if as_json => json_list(out, "groups", || groups.all()),
+            Some(radix) => out.table(["RANK", "PARENT", "CHILDREN"], || {
                 groups.tree_nodes(radix).map(|node| {
                     [
                         node.rank.to_string(),
@@ -63,7 +62,7 @@ impl GroupArgs {
                     ]
                 })
             }),
-            None => table(out, ["TIER", "HOST", "LEADER", "RANKS"], || {
+            None => out.table(["TIER", "HOST", "LEADER", "RANKS"], || {
                 groups.all().map(|group| {
                     [
                         group.tier.to_string(),
@@ -78,19 +77,16 @@ impl GroupArgs {
     }
 }
 
-/// An object with a version and one more key.
-struct Document<T>(&'static str, T);
-
-impl<T: Serialize> Serialize for Document<T> {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let mut object = serializer.serialize_map(Some(2))?;
-        object.serialize_entry("version", &1)?;
-        object.serialize_entry(self.0, &self.1)?;
-        object.end()
-    }
+/// Writes a document that has one list, under `key`.
+fn json_list<I: Iterator<Item: Serialize>>(
+    out: &mut Output,
+    key: &str,
+    items: impl Fn() -> I,
+) -> std::io::Result<()> {
+    out.versioned_json(&BTreeMap::from([(key, List(items))]))
 }
 
-/// A list whose items are made as they are written.
+/// A list that is serialized straight from an iterator, since a job can have millions of ranks.
 struct List<F>(F);
 
 impl<I: Iterator<Item: Serialize>, F: Fn() -> I> Serialize for List<F> {
@@ -120,7 +116,8 @@ fn locality(
             .collect()
     };
     if as_json {
-        out.json(&json!({"version": 1, "ranks": ranks, "shared": names(locality.shared()), "unknown": names(locality.unknown())}))?;
+        let (shared, unknown) = (names(locality.shared()), names(locality.unknown()));
+        out.json(&json!({"version": 1, "ranks": ranks, "shared": shared, "unknown": unknown}))?;
     } else {
         writeln!(out, "ranks {} and {} share {locality}", a.rank, b.rank)?;
     }
@@ -141,25 +138,4 @@ fn ranges(ranks: &[u32]) -> String {
             .collect::<Vec<_>>()
             .join(","),
     }
-}
-
-/// Makes the rows twice, first for their widths, rather than keep millions of them.
-fn table<const N: usize, I: Iterator<Item = [String; N]>>(
-    out: &mut Output,
-    titles: [&str; N],
-    rows: impl Fn() -> I,
-) -> io::Result<()> {
-    let mut widths = titles.map(str::len);
-    for row in rows() {
-        for (cell, width) in row.iter().zip(&mut widths) {
-            *width = cell.len().max(*width);
-        }
-    }
-    for row in [titles.map(str::to_owned)].into_iter().chain(rows()) {
-        for (cell, width) in row[..N - 1].iter().zip(&widths) {
-            write!(out, "{cell:width$}  ")?;
-        }
-        writeln!(out, "{}", row[N - 1])?;
-    }
-    Ok(())
 }

@@ -11,9 +11,11 @@ use pinfold::plan::Hosts;
 use pinfold::{Launch, Outline};
 
 use self::groups::GroupArgs;
-use crate::error::{Error, Result, note};
+use crate::error::{Error, Result};
+use crate::help::ShortHelp;
 use crate::hosts::{HostArgs, are_numbered};
-use crate::job::{self, JobArgs};
+use crate::job::{JobArgs, see_gpus};
+use crate::messages::note;
 use crate::output::Output;
 
 const EXAMPLES: &str = "\
@@ -24,15 +26,32 @@ Examples:
   pinfold plan --srun '-n 8 -c 7 --gpus-per-task=1' --slurm-conf slurm.conf --gres-conf gres.conf
   pinfold plan --job train.toml --format json > plan.json";
 
+/// The flags that `-h` shows.
+const COMMON: &[&str] = &[
+    "tasks",
+    "cores",
+    "cpus",
+    "gpus",
+    "memory",
+    "mem-policy",
+    "distribute",
+    "within",
+    "job",
+    "srun",
+    "topology",
+    "explain",
+    "format",
+];
+
 #[derive(clap::Args)]
-#[command(after_help = EXAMPLES)]
+#[command(after_help = EXAMPLES, short_help = COMMON)]
 pub(crate) struct Args {
     #[command(flatten)]
     hosts: HostArgs,
-    /// How to show it
+    /// The output format
     #[arg(long, value_enum, default_value = "table", ignore_case = true)]
     format: Format,
-    /// Say why each choice was made, and warn of what usually costs speed
+    /// Say why each choice was made, and warn of likely slowdowns
     #[arg(long)]
     explain: bool,
     #[command(flatten)]
@@ -49,7 +68,7 @@ enum Format {
     Json,
     /// A picture of the tasks on the machine
     Svg,
-    /// Flags that make srun place the tasks so
+    /// Flags that make srun place the tasks in the same way
     Srun,
     /// An Open MPI rankfile
     Rankfile,
@@ -74,9 +93,9 @@ impl Args {
         let cluster = self.hosts.load(request.devices(), named)?;
         let hosts = Hosts::from(&cluster);
         let mut job = request.job(hosts)?;
-        // This process's variables can describe only one kind of machine.
+        // The GPU variables describe one machine, so they are ignored if there are several.
         if let [machine] = hosts.machines() {
-            job::see_gpus(&mut job, machine)?;
+            see_gpus(&mut job, machine)?;
         }
         let outline = Outline::new(hosts, &job)?;
         outline.notes().iter().for_each(note);
@@ -104,11 +123,11 @@ impl Args {
             Format::Systemd => export(out, &outline, ExportFormat::Systemd)?,
         }
         if self.explain {
-            let of_launcher = request.reasons(hosts)?;
+            let launcher_reasons = request.reasons(hosts)?;
             show::reasons(
                 out,
                 &outline,
-                &of_launcher,
+                &launcher_reasons,
                 matches!(self.format, Format::Table),
             )?;
         }
@@ -123,7 +142,8 @@ fn export(out: &mut Output, outline: &Outline, format: ExportFormat) -> Result<(
         pinfold::launchers::export_in(&overview, format, &inherited).map_err(Error::refused)?;
     if exported.names_hosts && are_numbered(overview.hosts.list()) {
         note(
-            "these flags name the hosts, and n0, n1, ... only stand for yours: give --hosts their names",
+            "the output names the hosts n0, n1, ..., which are placeholders: give their \
+             real names with --hosts",
         );
     }
     for part in &exported.left_out {

@@ -17,15 +17,16 @@ pub(super) fn svg(out: &mut impl Write, outline: &Outline) -> io::Result<()> {
     out.write_all(pinfold::picture::plan_svg(&outline.overview()).as_bytes())
 }
 
-/// The text of `--explain`: below the table, or else on standard error, since a program reads
-/// standard output.
+/// Prints the text of `--explain` below the table. With any other format it goes to standard error,
+/// because a program reads standard output.
 pub(super) fn reasons(
     out: &mut impl Write,
     outline: &Outline,
-    of_launcher: &[String],
+    launcher_reasons: &[String],
     below_table: bool,
 ) -> io::Result<()> {
-    let text = |ink| reasons_text(of_launcher, ink) + &explanation_text(&outline.overview(), ink);
+    let text =
+        |ink| reasons_text(launcher_reasons, ink) + &explanation_text(&outline.overview(), ink);
     if below_table {
         return write!(out, "\n{}", text(ink(&io::stdout())));
     }

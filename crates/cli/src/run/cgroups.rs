@@ -8,16 +8,18 @@ use pinfold::cgroup::{Hierarchy, Partition};
 use pinfold::run::Run;
 use pinfold::{Backend, ByteSize};
 
-use crate::error::Result;
+use crate::error::{Error, Result};
+use crate::settings;
 use crate::watchdog::Watchdog;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Cgroups")]
 pub(super) struct CgroupArgs {
-    /// Confine each task to a cpuset, and kill whatever is left in it when the job ends
+    /// Confine each task to a cpuset, and kill any processes left in it when the job ends
     #[arg(long)]
     cgroup: bool,
-    /// Work under this delegated cgroup [default: our own, or a new scope of systemd's]
+    /// Create the cgroups under this delegated cgroup [default: pinfold's own cgroup, or a new
+    /// systemd scope]
     #[arg(long, value_name = "DIR", requires = "cgroup")]
     cgroup_root: Option<PathBuf>,
     /// The most memory that the whole job may use
@@ -30,9 +32,9 @@ pub(super) struct CgroupArgs {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum PartitionKind {
-    /// Nothing else runs there
+    /// No other process runs on them
     Exclusive,
-    /// Nor does the kernel balance threads among them
+    /// As exclusive, and the kernel does not balance threads among them
     Isolated,
 }
 
@@ -54,15 +56,24 @@ impl CgroupArgs {
         if !self.cgroup {
             return Ok(None);
         }
-        let setting = crate::settings::get().cgroup_root.as_ref();
-        let hierarchy = match self.cgroup_root.as_ref().or(setting) {
-            Some(root) => Hierarchy::under(backend.clone(), root)?,
+        let root = settings::flag_or(
+            &self.cgroup_root,
+            "cgroup_root",
+            &settings::get().cgroup_root,
+        );
+        let cite_root = |error: Error| error.cite_settings(&["cgroup_root"]);
+        let hierarchy = match root {
+            Some(root) => {
+                Hierarchy::under(backend.clone(), root).map_err(|error| cite_root(error.into()))?
+            }
             None => Hierarchy::find(backend.clone())?,
         };
         let mut watchdog = (!backend.is_simulated())
             .then(|| Watchdog::start(hierarchy.base()))
             .transpose()?;
-        let job = run.confine(&hierarchy)?;
+        let job = run
+            .confine(&hierarchy)
+            .map_err(|error| cite_root(error.into()))?;
         if let Some(Err(error)) = watchdog.as_mut().map(|watchdog| watchdog.guard(&job)) {
             run.end()?;
             return Err(error);

@@ -4,55 +4,59 @@ use std::io::Write;
 use std::time::{Duration, Instant};
 
 /// An unfinished line is held back until it is this long.
-pub(super) const LONGEST_HELD: usize = 1 << 20;
+pub(super) const MAX_HELD_BYTES: usize = 1 << 20;
 
 /// The buffers of C's stdio, and of most runtimes, are multiples of this.
 const BUFFER_UNIT: usize = 1024;
 
-/// Cuts one stream of one task into labelled lines. Bytes pass as they are, whatever their encoding.
+/// Cuts one stream of one task into labelled lines. Bytes pass as they are, whatever their
+/// encoding.
 pub(super) struct Labeller {
     pub(super) rank: u32,
     /// How long an unfinished line, such as a prompt or a progress bar, is held back.
-    patience: Duration,
-    /// On a terminal, what follows a carriage return would overwrite the label.
+    hold_time: Duration,
+    /// On a terminal, text after a carriage return overwrites the label, so the label is repeated.
     to_terminal: bool,
+    /// The unfinished line, and when it is to be written.
     held: Vec<u8>,
     due: Option<Instant>,
-    /// The start of the current line has gone out, and nothing else since.
+    /// The start of the current line has been written, and no other stream has written since.
     open: bool,
-    /// The last byte to go out was a carriage return.
-    returned: bool,
-    /// Another stream has ended the current line for us.
+    /// The last byte written was a carriage return.
+    after_return: bool,
+    /// The current line was ended with a newline, so that another stream could write.
     interrupted: bool,
 }
 
 impl Labeller {
-    pub(super) fn new(rank: u32, patience: Duration, to_terminal: bool) -> Self {
+    pub(super) fn new(rank: u32, hold_time: Duration, to_terminal: bool) -> Self {
         Self {
             rank,
-            patience,
+            hold_time,
             to_terminal,
             held: Vec::new(),
             due: None,
             open: false,
-            returned: false,
+            after_return: false,
             interrupted: false,
         }
     }
 
-    /// Appends to `out` what `bytes` make ready: whole lines, more of an open one, and at times
-    /// part of a very long one.
+    /// Takes the next `bytes` of the stream. It appends to `out` the whole lines, the rest of a
+    /// line that is already open, and a line that is too long to hold.
     pub(super) fn push(&mut self, bytes: &[u8], now: Instant, out: &mut Vec<u8>) {
         for piece in bytes.split_inclusive(|&byte| byte == b'\n') {
-            if self.open || piece.ends_with(b"\n") || self.held.len() + piece.len() > LONGEST_HELD {
+            if self.open || piece.ends_with(b"\n") || self.held.len() + piece.len() > MAX_HELD_BYTES
+            {
                 self.release(piece, out);
             } else {
                 self.held.extend_from_slice(piece);
             }
         }
-        // A line that a full buffer has cut was not meant to be seen yet.
-        let is_meant = !self.held.is_empty() && !bytes.len().is_multiple_of(BUFFER_UNIT);
-        self.due = is_meant.then(|| self.due.unwrap_or(now + self.patience));
+        // A write of a whole stdio buffer ends in the middle of a line by chance. Any other
+        // unfinished line was flushed on purpose, like a prompt, and is shown after `hold_time`.
+        let is_prompt = !self.held.is_empty() && !bytes.len().is_multiple_of(BUFFER_UNIT);
+        self.due = is_prompt.then(|| self.due.unwrap_or(now + self.hold_time));
     }
 
     /// When [`flush`](Self::flush) should show the unfinished line.
@@ -79,7 +83,7 @@ impl Labeller {
 
     /// Notes that our open line was ended to let another stream through. Its rest gets a new label.
     pub(super) fn interrupt(&mut self) {
-        (self.open, self.returned, self.interrupted) = (false, false, true);
+        (self.open, self.after_return, self.interrupted) = (false, false, true);
     }
 
     fn release(&mut self, piece: &[u8], out: &mut Vec<u8>) {
@@ -93,12 +97,12 @@ impl Labeller {
             .split_inclusive(is_return)
             .chain(piece.split_inclusive(is_return))
         {
-            if !self.open || self.returned && !matches!(part, b"\r" | b"\n") {
+            if !self.open || self.after_return && !matches!(part, b"\r" | b"\n") {
                 let _ = write!(out, "{}: ", self.rank);
             }
             out.extend_from_slice(part);
             self.open = !part.ends_with(b"\n");
-            self.returned = part.last().is_some_and(is_return);
+            self.after_return = part.last().is_some_and(is_return);
         }
     }
 }
@@ -161,7 +165,7 @@ mod tests {
     fn the_rest_of_an_interrupted_line_is_labelled_unless_it_is_empty() {
         for (rest, expected) in [("y\nz\n", "0: y\n0: z\n"), ("\nz\n", "0: z\n")] {
             let (mut labeller, mut out) = (Labeller::new(0, SECOND, false), Vec::new());
-            labeller.push(&vec![b'x'; LONGEST_HELD + 1], Instant::now(), &mut out);
+            labeller.push(&vec![b'x'; MAX_HELD_BYTES + 1], Instant::now(), &mut out);
             assert!(labeller.is_open());
             labeller.interrupt();
             out.clear();

@@ -1,31 +1,34 @@
-//! `pinfold run`: plans a job, starts every task in its place, and waits.
+//! `pinfold run`: plans a job, starts each task on its CPUs, and waits.
 
 mod cgroups;
 mod keeper;
 mod label;
-mod messages;
+mod launcher_link;
 mod orphans;
 mod relay;
 mod signals;
+mod start;
 mod supervision;
 mod wait;
 
 use std::ffi::OsString;
-use std::process::{Command, ExitCode};
+use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
+use pinfold::Supervisor;
 use pinfold::run::{Options, Run};
-use pinfold::{Supervisor, Task};
 
 use self::cgroups::CgroupArgs;
-pub(crate) use self::messages::tell_event;
 pub(crate) use self::relay::RelayArgs;
-use self::supervision::{Ending, Supervision};
-use crate::backend::{BackendArgs, print_calls, show_doubts, start_error};
-use crate::error::{Error, Result, note};
-use crate::job::{JobArgs, see_gpus, show_notes, show_place, show_task_count};
-use crate::ledger::FileArgs;
+use self::start::start_task;
+use self::supervision::{JobExit, Supervision};
+use crate::admission::AdmitArgs;
+use crate::backend::{BackendArgs, print_calls};
+use crate::error::{Result, Status};
+use crate::help::ShortHelp;
+use crate::job::{JobArgs, see_gpus};
+use crate::messages::{show_event, show_notes, show_task_count};
 use crate::output::Output;
 use crate::variables::VariableArgs;
 
@@ -37,8 +40,24 @@ Examples:
   pinfold run -n 4 --env 'PORT={rank+8000}' -- ./server
   pinfold run --backend sim -t 'pack:2 numa:1 core:8 pu:2' -n 4 -- ./solver";
 
+/// The flags that `-h` shows.
+const COMMON: &[&str] = &[
+    "tasks",
+    "cores",
+    "cpus",
+    "gpus",
+    "memory",
+    "mem-policy",
+    "distribute",
+    "within",
+    "job",
+    "torch",
+    "label",
+    "wait",
+];
+
 #[derive(clap::Args)]
-#[command(after_help = EXAMPLES)]
+#[command(after_help = EXAMPLES, short_help = COMMON)]
 pub(crate) struct Args {
     /// The program that every task runs, and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
@@ -49,7 +68,8 @@ pub(crate) struct Args {
     /// After a task fails, how long the others have between SIGTERM and SIGKILL
     #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = seconds)]
     grace: Duration,
-    /// Set what torch.distributed needs, in place of torchrun; every task sees all the job's GPUs
+    /// Set the variables of torch.distributed, in place of torchrun; each task sees all the job's
+    /// GPUs
     #[arg(long)]
     torch: bool,
     #[command(flatten)]
@@ -62,19 +82,6 @@ pub(crate) struct Args {
     cgroups: CgroupArgs,
     #[command(flatten)]
     backend: BackendArgs,
-}
-
-#[derive(clap::Args)]
-#[command(next_help_heading = "Other jobs")]
-pub(crate) struct AdmitArgs {
-    /// If other jobs leave no room, queue for it
-    #[arg(long, conflicts_with = "share")]
-    pub(crate) wait: bool,
-    /// Take no notice of other jobs, and keep nothing from them
-    #[arg(long)]
-    pub(crate) share: bool,
-    #[command(flatten)]
-    pub(crate) file: FileArgs,
 }
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {
@@ -94,7 +101,7 @@ impl Args {
         see_gpus(&mut job, &topology)?;
 
         let mut options = Options::default();
-        options.ledger = (!self.others.share).then(|| self.others.file.for_this_machine());
+        options.ledger = (!self.others.share).then(|| self.others.ledger.for_this_machine());
         options.wait = self.others.wait;
         options.translation = request.translation();
         options.memory_limit = self.cgroups.memory_limit;
@@ -103,16 +110,16 @@ impl Args {
         options.openmp = self.variables.openmp();
         options.torch = self.torch;
         options.env = self.variables.env;
-        options.tell = Arc::new(tell_event);
-        // Declared before the job, so that it is dismissed only after the job has ended.
+        options.tell = Arc::new(show_event);
+        // Declared before `run`, so that it is dropped after it and guards the job to its end.
         let watchdog;
         let mut run = Run::admit(backend.clone(), topology, job, &self.command, options)?;
         show_notes(run.plan());
         show_task_count(run.plan());
 
         watchdog = match self.cgroups.confine(&backend, &mut run) {
-            Err(Error::Refused(cause)) if run.plan().job.best_effort => {
-                note(format_args!("cgroup dropped: {cause}"));
+            Err(error) if error.status == Status::Refused && run.plan().job.best_effort => {
+                error.prefixed("cgroup dropped").report();
                 None
             }
             started => started?,
@@ -126,27 +133,14 @@ impl Args {
             return keeper::run(run, watchdog, self.grace, self.label);
         }
         let supervision = Supervision::new(self.grace, self.label, None)?;
-        supervision.run(&run, |_| Ok(())).map(Ending::into_exit)
+        supervision.run(&run, |_| Ok(())).map(JobExit::into_exit)
     }
-}
-
-/// Starts one task, and tells the user of its place.
-fn start(run: &Run, task: &Task, command: Command, tasks: &mut Supervisor) -> Result<()> {
-    let program = command.get_program().to_owned();
-    let child = run.spawn(task, command).map_err(|error| match error {
-        pinfold::Error::Backend(error) => start_error(error, &program),
-        error => error.into(),
-    })?;
-    show_doubts(task.rank, child.report());
-    show_place(task);
-    tasks.add(task.rank, child);
-    Ok(())
 }
 
 fn simulate(run: &Run) -> Result<()> {
     let mut tasks = Supervisor::new(Duration::ZERO);
     for task in &run.plan().tasks {
-        start(run, task, run.command(task), &mut tasks)?;
+        start_task(run, task, run.command(task), &mut tasks)?;
     }
     while tasks.running().len() > 0 {
         tasks.poll()?;

@@ -1,7 +1,7 @@
 //! Processes that the tasks leave behind, such as the program that a killed wrapper script started.
 //!
-//! The launcher adopts them, so that a failed job can end them too. Only its own children are ever
-//! signalled, whose ids cannot pass to another process meanwhile.
+//! The launcher adopts them, so that a failed job can end them too. It signals only its own
+//! children, because a child's id cannot be reused before its parent has reaped it.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -12,8 +12,8 @@ use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
 
 pub(super) struct Orphans {
-    /// Children from before the job, such as those of a shell that became us by `exec`.
-    strangers: BTreeSet<Pid>,
+    /// Children from before the job, such as those of a shell that ran `exec pinfold`.
+    inherited: BTreeSet<Pid>,
     living: BTreeSet<Pid>,
     terminated: BTreeSet<Pid>,
 }
@@ -21,13 +21,13 @@ pub(super) struct Orphans {
 impl Orphans {
     /// Call it before the first task starts. Where children cannot be listed, none is adopted.
     pub(super) fn adopt() -> Self {
-        let strangers = children().and_then(|children| {
+        let inherited = children().and_then(|children| {
             #[cfg(target_os = "linux")]
             nix::sys::prctl::set_child_subreaper(true)?;
             Ok(children)
         });
         Self {
-            strangers: strangers.unwrap_or_default(),
+            inherited: inherited.unwrap_or_default(),
             living: BTreeSet::new(),
             terminated: BTreeSet::new(),
         }
@@ -36,8 +36,8 @@ impl Orphans {
     /// Reaps the orphans that have ended, and finds the new ones.
     pub(super) fn update(&mut self, tasks: impl Iterator<Item = pinfold::Pid>) {
         let mut known: BTreeSet<_> = tasks.map(|task| Pid::from_raw(task.0 as i32)).collect();
-        known.extend(&self.strangers);
-        // One that ends hands its own children to us, so look again.
+        known.extend(&self.inherited);
+        // When an orphan ends, its children become ours, so look again.
         loop {
             self.living = &children().unwrap_or_default() - &known;
             let found = self.living.len();
@@ -51,25 +51,18 @@ impl Orphans {
         self.terminated.retain(|pid| self.living.contains(pid));
     }
 
-    /// Sends each one `SIGTERM` once or, if `overdue`, `SIGKILL`. Says whether any is left to wait for.
+    /// Sends each orphan one `SIGTERM`, or `SIGKILL` if `overdue`. Returns whether any is left.
     pub(super) fn end(&mut self, overdue: bool) -> bool {
         self.living.retain(|&pid| {
             let first = self.terminated.insert(pid).then_some(Signal::SIGTERM);
-            // One that has become another user is out of our reach.
-            kill(
-                pid,
-                if overdue {
-                    Some(Signal::SIGKILL)
-                } else {
-                    first
-                },
-            )
-            .is_ok()
+            let signal = overdue.then_some(Signal::SIGKILL).or(first);
+            // This fails for a process that has changed its user, which is then not waited for.
+            kill(pid, signal).is_ok()
         });
         !self.living.is_empty()
     }
 
-    /// Kills them and all that they started, and waits also for those that it may not kill.
+    /// Kills the orphans and their descendants. It also waits for any that it may not kill.
     pub(super) fn kill_all(&mut self) {
         let mut pause = Duration::from_millis(1);
         loop {

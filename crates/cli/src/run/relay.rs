@@ -17,15 +17,15 @@ use super::wait::poll_until;
 
 /// How long a pipe is read after the last task has ended, if some background process holds it.
 /// Then it is handed to a process of its own.
-const LINGER: Duration = Duration::from_secs(1);
+const DRAIN_TIME: Duration = Duration::from_secs(1);
 
 /// How long a lone task's unfinished line is held back.
 const HOLD_ALONE: Duration = Duration::from_millis(100);
-/// The same where another task may cut in once it is out.
+/// The same with several tasks. It is longer, since another task's output would split the line.
 const HOLD_AMONG_OTHERS: Duration = Duration::from_secs(1);
 
 /// The most that an unprivileged task can make a pipe hold, so one read empties it.
-const FULLEST_PIPE: usize = 1 << 20;
+const MAX_PIPE_BYTES: usize = 1 << 20;
 
 /// The pipes of the tasks that have started.
 pub(super) struct Pipes {
@@ -40,7 +40,8 @@ impl Pipes {
         let needed = 2 * tasks as rlim_t + 64;
         if needed > hard {
             return Err(io::Error::other(format!(
-                "--label needs {needed} open files for {tasks} tasks, and the limit is {hard} (ulimit -Hn)"
+                "--label needs {needed} open files for {tasks} tasks, and the limit is {hard} \
+                 (ulimit -Hn)"
             )));
         }
         setrlimit(Resource::RLIMIT_NOFILE, soft.max(needed), hard)?;
@@ -67,7 +68,7 @@ impl Pipes {
     }
 }
 
-/// A relay at work.
+/// The running thread that copies the output.
 pub(super) struct Relay {
     /// Closed once the tasks have ended.
     tasks_alive: PipeWriter,
@@ -86,24 +87,25 @@ impl Relay {
         })
     }
 
-    /// Passes on what the ended tasks left, giving our own reader `patience` to take it.
-    pub(super) fn finish(self, patience: Duration) -> io::Result<()> {
+    /// Copies the output that the ended tasks left in the pipes. Fails if the reader of our own
+    /// output has not taken it within `timeout`.
+    pub(super) fn finish(self, timeout: Duration) -> io::Result<()> {
         drop(self.tasks_alive);
         self.result
-            .recv_timeout(patience.saturating_add(LINGER))
-            .unwrap_or_else(|_| Err(io::Error::other("its reader does not take it")))
+            .recv_timeout(timeout.saturating_add(DRAIN_TIME))
+            .unwrap_or_else(|_| Err(io::Error::other("nothing reads it")))
     }
 }
 
 // The hidden subcommand that goes on labelling one pipe, its standard input, after the launcher
-// has gone. Without `--label` a background process could write on, too.
+// has exited. A background process can then go on writing, as it could without `--label`.
 #[derive(clap::Args)]
 pub(crate) struct RelayArgs {
     rank: u32,
 }
 
 impl RelayArgs {
-    pub(crate) fn run(self) -> crate::Result<ExitCode> {
+    pub(crate) fn run(self) -> crate::error::Result<ExitCode> {
         let pipe = io::stdin().as_fd().try_clone_to_owned()?.into();
         let stream = Stream::new(pipe, 0, self.rank, HOLD_AMONG_OTHERS);
         let (never_ending, _open) = io::pipe()?;
@@ -158,7 +160,7 @@ impl Copier {
     }
 
     fn run(mut self, tasks_ended: &PipeReader) -> io::Result<()> {
-        let mut buffer = vec![0; FULLEST_PIPE];
+        let mut buffer = vec![0; MAX_PIPE_BYTES];
         let mut deadline = None;
         while self.streams.iter().any(|stream| stream.pipe.is_some()) {
             // The last round starts after the deadline, so it finds all that the tasks wrote.
@@ -180,7 +182,8 @@ impl Copier {
         self.failure.map_or(Ok(()), Err)
     }
 
-    /// Its own process group keeps it from signals that the writer may survive.
+    /// Starts `pinfold relay` for a pipe that a background process still holds. The relay has its
+    /// own process group, so a signal that the writer survives does not kill it.
     fn hand_over(&self, stream: &Stream, pipe: PipeReader) -> io::Result<()> {
         Command::new("/proc/self/exe")
             .args(["relay", &stream.lines.rank.to_string()])
@@ -203,7 +206,8 @@ impl Copier {
         }
     }
 
-    /// Waits for streams with something to read or a line that falls due, and sets `deadline` when the tasks have ended.
+    /// Waits until a stream is readable or a held line is due, and returns the readable streams.
+    /// Sets `deadline` once the tasks have ended.
     fn readable(
         &self,
         tasks_ended: &PipeReader,
@@ -218,7 +222,7 @@ impl Copier {
         poll_until(&mut fds, dues.chain(*deadline).min())?;
         let is_ready = |fd: &PollFd| fd.any() != Some(false);
         if fds.get(indexes.len()).is_some_and(is_ready) {
-            *deadline = Some(Instant::now() + LINGER);
+            *deadline = Some(Instant::now() + DRAIN_TIME);
         }
         Ok(indexes
             .into_iter()
@@ -269,8 +273,8 @@ impl Copier {
         self.write(self.streams[index].sink, bytes);
     }
 
-    /// If the sink fails, the pipes that feed it are closed: a task that writes on gets SIGPIPE, as
-    /// it would without `--label`.
+    /// If the sink fails, the pipes that feed it are closed: a task that still writes gets
+    /// `SIGPIPE`, as it would without `--label`.
     fn write(&mut self, sink: usize, bytes: &[u8]) {
         let Err(error) = write_all(&self.sinks[sink], bytes) else {
             return;

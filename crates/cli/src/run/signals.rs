@@ -16,27 +16,28 @@ use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 
 use super::wait::poll_until;
 
-const PASSED_ON: [i32; 7] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM];
+const FORWARDED: [i32; 7] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM];
 
 /// Linux's `si_code` for a signal that no process sent.
 const SI_KERNEL: i32 = 0x80;
 
-/// A signal to pass on.
+/// A signal to forward.
 #[derive(Clone, Copy)]
 pub(super) struct Received {
     pub(super) signal: Signal,
-    /// A key of the terminal raised it, in every process of our group.
-    pub(super) typed: bool,
+    /// Ctrl-C or Ctrl-\ raised it, so every process of our process group got it.
+    pub(super) from_terminal: bool,
 }
 
 impl Received {
-    /// Whether `task` got it when the launcher's `group` did. One such as `timeout` has left that.
-    pub(super) fn reached(self, task: Pid, group: nix::unistd::Pid) -> bool {
-        self.typed && getpgid(Some(nix::unistd::Pid::from_raw(task.0 as i32))) == Ok(group)
+    /// Whether the terminal sent it to `task` too. That is not so if the task has left the
+    /// launcher's process `group`, as `timeout` does.
+    pub(super) fn already_reached(self, task: Pid, group: nix::unistd::Pid) -> bool {
+        self.from_terminal && getpgid(Some(nix::unistd::Pid::from_raw(task.0 as i32))) == Ok(group)
     }
 
     /// Whether it is a request to stop, rather than a message to the tasks.
-    pub(super) fn stops(self) -> bool {
+    pub(super) fn asks_to_stop(self) -> bool {
         matches!(self.signal.0, SIGHUP | SIGINT | SIGQUIT | SIGTERM)
     }
 }
@@ -49,9 +50,10 @@ pub(super) struct Signals {
 
 impl Signals {
     pub(super) fn catch() -> io::Result<Self> {
-        // What is ignored, as under `nohup`, stays so: a handler would undo that for the tasks.
+        // An ignored signal, as under `nohup`, gets no handler: the tasks would no longer ignore
+        // it.
         let ignored = ignored_mask().unwrap_or(0);
-        let mut signals = PASSED_ON.to_vec();
+        let mut signals = FORWARDED.to_vec();
         signals.retain(|signal| ignored & (1 << (signal - 1)) == 0);
         let released = Arc::new(AtomicBool::new(false));
         let (read, write) = UnixStream::pair()?;
@@ -63,8 +65,8 @@ impl Signals {
         Ok(Self { delivery, released })
     }
 
-    /// Sleeps until a signal comes, a child ends, `other` is readable or `deadline` passes. Says
-    /// whether `other` is.
+    /// Sleeps until a signal comes, a child ends, `other` is readable or `deadline` passes.
+    /// Returns whether `other` is readable.
     pub(super) fn wait(
         &self,
         other: Option<BorrowedFd>,
@@ -84,12 +86,12 @@ impl Signals {
             .filter(|info| info.si_signo != SIGCHLD);
         infos.map(|info| Received {
             signal: Signal(info.si_signo),
-            typed: info.si_code == SI_KERNEL && matches!(info.si_signo, SIGINT | SIGQUIT),
+            from_terminal: info.si_code == SI_KERNEL && matches!(info.si_signo, SIGINT | SIGQUIT),
         })
     }
 }
 
-/// With no task left to pass them to, signals end the launcher again.
+/// Restores the default action of the signals, since no task is left to forward them to.
 impl Drop for Signals {
     fn drop(&mut self) {
         self.released.store(true, Ordering::SeqCst);

@@ -1,7 +1,7 @@
-//! The life of a real job: start the tasks, pass signals on, wait, and give the exit status.
+//! Supervises a job: starts the tasks, forwards signals, waits, and gives the exit status.
 //!
-//! The tasks stay in the launcher's process group, so a terminal treats them as it treats a pipeline: they can
-//! read it, and Ctrl-C and Ctrl-Z reach them without our help.
+//! The tasks stay in the launcher's process group, so a terminal treats them like a pipeline.
+//! They can read from it, and Ctrl-C and Ctrl-Z reach them directly.
 
 use std::io;
 use std::process::ExitCode;
@@ -9,18 +9,20 @@ use std::time::{Duration, Instant};
 
 use nix::unistd::{getpgrp, setsid};
 use pinfold::place::Failure;
+use pinfold::run::Run;
 use pinfold::{Exit, Pid, Signal, Supervisor};
 use signal_hook::consts::{SIGINT, SIGPIPE};
 
-use super::keeper::Front;
+use super::launcher_link::LauncherLink;
 use super::orphans::Orphans;
 use super::relay::{Pipes, Relay};
 use super::signals::{Received, Signals};
-use crate::error::{Error, Result, note};
-use pinfold::run::Run;
+use super::start::start_task;
+use crate::error::{Error, Result};
+use crate::messages::note;
 
-/// How often orphans are looked for while a failed job ends. No signal tells of a new one.
-const SWEEP: Duration = Duration::from_millis(100);
+/// How often to look for orphans while a failed job ends. The kernel sends no signal for a new one.
+const ORPHAN_POLL: Duration = Duration::from_millis(100);
 
 pub(super) struct Supervision {
     tasks: Supervisor,
@@ -28,23 +30,24 @@ pub(super) struct Supervision {
     orphans: Orphans,
     grace: Duration,
     label: bool,
-    /// The last request to stop that was passed on.
+    /// The last forwarded signal that asks the job to stop.
     stop: Option<Received>,
-    /// If this process is a keeper.
-    front: Option<Front>,
+    /// Present if this process is a keeper.
+    launcher: Option<LauncherLink>,
     group: nix::unistd::Pid,
 }
 
-/// How the launcher should end.
+/// How the launcher should exit.
 #[derive(Clone, Copy)]
-pub(super) struct Ending {
+pub(super) struct JobExit {
     pub(super) status: u8,
     /// Ctrl-C ended the job.
     pub(super) interrupted: bool,
 }
 
-impl Ending {
-    /// A shell breaks off a loop only if Ctrl-C killed its command, whatever the status says.
+impl JobExit {
+    /// After Ctrl-C, this raises `SIGINT`: a shell only stops a loop if the signal killed the
+    /// command.
     pub(super) fn into_exit(self) -> ExitCode {
         if self.interrupted {
             let _ = signal_hook::low_level::emulate_default_handler(SIGINT);
@@ -54,7 +57,11 @@ impl Ending {
 }
 
 impl Supervision {
-    pub(super) fn new(grace: Duration, label: bool, front: Option<Front>) -> Result<Self> {
+    pub(super) fn new(
+        grace: Duration,
+        label: bool,
+        launcher: Option<LauncherLink>,
+    ) -> Result<Self> {
         Ok(Self {
             tasks: Supervisor::new(grace),
             signals: Signals::catch()?,
@@ -62,30 +69,32 @@ impl Supervision {
             grace,
             label,
             stop: None,
-            front,
+            launcher,
             group: getpgrp(),
         })
     }
 
-    /// `running` is given the tasks by rank, once they have started.
+    /// Runs the job to its end. `running` gets the tasks' process ids by rank once they have
+    /// started.
     pub(super) fn run(
         mut self,
         job: &Run,
         running: impl FnOnce(Vec<Pid>) -> io::Result<()>,
-    ) -> Result<Ending> {
+    ) -> Result<JobExit> {
         let mut pipes = self
             .label
             .then(|| Pipes::for_tasks(job.plan().tasks.len()))
             .transpose()?;
         let started = self.start(job, pipes.as_mut());
-        if self.front.is_some() {
-            // A signal to the whole group must not end the keeper. Were it in another group of the
-            // same session, the kernel would hang up on stopped processes whenever a task ends.
+        if self.launcher.is_some() {
+            // A signal to the tasks' process group must not kill the keeper, so it leaves the
+            // group. It leaves the session too: otherwise the group could become orphaned when a
+            // task ends, and the kernel would send `SIGHUP` if any process in it is stopped.
             let _ = setsid();
         }
         running(self.tasks.running().collect())?;
         if !matches!(started, Ok(true)) {
-            // The tasks that run would wait for ever for those that never came.
+            // The tasks that did start would wait for ever for the others.
             self.tasks.end()?;
         }
         let relay = pipes.map(Relay::start).transpose()?;
@@ -93,41 +102,53 @@ impl Supervision {
         let ended = job.end().map_err(Error::from);
         drop(self.signals);
 
-        let abandoned = self.front.as_mut().is_some_and(Front::is_gone);
-        let patience = if abandoned || self.stop.is_some() {
+        // A slow reader may take as long as it needs, unless the user has stopped the job.
+        let abandoned = self.launcher.as_mut().is_some_and(LauncherLink::is_gone);
+        let timeout = if abandoned || self.stop.is_some() {
             self.grace
         } else {
             Duration::MAX
         };
-        let relayed = relay.map_or(Ok(()), |relay| relay.finish(patience));
+        let relayed = relay.map_or(Ok(()), |relay| relay.finish(timeout));
         let relayed = relayed
             .map_err(|error| Error::input(format!("cannot pass on the tasks' output: {error}")));
-        let failure = match (started?, self.stop) {
+        Self::exit(started?, self.stop, &self.tasks, ended.and(relayed))
+    }
+
+    /// The first task that failed decides the exit. An error from `cleanup` only counts if none
+    /// did.
+    fn exit(
+        all_started: bool,
+        stop: Option<Received>,
+        tasks: &Supervisor,
+        cleanup: Result<()>,
+    ) -> Result<JobExit> {
+        let failure = match (all_started, stop) {
             (false, Some(stop)) => Some(Failure {
                 rank: 0,
                 exit: Exit::Signal(stop.signal),
             }),
-            _ => self.tasks.failure(),
+            _ => tasks.failure(),
         };
         let Some(failure) = failure else {
-            return ended.and(relayed).map(|()| Ending {
+            return cleanup.map(|()| JobExit {
                 status: 0,
                 interrupted: false,
             });
         };
-        ended.and(relayed).unwrap_or_else(|error| error.report());
-        let typed = self
-            .stop
-            .is_some_and(|stop| stop.typed && stop.signal == Signal::INTERRUPT);
-        Ok(Ending {
+        cleanup.unwrap_or_else(|error| error.report());
+        let by_ctrl_c =
+            stop.is_some_and(|stop| stop.from_terminal && stop.signal == Signal::INTERRUPT);
+        Ok(JobExit {
             status: failure.status(),
-            interrupted: typed && failure.is_due_to(Signal::INTERRUPT),
+            interrupted: by_ctrl_c && failure.is_due_to(Signal::INTERRUPT),
         })
     }
 
-    /// Returns whether all tasks have started; a request to stop cuts that short.
+    /// Returns whether all tasks have started. A signal to stop ends the loop early; other signals
+    /// are forwarded once all have started.
     fn start(&mut self, job: &Run, mut pipes: Option<&mut Pipes>) -> Result<bool> {
-        let mut messages = Vec::new();
+        let mut deferred = Vec::new();
         for task in &job.plan().tasks {
             let mut command = job.command(task);
             if let Some(pipes) = &mut pipes {
@@ -137,53 +158,54 @@ impl Supervision {
                 return Ok(false);
             }
             for received in self.take_signals() {
-                if received.stops() {
-                    return self.pass_on(received).map(|()| false);
+                if received.asks_to_stop() {
+                    return self.forward(received).map(|()| false);
                 }
-                messages.push(received);
+                deferred.push(received);
             }
-            super::start(job, task, command, &mut self.tasks)?;
+            start_task(job, task, command, &mut self.tasks)?;
         }
-        messages
+        deferred
             .into_iter()
-            .try_for_each(|received| self.pass_on(received))?;
+            .try_for_each(|received| self.forward(received))?;
         Ok(true)
     }
 
     fn take_signals(&mut self) -> Vec<Received> {
         let mut signals: Vec<_> = self.signals.take().collect();
-        if let Some(front) = &mut self.front {
-            signals
-                .iter_mut()
-                .for_each(|received| received.typed |= front.was_typed(received.signal));
+        if let Some(launcher) = &mut self.launcher {
+            signals.iter_mut().for_each(|received| {
+                received.from_terminal |= launcher.came_from_terminal(received.signal)
+            });
         }
         signals
     }
 
     /// Whether the process that the user started has been killed.
     fn is_abandoned(&mut self) -> bool {
-        self.front.as_mut().is_some_and(Front::is_gone)
+        self.launcher.as_mut().is_some_and(LauncherLink::is_gone)
     }
 
-    fn pass_on(&mut self, received: Received) -> Result<()> {
-        if received.stops() {
+    fn forward(&mut self, received: Received) -> Result<()> {
+        if received.asks_to_stop() {
             self.stop = Some(received);
         }
-        Ok(self
-            .tasks
-            .signal(received.signal, |task| received.reached(task, self.group))?)
+        Ok(self.tasks.signal(received.signal, |task| {
+            received.already_reached(task, self.group)
+        })?)
     }
 
     /// Returns when the tasks have ended and, if the job failed, all that they started too.
     fn supervise(&mut self) -> Result<()> {
         loop {
             if self.is_abandoned() {
-                // A task that has become another user may be out of reach. The grant outlasts it.
+                // This fails for a task that has changed its user. The keeper then holds the grant
+                // until that task ends.
                 let _ = self.tasks.signal(Signal::KILL, |_| false);
                 return Ok(());
             }
             for received in self.take_signals() {
-                self.pass_on(received)?;
+                self.forward(received)?;
             }
             let was_ending = self.tasks.is_ending();
             self.tasks.poll()?;
@@ -200,13 +222,13 @@ impl Supervision {
             if self.tasks.running().len() == 0 && !orphans_left {
                 return Ok(());
             }
-            let sweep = self.tasks.is_ending().then(|| Instant::now() + SWEEP);
+            let next_poll = self.tasks.is_ending().then(|| Instant::now() + ORPHAN_POLL);
             self.signals
-                .wait(self.front.as_ref().map(Front::as_fd), sweep)?;
+                .wait(self.launcher.as_ref().map(LauncherLink::as_fd), next_poll)?;
         }
     }
 
-    /// Like a shell, it says nothing of an end that the user brought about.
+    /// Like a shell, it does not report a task that the user's signal or a closed pipe has killed.
     fn report(&self, failure: Failure) {
         let asked_for = self.stop.is_some_and(|stop| failure.is_due_to(stop.signal));
         if !asked_for && !failure.is_due_to(Signal(SIGPIPE)) {

@@ -5,25 +5,26 @@ use std::env;
 use std::path::{Path, PathBuf};
 
 use pinfold_placement::ByteSize;
-use toml::Spanned;
+use toml::{Spanned, Value};
 
 use super::value::nearest;
-use super::{Origin, Settings, SettingsError};
+use super::{Origin, Settings, SettingsError, known_name};
 use crate::read_text;
 
 const PREFIX: &str = "PINFOLD_";
 const MAX_FILE: ByteSize = ByteSize::mib(1);
 
 impl Settings {
-    /// The defaults, under each of [`files`](Self::files) that is there, under the `PINFOLD_*`
-    /// variables.
+    /// Starts from the defaults, and reads each of [`files`](Self::files) that exists and then the
+    /// `PINFOLD_*` variables. A later value overrides an earlier one.
     ///
     /// # Errors
-    /// On an unknown key, a variable that is all but a setting's, or a bad value.
+    /// On an unknown key, a variable that looks like a misspelt setting, or a bad value.
     pub fn load() -> Result<Self, SettingsError> {
         let mut settings = Self::default();
         for path in Self::files() {
-            // A home that is closed to us, as after `su`, is not ours to take settings from.
+            // This also skips a file in a directory that we cannot enter, such as `$HOME` after
+            // `su`.
             if path.exists() {
                 settings.read_file(&path)?;
             }
@@ -36,8 +37,9 @@ impl Settings {
         Ok(settings)
     }
 
-    /// The system's file, then the user's: `/etc/pinfold/config.toml` unless `PINFOLD_SYSTEM_CONFIG`
-    /// names another, and `pinfold/config.toml` under `XDG_CONFIG_HOME` or `~/.config`.
+    /// The system's file, then the user's: `/etc/pinfold/config.toml` unless
+    /// `PINFOLD_SYSTEM_CONFIG` names another, and `pinfold/config.toml` under `XDG_CONFIG_HOME` or
+    /// `~/.config`.
     pub fn files() -> Vec<PathBuf> {
         let path = |name| {
             env::var_os(name)
@@ -53,7 +55,7 @@ impl Settings {
             .collect()
     }
 
-    /// Lays a TOML file over these settings.
+    /// Reads a TOML file, whose values override the current ones.
     ///
     /// # Errors
     /// If it cannot be read, or has an unknown key or a bad value.
@@ -64,68 +66,39 @@ impl Settings {
         })?;
         let at = |offset: usize| Origin::File {
             path: path.to_owned(),
-            line: 1 + text
-                .bytes()
-                .take(offset)
-                .filter(|&byte| byte == b'\n')
-                .count(),
+            line: text.get(..offset).unwrap_or(&text).split('\n').count(),
         };
-        let invalid = |offset, problem| SettingsError::Invalid {
-            origin: at(offset),
-            problem,
-        };
-        let table: BTreeMap<Spanned<String>, Spanned<toml::Value>> = toml::from_str(&text)
-            .map_err(|error| {
-                invalid(
-                    error.span().map_or(0, |span| span.start),
-                    error.message().to_owned(),
-                )
+        let table: BTreeMap<Spanned<String>, Spanned<Value>> =
+            toml::from_str(&text).map_err(|error| SettingsError::Invalid {
+                origin: at(error.span().map_or(0, |span| span.start)),
+                problem: error.message().to_owned(),
             })?;
 
-        let mut lines: Vec<_> = table
-            .iter()
-            .map(|(key, value)| (key.span().start, key.get_ref(), value))
-            .collect();
-        lines.sort_by_key(|&(offset, ..)| offset);
-        for (offset, key, value) in lines {
-            let before = self.paths().map(Clone::clone);
+        let mut entries = Vec::from_iter(table);
+        entries.sort_by_key(|(key, _)| key.span().start);
+        for (key, value) in entries {
+            let (origin, written) = (at(key.span().start), &text[value.span()]);
+            let name = known_name(key.get_ref(), &origin)?;
             match value.get_ref() {
-                toml::Value::String(text) => self.set(key, text, at(offset))?,
+                Value::String(text) => self.set(name, text, origin)?,
                 // `reserve = 0x3` is a mask, and not CPU 3.
-                toml::Value::Integer(_) if text[value.span()].starts_with("0x") => {
-                    self.set(key, &text[value.span()], at(offset))?
+                Value::Integer(_) if written.starts_with("0x") => {
+                    self.set(name, written, origin)?
                 }
-                toml::Value::Integer(number) => self.set(key, &number.to_string(), at(offset))?,
+                Value::Integer(number) => self.set(name, &number.to_string(), origin)?,
                 other => {
-                    if let Err(unknown @ SettingsError::Unknown { .. }) =
-                        self.set(key, "", at(offset))
-                    {
-                        return Err(unknown);
-                    }
-                    return Err(invalid(
-                        offset,
-                        format!(
-                            "{key}: expected text or a whole number, not a TOML {}",
-                            other.type_str()
-                        ),
-                    ));
+                    let kind = other.type_str();
+                    let problem =
+                        format!("{name}: expected text or a whole number, not a TOML {kind}");
+                    return Err(SettingsError::Invalid { origin, problem });
                 }
-            }
-            // A path that moved with the working directory would give each directory its own ledger.
-            let mut paths = self.paths().into_iter().zip(before);
-            if paths.any(|(now, before)| {
-                *now != before && now.as_ref().is_some_and(|path| path.is_relative())
-            }) {
-                return Err(invalid(
-                    offset,
-                    format!("{key}: the path must start with /"),
-                ));
             }
         }
         Ok(())
     }
 
-    /// Variables that are nothing like a setting's are other people's, or meant for tasks.
+    /// Refuses a name within one typo per five letters of a setting's. Ignores other names, such as
+    /// `PINFOLD_RANK`, which is meant for tasks.
     fn read_variable(&mut self, variable: &str, value: Option<&str>) -> Result<(), SettingsError> {
         let key = variable[PREFIX.len()..].to_ascii_lowercase();
         let known = nearest(&key, Self::NAMES);

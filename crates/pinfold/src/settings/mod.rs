@@ -17,15 +17,31 @@ mod layers;
 mod table;
 mod value;
 
-use std::fmt;
 use std::path::PathBuf;
+use std::{fmt, io};
 
-use pinfold_placement::{JobSpec, MemoryRequest};
+use pinfold_placement::JobSpec;
 use pinfold_topo_model::ErrorKind;
 use serde::Serialize;
 
 pub use self::table::Settings;
-pub use self::value::{BackendChoice, Verbosity};
+pub use crate::backend::BackendChoice;
+use crate::words::none_of;
+
+/// How much the command prints on standard error, besides errors.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+// Parsed and printed by name.
+#[derive(strum::Display, strum::EnumString, strum::EnumMessage, strum::VariantArray)]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+#[strum(parse_err_ty = String, parse_err_fn = none_of::<Verbosity>)]
+pub enum Verbosity {
+    /// Only what a job asked for and does not get.
+    Quiet,
+    /// Also what the job waits for, and what may slow it down.
+    Normal,
+    /// Also where each task is placed.
+    Verbose,
+}
 
 /// One setting, for showing to people.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -41,7 +57,7 @@ pub struct Setting {
     pub default: Option<String>,
     /// Its value, if it has one.
     pub value: Option<String>,
-    /// Where that came from.
+    /// Where the value came from.
     pub origin: Origin,
 }
 
@@ -82,33 +98,21 @@ impl fmt::Display for Origin {
 /// Why settings cannot be read.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
+#[expect(missing_docs, reason = "each message says what its fields are")]
 pub enum SettingsError {
     /// There is no such setting.
     #[error("{origin}: there is no setting {name:?}; the nearest is {nearest}")]
     Unknown {
-        /// Where it stands.
         origin: Origin,
-        /// What was written.
         name: String,
-        /// The setting that it is most like.
         nearest: String,
     },
     /// A value is not valid, or a file is not TOML.
     #[error("{origin}: {problem}")]
-    Invalid {
-        /// Where it stands.
-        origin: Origin,
-        /// What is wrong.
-        problem: String,
-    },
-    /// A file is there, and cannot be read.
+    Invalid { origin: Origin, problem: String },
+    /// A file exists, but cannot be read.
     #[error("cannot read {}", path.display())]
-    Io {
-        /// The file.
-        path: PathBuf,
-        /// Why not.
-        source: std::io::Error,
-    },
+    Io { path: PathBuf, source: io::Error },
 }
 
 impl SettingsError {
@@ -127,73 +131,62 @@ impl Settings {
     /// # Errors
     /// If there is no such setting, or the value is not valid.
     pub fn set(&mut self, name: &str, value: &str, origin: Origin) -> Result<(), SettingsError> {
-        let key = name.to_ascii_lowercase().replace('-', "_");
-        let known = value::nearest(&key, Self::NAMES);
-        match self.assign(&key, value) {
-            None => Err(SettingsError::Unknown {
-                origin,
-                name: name.to_owned(),
-                nearest: known.to_owned(),
-            }),
-            Some(Err(problem)) => Err(SettingsError::Invalid {
-                origin,
-                problem: format!("{known}: {problem}"),
-            }),
-            Some(Ok(())) => {
-                self.origins.push((known, origin));
-                Ok(())
-            }
+        let name = known_name(name, &origin)?;
+        if let Err(problem) = self.assign(name, value, matches!(origin, Origin::File { .. })) {
+            let problem = format!("{name}: {problem}");
+            return Err(SettingsError::Invalid { origin, problem });
         }
+        self.origins.push((name, origin));
+        Ok(())
     }
 
-    /// Gives a job these settings wherever it has no value of its own.
-    pub fn fill_in(&self, job: &mut JobSpec) {
-        /// A default is left out, so that a saved job holds only what somebody asked for.
-        fn fill<T: Clone + PartialEq>(own: &mut Option<T>, setting: &T, default: T) {
-            if own.is_none() && *setting != default {
-                *own = Some(setting.clone());
-            }
+    /// Gives a job these settings wherever it has no value of its own, and returns their names.
+    ///
+    /// A setting that is at its default is left out, so a saved job has only what was asked for.
+    pub fn fill_in(&self, job: &mut JobSpec) -> Vec<&'static str> {
+        let (default, mut used) = (Self::default(), Vec::new());
+        macro_rules! fill {
+            ($key:expr, $setting:ident) => {
+                if $key.is_none() && self.$setting != default.$setting {
+                    $key = self.$setting.clone().into();
+                    used.push(stringify!($setting));
+                }
+            };
         }
 
-        let default = Self::default();
-        job.reserve = job.reserve.take().or_else(|| self.reserve.clone());
-        job.bind = job.bind.or(self.bind);
-        fill(
-            &mut job.mem_policy,
-            &self.mem_policy,
-            MemoryRequest::default(),
-        );
+        fill!(job.reserve, reserve);
+        // `bind` would make a fractional job invalid.
+        if job.millicpus.is_none() {
+            fill!(job.bind, bind);
+        }
+        fill!(job.mem_policy, mem_policy);
         if let Some(arenas) = &mut job.arenas {
-            fill(
-                &mut arenas.min_shard,
-                &self.arena_min_shard,
-                default.arena_min_shard,
-            );
+            fill!(arenas.min_shard, arena_min_shard);
         }
         if let Some(banks) = &mut job.banks {
-            fill(&mut banks.count, &self.bank_count, default.bank_count);
-            fill(&mut banks.buffers, &self.bank_buffers, default.bank_buffers);
-            fill(
-                &mut banks.buffer_size,
-                &self.bank_buffer_size,
-                default.bank_buffer_size,
-            );
+            fill!(banks.count, bank_count);
+            fill!(banks.buffers, bank_buffers);
+            fill!(banks.buffer_size, bank_buffer_size);
         }
-    }
-
-    /// The settings that name a file or a directory.
-    fn paths(&self) -> [&Option<PathBuf>; 4] {
-        [
-            &self.ledger,
-            &self.cgroup_root,
-            &self.slurm_conf,
-            &self.gres_conf,
-        ]
+        used
     }
 
     /// Where a setting's value came from.
     pub fn origin_of(&self, name: &str) -> Origin {
         let last = self.origins.iter().rfind(|(set, _)| *set == name);
         last.map_or(Origin::Default, |(_, origin)| origin.clone())
+    }
+}
+
+/// The setting that `name` stands for, in any letter case and with `-` for `_`.
+fn known_name(name: &str, origin: &Origin) -> Result<&'static str, SettingsError> {
+    let key = name.to_ascii_lowercase().replace('-', "_");
+    match value::nearest(&key, Settings::NAMES) {
+        nearest if nearest == key => Ok(nearest),
+        nearest => Err(SettingsError::Unknown {
+            origin: origin.clone(),
+            name: name.to_owned(),
+            nearest: nearest.to_owned(),
+        }),
     }
 }

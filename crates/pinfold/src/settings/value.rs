@@ -1,128 +1,84 @@
-//! How the values of settings are read, shown and bounded.
+//! How the value of a setting is parsed, printed and described.
 
 use std::fmt::Display;
-use std::ops::RangeInclusive;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
 
-use pinfold_placement::{Binding, ByteSize, MemoryRequest};
-use pinfold_topo_model::Location;
+/// Parses text. The flag says that the text comes from a file.
+type Parse<T> = Box<dyn Fn(&str, bool) -> Result<T, String>>;
 
-pub use crate::backend::BackendChoice;
-use crate::words::words;
-
-/// How much the command says on standard error, besides errors.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Verbosity {
-    /// Only what a job asked for and does not get.
-    Quiet,
-    /// Also what it waits for, and what may slow it down.
-    Normal,
-    /// Also where each task is placed.
-    Verbose,
+/// The values that one setting takes.
+pub(super) struct Values<T> {
+    pub(super) description: String,
+    pub(super) parse: Parse<T>,
+    print: fn(T) -> String,
 }
 
-words!(Verbosity: Quiet = "quiet", Normal = "normal", Verbose = "verbose");
-
-pub(super) trait Value: Sized {
-    fn read(text: &str) -> Result<Self, String>;
-    /// `None` for a setting that is not set.
-    fn show(&self) -> Option<String>;
+impl<T> Values<T> {
+    /// The text of a `T` or of an `Option<T>`.
+    pub(super) fn print(&self, value: impl Into<Option<T>>) -> Option<String> {
+        value.into().map(self.print)
+    }
 }
 
-macro_rules! as_text {
-    ($($type:ty),*) => {$(
-        impl Value for $type {
-            fn read(text: &str) -> Result<Self, String> {
-                text.trim().parse().map_err(|error| format!("{error}"))
-            }
-
-            fn show(&self) -> Option<String> {
-                Some(self.to_string())
-            }
+pub(super) trait Value: FromStr<Err: Display> + Display + 'static {
+    /// Any text that parses.
+    fn any(description: &str) -> Values<Self> {
+        Values {
+            description: description.to_owned(),
+            parse: Box::new(|text, _| text.trim().parse().map_err(|error| format!("{error}"))),
+            print: |value| value.to_string(),
         }
-    )*};
+    }
+
+    /// Any text that parses. An error suggests the nearest of `words`.
+    fn one_of(words: Vec<&'static str>) -> Values<Self> {
+        let mut values = Self::any(&words.join(", "));
+        values.parse = Box::new(move |text, _| {
+            let suggest = |error| format!("{error}; the nearest is {}", nearest(text, &words));
+            text.trim().parse().map_err(suggest)
+        });
+        values
+    }
+
+    fn between(least: Self, most: Self) -> Values<Self>
+    where
+        Self: Ord,
+    {
+        let mut values = Self::any(&format!("{least} to {most}"));
+        values.parse = Box::new(move |text, _| match text.trim().parse() {
+            Ok(value) if least <= value && value <= most => Ok(value),
+            _ => Err(format!("{text:?} is not from {least} to {most}")),
+        });
+        values
+    }
 }
 
-as_text!(
-    String,
-    u32,
-    ByteSize,
-    Location,
-    Binding,
-    MemoryRequest,
-    BackendChoice,
-    Verbosity
-);
+impl<T: FromStr<Err: Display> + Display + 'static> Value for T {}
 
-impl Value for PathBuf {
-    fn read(text: &str) -> Result<Self, String> {
+pub(super) fn path() -> Values<PathBuf> {
+    let parse = |text: &str, in_file: bool| {
         if text.contains(char::REPLACEMENT_CHARACTER) {
-            return Err(format!("{text:?} is not UTF-8"));
+            Err(format!("{text:?} is not UTF-8"))
+        } else if in_file && Path::new(text).is_relative() {
+            // A relative `ledger`, for one, would give each working directory its own ledger.
+            Err("the path must start with /".to_owned())
+        } else {
+            Ok(text.into())
         }
-        Ok(text.into())
-    }
-
-    fn show(&self) -> Option<String> {
-        Some(self.display().to_string())
-    }
-}
-
-/// Empty text takes back what an earlier layer has set.
-impl<T: Value> Value for Option<T> {
-    fn read(text: &str) -> Result<Self, String> {
-        (!text.trim().is_empty()).then(|| T::read(text)).transpose()
-    }
-
-    fn show(&self) -> Option<String> {
-        self.as_ref()?.show()
-    }
-}
-
-/// The values of a type that a setting takes.
-pub(super) trait Valid<T: Value> {
-    fn describe(&self) -> String;
-
-    fn read(&self, text: &str) -> Result<T, String> {
-        T::read(text)
-    }
-}
-
-/// Whatever parses, in words.
-impl<T: Value> Valid<T> for &str {
-    fn describe(&self) -> String {
-        (*self).to_owned()
-    }
-}
-
-/// Whatever parses, of which these are the usual spellings.
-impl<T: Value, const N: usize> Valid<T> for [&str; N] {
-    fn describe(&self) -> String {
-        self.join(", ")
-    }
-
-    fn read(&self, text: &str) -> Result<T, String> {
-        T::read(text)
-            .map_err(|problem| format!("{problem}; the nearest is {}", nearest(text, self)))
-    }
-}
-
-impl<T: Value + Ord + Display> Valid<T> for RangeInclusive<T> {
-    fn describe(&self) -> String {
-        format!("{} to {}", self.start(), self.end())
-    }
-
-    fn read(&self, text: &str) -> Result<T, String> {
-        let value = T::read(text).ok().filter(|value| self.contains(value));
-        value.ok_or_else(|| format!("{text:?} is not from {}", self.describe()))
+    };
+    Values {
+        description: "a path".to_owned(),
+        parse: Box::new(parse),
+        print: |path| path.display().to_string(),
     }
 }
 
 pub(super) fn nearest<'a>(text: &str, words: &[&'a str]) -> &'a str {
     let text = text.trim().to_lowercase();
-    let likeness = |word: &&str| strsim::jaro_winkler(&text, word);
-    words
+    let likeness = |word: &str| strsim::jaro_winkler(&text, word);
+    let best = words
         .iter()
-        .copied()
-        .max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
-        .unwrap_or_default()
+        .max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
+    best.copied().unwrap_or_default()
 }

@@ -5,10 +5,13 @@ use std::str::FromStr;
 
 use pinfold_topo_model::wire::{Deserialize, Serialize};
 use pinfold_topo_model::{Level, MemoryKind, ParseError};
+use strum::Display;
 
+use crate::job::options::memory_kind;
 use crate::job::text::{keyword, stored_as_text};
+use crate::job::validate::{check_count, check_size};
 use crate::stored::is_default;
-use crate::{ByteSize, JobError, NodeChoice};
+use crate::{ByteSize, JobError};
 
 stored_as_text!(Budget, ArenaScope, ArenaMemory, HugePageChoice);
 
@@ -21,25 +24,26 @@ stored_as_text!(Budget, ArenaScope, ArenaMemory, HugePageChoice);
 )]
 #[non_exhaustive]
 pub struct ArenaSpec {
-    /// What the arenas of a host hold together, at most.
+    /// The most memory that a host's arenas hold in total.
     pub budget: Budget,
     /// Who shares an arena.
     #[serde(default, skip_serializing_if = "is_default")]
     pub per: ArenaScope,
-    /// The kind of memory; without it, the nearest that is not a GPU's.
+    /// The kind of memory. The default is the nearest memory that is not a GPU's.
     #[serde(default, skip_serializing_if = "is_default")]
     pub kind: Option<ArenaMemory>,
     /// Huge pages in place of ordinary ones.
     #[serde(default, alias = "huge-pages", skip_serializing_if = "is_default")]
     pub huge_pages: Option<HugePageChoice>,
-    /// An arena has a shard for each CPU, but no more than leaves each this much;
-    /// [`MIN_SHARD`](Self::MIN_SHARD) without it.
+    /// The smallest shard. An arena has one shard per CPU, or fewer if they would be smaller than
+    /// this. The default is [`MIN_SHARD`](Self::MIN_SHARD).
     #[serde(default, alias = "min-shard", skip_serializing_if = "is_default")]
     pub min_shard: Option<ByteSize>,
-    /// Never spill to another node: an arena that is full refuses.
+    /// Never spill to another NUMA node: an allocation fails when its arena is full.
     #[serde(default, skip_serializing_if = "is_default")]
     pub strict: bool,
-    /// Take every page when the pool is made. Strict arenas and reserved huge pages always do.
+    /// Fault in every page when the pool is created. Strict arenas and reserved huge pages are
+    /// always prefaulted.
     #[serde(default, skip_serializing_if = "is_default")]
     pub prefault: bool,
 }
@@ -94,7 +98,7 @@ impl ArenaSpec {
         }
     }
 
-    /// Takes every page when the pool is made.
+    /// Faults in every page when the pool is created.
     #[must_use]
     pub fn prefault(self) -> Self {
         Self {
@@ -104,32 +108,17 @@ impl ArenaSpec {
     }
 
     pub(super) fn validate(&self) -> Result<(), JobError> {
-        match (self.budget, self.huge_pages) {
-            (Budget::Percent(value @ (0 | 101..)), _) => Err(JobError::OutOfRange {
-                key: "arenas.budget".into(),
-                value: value.into(),
-                limit: 100,
-            }),
-            (Budget::Bytes(size), _) if size < ByteSize::mib(1) => Err(JobError::TooLittle {
-                key: "arenas.budget".into(),
-                size,
-            }),
-            (_, Some(HugePageChoice::Reserved(size)))
-                if !size.0.is_power_of_two() || size < ByteSize::kib(64) =>
-            {
-                Err(JobError::needs(
-                    "arenas.huge_pages",
-                    "a page size such as 2M or 1G",
-                ))
-            }
-            _ => match self.min_shard {
-                Some(size) if size < ByteSize::mib(1) => Err(JobError::TooLittle {
-                    key: "arenas.min_shard".into(),
-                    size,
-                }),
-                _ => Ok(()),
-            },
+        match self.budget {
+            Budget::Percent(percent) => check_count("arenas.budget", percent.into(), 100)?,
+            Budget::Bytes(size) => check_size("arenas.budget", Some(size))?,
         }
+        if let Some(HugePageChoice::Reserved(size)) = self.huge_pages
+            && (!size.0.is_power_of_two() || size < ByteSize::kib(64))
+        {
+            let expected = "a page size such as 2M or 1G";
+            return Err(JobError::needs("arenas.huge_pages", expected));
+        }
+        check_size("arenas.min_shard", self.min_shard)
     }
 }
 
@@ -140,12 +129,14 @@ impl From<ByteSize> for ArenaSpec {
 }
 
 /// How much memory arenas get, written `8G` or `50%`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display)]
 pub enum Budget {
-    /// So many bytes.
+    /// A fixed size.
+    #[strum(transparent)]
     Bytes(ByteSize),
-    /// So many hundredths of what the arenas could have: what is free or reclaimable on their
-    /// nodes and fits the cgroup's limit, once tasks, banks and other jobs have theirs.
+    /// A percentage of the available memory: the free or reclaimable memory of the arenas' nodes,
+    /// within the cgroup's limit, less the memory of tasks, banks and other jobs.
+    #[strum(to_string = "{0}%")]
     Percent(u32),
 }
 
@@ -169,19 +160,11 @@ impl FromStr for Budget {
     }
 }
 
-impl fmt::Display for Budget {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Bytes(size) => size.fmt(f),
-            Self::Percent(percent) => write!(f, "{percent}%"),
-        }
-    }
-}
-
 /// Who shares an arena, written `node`, `task`, a level such as `l3`, `interleave` or `replica`.
 ///
 /// Only an interleaved arena spans nodes: a task or a group on two nodes has an arena on each.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Display)]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum ArenaScope {
     /// The CPUs that are nearest to one node. Larger nodes get larger shares.
@@ -189,7 +172,8 @@ pub enum ArenaScope {
     Node,
     /// One task. Tasks get equal shares.
     Task,
-    /// The CPUs in one domain of a level. Shares follow their number.
+    /// The CPUs in one domain of a level. Domains with more CPUs get larger shares.
+    #[strum(transparent)]
     Group(Level),
     /// All CPUs, with pages on each of their nodes in turn.
     Interleave,
@@ -222,24 +206,12 @@ impl FromStr for ArenaScope {
     }
 }
 
-impl fmt::Display for ArenaScope {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Node => f.pad("node"),
-            Self::Task => f.pad("task"),
-            Self::Group(level) => level.fmt(f),
-            Self::Interleave => f.pad("interleave"),
-            Self::Replica => f.pad("replica"),
-        }
-    }
-}
-
 /// The kind of memory that arenas are made of, written `hbm` or `hbm-first`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ArenaMemory {
     /// This kind and no other.
     Only(MemoryKind),
-    /// This kind as far as it goes, and ordinary memory for the rest.
+    /// This kind until it runs out, and ordinary memory for the rest.
     First(MemoryKind),
 }
 
@@ -256,15 +228,12 @@ impl FromStr for ArenaMemory {
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
         let word = keyword(text);
-        let first = word.strip_suffix("-first");
-        match first.unwrap_or(&word).parse() {
-            Ok(NodeChoice::Kind(kind)) if first.is_some() => Ok(Self::First(kind)),
-            Ok(NodeChoice::Kind(kind)) => Ok(Self::Only(kind)),
-            _ => Err(ParseError::new(
-                text,
-                "dram, hbm, cxl, persistent or gpu, alone or as in hbm-first",
-            )),
-        }
+        let memory = match word.strip_suffix("-first") {
+            Some(kind) => memory_kind(kind).map(Self::First),
+            None => memory_kind(&word).map(Self::Only),
+        };
+        let expected = "dram, hbm, cxl, persistent or gpu, alone or as in hbm-first";
+        memory.map_err(|_| ParseError::new(text, expected))
     }
 }
 
@@ -280,11 +249,13 @@ impl fmt::Display for ArenaMemory {
 }
 
 /// Huge pages for arenas, written `transparent` or as a page size such as `2M`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display)]
+#[strum(serialize_all = "lowercase")]
 pub enum HugePageChoice {
     /// Ask the kernel to make huge pages out of ordinary memory where it can.
     Transparent,
     /// Pages of this size out of the pools that an administrator has reserved.
+    #[strum(transparent)]
     Reserved(ByteSize),
 }
 
@@ -303,15 +274,6 @@ impl FromStr for HugePageChoice {
     }
 }
 
-impl fmt::Display for HugePageChoice {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Transparent => f.pad("transparent"),
-            Self::Reserved(size) => size.fmt(f),
-        }
-    }
-}
-
 /// Buffers for message passing, one set for each locality group: a job file's `[banks]`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
@@ -322,16 +284,17 @@ impl fmt::Display for HugePageChoice {
 )]
 #[non_exhaustive]
 pub struct BankSpec {
-    /// The level whose groups each get a set; `numa` by default.
+    /// Each domain of this level gets one set of banks. The default is `numa`.
     pub per: Level,
-    /// The banks in a set, rounded up to a power of two; [`COUNT`](Self::COUNT) without it.
+    /// The banks in a set, rounded up to a power of two. The default is [`COUNT`](Self::COUNT).
     #[serde(skip_serializing_if = "is_default")]
     pub count: Option<u32>,
-    /// The buffers in a bank, rounded up to a power of two; [`BUFFERS`](Self::BUFFERS) without it.
+    /// The buffers in a bank, rounded up to a power of two. The default is
+    /// [`BUFFERS`](Self::BUFFERS).
     #[serde(skip_serializing_if = "is_default")]
     pub buffers: Option<u32>,
-    /// The size of a buffer, rounded up to whole cache lines; [`BUFFER_SIZE`](Self::BUFFER_SIZE)
-    /// without it.
+    /// The size of a buffer, rounded up to whole cache lines. The default is
+    /// [`BUFFER_SIZE`](Self::BUFFER_SIZE).
     #[serde(alias = "buffer-size", skip_serializing_if = "is_default")]
     pub buffer_size: Option<ByteSize>,
 }
@@ -354,11 +317,11 @@ impl BankSpec {
     pub const BUFFERS: u32 = 16;
     /// The default of [`buffer_size`](Self::buffer_size).
     pub const BUFFER_SIZE: ByteSize = ByteSize::kib(4);
-    /// What buffers are aligned to: the longest common cache line, and two of x86's, which its
-    /// prefetcher fetches as a pair.
+    /// The alignment of buffers. 128 bytes is the longest cache line in common use, and x86
+    /// prefetches its 64-byte lines in pairs.
     pub const CACHE_LINE: u64 = 128;
 
-    /// The banks, buffers and bytes that it asks for, before rounding.
+    /// The number of banks, the buffers in each and the bytes in a buffer, before rounding.
     pub(crate) fn shape(&self) -> (u32, u32, u64) {
         (
             self.count.unwrap_or(Self::COUNT),
@@ -369,21 +332,8 @@ impl BankSpec {
 
     pub(super) fn validate(&self) -> Result<(), JobError> {
         let (count, buffers, bytes) = self.shape();
-        let counts = [
-            ("banks.count", count.into(), 1_u32 << 10),
-            ("banks.buffers", buffers.into(), 1 << 20),
-            ("banks.buffer_size", bytes, 1 << 30),
-        ];
-        match counts
-            .into_iter()
-            .find(|&(_, value, limit)| !(1..=u64::from(limit)).contains(&value))
-        {
-            Some((key, value, limit)) => Err(JobError::OutOfRange {
-                key: key.into(),
-                value,
-                limit,
-            }),
-            None => Ok(()),
-        }
+        check_count("banks.count", count.into(), 1 << 10)?;
+        check_count("banks.buffers", buffers.into(), 1 << 20)?;
+        check_count("banks.buffer_size", bytes, 1 << 30)
     }
 }

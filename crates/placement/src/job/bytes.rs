@@ -17,17 +17,17 @@ pub struct ByteSize(pub u64);
 const PREFIXES: [char; 5] = ['K', 'M', 'G', 'T', 'P'];
 
 impl ByteSize {
-    /// So many times 1,024 bytes.
+    /// `count` KiB.
     pub const fn kib(count: u64) -> Self {
         Self(count.saturating_mul(1 << 10))
     }
 
-    /// So many times 1,024 KiB.
+    /// `count` MiB.
     pub const fn mib(count: u64) -> Self {
         Self(count.saturating_mul(1 << 20))
     }
 
-    /// So many times 1,024 MiB.
+    /// `count` GiB.
     pub const fn gib(count: u64) -> Self {
         Self(count.saturating_mul(1 << 30))
     }

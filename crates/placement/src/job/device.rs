@@ -1,18 +1,17 @@
 //! Devices as jobs and plans name them.
 
-use std::fmt;
-
 use pinfold_topo_model::wire::{Deserialize, Serialize};
 use pinfold_topo_model::{Device, DeviceId, DeviceKind, PciAddress, Topology};
 
 use crate::JobSpec;
 
-/// What a job can ask for by number.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// The kinds of device that a job can ask for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "UPPERCASE")]
 #[non_exhaustive]
 pub enum DeviceClass {
-    /// Something to compute on, whatever its PCI class, or a partition of it.
+    /// A GPU or other accelerator, whatever its PCI class, or one partition of it.
     Gpu,
     /// A network or fabric adapter.
     Nic,
@@ -31,28 +30,19 @@ impl DeviceClass {
         }
     }
 
-    /// What a machine has to give out of this class.
+    /// A machine's devices and partitions of this class.
     pub(crate) fn on(self, topology: &Topology) -> impl Iterator<Item = DeviceId> {
         let devices = topology.devices().unwrap_or_default().iter();
         devices.flat_map(move |device| self.ids(device))
     }
 
-    /// What a device has to give out of this class.
+    /// The ids under which `device` can be assigned as this class: one per partition for a GPU.
     pub(crate) fn ids(self, device: &Device) -> impl Iterator<Item = DeviceId> + use<> {
         let count = match self {
             Self::Gpu => device.partitions.len(),
             Self::Nic => usize::from(device.kind == DeviceKind::Nic),
         };
         device.ids().take(count)
-    }
-}
-
-impl fmt::Display for DeviceClass {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Gpu => "GPU",
-            Self::Nic => "NIC",
-        })
     }
 }
 
@@ -82,7 +72,7 @@ impl AssignedDevice {
         }
     }
 
-    /// What the task has it as.
+    /// Whether the task gets it as a GPU or as a NIC.
     pub fn class(&self) -> DeviceClass {
         if self.kind == DeviceKind::Nic {
             DeviceClass::Nic

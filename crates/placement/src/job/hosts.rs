@@ -14,7 +14,7 @@ use crate::{DeviceId, JobError, JobSpec};
 
 stored_as_text!(Runs, HostOrder, HostSet);
 
-/// A list of numbers that stays short where they repeat: `4*3,2` is 4, 4, 4, 2.
+/// A run-length encoded list of numbers: `4*3,2` is 4, 4, 4, 2.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Runs(Vec<(u32, u32)>);
 
@@ -87,7 +87,7 @@ pub enum HostOrder {
     /// Each host's ranks follow one another.
     #[default]
     Block,
-    /// So many ranks to each host in turn, passing over those that are full. `cyclic` is `plane=1`.
+    /// This many ranks to each host in turn, skipping hosts that are full. `cyclic` is `plane=1`.
     Plane(u32),
     /// The index of each rank's host, starting over when the list runs out.
     Listed(Runs),
@@ -192,13 +192,13 @@ impl fmt::Display for HostSet {
     }
 }
 
-/// Lists that take the place of the job's own on some hosts. An empty one changes nothing.
+/// Lists that replace the job's own lists on some hosts. An empty list replaces nothing.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct HostLists {
-    /// The hosts. Where several entries name one, the last counts.
+    /// The hosts that these lists apply to. If several entries name a host, the last one applies.
     pub hosts: HostSet,
     /// As [`JobSpec::cpu_list`].
     #[serde(default, alias = "cpu-list", skip_serializing_if = "is_default")]
@@ -225,7 +225,7 @@ impl JobSpec {
         }
     }
 
-    /// The job as the hosts of each entry of `host_lists` see it.
+    /// For each entry of `host_lists`, the one-host job with that entry's lists.
     pub(crate) fn by_host_lists(&self) -> Vec<Self> {
         if self.host_lists.is_empty() {
             return Vec::new();

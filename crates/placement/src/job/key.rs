@@ -12,7 +12,7 @@ use pinfold_topo_model::wire::{Deserialize, Serialize};
 pub struct JobKey(Cow<'static, str>);
 
 impl JobKey {
-    /// The key as a job file has it.
+    /// The key as it is written in a job file.
     pub fn as_str(&self) -> &str {
         &self.0
     }
@@ -47,7 +47,7 @@ impl JobChange {
         Self { key, value }
     }
 
-    /// Sets `key` to what is written as text.
+    /// Sets `key` to the text of `value`.
     pub fn text(key: &'static str, value: impl fmt::Display) -> Self {
         Self::new(key, KeyValue::Text(value.to_string()))
     }
@@ -59,7 +59,7 @@ impl fmt::Display for JobChange {
     }
 }
 
-/// The value of a key. It prints as a job file has it.
+/// The value of a key. It prints as in a job file.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(untagged)]
 pub enum KeyValue {
@@ -81,9 +81,9 @@ impl fmt::Display for KeyValue {
     }
 }
 
-/// A part of a message that names something which the user can set.
+/// A part of a message that names an option.
 ///
-/// It prints as a job file has it. A program with other names, such as flags, gives those to
+/// It prints as in a job file. A program that has other names for options, such as flags, uses
 /// [`with_spelling`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -92,19 +92,20 @@ pub enum Term<'a> {
     Key(&'a str),
     /// Keys with values, to be set together.
     Changes(&'a [JobChange]),
-    /// What makes OpenMP pin each thread.
+    /// The option that makes OpenMP pin each thread.
     OpenMpPinning,
 }
 
 type Spelling = fn(Term<'_>) -> Option<String>;
 
 thread_local! {
-    // A formatter cannot carry it through the errors that wrap ours.
+    // Thread-local, because `Display` cannot pass an argument down through errors that wrap ours.
     static SPELLING: Cell<Spelling> = const { Cell::new(|_| None) };
 }
 
-/// Runs `work`. Each message that it prints on this thread has its [`Term`]s as `spell` gives
-/// them, or as usual where that gives none. Names and paths in a message stay as they are.
+/// Runs `work`, and meanwhile lets `spell` word the [`Term`]s in every message that is formatted on
+/// this thread. Where `spell` returns `None`, a term prints as usual. The rest of a message, such
+/// as a name or a path, does not change.
 ///
 /// ```
 /// use pinfold::JobSpec;

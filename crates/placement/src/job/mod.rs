@@ -43,24 +43,25 @@ use crate::{ByteSize, DeviceId, MemoryPolicy, Unit};
 #[non_exhaustive]
 pub struct JobSpec {
     version: Version,
-    /// Ranks in all. Without it, on each host one for each entry of `cpu_list`, or as many as there
-    /// are GPUs for, or else one.
+    /// The number of tasks on all hosts together. By default each host gets one task per entry of
+    /// `cpu_list`, or as many tasks as its GPUs allow, or else one task.
     #[serde(skip_serializing_if = "is_default")]
     pub tasks: Option<u32>,
-    /// Each host's tasks, starting over when the list runs out. With `tasks`, the most that each takes.
+    /// The number of tasks on each host; the list repeats if it is too short. If `tasks` is set,
+    /// these numbers are upper limits.
     #[serde(alias = "tasks-per-host", skip_serializing_if = "is_default")]
     pub tasks_per_host: Runs,
     /// The order in which hosts get ranks.
     #[serde(alias = "host-order", skip_serializing_if = "is_default")]
     pub host_order: HostOrder,
-    /// Whole cores per task. A job without `cores`, `cpus` or `millicpus` shares out the machine.
+    /// Whole cores per task. A job without `cores`, `cpus` or `millicpus` divides up the machine.
     #[serde(skip_serializing_if = "is_default")]
     pub cores: Option<u32>,
     /// Hardware threads per task.
     #[serde(skip_serializing_if = "is_default")]
     pub cpus: Option<u32>,
-    /// Thousandths of a CPU per task. The job holds no CPUs: its tasks run on all of the pool that
-    /// they may use, and a ledger keeps the pool large enough for them.
+    /// Thousandths of a CPU per task. The job holds no CPU for itself: its tasks run on the CPUs
+    /// that no job holds, and a ledger keeps enough of those free.
     #[serde(skip_serializing_if = "is_default")]
     pub millicpus: Option<u32>,
     /// A quota on each task's CPU time, in thousandths of a CPU. A ledger does not count it.
@@ -93,10 +94,10 @@ pub struct JobSpec {
     /// Memory in huge pages per task, counted against the pools of its nodes.
     #[serde(alias = "huge-memory", skip_serializing_if = "is_default")]
     pub huge_memory: Option<ByteSize>,
-    /// The size of those pages; 2 MiB without it.
+    /// The size of the huge pages. The default is 2 MiB.
     #[serde(alias = "huge-page-size", skip_serializing_if = "is_default")]
     pub huge_page_size: Option<ByteSize>,
-    /// The memory policy and its nodes; first-touch without it.
+    /// The memory policy and its NUMA nodes. The default is first-touch.
     #[serde(alias = "mem-policy", skip_serializing_if = "is_default")]
     pub mem_policy: Option<MemoryRequest>,
     /// The policy's nodes by local rank, starting over when the list runs out.
@@ -108,7 +109,8 @@ pub struct JobSpec {
     /// GPUs per task, which gets the CPUs and memory nearest to them.
     #[serde(skip_serializing_if = "is_default")]
     pub gpus: Option<u32>,
-    /// NICs per task: those nearest to its GPUs or, without GPUs, with the CPUs nearest to them.
+    /// NICs per task. A task gets the NICs nearest to its GPUs. A task without GPUs gets the CPUs
+    /// nearest to its NICs.
     #[serde(skip_serializing_if = "is_default")]
     pub nics: Option<u32>,
     /// The GPUs that the job may use, in the order in which their runtime numbers them. Ranks
@@ -119,7 +121,7 @@ pub struct JobSpec {
     /// in common. The job holds these and all others of its `gpu_list`.
     #[serde(alias = "task-gpus", skip_serializing_if = "is_default")]
     pub task_gpus: Vec<Vec<DeviceId>>,
-    /// Which GPUs a task sees; only its own without it.
+    /// Which GPUs a task sees. By default it sees only its own.
     #[serde(alias = "gpu-visibility", skip_serializing_if = "is_default")]
     pub gpu_visibility: Option<GpuVisibility>,
     /// Refuse the job unless every two GPUs of a task are linked, directly or through a switch of
@@ -132,8 +134,8 @@ pub struct JobSpec {
     /// Let tasks share devices when there are too few.
     #[serde(alias = "share-devices", skip_serializing_if = "is_default")]
     pub share_devices: bool,
-    /// Named sets to carve from the end of each task's share: so many cores each, or CPUs if the
-    /// job is sized in those. What is left is the role [`MAIN_ROLE`](Self::MAIN_ROLE).
+    /// Named parts to split off the end of each task's CPUs. Each is a number of cores, or of CPUs
+    /// if the job sets `cpus`. The remaining CPUs are the role [`MAIN_ROLE`](Self::MAIN_ROLE).
     #[serde(skip_serializing_if = "is_default")]
     pub roles: BTreeMap<String, u32>,
     /// The job's tasks on a host, and their devices, must lie in one domain of this level.
@@ -157,10 +159,10 @@ pub struct JobSpec {
 }
 
 impl JobSpec {
-    /// The role that has what the job's `roles` leave of a task's share.
+    /// The role of a task's CPUs that are in none of the job's `roles`.
     pub const MAIN_ROLE: &str = "main";
 
-    /// A job of `count` tasks that share out the machine.
+    /// A job of `count` tasks that divide up the machine.
     pub fn tasks(count: u32) -> Self {
         Self {
             tasks: Some(count),
@@ -190,7 +192,7 @@ impl JobSpec {
         }
     }
 
-    /// Makes it a shared job, and counts `count` thousandths of a CPU of the pool for each task.
+    /// Makes the job fractional: each task asks for `count` thousandths of a CPU.
     #[must_use]
     pub fn millicpus(self, count: u32) -> Self {
         Self {
@@ -219,7 +221,7 @@ impl JobSpec {
         }
     }
 
-    /// Counts `size` against the nodes of each task.
+    /// Says that each task needs `size` of memory, which is counted against its NUMA nodes.
     #[must_use]
     pub fn memory(self, size: ByteSize) -> Self {
         Self {
@@ -276,13 +278,13 @@ impl JobSpec {
         Some(&self.task_gpus[local_rank.checked_rem(self.task_gpus.len())?])
     }
 
-    /// Whether planning it takes a topology whose devices were read.
+    /// Whether planning the job needs a topology that was read with its devices.
     pub fn needs_devices(&self) -> bool {
         self.devices() != Devices::Skip
     }
 
-    /// The least that must be read of a machine's devices to plan it. Even a single GPU is chosen
-    /// by the links that it leaves to later jobs.
+    /// How much of a machine's devices must be read to plan the job. Even a job with one GPU needs
+    /// the links, because the planner leaves linked GPUs free for later jobs.
     pub fn devices(&self) -> Devices {
         let lists_gpus = (self.host_lists.iter()).any(|lists| !lists.task_gpus.is_empty());
         let own = match (self.has_gpus() || lists_gpus, self.nics) {
@@ -311,7 +313,7 @@ impl JobSpec {
         self.best_effort || self.policy() == MemoryPolicy::Prefer
     }
 
-    /// Each kind of memory that a task needs: the size of its pages if they are huge, and the bytes.
+    /// The ordinary and huge-page memory of one task, each as its huge page size and its bytes.
     pub(crate) fn demands(&self) -> impl Iterator<Item = (Option<ByteSize>, u64)> + use<> {
         let page = self.huge_page_size.unwrap_or(ByteSize::mib(2));
         let huge = self.huge_memory.map(|size| {

@@ -5,9 +5,10 @@ use std::fmt;
 use std::str::FromStr;
 
 use pinfold_topo_model::{Level, MemoryKind, NodeSet, ParseError};
+use strum::{Display, VariantArray};
 
 use crate::MemoryPolicy;
-use crate::job::text::{keyword, stored_as_text};
+use crate::job::text::{keyword, one_of, stored_as_text};
 
 stored_as_text!(
     Distribution,
@@ -26,13 +27,14 @@ pub enum Distribution {
     Pack,
     /// Evenly over packages, nodes, L3s and cores, with neighbouring ranks side by side.
     Spread,
-    /// By an order for each named level. A level that is not named plays no part, so
-    /// `numa=cyclic` goes round all the nodes of the machine.
+    /// By an order for each named level. Other levels are ignored, so `numa=cyclic` goes round
+    /// all the NUMA nodes of the machine, whichever package they are in.
     Levels(BTreeMap<Level, Order>),
 }
 
-/// How the domains of one level take turns.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// The order in which tasks take CPUs from the domains of one level.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, VariantArray)]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum Order {
     /// One domain is used up before the next.
@@ -89,31 +91,18 @@ impl FromStr for Order {
     type Err = ParseError;
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
-        match keyword(text).as_str() {
-            "block" => Ok(Self::Block),
-            "cyclic" => Ok(Self::Cyclic),
-            "fcyclic" => Ok(Self::Fcyclic),
-            _ => Err(ParseError::new(text, "block, cyclic or fcyclic")),
-        }
+        one_of(text, Self::VARIANTS)
     }
 }
 
-impl fmt::Display for Order {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Block => "block",
-            Self::Cyclic => "cyclic",
-            Self::Fcyclic => "fcyclic",
-        })
-    }
-}
-
-/// How far a task may roam from the CPUs that it was dealt.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// How far a task's affinity is widened beyond the CPUs that were assigned to it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display)]
+#[strum(serialize_all = "lowercase")]
 pub enum Binding {
-    /// Over every CPU that the job may use. Where those are the inherited ones, it is not bound.
+    /// To every CPU that the job may use. If that is the inherited affinity, the task is not bound.
     None,
-    /// Over the job's CPUs in each domain of this level that it touches.
+    /// To all CPUs that the job may use in each domain of this level where the task has a CPU.
+    #[strum(transparent)]
     To(Level),
 }
 
@@ -131,17 +120,9 @@ impl FromStr for Binding {
     }
 }
 
-impl fmt::Display for Binding {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::None => f.write_str("none"),
-            Self::To(level) => level.fmt(f),
-        }
-    }
-}
-
 /// Which GPUs a task's runtime sees.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Display, VariantArray)]
+#[strum(serialize_all = "lowercase")]
 pub enum GpuVisibility {
     /// Only the task's own, which it knows as 0, 1 and so on. Ranks follow the order of the CPUs.
     #[default]
@@ -155,20 +136,7 @@ impl FromStr for GpuVisibility {
     type Err = ParseError;
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
-        match keyword(text).as_str() {
-            "own" => Ok(Self::Own),
-            "all" => Ok(Self::All),
-            _ => Err(ParseError::new(text, "own or all")),
-        }
-    }
-}
-
-impl fmt::Display for GpuVisibility {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Own => "own",
-            Self::All => "all",
-        })
+        one_of(text, Self::VARIANTS)
     }
 }
 
@@ -182,27 +150,28 @@ pub struct MemoryRequest {
 }
 
 /// Which nodes a task's memory policy names.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Display)]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum NodeChoice {
-    /// The homes of its CPUs. Where a home has no memory or is not allowed, the nearest that will do.
+    /// The NUMA nodes of the task's CPUs. The nearest usable node replaces any that has no memory
+    /// or is not allowed.
     #[default]
     Own,
-    /// Every allowed node with memory, but for those of GPUs.
+    /// Every allowed node that has memory, except GPU memory.
     All,
     /// The nearest nodes of one kind.
+    #[strum(transparent)]
     Kind(MemoryKind),
-    /// Exactly these.
+    /// Exactly these nodes.
+    #[strum(transparent)]
     Listed(NodeSet),
 }
 
-const KINDS: [(&str, MemoryKind); 5] = [
-    ("dram", MemoryKind::Dram),
-    ("hbm", MemoryKind::Hbm),
-    ("cxl", MemoryKind::Cxl),
-    ("persistent", MemoryKind::Persistent),
-    ("gpu", MemoryKind::Gpu),
-];
+pub(super) fn memory_kind(text: &str) -> Result<MemoryKind, ParseError> {
+    use MemoryKind::{Cxl, Dram, Gpu, Hbm, Persistent};
+    one_of(text, &[Dram, Hbm, Cxl, Persistent, Gpu])
+}
 
 impl From<MemoryPolicy> for MemoryRequest {
     fn from(policy: MemoryPolicy) -> Self {
@@ -240,15 +209,11 @@ impl FromStr for NodeChoice {
     type Err = ParseError;
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
-        let word = keyword(text);
-        match (
-            word.as_str(),
-            KINDS.iter().find(|(name, _)| *name == word),
-            text.parse::<NodeSet>(),
-        ) {
+        let nodes = text.parse::<NodeSet>();
+        match (keyword(text).as_str(), memory_kind(text), nodes) {
             ("own", ..) => Ok(Self::Own),
             ("all", ..) => Ok(Self::All),
-            (_, Some(&(_, kind)), _) => Ok(Self::Kind(kind)),
+            (_, Ok(kind), _) => Ok(Self::Kind(kind)),
             (.., Ok(nodes)) if !nodes.is_empty() => Ok(Self::Listed(nodes)),
             _ => Err(ParseError::new(
                 text,
@@ -258,32 +223,18 @@ impl FromStr for NodeChoice {
     }
 }
 
-impl fmt::Display for NodeChoice {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Own => f.write_str("own"),
-            Self::All => f.write_str("all"),
-            Self::Kind(kind) => kind.fmt(f),
-            Self::Listed(nodes) => nodes.fmt(f),
-        }
-    }
-}
-
 impl FromStr for MemoryPolicy {
     type Err = ParseError;
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
+        use MemoryPolicy::{Bind, FirstTouch, Interleave, Local, Prefer, Weighted};
         match keyword(text).as_str() {
-            "first-touch" => Ok(Self::FirstTouch),
-            "local" => Ok(Self::Local),
-            "bind" => Ok(Self::Bind),
-            "prefer" | "preferred" => Ok(Self::Prefer),
-            "interleave" => Ok(Self::Interleave),
-            "weighted" => Ok(Self::Weighted),
-            _ => Err(ParseError::new(
+            // numactl's name for it.
+            "preferred" => Ok(Prefer),
+            _ => one_of(
                 text,
-                "first-touch, local, bind, prefer, interleave or weighted",
-            )),
+                &[FirstTouch, Local, Bind, Prefer, Interleave, Weighted],
+            ),
         }
     }
 }

@@ -1,8 +1,28 @@
-//! Values that are written the same way wherever they are typed.
+//! Helpers for values that have one text form, in flags and in files alike.
 
-/// A keyword in the one spelling that parsers match: `First_Touch` is `first-touch`.
+use std::fmt::Display;
+
+use pinfold_topo_model::ParseError;
+
+/// Normalizes a keyword for matching: `First_Touch` becomes `first-touch`.
 pub(crate) fn keyword(text: &str) -> String {
     text.trim().to_ascii_lowercase().replace('_', "-")
+}
+
+/// The one of `choices` that prints as the keyword `text`. The error lists the choices.
+pub(crate) fn one_of<T: Copy + Display>(text: &str, choices: &[T]) -> Result<T, ParseError> {
+    let mut names = Vec::from_iter(choices.iter().map(|choice| keyword(&choice.to_string())));
+    let word = keyword(text);
+    match names.iter().position(|name| *name == word) {
+        Some(index) => Ok(choices[index]),
+        None => {
+            let last = names.pop().unwrap_or_default();
+            Err(ParseError::new(
+                text,
+                &format!("{} or {last}", names.join(", ")),
+            ))
+        }
+    }
 }
 
 /// Stores each type as its `Display` text and reads it through `FromStr`.
@@ -26,7 +46,7 @@ pub(crate) use stored_as_text;
 /// Parses a string, or a number that was typed without quotes.
 pub(crate) fn deserialize<'de, T, D>(deserializer: D) -> Result<T, D::Error>
 where
-    T: std::str::FromStr<Err: std::fmt::Display>,
+    T: std::str::FromStr<Err: Display>,
     D: serde::Deserializer<'de>,
 {
     #[derive(serde::Deserialize)]

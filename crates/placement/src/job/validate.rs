@@ -1,14 +1,15 @@
-//! Finds what makes a job meaningless on any machine.
+//! The checks of a job that need no machine.
 
 use std::collections::BTreeSet;
 
+use crate::stored::is_default;
 use crate::{
     ArenaSpec, BankSpec, ByteSize, DeviceId, Distribution, JobKey, JobSpec, NodeChoice, Term,
 };
 use pinfold_topo_model::ErrorKind;
 use pinfold_topo_model::wire::{Deserialize, Serialize};
 
-/// Why a job means nothing, whatever the machine.
+/// Why a job is invalid on any machine.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 #[serde(tag = "name", content = "details", rename_all = "snake_case")]
 #[non_exhaustive]
@@ -26,7 +27,7 @@ pub enum JobError {
     /// Two keys contradict each other.
     #[error("{0} and {1} cannot be combined")]
     Conflict(JobKey, JobKey),
-    /// The first key means nothing without the second.
+    /// The first key can only be used with the second.
     #[error("{0} needs {1}")]
     NeedsKey(JobKey, JobKey),
     /// The value of the first key is below that of the second.
@@ -45,7 +46,7 @@ pub enum JobError {
     /// `mem_policy` names nodes for a policy that takes none.
     #[error("{} with nodes needs {WITH_NODES}", Term::Key("mem_policy"))]
     NodesInVain,
-    /// `host_order` has planes without a rank.
+    /// `host_order` is `plane=0`.
     #[error("{} plane needs a size of at least 1", Term::Key("host_order"))]
     EmptyPlane,
     /// Both `host_order` and `tasks_per_host` say how many tasks each host has.
@@ -55,7 +56,7 @@ pub enum JobError {
         Term::Key("tasks_per_host")
     )]
     CountsTwice,
-    /// A role's name could not be that of an environment variable, or is taken.
+    /// A role's name cannot be part of an environment variable's name, or is `main`.
     #[error("the role {0:?} needs another name: lower-case letters, digits and _, and not main")]
     RoleName(String),
     /// An amount of memory so small that its unit must have been forgotten.
@@ -95,6 +96,17 @@ impl JobSpec {
     /// The first thing that is wrong.
     pub fn validate(&self) -> Result<(), JobError> {
         self.validate_hosts()?;
+        self.validate_amounts()?;
+        self.arenas.iter().try_for_each(ArenaSpec::validate)?;
+        self.banks.iter().try_for_each(BankSpec::validate)?;
+        if let Some(name) = self.roles.keys().find(|name| !is_role_name(name)) {
+            return Err(JobError::RoleName(name.clone()));
+        }
+        self.validate_conflicts()?;
+        self.validate_values()
+    }
+
+    fn validate_amounts(&self) -> Result<(), JobError> {
         let most_millicpus = Self::MAX_PER_HOST * Self::MILLICPUS_PER_CPU;
         let counts = [
             ("tasks", self.tasks, Self::MAX_TASKS),
@@ -106,84 +118,38 @@ impl JobSpec {
             ("gpus", self.gpus, Self::MAX_PER_HOST),
             ("nics", self.nics, Self::MAX_PER_HOST),
         ];
-        let roles = self
-            .roles
-            .values()
-            .map(|&count| ("roles", Some(count), Self::MAX_PER_HOST));
-        for (key, value, limit) in counts.into_iter().chain(roles) {
-            if let Some(value) = value.filter(|value| !(1..=limit).contains(value)) {
-                return Err(JobError::OutOfRange {
-                    key: key.into(),
-                    value: value.into(),
-                    limit,
-                });
-            }
+        for (key, count, limit) in counts {
+            count.map_or(Ok(()), |count| check_count(key, count.into(), limit))?;
         }
-        for (key, size) in [("memory", self.memory), ("huge_memory", self.huge_memory)] {
-            if let Some(size) = size.filter(|&size| size < ByteSize::mib(1)) {
-                return Err(JobError::TooLittle {
-                    key: key.into(),
-                    size,
-                });
-            }
+        for &count in self.roles.values() {
+            check_count("roles", count.into(), Self::MAX_PER_HOST)?;
+        }
+        check_size("memory", self.memory)?;
+        check_size("huge_memory", self.huge_memory)
+    }
+
+    fn validate_conflicts(&self) -> Result<(), JobError> {
+        /// If the key before `=>` is set, none of the keys after it may be.
+        macro_rules! excludes {
+            ($key:ident => $($other:ident),*) => {$(
+                if !is_default(&self.$key) && !is_default(&self.$other) {
+                    let [key, other] = [stringify!($key), stringify!($other)].map(JobKey::from);
+                    return Err(JobError::Conflict(key, other));
+                }
+            )*};
         }
 
-        self.arenas.iter().try_for_each(ArenaSpec::validate)?;
-        self.banks.iter().try_for_each(BankSpec::validate)?;
-        if let Some(name) = self.roles.keys().find(|name| !is_role_name(name)) {
-            return Err(JobError::RoleName(name.clone()));
-        }
+        excludes!(cores => cpus);
+        excludes!(cpu_list => cores, cpus, distribute, whole_cores);
+        excludes!(task_gpus => gpus, require_one, prefer_one);
+        excludes!(millicpus => cores, cpus, cpu_list, whole_cores, roles, smt, bind);
+        excludes!(millicpus => oversubscribe, distribute);
+        Ok(())
+    }
 
-        let listed = !self.cpu_list.is_empty();
-        let lists_gpus = !self.task_gpus.is_empty();
-        let fractional = self.millicpus.is_some();
-        let names_nodes = self
-            .mem_policy
-            .as_ref()
-            .is_some_and(|request| request.nodes != NodeChoice::Own);
-        let conflicts = [
-            ("cores", "cpus", self.cores.is_some() && self.cpus.is_some()),
-            ("cpu_list", "cores", listed && self.cores.is_some()),
-            ("cpu_list", "cpus", listed && self.cpus.is_some()),
-            (
-                "cpu_list",
-                "distribute",
-                listed && self.distribute != Distribution::Pack,
-            ),
-            ("cpu_list", "whole_cores", listed && self.whole_cores),
-            ("task_gpus", "gpus", lists_gpus && self.gpus.is_some()),
-            (
-                "task_gpus",
-                "require_one",
-                lists_gpus && self.require_one.is_some(),
-            ),
-            (
-                "task_gpus",
-                "prefer_one",
-                lists_gpus && self.prefer_one.is_some(),
-            ),
-            ("millicpus", "cores", fractional && self.cores.is_some()),
-            ("millicpus", "cpus", fractional && self.cpus.is_some()),
-            ("millicpus", "cpu_list", fractional && listed),
-            ("millicpus", "whole_cores", fractional && self.whole_cores),
-            ("millicpus", "roles", fractional && !self.roles.is_empty()),
-            ("millicpus", "smt", fractional && self.smt.is_some()),
-            ("millicpus", "bind", fractional && self.bind.is_some()),
-            (
-                "millicpus",
-                "oversubscribe",
-                fractional && self.oversubscribe,
-            ),
-            (
-                "millicpus",
-                "distribute",
-                fractional && self.distribute != Distribution::Pack,
-            ),
-        ];
-        if let Some((one, other, _)) = conflicts.into_iter().find(|&(.., found)| found) {
-            return Err(JobError::Conflict(one.into(), other.into()));
-        }
-
+    fn validate_values(&self) -> Result<(), JobError> {
+        let names_nodes =
+            (self.mem_policy.as_ref()).is_some_and(|request| request.nodes != NodeChoice::Own);
         let nodeless = !self.policy().takes_nodes();
         let has_nodes = !self.node_list.is_empty();
         let repeats = |list: &Vec<DeviceId>| BTreeSet::from_iter(list).len() < list.len();
@@ -195,7 +161,7 @@ impl JobSpec {
             JobError::needs("gpu_list", "each GPU once")
         } else if (self.task_gpus.iter()).any(|list| list.is_empty() || repeats(list)) {
             JobError::needs("task_gpus", "a GPU in each entry, and none twice")
-        } else if lists_gpus && !listed {
+        } else if !self.task_gpus.is_empty() && self.cpu_list.is_empty() {
             JobError::NeedsKey("task_gpus".into(), "cpu_list".into())
         } else if self.require_linked && self.gpus.is_none() {
             JobError::NeedsKey("require_linked".into(), "gpus".into())
@@ -217,6 +183,24 @@ impl JobSpec {
         } else {
             return Ok(());
         })
+    }
+}
+
+/// Requires `value` to be from 1 to `limit`.
+pub(super) fn check_count(key: &'static str, value: u64, limit: u32) -> Result<(), JobError> {
+    if (1..=limit.into()).contains(&value) {
+        return Ok(());
+    }
+    let key = key.into();
+    Err(JobError::OutOfRange { key, value, limit })
+}
+
+/// Requires at least 1 MiB. A smaller amount of memory means that the user forgot the unit.
+pub(super) fn check_size(key: &'static str, size: Option<ByteSize>) -> Result<(), JobError> {
+    let key = key.into();
+    match size {
+        Some(size) if size < ByteSize::mib(1) => Err(JobError::TooLittle { key, size }),
+        _ => Ok(()),
     }
 }
 

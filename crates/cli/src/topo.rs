@@ -21,7 +21,7 @@ Examples:
 pub(crate) struct Args {
     #[command(flatten)]
     source: SourceArgs,
-    /// How to show it
+    /// The output format
     #[arg(long, value_enum, default_value = "text", ignore_case = true)]
     format: Format,
 }
@@ -30,9 +30,9 @@ pub(crate) struct Args {
 enum Format {
     /// A summary, with identical parts folded
     Text,
-    /// Every fact, which -t reads back
+    /// The whole topology, which -t reads back
     Json,
-    /// What lstopo and the rest of hwloc read
+    /// hwloc's XML, for lstopo and other tools
     Xml,
     /// A picture
     Svg,

@@ -1,0 +1,82 @@
+//! The values of job flags that need more than their type's own parser.
+
+use std::fmt::Display;
+use std::str::FromStr;
+
+use pinfold::{CpuSet, Location};
+
+/// `KEY=VALUE`.
+#[derive(Clone)]
+pub(super) struct Pair<K, V>(pub(super) K, pub(super) V);
+
+impl<K: FromStr<Err: Display>, V: FromStr<Err: Display>> FromStr for Pair<K, V> {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (key, value) = text.split_once('=').ok_or("it needs an equals sign")?;
+        let key = key.trim().parse().map_err(|error| format!("{error}"))?;
+        let value = value.trim().parse().map_err(|error| format!("{error}"))?;
+        Ok(Self(key, value))
+    }
+}
+
+/// The value of `--cpus` or `--cores`. Other tools take a cpulist there, so a list gets advice.
+#[derive(Clone)]
+pub(super) struct CpuCount(pub(super) u32);
+
+impl FromStr for CpuCount {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let advice = || {
+            let set = text.parse::<Location>().ok().map(|_| text.trim())?;
+            let quote = if set.contains([' ', '~']) { "'" } else { "" };
+            Some(format!(
+                "this flag takes a count per task; to choose the CPUs, use \
+                 --within {quote}{set}{quote}"
+            ))
+        };
+        count(text, advice).map(Self)
+    }
+}
+
+/// The value of `--gpus`. Docker takes a list or `all` there, so those get advice.
+#[derive(Clone)]
+pub(super) struct GpuCount(pub(super) u32);
+
+impl FromStr for GpuCount {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let advice = || {
+            let advice = match text.trim().trim_start_matches("device=") {
+                "all" => "--gpus 1 without -n starts a task on every GPU".to_owned(),
+                list => format!(
+                    "to choose the GPUs, set CUDA_VISIBLE_DEVICES={} (HIP_VISIBLE_DEVICES for \
+                     AMD's, ZE_AFFINITY_MASK for Intel's)",
+                    visible_devices(list)?
+                ),
+            };
+            Some(format!("this flag takes a count per task; {advice}"))
+        };
+        count(text, advice).map(Self)
+    }
+}
+
+/// Parses a number. For other text, the error is `advice` if that has any.
+fn count(text: &str, advice: impl Fn() -> Option<String>) -> Result<u32, String> {
+    let is_number = text.trim().bytes().all(|byte| byte.is_ascii_digit());
+    text.parse().map_err(|error| {
+        let advice = (!is_number).then(advice).flatten();
+        advice.unwrap_or_else(|| format!("{error}"))
+    })
+}
+
+/// `list` as a GPU runtime reads it: UUIDs, or indexes without ranges.
+fn visible_devices(list: &str) -> Option<String> {
+    if list.starts_with("GPU-") || list.starts_with("MIG-") {
+        return Some(list.to_owned());
+    }
+    let indexes = list.parse::<CpuSet>().ok().filter(|set| set.len() <= 64)?;
+    Some(Vec::from_iter(indexes.iter().map(|index| index.to_string())).join(","))
+}

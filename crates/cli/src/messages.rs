@@ -1,0 +1,121 @@
+//! What the command tells its user on standard error.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+
+use pinfold::job::Runs;
+use pinfold::ledger_file::{Damage, LedgerFileError};
+use pinfold::run::Event;
+use pinfold::settings::Verbosity;
+use pinfold::{Plan, Report, Task};
+
+use crate::settings;
+
+/// Prints a message at any verbosity. Unlike `eprintln!`, it cannot panic. It makes one `write`, so
+/// the messages of several ranks do not mix.
+pub(crate) fn note(message: impl Display) {
+    let _ = io::stderr().write_all(format!("pinfold: {message}\n").as_bytes());
+}
+
+/// Prints a message if the user has asked for at least this verbosity.
+pub(crate) fn tell(verbosity: Verbosity, message: impl Display) {
+    if settings::get().verbosity >= verbosity {
+        note(message);
+    }
+}
+
+/// The error's message, followed by those of its sources.
+pub(crate) fn with_causes(error: &dyn std::error::Error) -> String {
+    let chain = std::iter::successors(Some(error), |error| error.source());
+    Vec::from_iter(chain.map(ToString::to_string)).join(": ")
+}
+
+/// Such as `bind = "l3" is set in PINFOLD_BIND`, if this command has used the setting `name`.
+pub(crate) fn setting_origin(name: &str) -> Option<String> {
+    let setting = settings::used(name)?;
+    Some(format!(
+        "{name} = {:?} is set in {}",
+        setting.value?, setting.origin
+    ))
+}
+
+/// Reports where a plan departs from its job.
+pub(crate) fn show_notes(plan: &Plan) {
+    plan.notes.iter().for_each(note);
+}
+
+/// Reports the number of tasks, if only the number of GPUs decided it.
+pub(crate) fn show_task_count(plan: &Plan) {
+    let job = &plan.job;
+    let is_counted =
+        job.tasks.is_some() || job.tasks_per_host != Runs::default() || !job.cpu_list.is_empty();
+    if let (Some(gpus), false) = (job.gpus, is_counted) {
+        let tasks = plan.tasks.len();
+        let [s, gs] = [tasks, gpus as usize].map(|count| if count == 1 { "" } else { "s" });
+        let count = format!("starting {tasks} task{s} with {gpus} GPU{gs} each");
+        tell(Verbosity::Normal, count + "; -n sets the number of tasks");
+    }
+}
+
+/// Reports what the kernel did not grant to a task or did not confirm, and with `-v` its placement.
+pub(crate) fn show_placement(task: &Task, report: &Report) {
+    let Task { rank, memory, .. } = task;
+    for (part, outcome) in report.doubts() {
+        note(format_args!("rank {rank}: {part} {outcome}"));
+    }
+    let cpus = (task.cpus.as_ref()).map_or("unbound".to_owned(), |cpus| format!("CPUs {cpus}"));
+    let devices = task.devices.iter().map(|one| format!(", {}", one.id()));
+    let devices = String::from_iter(devices);
+    tell(
+        Verbosity::Verbose,
+        format_args!("rank {rank}: {cpus}, memory {memory}{devices}"),
+    );
+}
+
+pub(crate) fn show_waiting(why: &LedgerFileError) {
+    tell(Verbosity::Normal, format_args!("waiting: {why}"));
+}
+
+/// Reports damaged entries of a ledger. Any user can create any number of them, so it names five.
+pub(crate) fn show_damage(entries: &[Damage]) {
+    let (named, rest) = entries.split_at(entries.len().min(5));
+    named.iter().for_each(note);
+    if !rest.is_empty() {
+        note(format_args!(
+            "{} more entries are damaged; `pinfold ledger show --format json` lists them",
+            rest.len()
+        ));
+    }
+}
+
+/// Reports an event of `run` or `pin`.
+pub(crate) fn show_event(event: Event) {
+    match event {
+        Event::Waiting(why) => show_waiting(why),
+        Event::Damaged(entries) => show_damage(entries),
+        Event::Unlisted(error) => {
+            let problem = with_causes(error);
+            let origin = setting_origin("ledger").map_or(String::new(), |line| format!("\n{line}"));
+            note(format_args!(
+                "the job runs outside the ledger: {problem}{origin}"
+            ));
+        }
+        Event::Throttled { cpus, quota } => tell(
+            Verbosity::Normal,
+            format_args!(
+                "the job has {cpus} CPUs, but a cgroup's quota gives it the time of {quota:.2}"
+            ),
+        ),
+        Event::Immovable(error) => note(format_args!(
+            "the job keeps its CPUs, since it cannot be moved: {error}"
+        )),
+        Event::OutOfMemory { kills, limit } => {
+            let processes = if kills == 1 { "process" } else { "processes" };
+            note(format_args!(
+                "out of memory: the kernel killed {kills} {processes} of the job, whose \
+                 --memory-limit is {limit}"
+            ));
+        }
+        _ => {}
+    }
+}
