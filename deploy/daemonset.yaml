@@ -23,7 +23,7 @@ spec:
       enableServiceLinks: false
       containers:
         - name: pinfold-nri
-          image: localhost/pinfold-nri:0.1.0 # Name your own registry here.
+          image: localhost/pinfold-nri:0.2.0 # Name your own registry here.
           args:
             - --reserve=core:0
             - --cgroups=/host/cgroup

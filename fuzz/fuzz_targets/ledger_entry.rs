@@ -3,7 +3,7 @@
 
 #![no_main]
 
-use pinfold::ledger_file::{LedgerFile, LedgerFileError, Request, Tenure};
+use pinfold::ledger_file::{LedgerFile, LedgerFileError, Lifetime, Request};
 use pinfold::{JobSpec, Topology};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
@@ -15,7 +15,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
 
     let machine: Topology = "pack:2 numa:1(memory=8GiB) core:2 pu:2".parse().unwrap();
     let mut request = Request::default();
-    request.tenure = Tenure::None;
+    request.lifetime = Lifetime::None;
     match file.admit(&machine, &JobSpec::tasks(1).cpus(1), &request) {
         Err(LedgerFileError::OtherHost { .. }) => return,
         Ok(_) | Err(LedgerFileError::NoRoom { .. }) => {}

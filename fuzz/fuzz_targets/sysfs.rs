@@ -3,8 +3,8 @@
 
 #![no_main]
 
-use pinfold_topo_model::sysfs::{Entry, Snapshot};
 use pinfold::{Devices, Topology};
+use pinfold_topo_model::sysfs::{Entry, Snapshot};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     let mut tree = Snapshot::default();

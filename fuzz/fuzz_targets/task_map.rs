@@ -9,6 +9,6 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
         return;
     };
     for rank in [0, 1, 7, 1000, u32::MAX] {
-        assert_ne!(map.tasks_beside(rank), Some(0));
+        assert_ne!(map.tasks_on_host_of(rank), Some(0));
     }
 });

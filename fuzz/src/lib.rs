@@ -59,7 +59,10 @@ pub fn exercise_launch(launch: &Launch) {
     {
         check(&*CLUSTER, &job, &plan).unwrap();
         for format in [ExportFormat::Srun, ExportFormat::Rankfile] {
-            drop(pinfold::launchers::export(&plan.overview(&*CLUSTER), format).map(|text| text.to_string()));
+            drop(
+                pinfold::launchers::export(&plan.overview(&*CLUSTER), format)
+                    .map(|text| text.to_string()),
+            );
         }
     }
 }

@@ -72,7 +72,7 @@ pub use pool::Pool;
 pub use replicated::Replicated;
 #[cfg(target_os = "linux")]
 pub use shared::{BufferHandle, SharedBank, SharedBuffer, SharedMemory, SharedReplica};
-pub use usage::Usage;
+pub use usage::ArenaUsage;
 
 /// The unit in which an arena's memory is counted, whatever the size of the system's pages.
 const PAGE: usize = 4096;

@@ -10,7 +10,7 @@ use pinfold_topo_model::{Devices, NodeId, NodeSet};
 
 use crate::inner::PoolInner;
 use crate::route::Route;
-use crate::{PoolError, Usage};
+use crate::{ArenaUsage, PoolError};
 
 /// A handle to a pool of memory on NUMA nodes. Clones share the pool, which lives until the last
 /// is dropped.
@@ -137,23 +137,23 @@ impl Pool {
     }
 
     /// How full the whole pool is.
-    pub fn usage(&self) -> Usage {
+    pub fn usage(&self) -> ArenaUsage {
         self.inner
             .arenas
             .iter()
-            .map(|arena| Usage::of(arena, 1))
+            .map(|arena| ArenaUsage::of(arena, 1))
             .sum()
     }
 
     /// How full the arenas on one node are. An interleaved one counts equally for each of its nodes.
-    pub fn usage_on(&self, node: NodeId) -> Usage {
+    pub fn usage_on(&self, node: NodeId) -> ArenaUsage {
         let arenas = self
             .inner
             .arenas
             .iter()
             .filter(|arena| arena.nodes.contains(node));
         arenas
-            .map(|arena| Usage::of(arena, arena.nodes.len() as u64))
+            .map(|arena| ArenaUsage::of(arena, arena.nodes.len() as u64))
             .sum()
     }
 

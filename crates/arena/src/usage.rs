@@ -8,7 +8,7 @@ use crate::arena::MappedArena;
 /// How full some arenas are. It is exact while no thread allocates or frees.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Usage {
+pub struct ArenaUsage {
     /// Their size.
     pub bytes: u64,
     /// What live blocks take, with their rounding and headers. Cached blocks count as free.
@@ -17,7 +17,7 @@ pub struct Usage {
     pub spills: u64,
 }
 
-impl Usage {
+impl ArenaUsage {
     /// One of `parts` equal parts of an arena.
     pub(crate) fn of(arena: &MappedArena, parts: u64) -> Self {
         Self {
@@ -33,7 +33,7 @@ impl Usage {
     }
 }
 
-impl Sum for Usage {
+impl Sum for ArenaUsage {
     fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
         parts.fold(Self::default(), |sum, part| Self {
             bytes: sum.bytes + part.bytes,

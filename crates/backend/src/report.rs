@@ -47,7 +47,7 @@ impl Report {
     }
 
     /// The parts to warn a user about: those that were dropped or are unverified.
-    pub fn doubts(&self) -> impl Iterator<Item = (Part, &Outcome)> {
+    pub fn warnings(&self) -> impl Iterator<Item = (Part, &Outcome)> {
         self.parts()
             .into_iter()
             .filter(|(_, outcome)| !matches!(outcome, Outcome::Applied | Outcome::NotNeeded))

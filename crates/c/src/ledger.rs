@@ -35,7 +35,7 @@ impl Files {
         name: &str,
         job: &str,
     ) -> Result<pinfold_plan> {
-        if self.file.is_machines() && topology.origin != Origin::ThisSystem {
+        if self.file.is_machine_wide() && topology.origin != Origin::ThisSystem {
             return Err(pinfold_error::invalid(
                 "the machine's ledger takes only a topology that was read from the native backend",
             ));

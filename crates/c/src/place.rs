@@ -87,7 +87,7 @@ unsafe fn place(
 
 /// The parts that were dropped or could not be verified, as one error.
 fn missing_parts(report: &Report) -> Option<pinfold_error> {
-    let kind = report.doubts().find_map(|(_, outcome)| match outcome {
+    let kind = report.warnings().find_map(|(_, outcome)| match outcome {
         Outcome::Dropped(shortfall) => Some(shortfall.kind()),
         Outcome::Unverified(error) => Some(error.kind()),
         _ => None,

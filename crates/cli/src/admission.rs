@@ -44,7 +44,7 @@ impl LedgerArgs {
         let file = self.for_this_machine();
         let from_a_file = self.ledger.is_none()
             && matches!(settings::get().origin_of("ledger"), Origin::File { .. });
-        if (from_a_file || file.is_machines()) && (has_source || settings::is_simulated()) {
+        if (from_a_file || file.is_machine_wide()) && (has_source || settings::is_simulated()) {
             settings::mark_used("backend");
             let problem = "a machine given by -t or a simulated machine needs a private ledger: \
                            name one with --ledger";

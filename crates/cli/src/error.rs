@@ -3,7 +3,9 @@
 use std::io;
 use std::path::Path;
 
-use crate::messages::{note, setting_origin, with_causes};
+use pinfold::strings::with_causes;
+
+use crate::messages::{note, setting_origin};
 
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 

@@ -29,7 +29,7 @@ impl HostArgs {
             Some(text) => parse(text)?,
             None if !named.is_empty() && (sources <= 1 || !are_numbered(&named)) => named,
             None if sources > 1 => Host::numbered(sources as u32).map_err(Error::input)?,
-            None => vec![Host::new(Hosts::LONE)],
+            None => vec![Host::new(Hosts::LOCALHOST)],
         };
         if sources > 1 && hosts.iter().all(|host| host.machine == 0) {
             if sources != hosts.len() {

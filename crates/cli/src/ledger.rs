@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use pinfold::ledger::Replay;
-use pinfold::ledger_file::{JOB_VARIABLE, Lease, Listing, Request, Tenure};
+use pinfold::ledger_file::{JOB_VARIABLE, Lease, Lifetime, Listing, Request};
 use pinfold::{ByteSize, Devices, Grant, Pid, Topology};
 use serde::Serialize;
 
@@ -194,9 +194,9 @@ impl Admit {
         let mut request = Request::of_this_process();
         request.name = self.name;
         request.translation = asked.translation();
-        request.tenure = self
+        request.lifetime = self
             .pid
-            .map_or(Tenure::UntilReleased, |pid| Tenure::Process(Pid(pid)));
+            .map_or(Lifetime::UntilReleased, |pid| Lifetime::Process(Pid(pid)));
         let is_other_machine = self.source.is_given() || settings::is_simulated();
         let (lease, topology) = match (self.wait, is_other_machine) {
             (false, _) => (file.admit(&topology, &job, &request)?, topology),
@@ -237,7 +237,10 @@ fn print_grant(
             grant,
             environments: grant.plan.tasks.iter().map(environment).collect(),
         }),
-        Format::Table => writeln!(out, "{} holds CPUs {}", name.escape_debug(), grant.cpus),
+        Format::Table => {
+            let verb = grant.plan.job.millicpus.map_or("holds", |_| "shares");
+            writeln!(out, "{} {verb} CPUs {}", name.escape_debug(), grant.cpus)
+        }
     }
 }
 

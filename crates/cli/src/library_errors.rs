@@ -92,7 +92,7 @@ impl From<LedgerFileError> for Error {
                 Self::refused(error).cite_settings(settings)
             }
             LedgerFileError::NotYours { .. } | LedgerFileError::Ledger(_) => Self::refused(error),
-            _ if error.is_of_the_files() => Self::input(error).cite_settings(&["ledger"]),
+            _ if error.is_ledger_unusable() => Self::input(error).cite_settings(&["ledger"]),
             _ => Self::input(error),
         }
     }

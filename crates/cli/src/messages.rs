@@ -24,12 +24,6 @@ pub(crate) fn tell(verbosity: Verbosity, message: impl Display) {
     }
 }
 
-/// The error's message, followed by those of its sources.
-pub(crate) fn with_causes(error: &dyn std::error::Error) -> String {
-    let chain = std::iter::successors(Some(error), |error| error.source());
-    Vec::from_iter(chain.map(ToString::to_string)).join(": ")
-}
-
 /// Such as `bind = "l3" is set in PINFOLD_BIND`, if this command has used the setting `name`.
 pub(crate) fn setting_origin(name: &str) -> Option<String> {
     let setting = settings::used(name)?;
@@ -60,7 +54,7 @@ pub(crate) fn show_task_count(plan: &Plan) {
 /// Reports what the kernel did not grant to a task or did not confirm, and with `-v` its placement.
 pub(crate) fn show_placement(task: &Task, report: &Report) {
     let Task { rank, memory, .. } = task;
-    for (part, outcome) in report.doubts() {
+    for (part, outcome) in report.warnings() {
         note(format_args!("rank {rank}: {part} {outcome}"));
     }
     let cpus = (task.cpus.as_ref()).map_or("unbound".to_owned(), |cpus| format!("CPUs {cpus}"));
@@ -93,8 +87,8 @@ pub(crate) fn show_event(event: Event) {
     match event {
         Event::Waiting(why) => show_waiting(why),
         Event::Damaged(entries) => show_damage(entries),
-        Event::Unlisted(error) => {
-            let problem = with_causes(error);
+        Event::LedgerUnusable(error) => {
+            let problem = pinfold::strings::with_causes(error);
             let origin = setting_origin("ledger").map_or(String::new(), |line| format!("\n{line}"));
             note(format_args!(
                 "the job runs outside the ledger: {problem}{origin}"

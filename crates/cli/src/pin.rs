@@ -77,7 +77,7 @@ impl Args {
         options.share = self.others.share;
         options.wait = self.others.wait;
         options.translation = request.translation();
-        options.tell = Arc::new(show_event);
+        options.on_event = Arc::new(show_event);
         let pinned = pin(backend, &pids, job, &options)?;
 
         show_notes(&pinned.plan);

@@ -180,7 +180,7 @@ pub(crate) fn host_finder<'a>(
             let index = name.strip_prefix("+n")?.parse().ok()?;
             (index < indexes.len()).then_some(index)
         };
-        let lone = || (indexes.len() == 1 && name == Hosts::LONE).then_some(0);
+        let lone = || (indexes.len() == 1 && name == Hosts::LOCALHOST).then_some(0);
         indexes
             .get(name)
             .copied()

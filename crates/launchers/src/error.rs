@@ -110,7 +110,7 @@ pub enum LaunchRefusal {
     #[error("the CPUs of rank {local_rank} of a host would not lie in one package")]
     AcrossPackages { local_rank: usize },
     /// The flags ask for more GPUs than there are.
-    #[error("the flags ask for {asked} GPUs where there are {available}")]
+    #[error("the flags ask for more GPUs than there are: {asked}, of {available}")]
     TooFewGpus { asked: u64, available: u64 },
     /// The flags ask for a type of GPU that no host has.
     #[error("the hosts have no GPU of the type {0:?}")]

@@ -41,7 +41,7 @@ pub struct Subscription {
 
 /// The request of `Synchronize`.
 #[derive(Clone, PartialEq, Message)]
-pub struct Listing {
+pub struct SynchronizeRequest {
     #[prost(message, repeated, tag = "1")]
     pub pods: Vec<Pod>,
     #[prost(message, repeated, tag = "2")]
@@ -53,7 +53,7 @@ pub struct Listing {
 
 /// The request of every call about one pod or container.
 #[derive(Clone, PartialEq, Message)]
-pub struct Subject {
+pub struct ContainerRequest {
     #[prost(message, required, tag = "1")]
     pub pod: Pod,
     #[prost(message, required, tag = "2")]
@@ -75,7 +75,7 @@ pub struct StateChange {
 
 /// The reply to `CreateContainer`.
 #[derive(Clone, PartialEq, Message)]
-pub struct Created {
+pub struct CreateContainerResponse {
     #[prost(message, required, tag = "1")]
     pub adjustment: Adjustment,
     #[prost(message, repeated, tag = "2")]
@@ -87,7 +87,7 @@ pub struct Created {
 pub struct Updates {
     #[prost(message, repeated, tag = "1")]
     pub updates: Vec<Update>,
-    /// Asks for the next part of a [`Listing`].
+    /// Asks for the next part of a [`SynchronizeRequest`].
     #[prost(bool, tag = "2")]
     pub more: bool,
 }

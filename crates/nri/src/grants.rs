@@ -6,7 +6,7 @@ use pinfold::explain::Warning;
 use pinfold::job::{MemoryRequest, NodeChoice};
 use pinfold::ledger::LedgerError;
 use pinfold::machine::MemoryKind;
-use pinfold::picture::{Ink, explanation_text, warning_text};
+use pinfold::picture::{ColourMode, explanation_text, warning_text};
 use pinfold::{CpuSet, Grant, JobSpec, Ledger, Level, MemoryPolicy, NodeSet, Topology};
 
 use crate::request::Request;
@@ -207,7 +207,7 @@ impl Grants {
             return String::new();
         };
         let overview = plan.overview(&self.machine);
-        let text = explanation_text(&overview, Ink::Plain);
+        let text = explanation_text(&overview, ColourMode::Plain);
         let before_warnings = text.split("warning:").next().unwrap_or_default();
         let choices = before_warnings.split("why:").skip(1);
         let mut reasons = Vec::from_iter(choices.map(|choice| format!("why: {choice}")));

@@ -57,7 +57,7 @@ pub fn serve(
             payload: registration.encode_to_vec(),
         }),
     })?;
-    let mut listing = api::Listing::default();
+    let mut listing = api::SynchronizeRequest::default();
     loop {
         // The reply to the registration can come after the runtime's first call.
         let mut packet = link.receive()?;
@@ -83,19 +83,19 @@ pub fn serve(
 /// Handles one call, and returns the reply. `listing` gathers the parts of a large `Synchronize`.
 fn answer(
     request: &Request,
-    listing: &mut api::Listing,
+    listing: &mut api::SynchronizeRequest,
     node: &mut Node,
     locate: Locate,
 ) -> Result<Vec<u8>, Status> {
     let updates = |updates, more| api::Updates { updates, more }.encode_to_vec();
-    let subject = || argument::<api::Subject>(request);
+    let subject = || argument::<api::ContainerRequest>(request);
     Ok(match request.method.as_str() {
         "Configure" => {
             let events = EVENTS.iter().map(|event| 1 << (event - 1)).sum();
             api::Subscription { events }.encode_to_vec()
         }
         "Synchronize" => {
-            let part: api::Listing = argument(request)?;
+            let part: api::SynchronizeRequest = argument(request)?;
             listing.pods.extend(part.pods);
             listing.containers.extend(part.containers);
             if part.more {
@@ -106,8 +106,8 @@ fn answer(
             updates(node.take_updates(), false)
         }
         "CreateContainer" => {
-            let api::Subject { pod, container, .. } = subject()?;
-            let created = api::Created {
+            let api::ContainerRequest { pod, container, .. } = subject()?;
+            let created = api::CreateContainerResponse {
                 adjustment: node.create(&pod, &container, locate).map_err(refused)?,
                 updates: node.take_updates(),
             };

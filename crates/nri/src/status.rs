@@ -1,6 +1,6 @@
 //! What `pinfold-nri status` shows.
 
-use pinfold::picture::{Ink, map_text, table_lines};
+use pinfold::picture::{ColourMode, map_text, table_lines};
 use pinfold::{JobSpec, Location};
 
 use crate::Node;
@@ -57,7 +57,7 @@ impl Node {
         job.cpu_list = lists.map(Location::from).collect();
         job.reserve = (!reserved.is_empty()).then(|| reserved.into());
         if let (false, Ok(plan)) = (holders.is_empty(), pinfold::plan(machine, &job)) {
-            let map = map_text(&plan.overview(machine), Ink::Plain);
+            let map = map_text(&plan.overview(machine), ColourMode::Plain);
             let map = map.replace("RANK", "GRANT").replace(". idle", ". no grant");
             lines.push(format!("\n{}", map.trim_end()));
         }

@@ -15,7 +15,7 @@ use nix::fcntl::OFlag;
 use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::Signal;
 use nix::unistd::{Pid, gettid, pipe2};
-use pinfold_backend::kernel::{Call, Demand, OsError, OsResult, Readback, Setup, Started};
+use pinfold_backend::kernel::{Call, OsError, OsResult, Readback, Setup, SetupStep, Started};
 
 use crate::errno::{During, from_number, number};
 use crate::policy::{NODE_WORDS, Policy};
@@ -44,9 +44,9 @@ mod state {
 /// The steps that the child runs, with the buffers and files that they need.
 pub(crate) struct ChildSteps {
     parent: Option<u32>,
-    cgroups: Option<Demand<Vec<Result<File, i32>>>>,
-    cpus: Option<Demand<Vec<c_ulong>>>,
-    memory: Option<Demand<Result<Policy, i32>>>,
+    cgroups: Option<SetupStep<Vec<Result<File, i32>>>>,
+    cpus: Option<SetupStep<Vec<c_ulong>>>,
+    memory: Option<SetupStep<Result<Policy, i32>>>,
     report: Vec<c_ulong>,
     bytes: Vec<u8>,
     pipe: File,
@@ -61,10 +61,10 @@ pub(crate) struct ReportReader {
 
 pub(crate) fn prepare(setup: &Setup) -> OsResult<(ChildSteps, ReportReader)> {
     fn convert<T, U>(
-        demand: &Option<Demand<T>>,
+        demand: &Option<SetupStep<T>>,
         convert: impl FnOnce(&T) -> U,
-    ) -> Option<Demand<U>> {
-        demand.as_ref().map(|demand| Demand {
+    ) -> Option<SetupStep<U>> {
+        demand.as_ref().map(|demand| SetupStep {
             value: convert(&demand.value),
             required: demand.required,
         })
@@ -131,7 +131,7 @@ impl ChildSteps {
     }
 
     fn join_cgroups(&mut self) -> bool {
-        let Some(Demand {
+        let Some(SetupStep {
             value: files,
             required,
         }) = &mut self.cgroups
@@ -153,7 +153,7 @@ impl ChildSteps {
     }
 
     fn bind_cpus(&mut self) -> bool {
-        let Some(Demand {
+        let Some(SetupStep {
             value: asked,
             required,
         }) = &self.cpus
@@ -173,7 +173,7 @@ impl ChildSteps {
     }
 
     fn bind_memory(&mut self) -> bool {
-        let Some(Demand {
+        let Some(SetupStep {
             value: asked,
             required,
         }) = self.memory

@@ -28,7 +28,7 @@ impl Inspect for Linux {
                 pid,
                 parent: stat.parent,
                 name: stat.name,
-                is_users: directory.metadata().ok()?.uid() == user,
+                same_user: directory.metadata().ok()?.uid() == user,
             })
         };
         let mut table: Vec<_> = files::list("/proc")?

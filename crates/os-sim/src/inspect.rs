@@ -95,7 +95,7 @@ impl Inspect for Sim {
                     .filter(|&parent| kernel.living(parent).is_ok())
                     .unwrap_or(Pid(1)),
                 name: process.program.name.clone(),
-                is_users: !process.foreign,
+                same_user: !process.foreign,
             });
             Ok(entries.collect())
         })

@@ -33,9 +33,12 @@ fn write_choice(f: &mut String, choice: &Choice) -> fmt::Result {
             "The job gives no number of tasks, so {}",
             task_count(*count)
         ),
-        Choice::Scope { permitted, barred } => {
+        Choice::Scope {
+            permitted,
+            excluded,
+        } => {
             write!(f, "The job may use {}", counted(*permitted, "CPU"))?;
-            barred.iter().try_for_each(|(obstacle, cpus)| {
+            excluded.iter().try_for_each(|(obstacle, cpus)| {
                 let verb = if cpus.len() == 1 { "is" } else { "are" };
                 write!(f, "; {:.32} {verb} {obstacle}", NumberList::from(cpus))
             })
@@ -50,7 +53,7 @@ fn write_choice(f: &mut String, choice: &Choice) -> fmt::Result {
         }
         Choice::InOne(level) => write!(f, "The job keeps to one {}, as asked", noun(*level)),
         Choice::Cpus { size, rule } => cpus(f, *size, rule),
-        Choice::WithoutRoom(cpus) => write!(
+        Choice::WithoutMemory(cpus) => write!(
             f,
             "CPUs {:.32} are left out, since their nodes have no room for a task's memory",
             NumberList::from(cpus)
@@ -153,7 +156,7 @@ fn cpus(f: &mut String, size: Option<(u32, Unit)>, rule: &CpuRule) -> fmt::Resul
             );
         }
         (_, Some((each, unit))) => write!(f, "Each task gets {}, ", unit.count(each.into()))?,
-        (CpuRule::Beside(class), None) => {
+        (CpuRule::NearDevices(class), None) => {
             return write!(
                 f,
                 "The job has no size, so tasks share out the CPUs nearest to their {class}s"
@@ -163,15 +166,15 @@ fn cpus(f: &mut String, size: Option<(u32, Unit)>, rule: &CpuRule) -> fmt::Resul
     }
     match rule {
         CpuRule::Listed | CpuRule::Pool => Ok(()),
-        CpuRule::Beside(class) => write!(f, "the nearest to its {class}s that are left"),
-        CpuRule::Dealt(Distribution::Pack) => f.write_str(
+        CpuRule::NearDevices(class) => write!(f, "the nearest to its {class}s that are left"),
+        CpuRule::Distributed(Distribution::Pack) => f.write_str(
             "packed into few packages, nodes and L3s, which keeps tasks close and the rest of the machine whole",
         ),
-        CpuRule::Dealt(Distribution::Spread) => f.write_str(
+        CpuRule::Distributed(Distribution::Spread) => f.write_str(
             "spread evenly over packages, nodes and L3s, for the most cache and memory bandwidth",
         ),
-        CpuRule::Dealt(orders) if size.is_some() => write!(f, "dealt in the order {orders}"),
-        CpuRule::Dealt(orders) => write!(f, " in the order {orders}"),
+        CpuRule::Distributed(orders) if size.is_some() => write!(f, "taken in the order {orders}"),
+        CpuRule::Distributed(orders) => write!(f, " in the order {orders}"),
         CpuRule::WholeNodes => f.write_str(". They are fewer than the nodes, so each gets whole nodes"),
         CpuRule::WholeCores => f.write_str(
             " in whole cores: none across nodes, and as equally as each node allows",

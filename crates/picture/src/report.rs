@@ -38,7 +38,7 @@ pub(crate) struct Section<'a> {
 
 impl<'a> Report<'a> {
     pub(crate) fn new(overview: &'a Overview) -> Self {
-        let named = !overview.hosts.is_lone();
+        let named = !overview.hosts.is_localhost();
         let listed = tasks(&overview.patterns) <= MAX_LISTED;
         let section = |pattern: &'a Pattern| {
             let several = pattern.hosts.len() > 1;

@@ -78,7 +78,7 @@ pub fn warning_text(warning: &Warning) -> String {
             "the cgroup's CPU quota is less than the job's {}, so busy tasks are throttled",
             counted(*cpus, "CPU")
         ),
-        Warning::Settled(note) => note.to_string(),
+        Warning::Noted(note) => note.to_string(),
         other => format!("{other:?}"),
     }
 }

@@ -165,9 +165,9 @@ pub mod launchers {
 /// What a [`Pool`] reports, a shared buffer's handle, and the layout that this process was given.
 #[cfg(feature = "pool")]
 pub mod pool {
+    pub use pinfold_arena::ArenaUsage;
     #[cfg(target_os = "linux")]
     pub use pinfold_arena::BufferHandle;
-    pub use pinfold_arena::Usage;
 
     pub use crate::pools::task_layout;
 }

@@ -1,4 +1,4 @@
-//! Text that the C and Python bindings both give their callers. It is not part of the API.
+//! Text that the command and the C and Python bindings all give their users. It is not part of the API.
 
 use std::any::Any;
 use std::error::Error;
@@ -21,7 +21,7 @@ pub fn panic_message(payload: Box<dyn Any + Send>) -> String {
 
 /// A line for each part of a placement that was dropped or could not be verified.
 pub fn warnings(report: &Report) -> Vec<String> {
-    let parts = report.doubts();
+    let parts = report.warnings();
     Vec::from_iter(parts.map(|(part, outcome)| format!("{part} {outcome}")))
 }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
-use pinfold::picture::{self, Ink};
+use pinfold::picture::{self, ColourMode};
 use pinfold::plan::DeviceClass;
 use pinfold::strings::device_ids;
 use pinfold::{CpuSet, Overview};
@@ -95,7 +95,7 @@ impl Plan {
     /// Why each choice was made, and what in the plan usually costs speed.
     fn explain(&self) -> Result<String> {
         guarded(|| {
-            let text = picture::explanation_text(&self.planned.overview(), Ink::Plain);
+            let text = picture::explanation_text(&self.planned.overview(), ColourMode::Plain);
             Ok(text.trim_end().to_owned())
         })
     }
@@ -135,7 +135,7 @@ impl Plan {
 
     fn __str__(&self) -> Result<String> {
         guarded(|| {
-            let text = picture::plan_text(&self.planned.overview(), Ink::Plain);
+            let text = picture::plan_text(&self.planned.overview(), ColourMode::Plain);
             Ok(text.trim_end().to_owned())
         })
     }

@@ -138,6 +138,8 @@ impl GpuPartition {
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
+#[derive(strum::Display)]
+#[strum(serialize_all = "lowercase")]
 pub enum DeviceKind {
     /// A display or 3D controller.
     Gpu,
@@ -147,17 +149,6 @@ pub enum DeviceKind {
     Nic,
     /// An NVMe controller.
     Storage,
-}
-
-impl fmt::Display for DeviceKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Gpu => "gpu",
-            Self::Accel => "accel",
-            Self::Nic => "nic",
-            Self::Storage => "storage",
-        })
-    }
 }
 
 /// A PCI vendor id. It prints as the vendor's name, or as four hexadecimal digits.

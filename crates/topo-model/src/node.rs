@@ -1,7 +1,5 @@
 //! NUMA nodes and their memory.
 
-use std::fmt;
-
 use crate::wire::{Deserialize, Serialize};
 use crate::{CpuSet, NodeId};
 
@@ -96,6 +94,8 @@ pub struct HugePages {
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
+#[derive(strum::Display, strum::VariantArray)]
+#[strum(serialize_all = "UPPERCASE")]
 pub enum MemoryKind {
     /// Ordinary memory.
     Dram,
@@ -104,19 +104,8 @@ pub enum MemoryKind {
     /// Memory behind a CXL link.
     Cxl,
     /// Persistent memory used as RAM.
+    #[strum(to_string = "persistent")]
     Persistent,
     /// A GPU's memory, which the CPUs can address.
     Gpu,
-}
-
-impl fmt::Display for MemoryKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Dram => "DRAM",
-            Self::Hbm => "HBM",
-            Self::Cxl => "CXL",
-            Self::Persistent => "persistent",
-            Self::Gpu => "GPU",
-        })
-    }
 }

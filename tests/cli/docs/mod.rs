@@ -8,9 +8,10 @@ use crate::usage::rejected_commands;
 use page::Page;
 
 /// `rust`, `c` and `console` blocks are run, `sh` blocks are parsed, and the rest are no commands.
-const LANGUAGES: [&str; 12] = [
+const LANGUAGES: [&str; 13] = [
     "rust",
     "rust,no_run",
+    "rust,test_harness",
     "c",
     "console",
     "sh",

@@ -42,6 +42,22 @@ fn scripts_admit_and_release_through_json() {
     );
 }
 
+/// A script starts its own processes, so nothing would move them off a later job's CPUs.
+#[test]
+fn a_scripts_fractional_job_keeps_later_grants_off_its_cpus() {
+    for lifetime in [String::new(), format!(" --pid {}", std::process::id())] {
+        let site = Site::new();
+        let web = format!("--name web --millicpus 300 --within 0-3 --format table{lifetime}");
+        assert_eq!(site.admit(&web).succeeds(), "web shares CPUs 0-3\n");
+        site.admit("--name cron --millicpus 300 --within 2-3")
+            .succeeds();
+        site.admit("--name large -c 5").fails(1);
+        let grant = parse(&site.admit("--name db -c 2").succeeds());
+        assert_eq!(grant["cpus"], "4-5");
+        site.pinfold("ledger release web").succeeds();
+    }
+}
+
 #[test]
 fn a_grant_that_cannot_be_printed_is_taken_back() {
     let site = Site::new();

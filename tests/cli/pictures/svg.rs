@@ -214,12 +214,17 @@ fn names_stay_text() {
 }
 
 #[test]
-fn the_picture_in_the_docs_is_current() {
-    let flags = "--format svg --gpus 1 --nics 1 -c 3 --reserve core:0 --memory 48G --arenas 64G";
-    let (svg, path) = (
-        plan("gpu4-switched.json", flags).succeeds(),
-        in_repository("docs/plan.svg"),
-    );
+fn the_pictures_in_the_docs_are_current() {
+    let arenas = " -c 3 --reserve core:0 --memory 48G --arenas 64G";
+    assert_current("docs/readme.svg", "");
+    assert_current("docs/plan.svg", arenas);
+}
+
+#[track_caller]
+fn assert_current(picture: &str, more_flags: &str) {
+    let flags = format!("--format svg --gpus 1 --nics 1{more_flags}");
+    let svg = plan("gpu4-switched.json", &flags).succeeds();
+    let path = in_repository(picture);
     if std::env::var_os("UPDATE_DOCS").is_some() {
         std::fs::write(&path, &svg).unwrap();
     }

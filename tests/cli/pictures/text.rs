@@ -2,7 +2,7 @@
 
 use std::process::Stdio;
 
-use pinfold::picture::{Ink, explanation_text, machine_text, plan_text};
+use pinfold::picture::{ColourMode, explanation_text, machine_text, plan_text};
 use pinfold::{Cluster, Host, JobSpec, Outline, Topology};
 
 use super::{fixtures, jobs, machine_with_an_odd_name, plan, transcript};
@@ -55,8 +55,10 @@ fn every_fixture_keeps_to_80_columns_and_colour_adds_no_letter() {
         assert!(plans.len() >= 4);
         for plan in plans {
             let overview = plan.overview(&machine);
-            let text = |ink| plan_text(&overview, ink) + &explanation_text(&overview, ink);
-            let plain = text(Ink::Plain);
+            let text = |colour_mode| {
+                plan_text(&overview, colour_mode) + &explanation_text(&overview, colour_mode)
+            };
+            let plain = text(ColourMode::Plain);
             assert!(
                 plain
                     .lines()
@@ -64,7 +66,7 @@ fn every_fixture_keeps_to_80_columns_and_colour_adds_no_letter() {
                 "{plain}"
             );
             assert_eq!(
-                anstream::adapter::strip_str(&text(Ink::Ansi)).to_string(),
+                anstream::adapter::strip_str(&text(ColourMode::Ansi)).to_string(),
                 plain
             );
         }
@@ -105,7 +107,8 @@ fn names_cannot_send_terminal_escapes_or_break_the_table() {
     let job = JobSpec::parse("tasks = 2\nnics = 1").unwrap();
     let plan = pinfold::plan(&cluster, &job).unwrap();
     let overview = plan.overview(&cluster);
-    let text = plan_text(&overview, Ink::Plain) + &explanation_text(&overview, Ink::Plain);
+    let text =
+        plan_text(&overview, ColourMode::Plain) + &explanation_text(&overview, ColourMode::Plain);
     assert!(text.contains("?]0;title?"), "{text}");
     let is_clean = |line: &str| line.chars().count() <= 80 && !line.contains(char::is_control);
     assert!(text.split('\n').all(is_clean), "{text}");
@@ -120,9 +123,9 @@ fn hosts_are_named_in_slurms_notation_and_an_outline_shows_as_its_plan() {
     let job = JobSpec::parse("tasks = 72\ncores = 1\nhost_order = 'plane=2'").unwrap();
 
     let outline = Outline::new(&cluster, &job).unwrap();
-    let text = plan_text(&outline.overview(), Ink::Plain);
+    let text = plan_text(&outline.overview(), ColourMode::Plain);
     assert_eq!(
-        plan_text(&outline.into_plan().overview(&cluster), Ink::Plain),
+        plan_text(&outline.into_plan().overview(&cluster), ColourMode::Plain),
         text
     );
     insta::assert_snapshot!(text);

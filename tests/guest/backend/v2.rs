@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use pinfold::cgroup::{Ceilings, Hierarchy, Leftovers, Partition};
-use pinfold::kernel::{Demand, Errno, Processes, Setup, Threads};
+use pinfold::kernel::{Errno, Processes, Setup, SetupStep, Threads};
 use pinfold::{Linux, Pid, Place, Placement};
 
 use super::{command, hierarchy, limits, passes, rerun, role, set};
@@ -178,7 +178,7 @@ fn a_child_that_is_frozen_before_it_execs_is_ended() {
     for die_with_parent in [false, true] {
         let setup = Setup {
             die_with_parent,
-            cgroups: Some(Demand {
+            cgroups: Some(SetupStep {
                 value: vec![step.path().to_owned()],
                 required: true,
             }),

@@ -40,7 +40,7 @@ mod containerd_2 {
         plugin.kill().unwrap();
         plugin.wait().unwrap();
         stop("kubelet");
-        sh("import-image localhost/pinfold-nri:0.1.0 $(command -v pinfold-nri) && start-apiserver");
+        sh("import-image localhost/pinfold-nri:0.2.0 $(command -v pinfold-nri) && start-apiserver");
         start_daemonset();
         resize_in_place();
     }
@@ -55,7 +55,7 @@ fn life_of_a_node(containerd: &str, args: &[&str]) -> Child {
     add_first_pods();
     sh("start-kubelet");
     let (mut holders, sharers) = (vec![("db", 2), ("router", 2)], ["web", "helper"]);
-    let first = settled("the first pods", &holders, &sharers);
+    let first = wait_until_placed("the first pods", &holders, &sharers);
     check_first_pods(&first, !args.is_empty());
 
     sh(&format!("kill -KILL {}", first["db"].pid));
@@ -76,7 +76,7 @@ fn life_of_a_node(containerd: &str, args: &[&str]) -> Child {
     assert!(unplaced.is_throttled);
     let plugin = start_plugin(args);
     holders.push(("late", 1));
-    let placed = settled("the plugin's return", &holders, &sharers);
+    let placed = wait_until_placed("the plugin's return", &holders, &sharers);
     assert_eq!(
         (&placed["db"], &placed["router"]),
         (&restarted, &first["router"])
@@ -86,22 +86,25 @@ fn life_of_a_node(containerd: &str, args: &[&str]) -> Child {
     stop("containerd");
     sh(&format!("start-containerd {containerd}"));
     wait_for_synchronization(3);
-    assert_eq!(settled("containerd's return", &holders, &sharers), placed);
+    assert_eq!(
+        wait_until_placed("containerd's return", &holders, &sharers),
+        placed
+    );
 
     let (kept, lost) = (placed["router"].cpus.first(), placed["router"].cpus.last());
     let switch = format!("/sys/devices/system/cpu/cpu{}/online", lost.unwrap());
     fs::write(&switch, "0").unwrap();
-    let repaired = settled("a repair", &holders, &sharers);
+    let repaired = wait_until_placed("a repair", &holders, &sharers);
     assert!(repaired["router"].cpus.contains(kept.unwrap()));
     fs::write(&switch, "1").unwrap();
     assert_eq!(
-        settled("a CPU's return", &holders, &sharers)["router"],
+        wait_until_placed("a CPU's return", &holders, &sharers)["router"],
         repaired["router"]
     );
 
     remove("router");
     holders.retain(|&(name, _)| name != "router");
-    settled("a pod's end", &holders, &sharers);
+    wait_until_placed("a pod's end", &holders, &sharers);
 
     let status = sh("pinfold-nri status");
     println!("{status}");
@@ -112,7 +115,7 @@ fn life_of_a_node(containerd: &str, args: &[&str]) -> Child {
 
     remove("db");
     remove("late");
-    settled("an empty node", &[], &["web"]);
+    wait_until_placed("an empty node", &[], &["web"]);
     assert!(sh("pinfold-nri status").starts_with("no container holds CPUs"));
     println!("{}", read(LOG));
     plugin
@@ -211,7 +214,7 @@ fn resize_in_place() {
         ));
     };
     let sized = |what, count| {
-        settled(what, &[("cache", count)], &["web"])
+        wait_until_placed(what, &[("cache", count)], &["web"])
             .remove("cache")
             .unwrap()
     };
@@ -226,7 +229,7 @@ fn resize_in_place() {
     std::thread::sleep(std::time::Duration::from_secs(5));
     assert_eq!(sized("no quota on the pod", 1), shrunk);
     resize("500m");
-    let shared = &settled("a container without a grant", &[], &["web", "cache"])["cache"];
+    let shared = &wait_until_placed("a container without a grant", &[], &["web", "cache"])["cache"];
     assert!(shared.is_throttled);
     assert_eq!((shared.pid, shared.nodes.as_str()), (before.pid, "0-1"));
 

@@ -151,7 +151,11 @@ fn process(pid: &str, cgroup: &Path) -> Option<(String, Process)> {
 /// Waits until each of `holders` has so many online CPUs to itself and no quota, and each of
 /// `sharers` has all the rest.
 #[track_caller]
-pub(super) fn settled(what: &str, holders: &[(&str, usize)], sharers: &[&str]) -> Processes {
+pub(super) fn wait_until_placed(
+    what: &str,
+    holders: &[(&str, usize)],
+    sharers: &[&str],
+) -> Processes {
     wait_for(what, || {
         let processes = processes();
         let mut pool: CpuSet = read("/sys/devices/system/cpu/online").trim().parse().ok()?;

@@ -106,7 +106,7 @@ pub(super) fn select(
 ) -> Result<Vec<ProcessEntry>, AuditError> {
     let mut table = backend.process_table().map_err(BackendError::from)?;
     if named.is_empty() {
-        table.retain(|entry| entry.is_users);
+        table.retain(|entry| entry.same_user);
     } else {
         let family = descendants_of(table.iter().map(|entry| (entry.pid, entry.parent)), named);
         table.retain(|entry| family.contains_key(&entry.pid));

@@ -9,7 +9,7 @@ use pinfold_topo_model::{CpuSet, NodeSet};
 use super::group::Group;
 use super::name::{self, Level};
 use super::tree::Tree;
-use super::{CgroupError, Limits, Resized, Usage};
+use super::{CgroupError, Limits, Resized, ResourceUsage};
 use crate::error::Result;
 use crate::kernel::OsResult;
 use crate::{Pid, Signal};
@@ -93,7 +93,7 @@ impl Cgroup {
     ///
     /// # Errors
     /// If it has ended.
-    pub fn usage(&self) -> Result<Usage> {
+    pub fn usage(&self) -> Result<ResourceUsage> {
         self.tree.usage(&self.group)
     }
 

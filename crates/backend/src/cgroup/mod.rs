@@ -68,7 +68,7 @@ pub use process_limits::{Ceilings, memory_headroom};
 pub use resized::{Migrated, Repinned, Resized};
 pub use step::{Ending, Step};
 pub use teardown::Leftovers;
-pub use usage::Usage;
+pub use usage::ResourceUsage;
 
 pub(crate) use cpuset::CpusAndNodes;
 pub(crate) use handles::Destination;

@@ -21,7 +21,7 @@ const OOM_COUNTER: &str = "oom-kills-";
 /// is `None`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
-pub struct Usage {
+pub struct ResourceUsage {
     /// Their time on all CPUs, in user and kernel mode.
     pub cpu_time: Option<Duration>,
     /// The most memory that they used at once, including their file cache. Version 2 reports it
@@ -37,20 +37,20 @@ impl Tree {
         if_permitted(self.enable(journal, cgroup, "memory"))
     }
 
-    pub(super) fn usage(&self, group: &Group) -> Result<Usage> {
+    pub(super) fn usage(&self, group: &Group) -> Result<ResourceUsage> {
         let (backend, cgroup) = (&*self.backend, &group.path);
         let memory = self.files("memory", cgroup);
         let peak = self.names().memory_peak;
         let usage = if self.is_v2() {
             let time = read_counter(backend, &cgroup.join("cpu.stat"), "usage_usec")?;
-            Usage {
+            ResourceUsage {
                 cpu_time: time.map(Duration::from_micros),
                 peak_memory_bytes: memory.value(peak)?,
                 oom_kills: read_counter(backend, &cgroup.join("memory.events"), "oom_kill")?,
             }
         } else {
             let time = self.files("cpuacct", cgroup).value("cpuacct.usage")?;
-            Usage {
+            ResourceUsage {
                 cpu_time: time.map(Duration::from_nanos),
                 peak_memory_bytes: memory.value(peak)?,
                 oom_kills: self.oom_kills_below(&memory.directory)?,

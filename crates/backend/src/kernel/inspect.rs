@@ -19,7 +19,7 @@ pub struct ProcessEntry {
     /// Its short name.
     pub name: String,
     /// Whether it belongs to the caller's user.
-    pub is_users: bool,
+    pub same_user: bool,
 }
 
 /// What a thread is doing at one moment.

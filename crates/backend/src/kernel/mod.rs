@@ -18,7 +18,7 @@ pub use error::{Call, Errno, OsError, OsResult};
 pub use inspect::{Activity, Footprint, Inspect, ProcessEntry};
 pub use paging::{NodeMemory, PageSize, Paging, Region, Resident};
 pub use pinfold_topo_model::cgroup::{Membership, Mount, Version};
-pub use processes::{Demand, Pipes, Process, Processes, Readback, Setup, Started};
+pub use processes::{Pipes, Process, Processes, Readback, Setup, SetupStep, Started};
 pub use threads::Threads;
 
 pub(crate) use error::unless_gone;

@@ -20,16 +20,16 @@ pub struct Setup {
     /// Whether it is killed when the calling process ends.
     pub die_with_parent: bool,
     /// The directories of the cgroups that it joins.
-    pub cgroups: Option<Demand<Vec<PathBuf>>>,
+    pub cgroups: Option<SetupStep<Vec<PathBuf>>>,
     /// Its affinity.
-    pub cpus: Option<Demand<CpuSet>>,
+    pub cpus: Option<SetupStep<CpuSet>>,
     /// Its memory policy.
-    pub memory: Option<Demand<Memory>>,
+    pub memory: Option<SetupStep<Memory>>,
 }
 
 /// One step of a [`Setup`].
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Demand<T> {
+pub struct SetupStep<T> {
     /// What to set.
     pub value: T,
     /// Whether the child exits without running the program if the call fails or another value reads
@@ -58,7 +58,7 @@ impl<T> Readback<T> {
     }
 }
 
-impl<T: PartialEq> Demand<T> {
+impl<T: PartialEq> SetupStep<T> {
     /// Whether the child must exit without running the program after this result.
     pub fn is_stopped_by(&self, readback: &Readback<T>) -> bool {
         self.required

@@ -18,7 +18,7 @@ const PERIOD_US: NonZero<u64> = NonZero::new(100_000).unwrap();
 
 /// What moves with each process that is named.
 #[derive(Clone, Copy, Default)]
-pub struct Reach<'a> {
+pub struct Scope<'a> {
     /// Its descendants. A descendant of several named processes moves with the nearest of them.
     pub descendants: bool,
     /// Only the threads whose name this accepts.
@@ -29,7 +29,7 @@ pub struct Reach<'a> {
 
 /// A process that has been placed.
 #[derive(Clone, Debug)]
-pub struct Member {
+pub struct PlacedProcess {
     /// The index of the named process that it was placed with.
     pub task: usize,
     /// Its id and its name.
@@ -138,8 +138,8 @@ pub(crate) fn descendants_of(
 pub fn place(
     backend: &dyn Backend,
     tasks: &[(Pid, Placement)],
-    reach: Reach,
-) -> Result<Vec<Member>, BackendError> {
+    reach: Scope,
+) -> Result<Vec<PlacedProcess>, BackendError> {
     let named: Vec<Pid> = tasks.iter().map(|(pid, _)| *pid).collect();
     let policies: Vec<_> = (tasks.iter())
         .map(|(pid, placement)| policy(backend, *pid, placement).map_err(in_process(*pid)))
@@ -187,10 +187,10 @@ fn bind(
     journal: &mut Journal,
     tasks: &[(Pid, Placement)],
     named: &[Pid],
-    reach: Reach,
-) -> Result<Vec<Member>, BackendError> {
+    reach: Scope,
+) -> Result<Vec<PlacedProcess>, BackendError> {
     let backend = journal.backend;
-    let (mut placed, mut seen) = (Vec::<Member>::new(), BTreeSet::new());
+    let (mut placed, mut seen) = (Vec::<PlacedProcess>::new(), BTreeSet::new());
     let mut still_changing = None;
     for _ in 0..MAX_PASSES {
         let members = members(backend, named, reach.descendants)?;
@@ -213,7 +213,7 @@ fn bind(
             report.cpus = enforce(placement, Part::Cpus, walk.verdict).map_err(in_process(pid))?;
             still_changing = still_changing.or(walk.moved.then_some(task));
             if !walk.bound.is_empty() || report.cpus != Outcome::Applied {
-                placed.push(Member {
+                placed.push(PlacedProcess {
                     task,
                     process,
                     threads: walk.bound,
@@ -240,13 +240,14 @@ fn bind(
 fn move_and_count_pages(
     backend: &dyn Backend,
     tasks: &[(Pid, Placement)],
-    members: &mut [Member],
+    members: &mut [PlacedProcess],
     moving: bool,
 ) -> Result<(), BackendError> {
-    let nodes = |member: &Member| &tasks[member.task].1.memory.nodes;
+    let nodes = |member: &PlacedProcess| &tasks[member.task].1.memory.nodes;
     let all = nodes_with_memory(backend).unwrap_or_default();
-    let moves =
-        |member: &Member| moving && !nodes(member).is_empty() && !all.is_subset(nodes(member));
+    let moves = |member: &PlacedProcess| {
+        moving && !nodes(member).is_empty() && !all.is_subset(nodes(member))
+    };
     // Moving pages from no node only checks the permission. So no page moves unless all members'
     // pages may.
     for member in members.iter_mut().filter(|member| moves(member)) {

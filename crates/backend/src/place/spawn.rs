@@ -4,7 +4,7 @@ use std::process::Command;
 
 use super::attach::Target;
 use super::verify::{self, enforce};
-use crate::kernel::{Call, Demand, Errno, OsError, Process, Setup};
+use crate::kernel::{Call, Errno, OsError, Process, Setup, SetupStep};
 use crate::{Backend, BackendError, Child, Outcome, Part, Placement, Report};
 
 pub(super) fn spawn(
@@ -28,12 +28,15 @@ fn start(
         .and_then(|_| target.allowed_nodes(backend, &Outcome::Applied));
     let setup = Setup {
         die_with_parent: placement.die_with_parent,
-        cgroups: target.destination.as_ref().map(|destination| Demand {
+        cgroups: target.destination.as_ref().map(|destination| SetupStep {
             value: destination.cgroups.clone(),
             required,
         }),
-        cpus: target.cpus.clone().map(|value| Demand { value, required }),
-        memory: policy.map(|value| Demand {
+        cpus: target
+            .cpus
+            .clone()
+            .map(|value| SetupStep { value, required }),
+        memory: policy.map(|value| SetupStep {
             required: required && !verify::changes_nothing(&value, allowed.as_ref()),
             value,
         }),

@@ -5,11 +5,11 @@ use std::io::{self, Write};
 use anstream::stream::RawStream;
 use anstream::{AutoStream, ColorChoice};
 use pinfold::Outline;
-use pinfold::picture::{Ink, explanation_text, reasons_text};
+use pinfold::picture::{ColourMode, explanation_text, reasons_text};
 
 /// The table of tasks and the map of their machine.
 pub(super) fn table(out: &mut impl Write, outline: &Outline) -> io::Result<()> {
-    let text = pinfold::picture::plan_text(&outline.overview(), ink(&io::stdout()));
+    let text = pinfold::picture::plan_text(&outline.overview(), colour_mode(&io::stdout()));
     out.write_all(text.as_bytes())
 }
 
@@ -25,20 +25,22 @@ pub(super) fn reasons(
     launcher_reasons: &[String],
     below_table: bool,
 ) -> io::Result<()> {
-    let text =
-        |ink| reasons_text(launcher_reasons, ink) + &explanation_text(&outline.overview(), ink);
+    let text = |colour_mode| {
+        reasons_text(launcher_reasons, colour_mode)
+            + &explanation_text(&outline.overview(), colour_mode)
+    };
     if below_table {
-        return write!(out, "\n{}", text(ink(&io::stdout())));
+        return write!(out, "\n{}", text(colour_mode(&io::stdout())));
     }
     out.flush()?;
-    let _ = io::stderr().write_all(text(ink(&io::stderr())).as_bytes());
+    let _ = io::stderr().write_all(text(colour_mode(&io::stderr())).as_bytes());
     Ok(())
 }
 
 /// Colour on a terminal, unless `NO_COLOR`, `CLICOLOR` or `CLICOLOR_FORCE` says otherwise.
-fn ink(stream: &impl RawStream) -> Ink {
+fn colour_mode(stream: &impl RawStream) -> ColourMode {
     match AutoStream::choice(stream) {
-        ColorChoice::Never => Ink::Plain,
-        _ => Ink::Ansi,
+        ColorChoice::Never => ColourMode::Plain,
+        _ => ColourMode::Ansi,
     }
 }

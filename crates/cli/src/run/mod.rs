@@ -110,7 +110,7 @@ impl Args {
         options.openmp = self.variables.openmp();
         options.torch = self.torch;
         options.env = self.variables.env;
-        options.tell = Arc::new(show_event);
+        options.on_event = Arc::new(show_event);
         // Declared before `run`, so that it is dropped after it and guards the job to its end.
         let watchdog;
         let mut run = Run::admit(backend.clone(), topology, job, &self.command, options)?;

@@ -119,7 +119,7 @@ impl Mpirun {
 
     pub(crate) fn on_one_host(&mut self, tasks: u32) {
         (self.tasks, self.hosts) = (Some(tasks), Vec::new());
-        self.sequence = vec![Hosts::LONE.to_owned(); tasks as usize];
+        self.sequence = vec![Hosts::LOCALHOST.to_owned(); tasks as usize];
     }
 
     pub(crate) fn map(

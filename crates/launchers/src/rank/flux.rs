@@ -43,7 +43,7 @@ impl FluxJob {
 /// use pinfold_launchers::TaskMap;
 ///
 /// let map = TaskMap::parse("[[0,1,8,1],[1,1,2,1]]").unwrap();
-/// assert_eq!([0, 9, 10].map(|rank| map.tasks_beside(rank)), [Some(8), Some(2), None]);
+/// assert_eq!([0, 9, 10].map(|rank| map.tasks_on_host_of(rank)), [Some(8), Some(2), None]);
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TaskMap(Vec<Block>);
@@ -80,7 +80,7 @@ impl TaskMap {
 
     /// How many tasks the host of `rank` has, counting `rank` itself. `None` if the map has no such
     /// rank.
-    pub fn tasks_beside(&self, rank: u32) -> Option<u32> {
+    pub fn tasks_on_host_of(&self, rank: u32) -> Option<u32> {
         let host = self.host_of(rank.into())?;
         let has_host = |block: &&Block| (block.first..block.first + block.hosts).contains(&host);
         let counts = self

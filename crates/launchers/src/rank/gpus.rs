@@ -13,7 +13,7 @@ pub enum GpuBinding {
     Torchrun,
     /// Each rank sees GPUs that no other rank sees. The list has all of the step's GPUs, if Slurm
     /// gives them. Its numbers count the whole host's GPUs, even those that a cgroup hides.
-    OwnOf(Option<Vec<usize>>),
+    PerRank(Option<Vec<usize>>),
     /// Ranks see different GPUs, and two ranks may see the same GPU.
     Overlapping,
 }
@@ -53,7 +53,7 @@ impl GpuBinding {
                 // Slurm 24.11 puts only the rank's own GPUs in `SLURM_STEP_GPUS`. The list is then
                 // shorter than `SLURM_GPUS_ON_NODE`, and is not used.
                 let count = variable("SLURM_GPUS_ON_NODE").and_then(|count| count.parse().ok());
-                Self::OwnOf(
+                Self::PerRank(
                     listed.filter(|listed| count.is_none_or(|count: usize| listed.len() >= count)),
                 )
             }

@@ -97,7 +97,7 @@ impl Rank {
     pub fn from_variables(
         variable: impl Fn(&str) -> Option<String>,
     ) -> Result<Vec<Self>, RankError> {
-        Self::from_variables_and(&FluxJob::default(), variable)
+        Self::from_variables_with_flux(&FluxJob::default(), variable)
     }
 
     /// As [`from_variables`](Self::from_variables), with the facts that Flux's variables do not
@@ -105,7 +105,7 @@ impl Rank {
     ///
     /// # Errors
     /// As for [`from_variables`](Self::from_variables), or if the task map lacks this rank.
-    pub fn from_variables_and(
+    pub fn from_variables_with_flux(
         flux: &FluxJob,
         variable: impl Fn(&str) -> Option<String>,
     ) -> Result<Vec<Self>, RankError> {
@@ -254,7 +254,7 @@ fn local_count(launcher: Launcher, flux: &FluxJob, variable: Lookup) -> Result<u
             })
         }
         (Launcher::Flux, Some(map)) => map
-            .tasks_beside(needed(rank_name)?)
+            .tasks_on_host_of(needed(rank_name)?)
             .ok_or_else(|| bad_value(variable, rank_name, "a rank of the job's task map")),
         (Launcher::Flux, None) => Ok(needed(size_name)?.div_ceil(needed(count_name)?.max(1))),
         _ => needed(count_name),

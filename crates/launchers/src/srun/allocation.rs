@@ -47,7 +47,7 @@ impl<'a> Allocation<'a> {
         let mut known = BTreeMap::new();
         for host in hosts.list() {
             let name = match &srun.this_node {
-                Some(name) if host.name == Hosts::LONE => name,
+                Some(name) if host.name == Hosts::LOCALHOST => name,
                 _ => &host.name,
             };
             let (entry, view) = (site.entry_of(name), &views[host.machine]);

@@ -11,7 +11,7 @@ pub(crate) fn ranks(variables: &str) -> Result<Vec<Rank>, RankError> {
 }
 
 fn in_flux_job(flux: &FluxJob, variables: &str) -> Result<Vec<Rank>, RankError> {
-    Rank::from_variables_and(flux, |name| {
+    Rank::from_variables_with_flux(flux, |name| {
         variables
             .split_whitespace()
             .find_map(|variable| variable.strip_prefix(name)?.strip_prefix('='))
@@ -196,7 +196,7 @@ proptest! {
         let map = TaskMap::parse(&text).unwrap();
         for rank in 0..=hosts.len() {
             let beside = hosts.get(rank).map(|own| hosts.iter().filter(|&host| host == own).count() as u32);
-            prop_assert_eq!(map.tasks_beside(rank as u32), beside);
+            prop_assert_eq!(map.tasks_on_host_of(rank as u32), beside);
         }
     }
 

@@ -141,7 +141,7 @@ fn each_host_gets_the_settings_of_its_node_and_partition() {
     let by_node = SLURM_CONF.replace("Features=nogpu", "CpuBind=thread");
     assert_eq!(at(&by_node, "cpu01", "-n1"), "0");
 
-    assert!(at(SLURM_CONF, "cpu01", STEP).contains("2 GPUs where there are 0"));
+    assert!(at(SLURM_CONF, "cpu01", STEP).contains("more GPUs than there are: 2, of 0"));
     assert!(at(SLURM_CONF, "gpu001", "--gpus=a100:1").contains("type \"a100\""));
     assert!(at(SLURM_CONF, "gpu001", "-p debug").contains("no partition \"debug\""));
     let undecided = SLURM_CONF.replace("Default=YES", "");

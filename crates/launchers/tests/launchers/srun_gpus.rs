@@ -41,7 +41,11 @@ fn a_step_holds_its_gpus_even_if_no_task_is_bound_to_them() {
     let second = admit(&mut ledger, &machine, "-n1 -c2 --gres=gpu:2").unwrap();
     assert_eq!(Vec::from_iter(second.devices()), all[5..7]);
     let third = admit(&mut ledger, &machine, "-n2 -c2 --gpus-per-task=1");
-    assert!(third.unwrap_err().contains("2 GPUs where there are 1"));
+    assert!(
+        third
+            .unwrap_err()
+            .contains("more GPUs than there are: 2, of 1")
+    );
 
     // Its tasks share a GPU with each other, and with no other job.
     let sharing = JobSpec::parse("tasks=1\ncores=1\ngpus=2\nshare_devices=true").unwrap();

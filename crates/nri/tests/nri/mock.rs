@@ -129,7 +129,7 @@ impl Runtime {
         &mut self,
         pod: &api::Pod,
         container: &api::Container,
-    ) -> Result<api::Created, (i32, String)> {
+    ) -> Result<api::CreateContainerResponse, (i32, String)> {
         self.call("CreateContainer", &subject(pod, container))
     }
 
@@ -143,10 +143,10 @@ impl Runtime {
     }
 }
 
-pub(crate) fn subject(pod: &api::Pod, container: &api::Container) -> api::Subject {
-    api::Subject {
+pub(crate) fn subject(pod: &api::Pod, container: &api::Container) -> api::ContainerRequest {
+    api::ContainerRequest {
         pod: pod.clone(),
         container: container.clone(),
-        ..api::Subject::default()
+        ..api::ContainerRequest::default()
     }
 }

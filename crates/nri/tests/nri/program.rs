@@ -89,7 +89,7 @@ fn refusal(command: &mut Command) -> String {
 }
 
 fn synchronize(runtime: &mut Runtime, pod: &api::Pod, more: bool) -> api::Updates {
-    let listing = api::Listing {
+    let listing = api::SynchronizeRequest {
         pods: vec![pod.clone()],
         containers: vec![container(pod, "main", 100, 64)],
         more,

@@ -114,7 +114,10 @@ fn ids_at_the_edges_of_words_are_placed() {
 fn under_docker_the_default_works_and_a_policy_names_the_cause() {
     let sim = sim();
     sim.inject(SimFault::Docker);
-    assert_eq!(spawn(&sim, on("0-3")).unwrap().report().doubts().count(), 0);
+    assert_eq!(
+        spawn(&sim, on("0-3")).unwrap().report().warnings().count(),
+        0
+    );
     assert!(sim.take_calls().iter().all(|call| call.result.is_ok()));
 
     let bound = on("0-3").memory(Bind, set("0"));
@@ -186,7 +189,7 @@ fn what_cannot_be_read_back_is_unverified() {
     sim.inject(SimFault::FailEvery(Call::GetPolicy, Errno::EPERM));
     let child = spawn(&sim, on("0").memory(Bind, set("0"))).unwrap();
     assert!(matches!(child.report().memory, Outcome::Unverified(_)));
-    assert_eq!(child.report().doubts().count(), 1);
+    assert_eq!(child.report().warnings().count(), 1);
 }
 
 #[test]
@@ -201,7 +204,7 @@ fn without_a_backend_only_best_effort_goes_on() {
             .place_thread(placement.best_effort(true))
             .unwrap()
             .report()
-            .doubts()
+            .warnings()
             .count(),
         2
     );

@@ -47,7 +47,7 @@ pub fn machine_svg(topology: &Topology) -> String {
 pub fn plan_svg(overview: &Overview) -> String {
     let report = Report::new(overview);
     let mut title = counted(report::tasks(&overview.patterns), "task");
-    if !overview.hosts.is_lone() {
+    if !overview.hosts.is_localhost() {
         title += &format!(" on {}", counted(report::hosts(&overview.patterns), "host"));
     }
     let mut parts = vec![Tile::text(TITLE, &title)];

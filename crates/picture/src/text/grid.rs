@@ -1,11 +1,11 @@
 //! Fits a table into 80 columns by wrapping its cells. Nothing is cut off.
 
-use super::{BOLD, Ink, WIDTH, task_style};
+use super::{BOLD, ColourMode, WIDTH, task_style};
 use crate::columns::{GAP, line};
 use crate::table::{ROLES, Table};
 use crate::words::wrap;
 
-pub(super) fn lines(table: &Table, ink: Ink) -> Vec<String> {
+pub(super) fn lines(table: &Table, colour_mode: ColourMode) -> Vec<String> {
     let all = table.headings.len();
     // A cell of roles, such as `io=3`, needs no heading. So if the table is too wide, the roles go
     // on a line below their row.
@@ -17,12 +17,15 @@ pub(super) fn lines(table: &Table, ink: Ink) -> Vec<String> {
     let indent = " ".repeat(widths[0] + GAP.len());
 
     let headings = row_lines(&table.headings, &widths);
-    let mut lines: Vec<String> = headings.iter().map(|line| ink.paint(BOLD, line)).collect();
+    let mut lines: Vec<String> = headings
+        .iter()
+        .map(|line| colour_mode.paint(BOLD, line))
+        .collect();
     for row in &table.rows {
         let mut wrapped = row_lines(&row.cells, &widths);
         if let Some(hue) = row.hue {
             let (rank, rest) = wrapped[0].split_at(widths[0].min(wrapped[0].len()));
-            wrapped[0] = ink.paint(task_style(hue), rank) + rest;
+            wrapped[0] = colour_mode.paint(task_style(hue), rank) + rest;
         }
         lines.append(&mut wrapped);
         for cell in &row.cells[widths.len()..] {

@@ -2,7 +2,7 @@
 
 use pinfold_placement::{ByteSize, HugePageChoice, Layout};
 
-use super::{Ink, grid};
+use super::{ColourMode, grid};
 use crate::numbers::NumberList;
 use crate::table::{Row, Table};
 use crate::words::{cpu_list, size};
@@ -11,11 +11,11 @@ use crate::words::{cpu_list, size};
 const MAX_LISTED: usize = 32;
 
 /// A block of lines for the arenas and one for the banks, each empty if there are none.
-pub(super) fn blocks(layout: &Layout, ink: Ink) -> [Vec<String>; 2] {
-    [arenas(layout, ink), banks(layout, ink)]
+pub(super) fn blocks(layout: &Layout, colour_mode: ColourMode) -> [Vec<String>; 2] {
+    [arenas(layout, colour_mode), banks(layout, colour_mode)]
 }
 
-fn arenas(layout: &Layout, ink: Ink) -> Vec<String> {
+fn arenas(layout: &Layout, colour_mode: ColourMode) -> Vec<String> {
     let rows = layout.arenas.iter().enumerate().map(|(index, arena)| {
         let fallback = Vec::from_iter(arena.fallback.iter().map(ToString::to_string));
         [
@@ -35,7 +35,7 @@ fn arenas(layout: &Layout, ink: Ink) -> Vec<String> {
     let headings = [
         "ARENA", "NODES", "SIZE", "SHARDS", "CPUS", "TASKS", "FALLBACK",
     ];
-    let mut lines = list(headings, rows, ink);
+    let mut lines = list(headings, rows, colour_mode);
     if !lines.is_empty() {
         lines.push(summary(layout));
     }
@@ -59,7 +59,7 @@ fn summary(layout: &Layout) -> String {
     Vec::from_iter(parts.into_iter().flatten()).join(", ")
 }
 
-fn banks(layout: &Layout, ink: Ink) -> Vec<String> {
+fn banks(layout: &Layout, colour_mode: ColourMode) -> Vec<String> {
     let rows = layout.banks.iter().enumerate().map(|(index, set)| {
         [
             index.to_string(),
@@ -73,13 +73,13 @@ fn banks(layout: &Layout, ink: Ink) -> Vec<String> {
             numbers(&set.tasks),
         ]
     });
-    list(["BANKS", "NODE", "BUFFERS", "TASKS"], rows, ink)
+    list(["BANKS", "NODE", "BUFFERS", "TASKS"], rows, colour_mode)
 }
 
 fn list<const N: usize>(
     headings: [&str; N],
     rows: impl ExactSizeIterator<Item = [String; N]>,
-    ink: Ink,
+    colour_mode: ColourMode,
 ) -> Vec<String> {
     let count = rows.len();
     if count == 0 {
@@ -93,7 +93,7 @@ fn list<const N: usize>(
         headings: headings.map(str::to_owned).into(),
         rows: rows.take(MAX_LISTED).map(row).collect(),
     };
-    let mut lines = grid::lines(&table, ink);
+    let mut lines = grid::lines(&table, colour_mode);
     lines.extend((count > MAX_LISTED).then(|| format!("... and {} more", count - MAX_LISTED)));
     lines
 }

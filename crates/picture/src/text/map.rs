@@ -8,7 +8,7 @@ use anstyle::Style;
 use pinfold_placement::Pattern;
 use pinfold_topo_model::{CpuId, Level, Topology};
 
-use super::{BOLD, FAINT, Ink, WIDTH, task_style};
+use super::{BOLD, ColourMode, FAINT, WIDTH, task_style};
 use crate::numbers::NumberList;
 use crate::occupancy::{self, CpuState, even_rows};
 use crate::words::{counted, ranks, wrap};
@@ -20,8 +20,8 @@ const DIVIDER: &str = " |";
 /// The cores of one line, grouped by L3. Each core is a range of the logical order.
 type Line = Vec<Vec<Range<usize>>>;
 
-pub(super) fn lines(pattern: &Pattern, ink: Ink) -> Vec<String> {
-    let map = Map::new(pattern, ink);
+pub(super) fn lines(pattern: &Pattern, colour_mode: ColourMode) -> Vec<String> {
+    let map = Map::new(pattern, colour_mode);
     let all = 0..map.states.len();
     let places = occupancy::runs(map.topology, all, |cpu| map.package_and_node(cpu));
     let mut lines: Vec<String> = places.iter().flat_map(|place| map.draw(place)).collect();
@@ -40,15 +40,15 @@ pub(super) fn lines(pattern: &Pattern, ink: Ink) -> Vec<String> {
     }
     let heading = map.margin("PACKAGE", "NODE") + " RANK ON EACH CORE";
     let legend = map.legend(&lines);
-    lines.insert(0, ink.paint(BOLD, &heading));
-    lines.extend(legend.map(|legend| ink.paint(FAINT, &legend)));
+    lines.insert(0, colour_mode.paint(BOLD, &heading));
+    lines.extend(legend.map(|legend| colour_mode.paint(FAINT, &legend)));
     lines
 }
 
 struct Map<'a> {
     topology: &'a Topology,
     states: Vec<CpuState>,
-    ink: Ink,
+    colour_mode: ColourMode,
     /// The width of one core in columns.
     cell: usize,
     by_package: bool,
@@ -57,7 +57,7 @@ struct Map<'a> {
 }
 
 impl<'a> Map<'a> {
-    fn new(pattern: &Pattern<'a>, ink: Ink) -> Self {
+    fn new(pattern: &Pattern<'a>, colour_mode: ColourMode) -> Self {
         let (topology, states) = (pattern.topology, occupancy::of_pattern(pattern));
         let cores = occupancy::cores(topology, 0..states.len());
         let differ = |core: &Range<usize>| {
@@ -67,7 +67,7 @@ impl<'a> Map<'a> {
         };
         Self {
             topology,
-            ink,
+            colour_mode,
             cell: 1 + states
                 .iter()
                 .map(|state| mark(state).len())
@@ -194,7 +194,7 @@ impl<'a> Map<'a> {
                 Some(_) => FAINT,
                 None => return text,
             };
-            format!(" {}", self.ink.paint(style, &text[1..]))
+            format!(" {}", self.colour_mode.paint(style, &text[1..]))
         };
         let l3 = |cores: &Vec<Range<usize>>| {
             let states: Vec<_> = cores

@@ -22,14 +22,14 @@ const FAINT: Style = Style::new().dimmed();
 
 /// Whether text has colour. The plain text has all the same information.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Ink {
+pub enum ColourMode {
     /// Letters only.
     Plain,
     /// With ANSI escape sequences.
     Ansi,
 }
 
-impl Ink {
+impl ColourMode {
     fn paint(self, style: Style, text: &str) -> String {
         match self {
             Self::Plain => text.to_owned(),
@@ -46,29 +46,29 @@ fn task_style(hue: Hue) -> Style {
 /// A table of the tasks, and a map of the machine with each task's rank on its cores.
 ///
 /// Lines are at most 80 columns. Many tasks, and hosts that are filled alike, are folded.
-pub fn plan_text(overview: &Overview, ink: Ink) -> String {
+pub fn plan_text(overview: &Overview, colour_mode: ColourMode) -> String {
     let report = Report::new(overview);
-    let mut blocks = Vec::from_iter(report.listing.map(|table| grid::lines(&table, ink)));
+    let mut blocks = Vec::from_iter(report.listing.map(|table| grid::lines(&table, colour_mode)));
     for section in report.sections {
         let hosts = section.hosts.iter().flat_map(|hosts| wrap(hosts, WIDTH));
-        let mut lines: Vec<String> = hosts.map(|line| ink.paint(BOLD, &line)).collect();
+        let mut lines: Vec<String> = hosts.map(|line| colour_mode.paint(BOLD, &line)).collect();
         lines.extend(section.ranks.iter().flat_map(|ranks| wrap(ranks, WIDTH)));
         if let Some(table) = section.table {
-            lines.extend(grid::lines(&table, ink));
+            lines.extend(grid::lines(&table, colour_mode));
             lines.push(String::new());
         }
         if !section.models.is_empty() {
             lines.extend(wrap(&section.models.join("; "), WIDTH));
             lines.push(String::new());
         }
-        lines.extend(map::lines(section.pattern, ink));
+        lines.extend(map::lines(section.pattern, colour_mode));
         blocks.push(lines);
         blocks.extend(
             section
                 .pattern
                 .layout
                 .iter()
-                .flat_map(|own| layout::blocks(own, ink)),
+                .flat_map(|own| layout::blocks(own, colour_mode)),
         );
     }
     blocks.push(
@@ -82,15 +82,19 @@ pub fn plan_text(overview: &Overview, ink: Ink) -> String {
 }
 
 /// Only the maps of [`plan_text`], for a caller with a table of its own.
-pub fn map_text(overview: &Overview, ink: Ink) -> String {
+pub fn map_text(overview: &Overview, colour_mode: ColourMode) -> String {
     let patterns = overview.patterns.iter();
-    join(patterns.map(|pattern| map::lines(pattern, ink)).collect())
+    join(
+        patterns
+            .map(|pattern| map::lines(pattern, colour_mode))
+            .collect(),
+    )
 }
 
 /// Why the planner chose as it did, and what in the plan usually costs speed.
 ///
 /// A reason that was given for an earlier pattern of hosts is not repeated. Warnings are.
-pub fn explanation_text(overview: &Overview, ink: Ink) -> String {
+pub fn explanation_text(overview: &Overview, colour_mode: ColourMode) -> String {
     let (patterns, _) = report::split(overview);
     let (mut said, mut blocks) = (Vec::new(), Vec::new());
     for pattern in patterns {
@@ -108,20 +112,20 @@ pub fn explanation_text(overview: &Overview, ink: Ink) -> String {
         for (label, style, sentence) in choices.chain(warnings) {
             if label == "warning" || !said.contains(&sentence) {
                 lines.extend(labelled(
-                    &ink.paint(style, &format!("{label}:")),
+                    &colour_mode.paint(style, &format!("{label}:")),
                     label.len() + 1,
                     &sentence,
                 ));
                 said.push(sentence);
             }
         }
-        if !lines.is_empty() && !overview.hosts.is_lone() {
+        if !lines.is_empty() && !overview.hosts.is_localhost() {
             let mut heading = format!("On {}", report::host_list(overview, &pattern.hosts));
             if pattern.hosts.len() > 1 {
                 heading += ", with the ranks of the first";
             }
             let heading = wrap(&heading, WIDTH).into_iter();
-            lines.splice(..0, heading.map(|line| ink.paint(BOLD, &line)));
+            lines.splice(..0, heading.map(|line| colour_mode.paint(BOLD, &line)));
         }
         blocks.push(lines);
     }
@@ -129,8 +133,8 @@ pub fn explanation_text(overview: &Overview, ink: Ink) -> String {
 }
 
 /// Formats further reasons, such as a launcher's, in the style of [`explanation_text`].
-pub fn reasons_text(reasons: &[String], ink: Ink) -> String {
-    let label = ink.paint(BOLD, "why:");
+pub fn reasons_text(reasons: &[String], colour_mode: ColourMode) -> String {
+    let label = colour_mode.paint(BOLD, "why:");
     let lines = reasons
         .iter()
         .flat_map(|reason| labelled(&label, "why:".len(), reason));

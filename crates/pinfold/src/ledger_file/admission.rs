@@ -12,7 +12,7 @@ use super::own_files::{OwnFiles, Wakeup};
 use super::queue::Wants;
 use super::record::{Id, MAX_NAME_BYTES, Record, Resources, Sharing, State, VERSION, random};
 use super::snapshot::{LiveEntry, Snapshot};
-use super::{Lease, LedgerFileError, Request, Result, Tenure};
+use super::{Lease, LedgerFileError, Lifetime, Request, Result};
 
 const MAX_ATTEMPTS: u32 = 1000;
 /// Until this attempt, a job that finds no room retries while any job has an unconfirmed claim,
@@ -44,13 +44,13 @@ impl<'a> Admission<'a> {
         job: &'a JobSpec,
         request: &'a Request,
     ) -> Result<Self> {
-        let holder = match (request.tenure, &request.pinning) {
+        let holder = match (request.lifetime, &request.pinning) {
             (_, Some(pinning)) => pinning.holder()?,
-            (Tenure::Lease | Tenure::None, _) => Holder::Lease,
-            (Tenure::Process(pid), _) => {
+            (Lifetime::Lease | Lifetime::None, _) => Holder::Lease,
+            (Lifetime::Process(pid), _) => {
                 Holder::process(pid).ok_or(LedgerFileError::NoSuchProcess(pid))?
             }
-            (Tenure::UntilReleased, _) => Holder::Nobody,
+            (Lifetime::UntilReleased, _) => Holder::Nobody,
         };
         if request
             .name
@@ -150,7 +150,7 @@ impl<'a> Admission<'a> {
     }
 
     fn into_lease(self, (grant, snapshot): (Grant, Snapshot)) -> Lease {
-        let files = (self.request.tenure != Tenure::None).then_some(self.files);
+        let files = (self.request.lifetime != Lifetime::None).then_some(self.files);
         Lease::new(grant, files, snapshot)
     }
 
@@ -169,7 +169,7 @@ impl<'a> Admission<'a> {
                     if attempt < ATTEMPTS_WHILE_CLAIMED
                         && before.entries.iter().any(is_fresh_claim) => {}
                 Err(blocked) => return Ok(Err(blocked)),
-                Ok((grant, _)) if self.request.tenure == Tenure::None => {
+                Ok((grant, _)) if self.request.lifetime == Lifetime::None => {
                     return Ok(Ok((grant, before)));
                 }
                 Ok((grant, resources)) => {
@@ -274,8 +274,10 @@ impl<'a> Admission<'a> {
         let (grant, pool) = if shared || self.job.millicpus.is_some() {
             let job = translated(ledger.held_cpus());
             let job = ledger.join(topology, "", &job)?.clone();
-            // Moving a job means finding its processes, which needs this pid namespace's /proc.
-            let movable = job.movable && !pinned && pid_namespace().is_some();
+            // Only the holder of a lease moves its job, and it needs this pid namespace's /proc to
+            // find the job's processes.
+            let has_mover = self.holder == Holder::Lease && pid_namespace().is_some();
+            let movable = job.movable && !pinned && has_mover;
             (
                 job.grant,
                 Some(Sharing {
@@ -284,7 +286,7 @@ impl<'a> Admission<'a> {
                 }),
             )
         } else {
-            let taken = ledger.held_cpus() | &ledger.kept(topology, &CpuSet::new());
+            let taken = ledger.held_cpus() | &ledger.kept_for_shared_jobs(topology, &CpuSet::new());
             let job = translated(&taken);
             (ledger.admit(topology, "", &job)?.clone(), None)
         };

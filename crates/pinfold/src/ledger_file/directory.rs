@@ -75,7 +75,7 @@ enum ReadOutcome {
 
 impl Directory {
     pub(super) fn of(ledger: &LedgerFile) -> Result<Self> {
-        let (path, is_custom) = (ledger.path(), !ledger.is_machines());
+        let (path, is_custom) = (ledger.path(), !ledger.is_machine_wide());
         let resolved = is_custom.then(|| fs::canonicalize(path).ok()).flatten();
         let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id");
         let host = uname().map(|names| names.nodename().to_string_lossy().into_owned());

@@ -132,7 +132,7 @@ impl LedgerFileError {
     }
 
     /// Whether the ledger cannot be used at all, whatever the job.
-    pub fn is_of_the_files(&self) -> bool {
+    pub fn is_ledger_unusable(&self) -> bool {
         matches!(
             self,
             Self::Io { .. }

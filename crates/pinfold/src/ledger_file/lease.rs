@@ -17,7 +17,7 @@ use super::{Damage, LedgerFileError, Move, ROOT, Result};
 const REPAIR_INTERVAL: Duration = Duration::from_millis(100);
 
 /// A handle on a grant from a [`LedgerFile`](super::LedgerFile). Under
-/// [`Tenure::Lease`](super::Tenure::Lease), dropping it releases the grant.
+/// [`Lifetime::Lease`](super::Lifetime::Lease), dropping it releases the grant.
 #[derive(Debug)]
 #[must_use]
 pub struct Lease {
@@ -58,7 +58,7 @@ impl Lease {
         &self.damaged
     }
 
-    /// Ends the grant, whatever its tenure.
+    /// Ends the grant, whatever its lifetime.
     pub fn release(mut self) {
         self.files
             .iter_mut()
@@ -70,7 +70,7 @@ impl Lease {
     ///
     /// # Errors
     /// If the kernel refuses.
-    pub fn bequeath(&mut self) -> Result<()> {
+    pub fn make_inheritable(&mut self) -> Result<()> {
         self.files.iter_mut().try_for_each(|files| {
             (files.keep_across_exec())
                 .map_err(|error| LedgerFileError::io(&files.directory.path, error))
@@ -78,7 +78,7 @@ impl Lease {
     }
 
     /// Maintains the job's entry. Blocks until `stop` is readable or closed, the job is released,
-    /// or the process of [`Tenure::Process`](super::Tenure::Process) has ended.
+    /// or the process of [`Lifetime::Process`](super::Lifetime::Process) has ended.
     ///
     /// If the entry is deleted, this writes it again, and new jobs wait for that. Whenever a shared
     /// job must move, this calls `relocate`. It repeats each call once, for processes that were
@@ -143,7 +143,7 @@ impl Lease {
 
         let is_inner = |other: &&LiveEntry| other.record.inside.contains(&files.record.id);
         let inner = snapshot.entries.iter().filter(is_inner);
-        let spared: CpuSet = inner
+        let inner_job_cpus: CpuSet = inner
             .filter_map(|other| Some(&other.record.exclusive()?.cpus))
             .collect();
         if snapshot.user == ROOT {
@@ -169,9 +169,9 @@ impl Lease {
             return Ok(None);
         };
 
-        let change = Move::new(&self.grant, &to, topology, spared.clone());
+        let change = Move::new(&self.grant, &to, topology, inner_job_cpus.clone());
         if !relocate(&change) {
-            relocate(&Move::new(&to, &self.grant, topology, spared));
+            relocate(&Move::new(&to, &self.grant, topology, inner_job_cpus));
             files.record.forbid_moves();
             return files.publish(Some(&self.grant.plan)).map(|()| None);
         }

@@ -44,7 +44,7 @@
 //! Each launcher keeps a FIFO (a named pipe) open beside its entry. The kernel closes it when the
 //! launcher dies, and a non-blocking open for writing then fails with `ENXIO`. This works across
 //! users and pid namespaces. A scan skips the entries of dead jobs, and removes them if it may. A
-//! grant can instead last as long as a given process, or until it is released: see [`Tenure`].
+//! grant can instead last as long as a given process, or until it is released: see [`Lifetime`].
 //!
 //! ## Waiting and waking
 //!
@@ -125,7 +125,7 @@ pub struct Request {
     /// has ended.
     pub inside: Option<String>,
     /// When the grant ends by itself.
-    pub tenure: Tenure,
+    pub lifetime: Lifetime,
     /// How to adapt a job that lists its CPUs to those that are free.
     pub translation: Translation,
     /// The job holds no CPUs, and [joins](crate::Ledger::join) the pool. Its caller must
@@ -135,7 +135,7 @@ pub struct Request {
     pub pinned: bool,
     /// The job's CPUs will become a cgroup partition, which hides them from other processes.
     pub partition: bool,
-    /// The running processes that the grant is for. It lasts while they live, whatever `tenure`
+    /// The running processes that the grant is for. It lasts while they live, whatever `lifetime`
     /// says.
     pub(crate) pinning: Option<Pinning>,
     /// Tells a waiting job when to give up.
@@ -155,7 +155,7 @@ impl Request {
 /// How long a grant lasts unless it is released. No grant survives a reboot.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Tenure {
+pub enum Lifetime {
     /// Until the [`Lease`] is dropped, or the caller and all that inherited the lease have died.
     #[default]
     Lease,
@@ -189,7 +189,7 @@ impl LedgerFile {
     }
 
     /// Whether it is the [machine's](Self::machine).
-    pub fn is_machines(&self) -> bool {
+    pub fn is_machine_wide(&self) -> bool {
         self.path == Path::new(MACHINE_LEDGER)
     }
 

@@ -25,11 +25,16 @@ pub struct Move {
     shares: Vec<(CpuSet, CpuSet)>,
     /// The CPUs held by jobs that were started inside this one. Threads on those CPUs are not
     /// moved.
-    pub spared: CpuSet,
+    pub inner_job_cpus: CpuSet,
 }
 
 impl Move {
-    pub(super) fn new(from: &Grant, to: &Grant, topology: &Topology, spared: CpuSet) -> Self {
+    pub(super) fn new(
+        from: &Grant,
+        to: &Grant,
+        topology: &Topology,
+        inner_job_cpus: CpuSet,
+    ) -> Self {
         let cpus = |grant: &Grant, task: &Task| {
             task.cpus.as_ref().unwrap_or(&grant.cpus) & topology.allowed_cpus()
         };
@@ -40,7 +45,7 @@ impl Move {
                 .collect(),
             plan: to.plan.clone(),
             topology: topology.clone(),
-            spared,
+            inner_job_cpus,
         }
     }
 
@@ -123,7 +128,7 @@ impl Move {
         let now = backend.affinity(thread)?;
         let kept = &now & new;
         let target = match old.is_subset(&now) {
-            false if now.is_subset(&self.spared) => return Ok(false),
+            false if now.is_subset(&self.inner_job_cpus) => return Ok(false),
             false if !kept.is_empty() => &kept,
             _ => new,
         };

@@ -45,7 +45,7 @@ impl Wants {
                 }));
             }
             Reason::TooLittleMemory { .. } | Reason::MemoryLimit { .. } | Reason::Layout(_) => {
-                let reach = Ledger::reach(topology, job);
+                let reach = Ledger::usable_cpus(topology, job);
                 let near = topology
                     .nodes()
                     .iter()
@@ -55,14 +55,14 @@ impl Wants {
                     wants.nodes |= nodes;
                 }
             }
-            _ => wants.cpus = Ledger::reach(topology, job),
+            _ => wants.cpus = Ledger::usable_cpus(topology, job),
         }
         wants
     }
 
     /// Marks these resources as held in `ledger`, so that `job` cannot get them.
     pub(super) fn withhold_from(&self, job: &JobSpec, ledger: &mut Ledger) {
-        ledger.set_aside(&self.cpus, &self.devices);
+        ledger.withhold(&self.cpus, &self.devices);
         let sizes = [None, Some(job.huge_page_size.unwrap_or(ByteSize::mib(2)))];
         let all_of = |node| {
             sizes.map(|page_size| Charge {
@@ -71,7 +71,7 @@ impl Wants {
                 page_size,
             })
         };
-        ledger.count(&memory_grant(self.nodes.iter().flat_map(all_of).collect()));
+        ledger.count_as_held(&memory_grant(self.nodes.iter().flat_map(all_of).collect()));
     }
 
     pub(super) fn add(&mut self, other: &Self) {

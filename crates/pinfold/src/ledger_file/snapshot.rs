@@ -142,7 +142,7 @@ impl Snapshot {
             memory: memory.unwrap_or_default(),
             ..outer.clone()
         };
-        Ledger::default().inside(topology, &fence.into_grant())
+        Ledger::default().confined_to(topology, &fence.into_grant())
     }
 
     /// The ledger that `own` is planned on: [`empty_ledger`](Self::empty_ledger) plus the other
@@ -167,10 +167,10 @@ impl Snapshot {
             } else if user != self.user || pool.is_some() && !is_sibling {
                 // Entered without CPUs, the memory counts against its NUMA nodes but not against
                 // our cgroup's limit.
-                ledger.count(&memory_grant(take(&mut resources.memory)));
+                ledger.count_as_held(&memory_grant(take(&mut resources.memory)));
             }
             match pool {
-                None => ledger.count(&resources.into_grant()),
+                None => ledger.count_as_held(&resources.into_grant()),
                 Some(mut pool) if is_sibling => {
                     pool.movable &= user != ROOT || self.user == ROOT;
                     let _ = ledger.rejoin(&record.id.0, pool.with(resources.into_grant()));

@@ -24,7 +24,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use pinfold_backend::audit::{Audit, Remedy};
-use pinfold_backend::running::{self, Reach};
+use pinfold_backend::running::{self, Scope};
 use pinfold_backend::{Backend, BackendError, Pid, Placement};
 use pinfold_placement::{JobSpec, Plan};
 use pinfold_topo_model::{Devices, Topology};
@@ -33,7 +33,7 @@ pub use self::error::PinError;
 pub use self::pinned::{Pinned, PinnedProcess};
 use self::targets::Targets;
 use crate::error::Result;
-use crate::ledger_file::{Lease, LedgerFile, Request, Tenure, Translation};
+use crate::ledger_file::{Lease, LedgerFile, Lifetime, Request, Translation};
 use crate::run::{Event, holds_cpus};
 
 /// Which parts of the processes are pinned, and how they treat other jobs.
@@ -55,7 +55,7 @@ pub struct Options {
     /// How to adapt a job that lists its CPUs to those that are free.
     pub translation: Translation,
     /// Called with each [`Event`], to show it to the user. By default it does nothing.
-    pub tell: Arc<dyn Fn(Event) + Send + Sync>,
+    pub on_event: Arc<dyn Fn(Event) + Send + Sync>,
 }
 
 impl Default for Options {
@@ -68,7 +68,7 @@ impl Default for Options {
             share: false,
             wait: false,
             translation: Translation::default(),
-            tell: Arc::new(|_| {}),
+            on_event: Arc::new(|_| {}),
         }
     }
 }
@@ -124,7 +124,7 @@ pub fn pin(
     });
     let tasks: Vec<_> = processes.iter().copied().zip(placements).collect();
     let matches = |name: &str| targets.pattern.iter().all(|it| it.matches(name));
-    let reach = Reach {
+    let reach = Scope {
         descendants: options.descendants,
         threads: targets.pattern.is_some().then_some(&matches),
         pages: options.move_pages,
@@ -198,7 +198,7 @@ fn admit(
         None => pinfold_placement::plan(&topology, &job)?,
     };
     if let Some(lease) = lease.as_ref().filter(|lease| !lease.damaged().is_empty()) {
-        (options.tell)(Event::Damaged(lease.damaged()));
+        (options.on_event)(Event::Damaged(lease.damaged()));
     }
     if let Err(error) = require_task_count(plan.tasks.len()) {
         lease.into_iter().for_each(Lease::release);
@@ -220,14 +220,18 @@ fn acquire_lease(
     let request = Request {
         program: Some(targets.tasks[0].name.clone()),
         inside: targets.outer_job(),
-        tenure: if hold { Tenure::Lease } else { Tenure::None },
+        lifetime: if hold {
+            Lifetime::Lease
+        } else {
+            Lifetime::None
+        },
         translation: options.translation.clone(),
         shared: !holds_cpus(job),
         pinning: Some(targets.pinning.clone()),
         ..Request::default()
     };
     let admitted = if options.wait {
-        let waiting = |why: &_| (options.tell)(Event::Waiting(why));
+        let waiting = |why: &_| (options.on_event)(Event::Waiting(why));
         let granted = options.ledger.wait_for(machine, job, &request, waiting);
         granted.map(|(lease, now)| {
             *topology = now;
@@ -237,8 +241,8 @@ fn acquire_lease(
         options.ledger.admit(topology, job, &request)
     };
     match admitted {
-        Err(error) if request.shared && error.is_of_the_files() => {
-            (options.tell)(Event::Unlisted(&error));
+        Err(error) if request.shared && error.is_ledger_unusable() => {
+            (options.on_event)(Event::LedgerUnusable(&error));
             Ok(None)
         }
         admitted => Ok(Some(admitted?)),

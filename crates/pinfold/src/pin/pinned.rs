@@ -2,7 +2,7 @@
 
 use std::os::fd::BorrowedFd;
 
-use pinfold_backend::running::Member;
+use pinfold_backend::running::PlacedProcess;
 use pinfold_backend::{Backend, Pid};
 use pinfold_placement::{DeviceId, JobKey, MemoryPolicy, Plan};
 use pinfold_topo_model::{CpuSet, NodeSet, Topology};
@@ -76,8 +76,12 @@ impl Pinned {
 }
 
 /// Converts the members to their public form. `cpus` has each task's CPUs, by rank.
-pub(super) fn processes(members: Vec<Member>, plan: &Plan, cpus: &[CpuSet]) -> Vec<PinnedProcess> {
-    let process = |member: Member| PinnedProcess {
+pub(super) fn processes(
+    members: Vec<PlacedProcess>,
+    plan: &Plan,
+    cpus: &[CpuSet],
+) -> Vec<PinnedProcess> {
+    let process = |member: PlacedProcess| PinnedProcess {
         pid: member.process.pid,
         rank: plan.tasks[member.task].rank,
         name: member.process.name,
@@ -95,7 +99,7 @@ pub(super) fn notes(
     backend: &dyn Backend,
     topology: &Topology,
     targets: &Targets,
-    members: &[Member],
+    members: &[PlacedProcess],
     plan: &Plan,
 ) -> Vec<String> {
     let mut notes = Vec::new();

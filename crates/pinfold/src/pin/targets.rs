@@ -90,7 +90,7 @@ impl Targets {
             let asked = backend.set_affinity(task.pid, &CpuSet::new());
             asked.is_err_and(|error| error.errno == Errno::EPERM)
         };
-        let mut others = self.tasks.iter().filter(|task| !task.is_users);
+        let mut others = self.tasks.iter().filter(|task| !task.same_user);
         (others.find(is_denied)).map_or(Ok(()), |task| Err(PinError::NotYours(task.pid)))
     }
 

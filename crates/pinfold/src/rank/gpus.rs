@@ -31,7 +31,7 @@ impl Launched<'_> {
         seen: &Topology,
     ) -> Result<(), Error> {
         match self.ranks.first().filter(|_| launch.needs_devices()) {
-            Some(rank) if matches!(rank.gpus, GpuBinding::OwnOf(_) | GpuBinding::Overlapping) => {
+            Some(rank) if matches!(rank.gpus, GpuBinding::PerRank(_) | GpuBinding::Overlapping) => {
                 Err(Error::UnknownGpus(rank.launcher))
             }
             _ => Ok(launch.see_gpus(seen, self.variable)?),
@@ -51,7 +51,7 @@ impl Launched<'_> {
             GpuBinding::Common => Ok(None),
             GpuBinding::Overlapping => Err(Error::UnknownGpus(rank.launcher)),
             GpuBinding::Torchrun => self.plan_under_torchrun(rank, seen, job, each as usize),
-            GpuBinding::OwnOf(step) => {
+            GpuBinding::PerRank(step) => {
                 let own = visible(seen, job, self.variable)?;
                 if own.len() != each as usize {
                     return Err(Error::OtherGpuCount {

@@ -32,7 +32,8 @@ impl<'a> Launched<'a> {
         asked: Option<u32>,
     ) -> Result<Self, Error> {
         let mut notes = Vec::new();
-        let mut ranks = Rank::from_variables_and(&flux::job(variable, &mut notes)?, variable)?;
+        let mut ranks =
+            Rank::from_variables_with_flux(&flux::job(variable, &mut notes)?, variable)?;
         // Launchers can be nested in any order. A launcher whose own process started with another
         // launcher's rank variables is the inner one.
         for next in 1..ranks.len() {

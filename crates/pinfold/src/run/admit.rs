@@ -11,7 +11,7 @@ use pinfold_topo_model::Topology;
 use super::{Event, Options};
 use crate::environment::inherited;
 use crate::error::Result;
-use crate::ledger_file::{JOB_VARIABLE, Lease, LedgerFile, LedgerFileError, Request, Tenure};
+use crate::ledger_file::{JOB_VARIABLE, Lease, LedgerFile, LedgerFileError, Lifetime, Request};
 
 /// A job's plan and, if it is in a ledger, its lease and the variables that name it.
 pub(super) struct Admitted {
@@ -52,13 +52,13 @@ pub(super) fn admit(
         ..Request::of_this_process()
     };
     let mut lease = match acquire_lease(file, topology, job, &request, options) {
-        Err(error) if request.shared && error.is_of_the_files() => {
+        Err(error) if request.shared && error.is_ledger_unusable() => {
             // A shared job holds nothing, so it can run without an entry. It still avoids the other
             // jobs' CPUs if the ledger can at least be read.
-            (options.tell)(Event::Unlisted(&error));
-            request.tenure = Tenure::None;
+            (options.on_event)(Event::LedgerUnusable(&error));
+            request.lifetime = Lifetime::None;
             let plan = match acquire_lease(file, topology, job, &request, options) {
-                Err(error) if error.is_of_the_files() => alone(topology)?,
+                Err(error) if error.is_ledger_unusable() => alone(topology)?,
                 free => free?.grant().plan.clone(),
             };
             return Ok(Admitted::without_ledger(plan));
@@ -66,7 +66,7 @@ pub(super) fn admit(
         lease => lease?,
     };
     if !request.shared {
-        lease.bequeath()?;
+        lease.make_inheritable()?;
     }
 
     let mut variables = vec![("PINFOLD_LEDGER", path::absolute(file.path())?.into())];
@@ -92,13 +92,13 @@ fn acquire_lease(
 ) -> Result<Lease, LedgerFileError> {
     let lease;
     if options.wait {
-        let waiting = |why: &_| (options.tell)(Event::Waiting(why));
+        let waiting = |why: &_| (options.on_event)(Event::Waiting(why));
         (lease, *topology) = file.wait_here(job, request, waiting)?;
     } else {
         lease = file.admit(topology, job, request)?;
     }
     if !lease.damaged().is_empty() {
-        (options.tell)(Event::Damaged(lease.damaged()));
+        (options.on_event)(Event::Damaged(lease.damaged()));
     }
     Ok(lease)
 }

@@ -113,7 +113,7 @@ impl Confinement {
     pub(super) fn apply_move(&self, change: &Move) -> Result<(), BackendError> {
         let covering = |tasks: &[Task]| {
             let mut limits = Limits::covering(&change.topology, &change.plan, tasks);
-            limits.cpus |= &change.spared;
+            limits.cpus |= &change.inner_job_cpus;
             limits
         };
         let of_job = |limits: &Limits| {
@@ -144,7 +144,7 @@ impl Confinement {
         if let Some(limit) = self.memory_limit
             && let Some(kills @ 1..) = kills()
         {
-            (options.tell)(Event::OutOfMemory { kills, limit });
+            (options.on_event)(Event::OutOfMemory { kills, limit });
         }
         self.step.end(Leftovers::Kill).and(self.job.end())
     }

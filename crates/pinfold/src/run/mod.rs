@@ -144,7 +144,7 @@ impl Run {
         let quota = ceilings.ok().and_then(|ceilings| ceilings.cpu_quota);
         if let Some(quota) = quota.filter(|&quota| quota < cpus.len() as f64) {
             let cpus = cpus.len();
-            (self.options.tell)(Event::Throttled { cpus, quota });
+            (self.options.on_event)(Event::Throttled { cpus, quota });
         }
     }
 
@@ -229,7 +229,7 @@ impl Run {
             if let Err(error) = &moved
                 && !std::mem::replace(&mut warned, true)
             {
-                (self.options.tell)(Event::Immovable(error));
+                (self.options.on_event)(Event::Immovable(error));
             }
             moved.is_ok()
         });

@@ -37,7 +37,7 @@ pub struct Options {
     /// More variables for each task. They override all others.
     pub env: Vec<Template>,
     /// Called with each [`Event`], to show it to the user. By default it does nothing.
-    pub tell: Arc<dyn Fn(Event) + Send + Sync>,
+    pub on_event: Arc<dyn Fn(Event) + Send + Sync>,
 }
 
 impl Default for Options {
@@ -52,7 +52,7 @@ impl Default for Options {
             openmp: OpenMp::AsNeeded,
             torch: false,
             env: Vec::new(),
-            tell: Arc::new(|_| {}),
+            on_event: Arc::new(|_| {}),
         }
     }
 }
@@ -75,7 +75,7 @@ pub enum Event<'a> {
     /// These damaged entries of the ledger were skipped when the job was planned.
     Damaged(&'a [Damage]),
     /// The ledger cannot be used. The job has no size, so it runs without an entry.
-    Unlisted(&'a LedgerFileError),
+    LedgerUnusable(&'a LedgerFileError),
     /// The quota of an ancestor cgroup gives the job less CPU time than its CPUs have.
     Throttled {
         /// How many CPUs it has.

@@ -4,7 +4,7 @@ use std::process::Command;
 use std::sync::Arc;
 
 use pinfold::audit::audit;
-use pinfold::cgroup::{Hierarchy, Limits, Resized, Usage};
+use pinfold::cgroup::{Hierarchy, Limits, Resized, ResourceUsage};
 use pinfold::kernel::{Call, Errno};
 use pinfold::ledger::{Fit, LedgerError, Repair};
 use pinfold::place::Capabilities;
@@ -178,7 +178,7 @@ struct Node {
     capabilities: Vec<Capabilities>,
     audit: pinfold::audit::Audit,
     limits: Limits,
-    usage: Usage,
+    usage: ResourceUsage,
     resized: Resized,
     exits: Vec<Exit>,
     pid: Pid,
@@ -254,7 +254,7 @@ fn what_a_node_reports_survives() -> Result<(), Box<dyn std::error::Error>> {
         capabilities,
     };
     assert!(node.audit.findings.len() > 1);
-    assert!(node.reports.iter().flat_map(Report::doubts).count() > 3);
+    assert!(node.reports.iter().flat_map(Report::warnings).count() > 3);
     assert!(node.capabilities[0].bind.is_ok() && node.capabilities[2].bind.is_err());
     assert_survives(&node);
     Ok(())

@@ -169,8 +169,7 @@ pub enum NodeChoice {
 }
 
 pub(super) fn memory_kind(text: &str) -> Result<MemoryKind, ParseError> {
-    use MemoryKind::{Cxl, Dram, Gpu, Hbm, Persistent};
-    one_of(text, &[Dram, Hbm, Cxl, Persistent, Gpu])
+    one_of(text, MemoryKind::VARIANTS)
 }
 
 impl From<MemoryPolicy> for MemoryRequest {
@@ -227,14 +226,10 @@ impl FromStr for MemoryPolicy {
     type Err = ParseError;
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
-        use MemoryPolicy::{Bind, FirstTouch, Interleave, Local, Prefer, Weighted};
         match keyword(text).as_str() {
             // numactl's name for it.
-            "preferred" => Ok(Prefer),
-            _ => one_of(
-                text,
-                &[FirstTouch, Local, Bind, Prefer, Interleave, Weighted],
-            ),
+            "preferred" => Ok(Self::Prefer),
+            _ => one_of(text, Self::VARIANTS),
         }
     }
 }

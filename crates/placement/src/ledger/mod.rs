@@ -151,7 +151,7 @@ impl Ledger {
     /// not serialized.
     #[doc(hidden)]
     #[must_use]
-    pub fn inside(mut self, topology: &Topology, grant: &Grant) -> Self {
+    pub fn confined_to(mut self, topology: &Topology, grant: &Grant) -> Self {
         let mut own = Holdings::default();
         own.add(grant);
         self.held.cpus |= &(topology.cpus() - &own.cpus);

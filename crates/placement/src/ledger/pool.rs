@@ -83,7 +83,7 @@ impl Ledger {
 
     /// The CPUs that a job could get on the empty machine.
     #[doc(hidden)]
-    pub fn reach(topology: &Topology, job: &JobSpec) -> CpuSet {
+    pub fn usable_cpus(topology: &Topology, job: &JobSpec) -> CpuSet {
         let permitted = Self::permitted(topology, job);
         let listed = job
             .cpu_list
@@ -98,13 +98,13 @@ impl Ledger {
     /// Counts a grant as held, without a name or any check. It may overlap others or exceed the
     /// machine. This is not serialized.
     #[doc(hidden)]
-    pub fn count(&mut self, grant: &Grant) {
+    pub fn count_as_held(&mut self, grant: &Grant) {
         self.held.add(grant);
     }
 
     /// Withholds CPUs and devices from every later job. This is not serialized.
     #[doc(hidden)]
-    pub fn set_aside(&mut self, cpus: &CpuSet, devices: &[DeviceId]) {
+    pub fn withhold(&mut self, cpus: &CpuSet, devices: &[DeviceId]) {
         self.held.cpus |= cpus;
         self.held
             .devices
@@ -124,11 +124,13 @@ impl Ledger {
             held.cpus |= kept;
             solve(&held)
         };
-        let reach = Self::reach(topology, job);
+        let reach = Self::usable_cpus(topology, job);
         let best = match solve(&self.held) {
             Ok(best) => best,
             // Solve again without the shared jobs' CPUs, so that the refusal has the true count.
-            Err(Reason::TooFewCpus { .. }) => return without(&self.kept(topology, &reach)),
+            Err(Reason::TooFewCpus { .. }) => {
+                return without(&self.kept_for_shared_jobs(topology, &reach));
+            }
             Err(reason) => return Err(reason),
         };
         let kept = self.kept_given(topology, &CpuSet::new(), &best.cpus, &reach);
@@ -151,7 +153,7 @@ impl Ledger {
 
     /// A set of CPUs that is enough for all shared jobs, and has as few of `wanted` as possible.
     #[doc(hidden)]
-    pub fn kept(&self, topology: &Topology, wanted: &CpuSet) -> CpuSet {
+    pub fn kept_for_shared_jobs(&self, topology: &Topology, wanted: &CpuSet) -> CpuSet {
         self.kept_given(topology, &CpuSet::new(), wanted, wanted)
     }
 
@@ -201,7 +203,7 @@ impl Ledger {
 impl SharedJob {
     pub(super) fn new(topology: &Topology, grant: Grant) -> Self {
         let (job, notes) = (&grant.plan.job, &grant.plan.notes);
-        let mut scope = Ledger::reach(topology, job);
+        let mut scope = Ledger::usable_cpus(topology, job);
         let preferred = job.prefer_one.filter(|_| grant.is_fractional());
         for level in job.require_one.into_iter().chain(preferred) {
             let home = grant

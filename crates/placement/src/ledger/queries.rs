@@ -49,9 +49,9 @@ impl Ledger {
     /// What is left for more jobs.
     pub fn free(&self, topology: &Topology) -> Free {
         let (job, held) = (JobSpec::default(), &self.held);
-        let cpus = &Self::reach(topology, &job) - &held.cpus;
+        let cpus = &Self::usable_cpus(topology, &job) - &held.cpus;
         let mut free = Free {
-            spare_cpus: (&cpus - &self.kept(topology, &cpus)).len() as u32,
+            spare_cpus: (&cpus - &self.kept_for_shared_jobs(topology, &cpus)).len() as u32,
             millicpus: held.millicpus_left(topology, &cpus),
             memory_limit: held.left_in_cgroup(topology).map(ByteSize),
             gpus: self.free_gpus(topology).collect(),

@@ -32,7 +32,7 @@ use crate::{Cluster, HostOrder, Hosts, JobSpec, Layout, Note, Plan, Reason, Refu
 pub struct Outline {
     version: Version,
     pub(super) job: JobSpec,
-    #[serde(serialize_with = "names", skip_serializing_if = "is_lone")]
+    #[serde(serialize_with = "names", skip_serializing_if = "is_localhost")]
     pub(super) hosts: Cluster,
     #[serde(flatten)]
     pub(super) solution: Solution,
@@ -165,8 +165,8 @@ fn names<S: Serializer>(cluster: &Cluster, serializer: S) -> Result<S::Ok, S::Er
     serializer.collect_seq(Hosts::from(cluster).list().iter().map(|host| &host.name))
 }
 
-fn is_lone(cluster: &Cluster) -> bool {
-    Hosts::from(cluster).is_lone()
+fn is_localhost(cluster: &Cluster) -> bool {
+    Hosts::from(cluster).is_localhost()
 }
 
 /// A host's machine and its entry of `host_lists`. Hosts with the same kind and number of tasks get

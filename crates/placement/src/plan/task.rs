@@ -87,6 +87,8 @@ pub struct Memory {
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
+#[derive(strum::Display, strum::VariantArray)]
+#[strum(serialize_all = "kebab-case")]
 pub enum MemoryPolicy {
     /// The node of the CPU that first touches the page. No policy call is made, so an inherited
     /// policy stays in force.
@@ -108,19 +110,6 @@ impl MemoryPolicy {
     /// Whether the kernel is given a set of nodes with this policy.
     pub fn takes_nodes(self) -> bool {
         !matches!(self, Self::FirstTouch | Self::Local)
-    }
-}
-
-impl fmt::Display for MemoryPolicy {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::FirstTouch => "first-touch",
-            Self::Local => "local",
-            Self::Bind => "bind",
-            Self::Prefer => "prefer",
-            Self::Interleave => "interleave",
-            Self::Weighted => "weighted",
-        })
     }
 }
 

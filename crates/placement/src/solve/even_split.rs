@@ -35,7 +35,7 @@ pub(super) fn split(context: Context, cpus: &CpuSet, count: usize) -> (Vec<CpuSe
         distribution::sort_shares(context, &mut shares, |share| share);
         shares
     };
-    (shares, CpuRule::Dealt(context.job.distribute.clone()))
+    (shares, CpuRule::Distributed(context.job.distribute.clone()))
 }
 
 /// The most tasks that can each have a part of `cpus` to themselves.

@@ -89,8 +89,8 @@ fn place_sized(
         None => minimise(&mut problem, count, order)?,
     };
     let rule = match problem.devices.primary() {
-        Some(inventory) => CpuRule::Beside(inventory.class),
-        None => CpuRule::Dealt(order.clone()),
+        Some(inventory) => CpuRule::NearDevices(inventory.class),
+        None => CpuRule::Distributed(order.clone()),
     };
     Ok((solution, rule))
 }

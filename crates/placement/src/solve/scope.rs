@@ -97,7 +97,7 @@ impl Scope {
         if scope.permitted != *topology.cpus() && !context.in_ledger {
             log.choices.push(Choice::Scope {
                 permitted: scope.permitted.len(),
-                barred: scope.obstacles(context, topology.cpus()),
+                excluded: scope.obstacles(context, topology.cpus()),
             });
         }
         scope.free -= &held.cpus;

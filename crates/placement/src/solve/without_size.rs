@@ -42,7 +42,7 @@ pub(super) fn place<'a>(
         let (shares, rule) = even_split::split(context, cpus, count);
         if problem.accepts(&shares) {
             let mut solution = Solution::on(shares);
-            let left_out = (cpus != usable).then(|| Choice::WithoutRoom(usable - cpus));
+            let left_out = (cpus != usable).then(|| Choice::WithoutMemory(usable - cpus));
             solution.choices.extend(left_out);
             return Ok((solution, rule));
         }
@@ -61,7 +61,9 @@ pub(super) fn place<'a>(
             solution.sort(context);
         }
     }
-    let rule = primary.map_or(CpuRule::ByMemory, |devices| CpuRule::Beside(devices.class));
+    let rule = primary.map_or(CpuRule::ByMemory, |devices| {
+        CpuRule::NearDevices(devices.class)
+    });
     Ok((solution, rule))
 }
 

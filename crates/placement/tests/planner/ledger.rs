@@ -143,7 +143,7 @@ fn jobs_inside_a_grant_divide_only_that() {
         )
         .unwrap()
         .clone();
-    let mut inner = Ledger::default().inside(&host, &outer);
+    let mut inner = Ledger::default().confined_to(&host, &outer);
     let half = job("tasks=1; gpus=1; cores=2; memory='4G'");
     let halves = ["a", "b"].map(|name| inner.admit(&host, name, &half).unwrap().clone());
     assert_eq!(&halves[0].cpus | &halves[1].cpus, outer.cpus);

@@ -202,7 +202,7 @@ pub struct Hosts<'a> {
 
 impl<'a> Hosts<'a> {
     /// The host name of a single topology.
-    pub const LONE: &'static str = "localhost";
+    pub const LOCALHOST: &'static str = "localhost";
 
     /// The hosts, by index; at least one.
     pub fn list(self) -> &'a [Host] {
@@ -219,14 +219,14 @@ impl<'a> Hosts<'a> {
         self.machines.get(self.hosts.get(host as usize)?.machine)
     }
 
-    /// Whether this is a single host named [`LONE`](Self::LONE).
-    pub fn is_lone(self) -> bool {
-        matches!(self.list(), [lone] if lone.name == Self::LONE)
+    /// Whether this is a single host named [`LOCALHOST`](Self::LOCALHOST).
+    pub fn is_localhost(self) -> bool {
+        matches!(self.list(), [lone] if lone.name == Self::LOCALHOST)
     }
 
     /// The host names for a plan, which are empty for a single topology.
     pub(crate) fn names(self) -> Vec<String> {
-        let named = self.hosts.iter().filter(|_| !self.is_lone());
+        let named = self.hosts.iter().filter(|_| !self.is_localhost());
         named.map(|host| host.name.clone()).collect()
     }
 
@@ -250,11 +250,11 @@ impl<'a> From<&'a Cluster> for Hosts<'a> {
 
 impl<'a> From<&'a Topology> for Hosts<'a> {
     fn from(topology: &'a Topology) -> Self {
-        static LONE: LazyLock<Arc<Vec<Host>>> =
-            LazyLock::new(|| Arc::new(vec![Host::new(Hosts::LONE)]));
+        static LOCALHOST: LazyLock<Arc<Vec<Host>>> =
+            LazyLock::new(|| Arc::new(vec![Host::new(Hosts::LOCALHOST)]));
         Self {
             machines: slice::from_ref(topology),
-            hosts: &LONE,
+            hosts: &LOCALHOST,
         }
     }
 }

@@ -19,7 +19,7 @@ pub enum Choice {
         /// How many CPUs it may use.
         permitted: usize,
         /// The other CPUs, and why it may not use them.
-        barred: Vec<(Obstacle, CpuSet)>,
+        excluded: Vec<(Obstacle, CpuSet)>,
     },
     /// At most this many threads of each core are used.
     Smt(u32),
@@ -34,7 +34,7 @@ pub enum Choice {
     },
     /// A job without a size does not use these CPUs, because their nodes have too little memory for
     /// a task.
-    WithoutRoom(CpuSet),
+    WithoutMemory(CpuSet),
     /// Nodes on which memory or devices allow fewer tasks than the CPUs would.
     Limited {
         /// The nodes.
@@ -131,9 +131,9 @@ pub enum CpuRule {
     /// The job has `millicpus`, so each task runs on all that it may use.
     Pool,
     /// They are those nearest to each task's devices.
-    Beside(DeviceClass),
+    NearDevices(DeviceClass),
     /// They follow the job's `distribute`.
-    Dealt(Distribution),
+    Distributed(Distribution),
     /// With fewer tasks than nodes, each has whole nodes.
     WholeNodes,
     /// The tasks of each node share its cores equally.

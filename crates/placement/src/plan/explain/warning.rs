@@ -72,7 +72,7 @@ pub enum Warning {
         cpus: usize,
     },
     /// One of the plan's notes: the job did not get all that it asked for.
-    Settled(Note),
+    Noted(Note),
 }
 
 /// The size of some ranks' shares.

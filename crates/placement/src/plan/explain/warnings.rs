@@ -30,7 +30,7 @@ pub(super) fn of(job: &JobSpec, pattern: &Pattern) -> Vec<Warning> {
         .notes
         .iter()
         .filter(|note| !matches!(note, Note::FarDevice { .. } | Note::Spilled { .. }));
-    let notes = notes.cloned().map(Warning::Settled);
+    let notes = notes.cloned().map(Warning::Noted);
     measured.into_iter().flatten().chain(notes).collect()
 }
 

@@ -44,10 +44,7 @@ pub(crate) fn run(report: &mut Report) -> Result<()> {
         let mut rules = JobSpec::tasks(1);
         rules.reserve = Some(reserved.parse()?);
         let ours = median_admission(&topology, &rules, &events)?;
-        report.record(
-            &format!("median admission on {name}"),
-            &[(OURS, ours)],
-        );
+        report.record(&format!("median admission on {name}"), &[(OURS, ours)]);
     }
     for nodes in [8, 16, 32, 64] {
         let topology = Topology::from_synthetic(&format!("pack:{} numa:4 core:8 pu:2", nodes / 4))?;

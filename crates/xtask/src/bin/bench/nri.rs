@@ -41,7 +41,7 @@ pub(crate) fn run(report: &mut Report) -> Result<()> {
 }
 
 /// With ids as long as containerd's, and a usual number of variables.
-fn pod(number: usize, millicpus: i64) -> api::Subject {
+fn pod(number: usize, millicpus: i64) -> api::ContainerRequest {
     let pod = mock::pod(&format!("{number:059}"), millicpus);
     let mut container = mock::container(&pod, "main", millicpus, 1024);
     let variable = |index| format!("SERVICE_{index}_PORT=tcp://10.0.0.1:443").into_bytes();
@@ -52,7 +52,7 @@ fn pod(number: usize, millicpus: i64) -> api::Subject {
 /// Each time is a round trip over the socket, with the mock's own encoding and decoding.
 fn time_answers(report: &mut Report, runtime: &mut Runtime) -> Result<()> {
     let failed = |(_, message): (i32, String)| anyhow!(message);
-    let mut listing = api::Listing::default();
+    let mut listing = api::SynchronizeRequest::default();
     runtime
         .call::<()>("Synchronize", &listing)
         .map_err(failed)?;
@@ -61,7 +61,7 @@ fn time_answers(report: &mut Report, runtime: &mut Runtime) -> Result<()> {
             0 => SIZES[number / 5 % SIZES.len()] * 1000,
             _ => 100,
         };
-        let api::Subject {
+        let api::ContainerRequest {
             pod, mut container, ..
         } = pod(number, millicpus);
         let created = runtime.create(&pod, &container).map_err(failed)?;
@@ -91,7 +91,7 @@ fn time_answers(report: &mut Report, runtime: &mut Runtime) -> Result<()> {
         annotations.insert("pinfold/job".into(), job.into());
         for _ in 0..ROUNDS {
             let start = Instant::now();
-            let created = runtime.call::<api::Created>("CreateContainer", &subject);
+            let created = runtime.call::<api::CreateContainerResponse>("CreateContainer", &subject);
             times.push(start.elapsed());
             ensure!(created.ok().map(|created| created.updates.len()) == updates);
             runtime.stop_pod(&subject.pod);
