@@ -33,7 +33,7 @@
 typedef enum {
     // No error.
     PINFOLD_OK = 0,
-    // An argument, or a file that it names, makes no sense.
+    // An argument, or a file that it names, is invalid.
     PINFOLD_INVALID_INPUT = 1,
     // There are too few CPUs or devices, or too little memory.
     PINFOLD_DOES_NOT_FIT = 2,
@@ -43,7 +43,7 @@ typedef enum {
     PINFOLD_ALREADY_EXISTS = 4,
     // Something else holds it for now.
     PINFOLD_IN_USE = 5,
-    // The caller lacks the right.
+    // The caller lacks the permission.
     PINFOLD_PERMISSION_DENIED = 6,
     // This kernel or machine cannot do it.
     PINFOLD_UNSUPPORTED = 7,
@@ -61,7 +61,7 @@ typedef struct pinfold_backend pinfold_backend;
 // Why a call failed.
 typedef struct pinfold_error pinfold_error;
 
-// Which job holds what of one machine.
+// The record of which job holds which CPUs, memory and devices of one machine.
 typedef struct pinfold_ledger pinfold_ledger;
 
 // What each task of a job gets. Tasks are numbered by rank, from 0.
@@ -85,30 +85,29 @@ const char *pinfold_error_message(const pinfold_error *error);
 // Frees an error.
 void pinfold_error_free(pinfold_error *error);
 
-// An empty ledger in memory, for a scheduler that alone hands out its machine.
+// An empty ledger in memory, for a scheduler that is the only one on its machine.
 pinfold_ledger *pinfold_ledger_new(pinfold_error **error);
 
 // A ledger in files, which other processes and `pinfold run` share: the one at `path`, or for NULL
 // the machine's.
 //
-// Its grants last until they are released, the handle is freed, or the process has ended. A child
-// of `fork` that frees its copy of the handle, or releases through it, leaves its parent's grants alone.
-pinfold_ledger *pinfold_ledger_open(const char *path,
-                                    pinfold_error **error);
+// Its grants last until they are released, the handle is freed, or the process has ended. In a
+// child of `fork`, freeing the handle or releasing through it does not end the parent's grants.
+pinfold_ledger *pinfold_ledger_open(const char *path, pinfold_error **error);
 
-// Plans a job on what no other job holds, and holds that under `name`. `job` and the environment
-// are read as by `pinfold_plan_new`. A job without a size takes all that is free.
+// Plans a job on what no other job holds, and enters it in the ledger under `name`. `job` and the
+// environment are read as by `pinfold_plan_new`. A job without a size takes all that is free.
 //
-// It does not wait for room. A job without room is `PINFOLD_DOES_NOT_FIT`, or in a ledger in files
-// `PINFOLD_IN_USE` if it would fit once others have ended. There the call can take 5 s, while jobs
-// of `pinfold run` that only share CPUs move off the granted ones.
+// It does not wait for room. Without room the error is `PINFOLD_DOES_NOT_FIT`. With a ledger in
+// files it is `PINFOLD_IN_USE` if the job would fit once others have ended, and the call can take
+// up to 5 s while shared jobs of `pinfold run` move off the granted CPUs.
 pinfold_plan *pinfold_ledger_admit(const pinfold_ledger *ledger,
                                    const pinfold_topology *topology,
                                    const char *name,
                                    const char *job,
                                    pinfold_error **error);
 
-// Takes back what was admitted through this handle under `name`. Its processes are left alone.
+// Releases the job that was admitted through this handle under `name`. Its processes keep running.
 pinfold_status pinfold_ledger_release(const pinfold_ledger *ledger,
                                       const char *name,
                                       pinfold_error **error);
@@ -118,8 +117,8 @@ void pinfold_ledger_free(pinfold_ledger *ledger);
 
 // This system's backend.
 //
-// The first call notes the process's affinity, and topologies keep to that. So a process that
-// places itself can still plan for all the CPUs that it started with.
+// The first call records the process's affinity, and every later topology uses that. So a process
+// that places itself can still plan for all the CPUs that it started with.
 pinfold_backend *pinfold_backend_native(pinfold_error **error);
 
 // A simulated Linux kernel on `topology`. Nothing that it is asked to do reaches this system.
@@ -144,17 +143,18 @@ void pinfold_topology_free(pinfold_topology *topology);
 // Gives the calling thread a task's CPUs and memory policy, and reads both back. The threads and
 // programs that it starts later inherit them, so call it between `fork` and `exec`.
 //
-// If the kernel grants less than the plan says, the call undoes everything and fails. With
-// `dropped`, or the job's `best_effort`, it keeps what was granted and succeeds. It then stores in
-// `dropped` an error that says what is missing, for the caller to free, or NULL if nothing is.
+// If the kernel grants less than the plan says, the call undoes everything and fails. If `dropped`
+// is not NULL, or the job has `best_effort`, the call instead keeps what was granted and succeeds.
+// `*dropped` then gets an error that says what is missing, which the caller frees, or NULL if
+// nothing is missing.
 pinfold_status pinfold_place_thread(const pinfold_backend *backend,
                                     const pinfold_plan *plan,
                                     size_t rank,
                                     pinfold_error **dropped,
                                     pinfold_error **error);
 
-// Gives every thread of the running process `pid`, or for 0 of this one, a task's CPUs. `dropped`
-// is as for `pinfold_place_thread`.
+// Gives a task's CPUs to every thread of the running process `pid`; 0 means this process.
+// `dropped` is as for `pinfold_place_thread`.
 //
 // Linux cannot set the memory policy of a running process, so a policy that would change anything
 // is not granted. With `dropped`, the process's pages are moved to the task's nodes instead.
@@ -179,7 +179,8 @@ pinfold_status pinfold_plan_task_count(const pinfold_plan *plan,
                                        size_t *count,
                                        pinfold_error **error);
 
-// What the job named and does not get, a line for each. Show these to the user. Usually empty.
+// The plan's notes, one on each line: where it departs from what the job asked for. Show them to
+// the user. Usually there are none.
 pinfold_status pinfold_plan_notes(const pinfold_plan *plan,
                                   char *buffer,
                                   size_t size,
@@ -204,8 +205,8 @@ pinfold_status pinfold_task_cpulist(const pinfold_plan *plan,
                                     size_t *needed,
                                     pinfold_error **error);
 
-// A task's CPUs as a mask for `sched_setaffinity`, which may be a `cpu_set_t`. All `size` bytes are
-// written. No bit is set for an unbound task.
+// A task's CPUs as a mask for `sched_setaffinity`. `mask` may point to a `cpu_set_t`. All `size`
+// bytes are written. No bit is set for an unbound task.
 pinfold_status pinfold_task_cpumask(const pinfold_plan *plan,
                                     size_t rank,
                                     unsigned long *mask,
@@ -221,8 +222,8 @@ pinfold_status pinfold_task_nodelist(const pinfold_plan *plan,
                                      size_t *needed,
                                      pinfold_error **error);
 
-// The same nodes as a mask for `mbind` and `set_mempolicy`. All `size` bytes are written. Give those
-// calls `8 * size + 1` as `maxnode`, since they read one bit fewer.
+// The same nodes as a mask for `mbind` and `set_mempolicy`. All `size` bytes are written. Pass
+// those calls `8 * size + 1` as `maxnode`, since they read one bit fewer.
 pinfold_status pinfold_task_nodemask(const pinfold_plan *plan,
                                      size_t rank,
                                      unsigned long *mask,
