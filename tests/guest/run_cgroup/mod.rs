@@ -225,6 +225,12 @@ mod v2 {
             .succeeds(),
             "0-7\n"
         );
+        let half_used_cores = "-n 1 -c 2 --smt 1 --within 8-15 --partition exclusive";
+        let script = format!("echo $PINFOLD_TASK_CPUS; cat {others}");
+        assert_eq!(
+            run(half_used_cores, &script).succeeds(),
+            "8,10\n0-7,12-15\n"
+        );
         assert_eq!(std::fs::read_to_string(others).unwrap(), "0-15\n");
     }
 }

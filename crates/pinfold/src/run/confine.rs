@@ -9,7 +9,7 @@ use pinfold_backend::{Backend, BackendError};
 use pinfold_placement::{Budget, ByteSize, JobError, JobSpec, Task};
 use pinfold_topo_model::Topology;
 
-use super::{Event, Options, Run};
+use super::{Event, Options, Run, locked};
 use crate::error::{Error, Result};
 use crate::ledger_file::Move;
 
@@ -86,6 +86,10 @@ impl Confinement {
         let (shares, memory_limit) = (covering(&run.plan.tasks), run.options.memory_limit);
         let mut whole = shares.clone().with_partition(run.options.partition);
         whole.memory_bytes = memory_limit.map(|limit| limit.0);
+        if let Some(lease) = &run.lease {
+            // A grant has the idle threads of its whole cores, and a partition must take those too.
+            whole.cpus |= &locked(lease).grant().cpus;
+        }
         let (user, name) = cgroup_names(&*run.backend);
         let job = hierarchy.start_job(&user, &name, &whole)?;
         let step = job.start_step("0", &shares)?;
