@@ -44,6 +44,7 @@ fn short_help_has_about_a_dozen_flags_and_long_help_has_all() {
         assert!(short.contains("--help lists them all"), "{short}");
         assert!(short.contains("\nExamples:\n  "), "{short}");
         assert_eq!(help(command, "-qh"), short);
+        assert_eq!(help(command, "-hq"), short);
 
         assert!(own.is_subset(&flags(&long)), "{long}");
         for flag in ["smt", "no-whole-cores", "bank-buffer-size", "slurm-conf"] {

@@ -13,7 +13,7 @@ use crate::PAGE;
 use crate::cache::{Caches, Stack};
 use crate::class::{Class, Shape};
 use crate::heap::Heap;
-use crate::{Padded, lock};
+use crate::{Padded, lock, thread_index};
 
 /// The most blocks, and the most bytes, that a thread caches of one class.
 const CLASS_BLOCKS: usize = 256;
@@ -23,7 +23,7 @@ const SMALL_CLASS_FRACTION: usize = 256;
 /// A larger class is limited to this fraction of a thread's share. There are over 100 such classes,
 /// so with a limit for each CPU, eight threads on two CPUs would cache half of the arena.
 const LARGE_CLASS_FRACTION: usize = 512;
-/// The depot keeps this many times what one thread does.
+/// The depot, which all threads share, holds this many full stacks of each class.
 const DEPOT_FACTOR: usize = 4;
 
 /// Every block in a cache or the depot is unused, and was allocated by the heap in the shape of its
@@ -94,7 +94,7 @@ impl MappedArena {
             })
     }
 
-    /// `own_shard` is the caller's, if its CPU allocates from this arena.
+    /// `own_shard` is the caller's shard, if this is its CPU's home arena.
     ///
     /// # Safety
     /// This arena must have allocated the block in this class and shape, and nothing may use it any
@@ -164,15 +164,16 @@ impl MappedArena {
         let parts = if shape.size <= PAGE {
             SMALL_CLASS_FRACTION * self.cpus
         } else {
-            LARGE_CLASS_FRACTION * self.cpus.max(self.caches.count())
+            LARGE_CLASS_FRACTION * self.cpus.max(thread_index::count())
         };
         (self.heap.addresses().len() / parts).min(CLASS_BYTES)
     }
 
     /// Doubles the room in a stack, up to its limit. So a seldom used class caches few blocks.
     fn grow_stack(&self, stack: &mut Stack, shape: Shape) {
-        let deepest = (self.class_bytes(shape) / shape.size).min(CLASS_BLOCKS);
-        let limit = (2 * stack.capacity()).max(1).min(deepest);
+        // A new thread may have lowered the limit since the caller checked it.
+        let max_blocks = (self.class_bytes(shape) / shape.size).clamp(1, CLASS_BLOCKS);
+        let limit = (2 * stack.capacity()).max(1).min(max_blocks);
         stack.reserve_exact(limit.saturating_sub(stack.len()));
     }
 

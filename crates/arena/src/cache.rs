@@ -39,8 +39,6 @@ pub(crate) struct Caches {
     /// The lock of the gates. Its value is one past the last cache that was opened since all were
     /// emptied. In an arena that stays full it is zero, so failing there walks through no cache.
     opened: Mutex<usize>,
-    /// How many caches have been made: the most threads that have used the arena at once.
-    count: AtomicUsize,
     /// What is left of [`UNCACHED_CALLS`].
     uncached: AtomicUsize,
     asymmetric: bool,
@@ -60,7 +58,6 @@ impl Caches {
         Self {
             by_thread: [const { OnceLock::new() }; MOST_THREADS],
             opened: Mutex::new(0),
-            count: AtomicUsize::new(0),
             uncached: AtomicUsize::new(0),
             asymmetric: *ASYMMETRIC,
         }
@@ -98,7 +95,6 @@ impl Caches {
         let cache = self.by_thread.get(index)?;
         let mut opened = self.opened.try_lock().ok()?;
         let new = || {
-            self.count.fetch_add(1, Relaxed);
             let cache = Cache {
                 gate: Gate::default(),
                 stacks: UnsafeCell::new([const { Stack::new_in(System) }; Class::COUNT]),
@@ -108,10 +104,6 @@ impl Caches {
         cache.get_or_init(new).gate.open(self.asymmetric);
         *opened = (*opened).max(index + 1);
         self.enter(Gate::enter)
-    }
-
-    pub(crate) fn count(&self) -> usize {
-        self.count.load(Relaxed)
     }
 
     /// Keeps closed caches closed for a while.

@@ -177,7 +177,7 @@ impl Pages {
         Some((run, start))
     }
 
-    /// The length of its own run that starts or ends at a page; else zero.
+    /// The length of this owner's free run that starts or ends at `page`, or 0.
     fn length_at(&self, page: usize) -> usize {
         if self.tags.owner(page) == Some(self.owner) {
             self.tags.get(page, LENGTH)

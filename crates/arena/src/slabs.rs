@@ -23,8 +23,8 @@ struct Slab {
     start: usize,
     /// `2^32 / size`, rounded up. It divides any offset in a slab exactly.
     inverse: u32,
-    /// Its place among the partial slabs of its size, while it is one.
-    place: u32,
+    /// Its index in the list of partly filled slabs of its size, while it is in that list.
+    partial_index: u32,
     size: u16,
     pages: u16,
     slots: u16,
@@ -73,7 +73,7 @@ impl Slabs {
             free: std::array::from_fn(bits),
             start,
             inverse: u32::MAX / size as u32 + 1,
-            place: partial.len() as u32,
+            partial_index: partial.len() as u32,
             size: size as u16,
             pages: pages as u16,
             slots: slots as u16,
@@ -133,7 +133,7 @@ impl Slabs {
         slab.taken -= 1;
         if slab.taken + 1 == slab.slots {
             let partial = &mut self.partial[Class::of_size(slab.size.into()).0];
-            slab.place = partial.len() as u32;
+            slab.partial_index = partial.len() as u32;
             partial.push(number as u32);
         }
         (slab.taken == 0).then(|| self.remove(number))
@@ -142,15 +142,15 @@ impl Slabs {
     fn remove(&mut self, number: usize) -> Range<usize> {
         let Slab {
             start,
-            place,
+            partial_index,
             size,
             pages,
             ..
         } = self.slabs[number];
         let partial = &mut self.partial[Class::of_size(size.into()).0];
-        partial.swap_remove(place as usize);
-        if let Some(&moved) = partial.get(place as usize) {
-            self.slabs[moved as usize].place = place;
+        partial.swap_remove(partial_index as usize);
+        if let Some(&moved) = partial.get(partial_index as usize) {
+            self.slabs[moved as usize].partial_index = partial_index;
         }
         self.vacant.push(number as u32);
         start..start + usize::from(pages) * PAGE

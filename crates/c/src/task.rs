@@ -127,7 +127,7 @@ fn cpus(task: &Task) -> CpuSet {
 }
 
 fn variables(plan: &pinfold_plan, task: &Task) -> Vec<u8> {
-    // A command that is never run collects what to set and what to remove.
+    // This command is never run. It only collects the variables to set and remove.
     let mut command = Command::new("");
     pinfold::set_environment(&mut command, &plan.machine, &plan.plan, task);
     command.envs(plan.ledger_variables.iter().cloned());

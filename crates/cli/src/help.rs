@@ -39,10 +39,10 @@ impl ShortHelp for Command {
 /// Whether the command line has `-h`, alone or as in `-vh`.
 fn has_short_help_flag() -> bool {
     let mut words = std::env::args_os().take_while(|word| word != "--");
-    words.any(|word| {
-        matches!(
-            word.as_encoded_bytes(),
-            b"-h" | [b'-', b'a'..=b'z', .., b'h']
-        )
+    words.any(|word| match word.as_encoded_bytes() {
+        [b'-', letters @ ..] => {
+            letters.contains(&b'h') && letters.iter().all(u8::is_ascii_lowercase)
+        }
+        _ => false,
     })
 }

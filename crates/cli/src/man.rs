@@ -57,7 +57,7 @@ const TASK_VARIABLES: [(&str, &str); 8] = [
     ),
     ("PINFOLD_ROLE_NAME", "The CPUs of the role NAME."),
     (
-        "PINFOLD_LAYOUT",
+        "PINFOLD_LAYOUT, PINFOLD_SHARED",
         "The task's arenas and banks, for the library.",
     ),
 ];
@@ -171,6 +171,8 @@ fn environment(roff: &mut Roff, command: &Command) {
         "backend" | "topology" => {
             covers(command, "topology") || matches!(command.get_name(), "audit" | "pin")
         }
+        // The pin that `audit` suggests is planned with these.
+        "ledger" | "reserve" | "bind" | "mem_policy" if command.get_name() == "audit" => true,
         name => covers(command, &name.replace('_', "-")),
     };
     list(roff, settings.filter(applies).map(setting_variable));

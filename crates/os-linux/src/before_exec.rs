@@ -61,12 +61,12 @@ pub(crate) struct ReportReader {
 
 pub(crate) fn prepare(setup: &Setup) -> OsResult<(ChildSteps, ReportReader)> {
     fn convert<T, U>(
-        demand: &Option<SetupStep<T>>,
+        step: &Option<SetupStep<T>>,
         convert: impl FnOnce(&T) -> U,
     ) -> Option<SetupStep<U>> {
-        demand.as_ref().map(|demand| SetupStep {
-            value: convert(&demand.value),
-            required: demand.required,
+        step.as_ref().map(|step| SetupStep {
+            value: convert(&step.value),
+            required: step.required,
         })
     }
     let width = mask::grow_until_filled(|mask| sys::sched_getaffinity(0, mask))

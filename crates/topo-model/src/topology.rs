@@ -166,7 +166,7 @@ impl Topology {
         &self.facts.cpus
     }
 
-    /// The online CPUs that the cgroup permits. No plan leaves them.
+    /// The online CPUs that the cgroup permits. A plan uses no others.
     #[inline]
     pub fn allowed_cpus(&self) -> &CpuSet {
         &self.allowed_cpus

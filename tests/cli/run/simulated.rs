@@ -62,3 +62,16 @@ fn the_environment_chooses_the_simulator_too_and_nothing_starts() {
     assert!(complaint.contains("PINFOLD_BACKEND"), "{complaint}");
     assert!(!marker.exists());
 }
+
+#[test]
+fn a_partition_takes_the_idle_threads_of_whole_cores() {
+    let partition = |size| {
+        let flags = format!("-n 1 {size} --cgroup --partition exclusive");
+        let calls = calls("xeon-2s.txt", &flags);
+        let write = (calls.lines()).find(|call| call.ends_with("job-ID/cpuset.cpus.exclusive"));
+        write.unwrap().split('"').nth(1).unwrap().to_owned()
+    };
+    assert_eq!(partition("-c 2 --smt 1"), "0-1,32-33");
+    assert_eq!(partition("--cpus 1 --whole-cores"), "0,32");
+    assert_eq!(partition("--cpus 1"), "0");
+}

@@ -34,6 +34,13 @@ const OF_SHORT_RUNS: u16 = 0x100;
 /// Freed runs, each as its first page and its shape.
 type FreedRuns = SystemVec<(usize, Shape)>;
 
+/// A shard's runs that were freed on other CPUs. Freeing them directly would move the shard's lock
+/// and free lists between two CPUs' caches for every block.
+struct RemoteFrees {
+    runs: FreedRuns,
+    pages: usize,
+}
+
 /// Shards borrow their pages from the arena and give back what they can spare, so a block may be as
 /// large as the arena, however many shards there are. A shard's lock is taken before any other.
 pub(crate) struct Heap {
@@ -47,9 +54,8 @@ pub(crate) struct Heap {
     /// them together, so they do not fragment the room for long runs.
     short_pages: usize,
     shards: Box<[Padded<Mutex<Shard>>]>,
-    /// For each shard, its runs that were freed on other CPUs. Freeing them directly would move the
-    /// shard's lock and free lists between two CPUs' caches for every block.
-    remote_frees: Box<[Padded<Mutex<FreedRuns>>]>,
+    /// One for each shard.
+    remote_frees: Box<[Padded<Mutex<RemoteFrees>>]>,
     /// The [`Origin`] of the block that starts in each page. It does not change while the block is
     /// allocated, and only the block's owner reads it, so relaxed ordering is enough.
     origins: Box<[AtomicU32]>,
@@ -105,7 +111,10 @@ impl Heap {
             runs_since_collection: 0,
             collected: FreedRuns::new_in(System),
         };
-        let no_frees = |_| Padded(Mutex::new(FreedRuns::new_in(System)));
+        let no_frees = |_| {
+            let runs = FreedRuns::new_in(System);
+            Padded(Mutex::new(RemoteFrees { runs, pages: 0 }))
+        };
         Some(Self {
             mapping,
             addresses,
@@ -188,7 +197,8 @@ impl Heap {
             .or_else(|| self.allocate_from_arena(shape))
     }
 
-    /// Frees blocks. `own_shard` is the caller's, if its CPU allocates from this heap.
+    /// Frees blocks. `own_shard` is the caller's shard, if this is its CPU's home arena. Runs of
+    /// other shards are queued.
     ///
     /// # Safety
     /// This heap must have allocated each block in this shape, and nothing may use them any more.
@@ -208,7 +218,8 @@ impl Heap {
                     });
                     continue;
                 } else if Some(owner) != own_id {
-                    lock(self.remote_frees(owner)).push((page, shape));
+                    locked = None;
+                    self.queue_remote_free(owner, page, shape);
                     continue;
                 }
             }
@@ -258,7 +269,7 @@ impl Heap {
         lock(&self.shards[usize::from(id) - 1].0)
     }
 
-    fn remote_frees(&self, id: u8) -> &Mutex<FreedRuns> {
+    fn remote_frees(&self, id: u8) -> &Mutex<RemoteFrees> {
         &self.remote_frees[usize::from(id) - 1].0
     }
 

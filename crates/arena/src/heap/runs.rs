@@ -95,12 +95,25 @@ impl Heap {
         self.with_arena(|arena| arena.pages.give(run));
     }
 
+    /// Queues a run for its shard. A shard that has stopped allocating never collects its queue, so
+    /// the caller does that once the queue holds more than a loan.
+    pub(super) fn queue_remote_free(&self, shard: u8, page: usize, shape: Shape) {
+        let mut queue = lock(self.remote_frees(shard));
+        queue.runs.push((page, shape));
+        queue.pages += shape.pages();
+        if queue.pages > self.loan_pages {
+            drop(queue);
+            self.collect_remote_frees(&mut self.lock_shard(shard));
+        }
+    }
+
     /// Frees the runs that threads on other CPUs have queued for this shard.
     pub(super) fn collect_remote_frees(&self, shard: &mut Shard) {
         shard.runs_since_collection = 0;
         // The two lists swap, so that the queue is locked only briefly and neither is reallocated.
         let mut queue = lock(self.remote_frees(shard.id));
-        mem::swap(&mut shard.collected, &mut queue);
+        mem::swap(&mut shard.collected, &mut queue.runs);
+        queue.pages = 0;
         drop(queue);
         while let Some((page, shape)) = shard.collected.pop() {
             shard.allocated -= shape.footprint() as isize;

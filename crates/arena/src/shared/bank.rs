@@ -175,7 +175,7 @@ impl SharedBank {
                 "it does not describe the banks that this process inherited",
             ));
         }
-        // The program may close the descriptor that it inherited.
+        // Lock our own descriptor too, since the program may close the inherited one.
         lock_members(&file, F_RDLCK, member_index, 1)?;
         let mut memory = geometry.memory(&set, best_effort);
         memory.prefault = true;
@@ -190,7 +190,7 @@ impl SharedBank {
             mapping,
             file,
             geometry,
-            // Members start apart, so that they seldom race for one word.
+            // Each member starts searching at a different buffer, so they seldom contend.
             cursor: (geometry.buffers / set.tasks.len() * usize::from(member_index)).into(),
             tasks: set.tasks,
             member_index,

@@ -218,3 +218,18 @@ fn blocks_freed_on_another_cpu_are_soon_reused() {
         assert_whole(&pool);
     }
 }
+
+/// The first CPU allocates most of an arena and then stops. Another frees all of that.
+#[test]
+fn blocks_of_an_idle_cpu_are_reused_before_fresh_pages() {
+    let mut spec = ArenaSpec::new(ByteSize::mib(256));
+    spec.min_shard = Some(ByteSize::mib(1));
+    let (sim, pool) = simulated(spec);
+    let allocate = || Vec::from_iter((0..64).map(|_| Block::new(&pool, MIB / 2, 8, 7).unwrap()));
+    let end = |blocks: &[Block]| blocks.iter().map(|block| block.addresses().end).max();
+    let produced = allocate();
+    let first_end = end(&produced).unwrap();
+    move_to(&sim, 1);
+    drop(produced);
+    assert!(end(&allocate()).unwrap() <= first_end + 16 * MIB);
+}

@@ -148,7 +148,7 @@ impl Rank {
     ) -> bool {
         let local_rank = number(variable, inner.variables()[0]);
         // Where each rank sees one GPU, scripts set LOCAL_RANK=0 for all of them.
-        let is_constant = inner == Launcher::Torchrun && local_rank == Ok(Some(0));
+        let may_be_fixed_at_zero = inner == Launcher::Torchrun && local_rank == Ok(Some(0));
         let adds_nothing = match found {
             Ok(Some(rank)) => {
                 (rank.local_rank, rank.local_tasks) == (self.local_rank, self.local_tasks)
@@ -158,7 +158,7 @@ impl Rank {
         };
         adds_nothing
             && may_be_copied(inner, variable)
-            && (is_constant || local_rank == Ok(Some(self.local_rank)))
+            && (may_be_fixed_at_zero || local_rank == Ok(Some(self.local_rank)))
     }
 
     /// The rank that one launcher's variables give, or `None` if that launcher has not set them.

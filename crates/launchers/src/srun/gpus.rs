@@ -158,7 +158,7 @@ impl GpuFlags {
             } else if let Some(each) = self.per_task {
                 u64::from(tasks) * u64::from(each)
             } else if total.is_some() {
-                // A host takes all that it can, and leaves one for each later host.
+                // A host takes as many as it can, but leaves one for each later host.
                 let share = left
                     .saturating_sub(later_hosts)
                     .max(1)

@@ -1,4 +1,4 @@
-//! Walks a step's threads and gives each task its own.
+//! Assigns a step's hardware threads to its tasks.
 
 use pinfold_topo_model::Level;
 

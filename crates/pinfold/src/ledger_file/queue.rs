@@ -45,11 +45,11 @@ impl Wants {
                 }));
             }
             Reason::TooLittleMemory { .. } | Reason::MemoryLimit { .. } | Reason::Layout(_) => {
-                let reach = Ledger::usable_cpus(topology, job);
+                let usable = Ledger::usable_cpus(topology, job);
                 let near = topology
                     .nodes()
                     .iter()
-                    .filter(|node| !node.cpus.is_disjoint(&reach));
+                    .filter(|node| !node.cpus.is_disjoint(&usable));
                 wants.nodes.extend(near.map(|node| node.id));
                 if let Reason::TooLittleMemory { nodes, .. } = reason {
                     wants.nodes |= nodes;

@@ -138,11 +138,11 @@ impl Snapshot {
         let memory = self
             .memory_parent(self.user, own)
             .map(|(_, resources)| resources.memory.clone());
-        let fence = Resources {
+        let outer_grant = Resources {
             memory: memory.unwrap_or_default(),
             ..outer.clone()
         };
-        Ledger::default().confined_to(topology, &fence.into_grant())
+        Ledger::default().confined_to(topology, &outer_grant.into_grant())
     }
 
     /// The ledger that `own` is planned on: [`empty_ledger`](Self::empty_ledger) plus the other

@@ -124,12 +124,12 @@ pub fn pin(
     });
     let tasks: Vec<_> = processes.iter().copied().zip(placements).collect();
     let matches = |name: &str| targets.pattern.iter().all(|it| it.matches(name));
-    let reach = Scope {
+    let scope = Scope {
         descendants: options.descendants,
         threads: targets.pattern.is_some().then_some(&matches),
         pages: options.move_pages,
     };
-    let members = match running::place(backend, &tasks, reach) {
+    let members = match running::place(backend, &tasks, scope) {
         Ok(members) => members,
         Err(error) => {
             lease.into_iter().for_each(Lease::release);
@@ -179,7 +179,7 @@ fn admit(
     let machine = || running::machine(backend, processes, devices);
     let mut topology = machine()?;
     if !job.cpu_list.is_empty() && job.within.is_none() {
-        // A list may give each process CPUs that only its own cpuset has.
+        // Plan over all CPUs, since the list may name some that only one process's cpuset has.
         job.within = "all".parse().ok();
     } else if topology.inherited_cpus().is_empty() && job.cpu_list.is_empty() {
         return Err(PinError::NoCommonCpu.into());

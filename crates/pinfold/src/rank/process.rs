@@ -69,9 +69,7 @@ impl Process {
 
 pub(super) fn parent(process: Pid) -> Option<Pid> {
     let status = read(process, "status");
-    let parent = status
-        .lines()
-        .find_map(|lineage| lineage.strip_prefix("PPid:"));
+    let parent = status.lines().find_map(|line| line.strip_prefix("PPid:"));
     parent?.trim().parse().ok().map(Pid)
 }
 

@@ -6,8 +6,8 @@ use std::time::SystemTime;
 
 use pinfold_backend::cgroup::{Cgroup, Hierarchy, Job, Leftovers, Limits, Partition, Step};
 use pinfold_backend::{Backend, BackendError};
-use pinfold_placement::{Budget, ByteSize, JobError, JobSpec, Task};
-use pinfold_topo_model::Topology;
+use pinfold_placement::{Budget, ByteSize, JobError, JobSpec, Ledger, Task};
+use pinfold_topo_model::{CpuSet, Topology};
 
 use super::{Event, Options, Run, locked};
 use crate::error::{Error, Result};
@@ -80,15 +80,25 @@ fn cgroup_names(backend: &dyn Backend) -> (String, String) {
     (nix::unistd::geteuid().to_string(), job)
 }
 
+/// The tasks' CPUs and the idle hardware threads of their whole cores. A partition must take those
+/// threads too, or other processes would still run on the job's cores.
+fn granted_cpus(run: &Run) -> CpuSet {
+    match &run.lease {
+        Some(lease) => locked(lease).grant().cpus.clone(),
+        None => (Ledger::default().admit(&run.topology, "", &run.plan.job))
+            .map(|grant| grant.cpus.clone())
+            .unwrap_or_default(),
+    }
+}
+
 impl Confinement {
     pub(super) fn start(run: &Run, hierarchy: &Hierarchy) -> Result<Self, BackendError> {
         let covering = |tasks: &[Task]| Limits::covering(&run.topology, &run.plan, tasks);
         let (shares, memory_limit) = (covering(&run.plan.tasks), run.options.memory_limit);
         let mut whole = shares.clone().with_partition(run.options.partition);
         whole.memory_bytes = memory_limit.map(|limit| limit.0);
-        if let Some(lease) = &run.lease {
-            // A grant has the idle threads of its whole cores, and a partition must take those too.
-            whole.cpus |= &locked(lease).grant().cpus;
+        if run.options.partition != Partition::Shared {
+            whole.cpus |= &granted_cpus(run);
         }
         let (user, name) = cgroup_names(&*run.backend);
         let job = hierarchy.start_job(&user, &name, &whole)?;

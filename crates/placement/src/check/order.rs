@@ -94,7 +94,8 @@ fn check_levels(
         return check_fcyclic(host, level, tasks, free);
     }
 
-    // A task's turn is its round, then its domain. A block order has only one round.
+    // Tasks are ordered by round, then by domain. In cyclic order a domain's nth task is in round
+    // n, and in block order all are in round 0.
     let round = |earlier: usize| if order == Order::Cyclic { earlier } else { 0 };
     let (mut by_domain, mut turns) = (BTreeMap::<_, Vec<&Task>>::new(), Vec::new());
     for &task in tasks {

@@ -261,7 +261,7 @@ impl Ledger {
         })
     }
 
-    /// What [`admit`](Self::admit) would grant, without suggestions.
+    /// What [`admit`](Self::admit) would grant. A refusal has no suggestions.
     pub(crate) fn try_job(
         &self,
         topology: &Topology,

@@ -295,7 +295,7 @@ impl<'l> Search<'l> {
             .for_each(|&(_, gpu)| self.excluded[gpu] = false);
     }
 
-    /// Twice the most that the sets after this one can add.
+    /// An upper bound on the later sets' bandwidth, with each link counted from both ends.
     fn bound_after(&self, set: usize) -> u64 {
         let later = &self.sets[set + 1..];
         let missing: usize = later.iter().map(|members| self.size - members.len()).sum();

@@ -137,16 +137,17 @@ pub(super) fn too_little(
     }
 }
 
-/// Charges the memory of tasks that have their nodes.
+/// Charges each task's memory to NUMA nodes. The tasks' nodes must be chosen already.
 pub(super) fn charge(context: Context, tasks: &mut [Task], log: &mut Log) -> Result<(), Reason> {
     let mut total = None;
     for (page_size, bytes) in context.job.demands() {
         // Try to leave enough of each node for arenas and banks. Use that too only if the tasks
         // need it.
         let all = unallocated_by_node(context, page_size);
-        let spared = layout::least_on_each_node(context, tasks, page_size);
-        let sparing = Vec::from_iter(all.iter().map(|left| left.saturating_sub(spared)));
-        if spared == 0 || charge_kind(context, tasks, page_size, bytes, &sparing).is_err() {
+        let for_arenas = layout::least_on_each_node(context, tasks, page_size);
+        let after_arenas = Vec::from_iter(all.iter().map(|left| left.saturating_sub(for_arenas)));
+        if for_arenas == 0 || charge_kind(context, tasks, page_size, bytes, &after_arenas).is_err()
+        {
             charge_kind(context, tasks, page_size, bytes, &all)?;
         }
         total = Some(bytes.saturating_add(total.unwrap_or(0)));

@@ -135,7 +135,8 @@ impl FileTree for Recorder<'_> {
 
     fn may_open(&self, path: &str) -> bool {
         let permitted = self.tree.may_open(path);
-        // A copy that has `dev/null` forbids every device file that it lacks.
+        // A forbidden device is recorded as `dev/null`. A capture with that file treats every
+        // missing device as forbidden.
         let recorded = if permitted { path } else { NULL_DEVICE };
         self.copy
             .borrow_mut()

@@ -129,7 +129,7 @@ impl Machine {
             Some(Element::Node(index)) => {
                 let threads = self.close_scope();
                 let node = &mut self.facts.nodes[index];
-                // Version 1 nests CPUs in their node. Later, memory hangs beside them.
+                // In hwloc 1's XML a node contains its CPUs. Later versions put it beside them.
                 if !threads.is_empty() {
                     node.cpus = threads;
                 }

@@ -128,7 +128,7 @@ pub enum GpuRule {
 pub enum CpuRule {
     /// The job lists them.
     Listed,
-    /// The job has `millicpus`, so each task runs on all that it may use.
+    /// The job has `millicpus`, so each task runs on the whole shared pool.
     Pool,
     /// They are those nearest to each task's devices.
     NearDevices(DeviceClass),
