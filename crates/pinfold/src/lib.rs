@@ -159,7 +159,7 @@ pub mod launchers {
         SlurmSite, Tier, TreeNode, export, export_in, locality,
     };
     pub use pinfold_launchers::{OpenMp, Template, TemplateError, thread_count};
-    pub use pinfold_launchers::{Variables, VisibilityError};
+    pub use pinfold_launchers::{Variables, VisibilityError, resource_variables};
 }
 
 /// What a [`Pool`] reports, a shared buffer's handle, and the layout that this process was given.

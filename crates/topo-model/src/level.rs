@@ -30,6 +30,7 @@ pub enum Level {
     #[strum(to_string = "l2", serialize = "l2cache")]
     L2,
     /// A group of cores below the last-level cache.
+    #[strum(to_string = "cluster", serialize = "core-cluster")]
     Cluster,
     /// The CPUs behind one third-level cache.
     #[strum(to_string = "l3", serialize = "l3cache")]

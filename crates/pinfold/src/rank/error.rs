@@ -30,7 +30,7 @@ pub enum Error {
     HostLists,
     /// The job has payload banks.
     #[error(
-        "ranks under another launcher have no common parent that could give them shared {}: start them with `pinfold run`, or leave that out",
+        "{} needs a common parent of the ranks, which pinfold is not under another launcher: start them with `pinfold run`, or leave it out",
         JobKey::from("banks")
     )]
     Banks,
