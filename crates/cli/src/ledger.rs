@@ -164,7 +164,7 @@ fn show(listing: &Listing, source: &SourceArgs, format: Format, out: &mut Output
     if let Format::Json = format {
         return Ok(out.versioned_json(listing)?);
     }
-    if listing.jobs.is_empty() {
+    if listing.jobs.is_empty() && listing.shared.is_empty() {
         writeln!(out, "no job holds anything")?;
     }
     let mut jobs = listing.jobs.iter().chain(&listing.shared);

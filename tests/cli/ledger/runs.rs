@@ -73,8 +73,7 @@ fn a_job_without_a_size_is_listed_and_keeps_a_core_for_each_task() {
     let site = Site::new();
     let shown = site.run("-n 1", "$P ledger show # secret").succeeds();
     assert!(
-        shown.starts_with("no job holds anything\njob-")
-            && shown.ends_with(&format!(") shares CPUs {}\n", own_cpus())),
+        shown.starts_with("job-") && shown.ends_with(&format!(") shares CPUs {}\n", own_cpus())),
         "{shown}"
     );
     let stored = site
