@@ -30,7 +30,7 @@ pub enum Error {
     HostLists,
     /// The job has payload banks.
     #[error(
-        "{} needs a common parent of the ranks, which pinfold is not under another launcher: start them with `pinfold run`, or leave it out",
+        "under another launcher, the ranks have no common parent to create their banks: start them with `pinfold run`, or leave out {}",
         JobKey::from("banks")
     )]
     Banks,
