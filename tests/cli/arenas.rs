@@ -274,7 +274,7 @@ fn a_job_within_a_task_is_not_told_of_its_banks() {
 fn exec_refuses_banks() {
     let message = pinfold(["exec", "--bank-count", "4", "--", "true"]).fails(125);
     assert!(
-        message.contains("shared --banks: start them with `pinfold run`"),
+        message.contains("shared memory for --banks: start them with `pinfold run`"),
         "{message}"
     );
 }

@@ -30,7 +30,7 @@ pub enum Error {
     HostLists,
     /// The job has payload banks.
     #[error(
-        "under another launcher, the ranks have no common parent to create their banks: start them with `pinfold run`, or leave out {}",
+        "ranks under another launcher have no common parent that could create the shared memory for {}: start them with `pinfold run`, or leave that out",
         JobKey::from("banks")
     )]
     Banks,
