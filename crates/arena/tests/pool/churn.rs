@@ -99,7 +99,7 @@ fn most_of_the_budget_stays_usable() {
     }
 }
 
-/// The worst refusal is a matter of luck. About one sequence in fourteen has one below 70%.
+/// The worst refusal is a matter of luck. About one sequence in twenty has one below 70%.
 #[test]
 fn large_blocks_are_seldom_refused_below_seven_tenths() {
     let sizes = 4 * KIB..4 * MIB;
