@@ -73,14 +73,14 @@ pub(super) fn unpack(bytes: &[u8]) -> io::Result<Snapshot> {
     let mut snapshot = Snapshot::default();
     for entry in open(bytes).entries()? {
         let mut entry = entry?;
-        let path = decode(&entry.path_bytes());
-        let target = decode(&entry.link_name_bytes().unwrap_or_default());
+        let path = decode(&entry.path_bytes()).into_owned();
+        let target = decode(&entry.link_name_bytes().unwrap_or_default()).into_owned();
         let kept = match entry.header().entry_type() {
             EntryType::Directory => Entry::Directory,
             EntryType::Symlink => Entry::Link(target),
             EntryType::Link => Entry::Link(relative(&target, &path)),
             EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => Entry::File(
-                decode(&read_at_most(&mut entry, "a file in it", MAX_FILE_BYTES)?),
+                decode(&read_at_most(&mut entry, "a file in it", MAX_FILE_BYTES)?).into_owned(),
             ),
             _ => continue,
         };

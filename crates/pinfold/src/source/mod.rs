@@ -132,7 +132,10 @@ fn read_packed(
         let root = archive::unpack(bytes)?.into_machine_root();
         return Ok(root.and_then(|root| Topology::from_sysfs(&root, None, devices)));
     }
-    let content = text::read_at_most(compressed::open(bytes), "the unpacked file", limit);
+    let Some(unpacked) = compressed::decompress(bytes) else {
+        return Ok(text::decode(bytes).parse());
+    };
+    let content = text::read_at_most(unpacked, "the unpacked file", limit);
     Ok(text::decode(&content.map_err(compressed::damaged)?).parse())
 }
 

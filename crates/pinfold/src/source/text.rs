@@ -1,5 +1,6 @@
 //! Reading users' text files, whatever their encoding and line endings.
 
+use std::borrow::Cow;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
@@ -14,40 +15,36 @@ use pinfold_placement::ByteSize;
 /// # Errors
 /// If the file cannot be read, or is larger than `limit`.
 pub fn read_text(path: impl AsRef<Path>, limit: ByteSize) -> io::Result<String> {
-    Ok(decode(&read_bytes(path.as_ref(), limit.0)?))
+    Ok(decode(&read_bytes(path.as_ref(), limit.0)?).into_owned())
 }
 
-pub(super) fn decode(bytes: &[u8]) -> String {
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => from_utf16(rest, u16::from_le_bytes).into(),
-        [0xfe, 0xff, rest @ ..] => from_utf16(rest, u16::from_be_bytes).into(),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest),
-    };
+pub(super) fn decode(bytes: &[u8]) -> Cow<'_, str> {
+    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
     if text.contains('\r') {
-        text.replace("\r\n", "\n").replace('\r', "\n")
+        text.replace("\r\n", "\n").replace('\r', "\n").into()
     } else {
-        text.into_owned()
+        text
     }
-}
-
-/// Invalid input, such as half a code unit at the end, becomes U+FFFD.
-fn from_utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> String {
-    let (pairs, odd) = bytes.as_chunks();
-    let units = pairs.iter().copied().map(unit);
-    String::from_utf16_lossy(&Vec::from_iter(units.chain(odd.iter().map(|_| 0xfffd))))
 }
 
 pub(super) fn read_bytes(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
     let file = File::open(path)?;
     // Refuse a large file without reading it. A pipe has length 0, so the read is limited too.
-    if file.metadata()?.len() > limit {
+    let len = file.metadata()?.len();
+    if len > limit {
         return Err(too_large("the file", limit));
     }
-    read_at_most(file, "the file", limit)
+    let mut bytes = Vec::new();
+    bytes.try_reserve_exact(len as usize)?;
+    fill(bytes, file, "the file", limit)
 }
 
+#[cfg(feature = "archives")]
 pub(super) fn read_at_most(source: impl Read, what: &str, limit: u64) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
+    fill(Vec::new(), source, what, limit)
+}
+
+fn fill(mut bytes: Vec<u8>, source: impl Read, what: &str, limit: u64) -> io::Result<Vec<u8>> {
     source
         .take(limit.saturating_add(1))
         .read_to_end(&mut bytes)?;
