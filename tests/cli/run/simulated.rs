@@ -74,4 +74,5 @@ fn a_partition_takes_the_idle_threads_of_whole_cores() {
     assert_eq!(partition("-c 2 --smt 1"), "0-1,32-33");
     assert_eq!(partition("--cpus 1 --whole-cores"), "0,32");
     assert_eq!(partition("--cpus 1"), "0");
+    assert_eq!(partition("-c 2 --bind none"), "0-1,32-33");
 }

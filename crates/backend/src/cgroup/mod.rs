@@ -1,4 +1,4 @@
-//! A hierarchy of cpusets that tasks cannot leave, on cgroup version 2 or 1.
+//! A hierarchy of cpusets that confine tasks, on cgroup version 2 or 1.
 //!
 //! ```text
 //! BASE/pinfold/user-USER/job-JOB/step-STEP[/task-TASK]

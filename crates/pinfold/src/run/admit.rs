@@ -5,8 +5,8 @@ use std::path::{self, Path};
 
 use pinfold_backend::cgroup::Partition;
 use pinfold_launchers::{OpenMp, Placeholders, openmp_pins};
-use pinfold_placement::{JobSpec, Plan, Task};
-use pinfold_topo_model::Topology;
+use pinfold_placement::{Grant, JobSpec, Ledger, Plan, Task};
+use pinfold_topo_model::{CpuSet, Topology};
 
 use super::{Event, Options};
 use crate::environment::inherited;
@@ -16,16 +16,27 @@ use crate::ledger_file::{JOB_VARIABLE, Lease, LedgerFile, LedgerFileError, Lifet
 /// A job's plan and, if it is in a ledger, its lease and the variables that name it.
 pub(super) struct Admitted {
     pub(super) plan: Plan,
+    /// The CPUs of its grant, which include the idle hardware threads of its whole cores. Empty if
+    /// it was only planned.
+    pub(super) granted_cpus: CpuSet,
     pub(super) variables: Vec<(&'static str, OsString)>,
     pub(super) lease: Option<Lease>,
 }
 
 impl Admitted {
-    fn without_ledger(plan: Plan) -> Self {
+    fn planned(plan: Plan) -> Self {
         Self {
             plan,
+            granted_cpus: CpuSet::new(),
             variables: Vec::new(),
             lease: None,
+        }
+    }
+
+    fn granted(grant: &Grant) -> Self {
+        Self {
+            granted_cpus: grant.cpus.clone(),
+            ..Self::planned(grant.plan.clone())
         }
     }
 }
@@ -38,11 +49,18 @@ pub(super) fn admit(
     program: &OsStr,
     options: &Options,
 ) -> Result<Admitted> {
-    let alone = |topology: &Topology| pinfold_placement::plan(topology, job);
-    let Some(file) = &options.ledger else {
-        return Ok(Admitted::without_ledger(alone(topology)?));
-    };
+    let alone = |topology: &Topology| pinfold_placement::plan(topology, job).map(Admitted::planned);
     let partition = options.partition != Partition::Shared;
+    let file = match &options.ledger {
+        Some(file) => file,
+        None if partition => {
+            // A partition holds CPUs as a grant does, so the job is planned as one.
+            let mut empty = Ledger::default();
+            let grant = empty.admit(topology, "", job);
+            return Ok(Admitted::granted(grant.map_err(LedgerFileError::from)?));
+        }
+        None => return Ok(alone(topology)?),
+    };
     let mut request = Request {
         program: (Path::new(program).file_name()).map(|name| name.to_string_lossy().into_owned()),
         translation: options.translation.clone(),
@@ -57,11 +75,12 @@ pub(super) fn admit(
             // jobs' CPUs if the ledger can at least be read.
             (options.on_event)(Event::LedgerUnusable(&error));
             request.lifetime = Lifetime::None;
-            let plan = match acquire_lease(file, topology, job, &request, options) {
-                Err(error) if error.is_ledger_unusable() => alone(topology)?,
-                free => free?.grant().plan.clone(),
-            };
-            return Ok(Admitted::without_ledger(plan));
+            return Ok(
+                match acquire_lease(file, topology, job, &request, options) {
+                    Err(error) if error.is_ledger_unusable() => alone(topology)?,
+                    free => Admitted::granted(free?.grant()),
+                },
+            );
         }
         lease => lease?,
     };
@@ -71,10 +90,11 @@ pub(super) fn admit(
 
     let mut variables = vec![("PINFOLD_LEDGER", path::absolute(file.path())?.into())];
     variables.extend(lease.name().map(|name| (JOB_VARIABLE, name.into())));
+    let granted = Admitted::granted(lease.grant());
     Ok(Admitted {
-        plan: lease.grant().plan.clone(),
         variables,
         lease: Some(lease),
+        ..granted
     })
 }
 

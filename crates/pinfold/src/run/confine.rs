@@ -1,15 +1,14 @@
-//! Confining each task to a cgroup that it cannot leave. Whatever is left there at the end is
-//! killed.
+//! Confining each task to a cgroup. Whatever is left there at the end is killed.
 
 use std::path::Path;
 use std::time::SystemTime;
 
 use pinfold_backend::cgroup::{Cgroup, Hierarchy, Job, Leftovers, Limits, Partition, Step};
 use pinfold_backend::{Backend, BackendError};
-use pinfold_placement::{Budget, ByteSize, JobError, JobSpec, Ledger, Task};
-use pinfold_topo_model::{CpuSet, Topology};
+use pinfold_placement::{Budget, ByteSize, JobError, JobSpec, Task};
+use pinfold_topo_model::Topology;
 
-use super::{Event, Options, Run, locked};
+use super::{Event, Options, Run};
 use crate::error::{Error, Result};
 use crate::ledger_file::Move;
 
@@ -80,17 +79,6 @@ fn cgroup_names(backend: &dyn Backend) -> (String, String) {
     (nix::unistd::geteuid().to_string(), job)
 }
 
-/// The tasks' CPUs and the idle hardware threads of their whole cores. A partition must take those
-/// threads too, or other processes would still run on the job's cores.
-fn granted_cpus(run: &Run) -> CpuSet {
-    match &run.lease {
-        Some(lease) => locked(lease).grant().cpus.clone(),
-        None => (Ledger::default().admit(&run.topology, "", &run.plan.job))
-            .map(|grant| grant.cpus.clone())
-            .unwrap_or_default(),
-    }
-}
-
 impl Confinement {
     pub(super) fn start(run: &Run, hierarchy: &Hierarchy) -> Result<Self, BackendError> {
         let covering = |tasks: &[Task]| Limits::covering(&run.topology, &run.plan, tasks);
@@ -98,7 +86,8 @@ impl Confinement {
         let mut whole = shares.clone().with_partition(run.options.partition);
         whole.memory_bytes = memory_limit.map(|limit| limit.0);
         if run.options.partition != Partition::Shared {
-            whole.cpus |= &granted_cpus(run);
+            // Without the idle threads of its cores, other processes would still run on those cores.
+            whole.cpus |= &run.granted_cpus;
         }
         let (user, name) = cgroup_names(&*run.backend);
         let job = hierarchy.start_job(&user, &name, &whole)?;

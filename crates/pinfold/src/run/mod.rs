@@ -56,6 +56,7 @@ pub struct Run {
     backend: Arc<dyn Backend>,
     topology: Topology,
     plan: Plan,
+    granted_cpus: CpuSet,
     /// Never empty.
     command: Vec<OsString>,
     /// `PINFOLD_LEDGER` and `PINFOLD_JOB`, so that a job started by a task divides this job's
@@ -106,6 +107,7 @@ impl Run {
             backend,
             topology,
             plan: admitted.plan,
+            granted_cpus: admitted.granted_cpus,
             command,
             variables: admitted.variables,
             options,
@@ -124,8 +126,8 @@ impl Run {
         self.lease.is_some()
     }
 
-    /// Makes a cgroup for each task, which the task cannot leave. Whatever is still in it when the
-    /// job ends is killed. Returns the directory of the job's cgroup.
+    /// Makes a cgroup for each task, which limits any affinity that the task sets. Whatever is still
+    /// in it when the job ends is killed. Returns the directory of the job's cgroup.
     ///
     /// # Errors
     /// If the kernel does not grant the limits exactly.
