@@ -51,6 +51,31 @@ fn it_execs_the_command_with_the_tasks_variables() {
 }
 
 #[test]
+fn a_quota_is_refused_or_dropped_with_a_note() {
+    let message = simulated(MACHINE, "", "--max-millicpus 500").fails(125);
+    assert!(
+        message.contains("cannot enforce --max-millicpus"),
+        "{message}"
+    );
+    let outcome = simulated(MACHINE, "", "--max-millicpus 500 --best-effort").outcome();
+    assert_eq!(outcome.status, Some(0));
+    assert!(outcome.stderr.contains("dropped --max-millicpus"));
+}
+
+#[test]
+fn without_a_total_only_fewer_tasks_than_the_hosts_contradict_the_launcher() {
+    let rank = |job| simulated(MACHINE, "LOCAL_RANK=1 LOCAL_WORLD_SIZE=2", job);
+    assert!(rank("-n 1").fails(125).contains("started 2"));
+    assert_eq!(rank("-n 2").succeeds(), rank("-n 8").succeeds());
+}
+
+#[test]
+fn messages_name_gpus_by_index() {
+    let said = simulated(GPUS, "", "-v --gpus 1").outcome().stderr;
+    assert!(said.ends_with(", GPU 4 (AMD, 0000:81:00.0)\n"), "{said}");
+}
+
+#[test]
 fn failures_have_the_statuses_of_env() {
     exec("", &["--", "./no-such-program"]).fails(127);
     exec("", &["--", "/"]).fails(126);

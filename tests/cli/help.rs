@@ -147,15 +147,16 @@ fn man_pages_list_every_setting_and_the_variables_that_a_task_gets() {
         }
     }
     assert!(!variables("pinfold-topo").contains(&"PINFOLD_RESERVE"));
-    for command in ["run", "exec"] {
-        let environment = pinfold([command, "--cpus", "1", "env"])
+    assert!(variables("pinfold-audit").contains(&"SLURM_PROCID"));
+    for (command, flags) in [("run", "--torch --openmp"), ("exec", "--openmp")] {
+        let words = format!("{command} {flags} --cpus 1 env -0");
+        let environment = pinfold(words.split(' '))
             .env_remove("PINFOLD_SYSTEM_CONFIG")
             .succeeds();
-        let names = environment
-            .lines()
-            .filter_map(|line| line.split('=').next());
-        // `PINFOLD_LEDGER` is inherited, and `exec` has no use for it.
-        for name in names.filter(|name| name.starts_with("PINFOLD_") && *name != "PINFOLD_LEDGER") {
+        let names = (environment.split('\0')).filter_map(|pair| Some(pair.split_once('=')?.0));
+        // The test sets `PINFOLD_LEDGER`, and `exec` has no use for it.
+        let is_new = |name: &&str| std::env::var_os(name).is_none() && *name != "PINFOLD_LEDGER";
+        for name in names.filter(is_new) {
             let listed = variables(&format!("pinfold-{command}"));
             assert!(listed.contains(&name), "{command}: {name}");
         }

@@ -320,3 +320,22 @@ fn the_manual_lists_every_setting_as_the_table_declares_it() {
         assert!(page.contains(&row), "{row}");
     }
 }
+
+#[test]
+fn a_key_of_a_job_file_is_cited_with_that_file_unless_a_flag_overrides_it() {
+    let files = Files::new(SIMULATED, "");
+    let said = |job: &str, flags: &str| {
+        fs::write(files.0.path().join("job.toml"), job).unwrap();
+        let words = format!("plan --job job.toml{flags}");
+        files.pinfold(&words).fails(2)
+    };
+    let reserve = "reserve = 'core:99'";
+    assert!(said(reserve, "").starts_with("pinfold: reserve (set in job.toml): core:99"));
+    assert!(said(reserve, " --reserve core:98").starts_with("pinfold: --reserve: core:98"));
+    assert!(said(reserve, " --within core:98 --reserve core:0").starts_with("pinfold: --within"));
+    let both = said("cores = 1\ncpus = 1", "");
+    assert!(
+        both.contains("cores (set in job.toml) and cpus (set in job.toml)"),
+        "{both}"
+    );
+}

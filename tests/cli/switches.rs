@@ -71,7 +71,10 @@ fn a_switch_does_not_take_the_next_word() {
 fn a_switch_that_is_turned_off_no_longer_conflicts() {
     let text = "whole_cores = true\ncores = 1";
     let (mut plan, _file) = with_job("plan -t pu:4 --job FILE --cpu-list 0", text);
-    assert!(plan.fails(2).contains("--cpu-list and --whole-cores"));
+    assert!(
+        plan.fails(2)
+            .contains("--cpu-list and whole_cores (set in ")
+    );
     plan.arg("--no-whole-cores").succeeds();
 }
 

@@ -45,7 +45,7 @@ pub(crate) struct Caches {
 }
 
 /// A thread's use of its own cache. Meanwhile it must not enter another, or call [`Caches::close`].
-pub(crate) struct Entered<'a>(&'a Cache);
+pub(crate) struct CacheGuard<'a>(&'a Cache);
 
 /// Keeps all threads from opening their caches.
 pub(crate) struct Closed<'a> {
@@ -65,24 +65,24 @@ impl Caches {
 
     /// The caller's cache, if it is open and needs no fence.
     #[inline]
-    pub(crate) fn enter_quickly(&self) -> Option<Entered<'_>> {
+    pub(crate) fn enter_quickly(&self) -> Option<CacheGuard<'_>> {
         self.enter(Gate::enter_quickly)
     }
 
     /// The caller's cache, if it may hold blocks now.
     #[inline]
-    pub(crate) fn open(&self) -> Option<Entered<'_>> {
+    pub(crate) fn open(&self) -> Option<CacheGuard<'_>> {
         self.enter(Gate::enter).or_else(|| self.reopen())
     }
 
     #[inline]
-    fn enter(&self, pass: impl FnOnce(&Gate) -> bool) -> Option<Entered<'_>> {
+    fn enter(&self, pass: impl FnOnce(&Gate) -> bool) -> Option<CacheGuard<'_>> {
         let cache = self.by_thread.get(thread_index::current())?.get()?;
-        pass(&cache.gate).then(|| Entered(cache))
+        pass(&cache.gate).then(|| CacheGuard(cache))
     }
 
     #[cold]
-    fn reopen(&self) -> Option<Entered<'_>> {
+    fn reopen(&self) -> Option<CacheGuard<'_>> {
         let count_down = |left: usize| left.checked_sub(1);
         if self
             .uncached
@@ -119,7 +119,7 @@ impl Caches {
     }
 }
 
-impl Entered<'_> {
+impl CacheGuard<'_> {
     #[inline]
     pub(crate) fn stack(&mut self, class: Class) -> Option<&mut Stack> {
         // SAFETY: this thread alone has its index, and is inside the gate.
@@ -127,7 +127,7 @@ impl Entered<'_> {
     }
 }
 
-impl Drop for Entered<'_> {
+impl Drop for CacheGuard<'_> {
     #[inline]
     fn drop(&mut self) {
         self.0.gate.leave();

@@ -163,7 +163,7 @@ pub enum Shortfall {
     AlreadyRunning,
     /// The process starts threads faster than they can be bound.
     #[error("the process still had unbound new threads after {passes} passes")]
-    Unsettled {
+    ThreadsKeptStarting {
         /// How many times its threads were listed and bound.
         passes: u32,
     },

@@ -115,12 +115,12 @@ fn print(audit: &Audit, remedy: Option<&Remedy>, out: &mut Output) -> io::Result
         writeln!(out, "{finding}")?;
     }
     let Some(remedy) = remedy else { return Ok(()) };
-    let what = match (remedy.mends.len(), audit.findings.len()) {
+    let what = match (remedy.fixes.len(), audit.findings.len()) {
         (_, 1) => "this".to_owned(),
-        (mended, all) if mended == all => "these".to_owned(),
-        (mended, all) => format!("{mended} of these {all}"),
+        (fixed, all) if fixed == all => "these".to_owned(),
+        (fixed, all) => format!("{fixed} of these {all}"),
     };
-    writeln!(out, "\nto mend {what}, run:\n{remedy}")
+    writeln!(out, "\nto fix {what}, run:\n{remedy}")
 }
 
 /// A row for the process. If its threads differ in affinity, also a row for each run of threads

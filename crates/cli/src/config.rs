@@ -15,7 +15,7 @@ const EXAMPLES: &str = "\
 Examples:
   pinfold config
   PINFOLD_RESERVE=core:0 pinfold config --bind core
-  pinfold config --format toml > ~/.config/pinfold/config.toml";
+  pinfold config --format toml > new-config.toml";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES, args = Settings::default().describe().into_iter().map(flag))]

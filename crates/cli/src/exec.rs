@@ -66,7 +66,7 @@ impl Args {
             show_notes(&share.plan);
         }
         let placed = backend.place_thread(share.placement())?;
-        show_placement(&share.task, placed.report());
+        show_placement(&share.topology, &share.task, placed.report());
         if let Some(sim) = sim {
             print_calls(&sim, out)?;
             return Ok(ExitCode::SUCCESS);

@@ -15,7 +15,7 @@ use crate::error::{Error, Result};
 use crate::files::read_text;
 use crate::help::ShortHelp;
 use crate::job::{JobArgs, see_gpus};
-use crate::messages::{show_damage, show_notes, show_waiting};
+use crate::messages::{list_devices, show_damage, show_notes, show_waiting};
 use crate::output::{Format, Output};
 use crate::settings;
 use crate::source::SourceArgs;
@@ -151,7 +151,11 @@ impl Args {
                 format,
             } => match (file.for_source(false)?.release_of(user, &name)?, format) {
                 (entry, Format::Json) => out.json(&entry)?,
-                (entry, Format::Table) => writeln!(out, "released CPUs {}", entry.grant.cpus)?,
+                (entry, Format::Table) => {
+                    let devices = entry.grant.devices().map(|device| format!(", {device}"));
+                    let devices = String::from_iter(devices);
+                    writeln!(out, "released CPUs {}{devices}", entry.grant.cpus)?;
+                }
             },
             Action::Replay(trace) => trace.run(out)?,
         }
@@ -239,7 +243,8 @@ fn print_grant(
         }),
         Format::Table => {
             let verb = grant.plan.job.millicpus.map_or("holds", |_| "shares");
-            writeln!(out, "{} {verb} CPUs {}", name.escape_debug(), grant.cpus)
+            let (name, devices) = (name.escape_debug(), list_devices(topology, grant.devices()));
+            writeln!(out, "{name} {verb} CPUs {}{devices}", grant.cpus)
         }
     }
 }

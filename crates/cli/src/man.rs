@@ -8,6 +8,7 @@ use clap::Command;
 use clap::builder::Resettable;
 use clap_mangen::Man;
 use clap_mangen::roff::{Roff, bold, roman};
+use pinfold::audit::RANK_VARIABLES;
 use pinfold::ledger_file::LedgerFile;
 use pinfold::settings::{Setting, Settings};
 use strum::{EnumMessage, VariantArray};
@@ -38,7 +39,7 @@ const OTHER_VARIABLES: [(&str, &str, &str); 3] = [
 ];
 
 /// The variables that `run` and `exec` set.
-const TASK_VARIABLES: [(&str, &str); 8] = [
+const TASK_VARIABLES: [(&str, &str); 10] = [
     ("PINFOLD_RANK", "The task's number in the job, from 0."),
     ("PINFOLD_LOCAL_RANK", "The task's number on its host."),
     ("PINFOLD_TASKS", "The number of tasks in the job."),
@@ -60,7 +61,22 @@ const TASK_VARIABLES: [(&str, &str); 8] = [
         "PINFOLD_LAYOUT, PINFOLD_SHARED",
         "The task's arenas and banks, for the library.",
     ),
+    (
+        "OMP_NUM_THREADS, OMP_PLACES, OMP_PROC_BIND",
+        "Set by --openmp. The thread count alone is also set under torchrun or --torch, under a CPU \
+         quota, and for a job with roles. A value that you have set is kept.",
+    ),
+    (
+        "PINFOLD_OPENMP",
+        "The OpenMP values that pinfold has set, so that an inner job can tell them from yours.",
+    ),
 ];
+
+/// The variables that only `run --torch` sets.
+const TORCH_VARIABLES: (&str, &str) = (
+    "RANK, LOCAL_RANK, WORLD_SIZE, LOCAL_WORLD_SIZE, MASTER_ADDR, MASTER_PORT, PINFOLD_TORCH",
+    "Set by --torch, for torch.distributed. The last one tells pinfold that the task is placed.",
+);
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  pinfold man ~/.local/share/man/man1 && man pinfold-run")]
@@ -190,9 +206,16 @@ fn environment(roff: &mut Roff, command: &Command) {
                        Open MPI, MPICH, MVAPICH, Intel MPI, PALS, Flux, torchrun and DeepSpeed.";
         list(roff, [entry("LOCAL_RANK, LOCAL_WORLD_SIZE", meaning)]);
     }
+    if command.get_name() == "audit" {
+        let meaning =
+            "A process's rank is read from the first of these that any audited process has.";
+        list(roff, [entry(&RANK_VARIABLES.join(", "), meaning)]);
+    }
     if WRAPPERS.contains(&command.get_name()) {
         roff.control("SS", ["Variables that are set for each task"]);
-        list(roff, TASK_VARIABLES.map(|(name, what)| entry(name, what)));
+        let of_torch = covers(command, "torch").then_some(TORCH_VARIABLES);
+        let variables = TASK_VARIABLES.into_iter().chain(of_torch);
+        list(roff, variables.map(|(names, what)| entry(names, what)));
     }
 }
 

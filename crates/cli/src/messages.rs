@@ -5,9 +5,11 @@ use std::io::{self, Write};
 
 use pinfold::job::Runs;
 use pinfold::ledger_file::{Damage, LedgerFileError};
+use pinfold::machine::DeviceId;
+use pinfold::picture::gpu_name;
 use pinfold::run::Event;
 use pinfold::settings::Verbosity;
-use pinfold::{Plan, Report, Task};
+use pinfold::{JobSpec, Plan, Report, Task, Topology};
 
 use crate::settings;
 
@@ -26,11 +28,7 @@ pub(crate) fn tell(verbosity: Verbosity, message: impl Display) {
 
 /// Such as `bind = "l3" is set in PINFOLD_BIND`, if this command has used the setting `name`.
 pub(crate) fn setting_origin(name: &str) -> Option<String> {
-    let setting = settings::used(name)?;
-    Some(format!(
-        "{name} = {:?} is set in {}",
-        setting.value?, setting.origin
-    ))
+    settings::used(name).and(settings::get().cite(name))
 }
 
 /// Reports where a plan departs from its job.
@@ -38,9 +36,9 @@ pub(crate) fn show_notes(plan: &Plan) {
     plan.notes.iter().for_each(note);
 }
 
-/// Reports the number of tasks, if only the number of GPUs decided it.
-pub(crate) fn show_task_count(plan: &Plan) {
-    let job = &plan.job;
+/// Reports the number of tasks, if only the number of GPUs decided it. `job` is as it was asked
+/// for, since a ledger writes the number into the plan's own job.
+pub(crate) fn show_task_count(job: &JobSpec, plan: &Plan) {
     let is_counted =
         job.tasks.is_some() || job.tasks_per_host != Runs::default() || !job.cpu_list.is_empty();
     if let (Some(gpus), false) = (job.gpus, is_counted) {
@@ -52,18 +50,22 @@ pub(crate) fn show_task_count(plan: &Plan) {
 }
 
 /// Reports what the kernel did not grant to a task or did not confirm, and with `-v` its placement.
-pub(crate) fn show_placement(task: &Task, report: &Report) {
+pub(crate) fn show_placement(topology: &Topology, task: &Task, report: &Report) {
     let Task { rank, memory, .. } = task;
     for (part, outcome) in report.warnings() {
         note(format_args!("rank {rank}: {part} {outcome}"));
     }
     let cpus = (task.cpus.as_ref()).map_or("unbound".to_owned(), |cpus| format!("CPUs {cpus}"));
-    let devices = task.devices.iter().map(|one| format!(", {}", one.id()));
-    let devices = String::from_iter(devices);
+    let devices = list_devices(topology, task.devices.iter().map(|device| device.id()));
     tell(
         Verbosity::Verbose,
         format_args!("rank {rank}: {cpus}, memory {memory}{devices}"),
     );
+}
+
+/// Each device after a comma, as in `, GPU 0 (NVIDIA, 0000:13:00.0)`.
+pub(crate) fn list_devices(topology: &Topology, devices: impl Iterator<Item = DeviceId>) -> String {
+    String::from_iter(devices.map(|device| format!(", {}", gpu_name(topology, device))))
 }
 
 pub(crate) fn show_waiting(why: &LedgerFileError) {

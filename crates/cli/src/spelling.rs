@@ -1,12 +1,47 @@
-//! Words a job's keys in the library's messages as the user gave them: as flags, or as settings.
+//! Words a job's keys in the library's messages as the user gave them: as flags, as keys of a job
+//! file, or as settings.
 
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use pinfold::JobSpec;
 use pinfold::job::{JobChange, KeyValue, Term};
+use serde_json::Value;
 
 use crate::settings;
 
+/// This invocation's job file, if it has one.
+static JOB_FILE: OnceLock<JobFile> = OnceLock::new();
+
+struct JobFile {
+    path: PathBuf,
+    /// Its job, which has only the keys that the file sets.
+    job: Value,
+    /// The flags that were given beside it, and so override it.
+    flags: Vec<&'static str>,
+}
+
+impl JobFile {
+    fn sets(&self, key: &str) -> bool {
+        let value = key
+            .split('.')
+            .try_fold(&self.job, |table, key| table.get(key));
+        value.is_some() && !self.flags.contains(&&*flag_name(key))
+    }
+}
+
+/// Makes later messages cite `path` for each key of `job` that none of `flags` overrides.
+pub(crate) fn cite_job_file(path: &Path, job: &JobSpec, flags: Vec<&'static str>) {
+    JOB_FILE.get_or_init(|| JobFile {
+        path: path.to_owned(),
+        job: serde_json::to_value(job).unwrap_or_default(),
+        flags,
+    });
+}
+
 pub(crate) fn spell(term: Term<'_>) -> Option<String> {
     match term {
-        Term::Key(key) => Some(flag_or_setting(key)),
+        Term::Key(key) => Some(as_given(key)),
         Term::Changes(changes) => Some(Vec::from_iter(changes.iter().map(with_value)).join(" ")),
         Term::OpenMpPinning => Some("--openmp".to_owned()),
         _ => None,
@@ -24,7 +59,10 @@ pub(crate) fn flag_name(key: &str) -> String {
     name.replace('_', "-")
 }
 
-fn flag_or_setting(key: &str) -> String {
+fn as_given(key: &str) -> String {
+    if let Some(file) = JOB_FILE.get().filter(|file| file.sets(key)) {
+        return format!("{key} (set in {})", file.path.display());
+    }
     let flag = flag_name(key);
     match settings::used(&flag.replace('-', "_")) {
         Some(setting) => format!("{} (set in {})", setting.name, setting.origin),

@@ -7,7 +7,6 @@ use pinfold_placement::{
     ArenaScope, Binding, Distribution, HostOrder, JobChange, KeyValue, MemoryPolicy, NodeChoice,
     Term, Unit,
 };
-use pinfold_topo_model::Level;
 
 use crate::numbers::NumberList;
 use crate::words::counted;
@@ -51,7 +50,7 @@ fn write_choice(f: &mut String, choice: &Choice) -> fmt::Result {
                 Term::Key("smt")
             )
         }
-        Choice::InOne(level) => write!(f, "The job keeps to one {}, as asked", noun(*level)),
+        Choice::InOne(level) => write!(f, "The job keeps to one {}, as asked", level.noun()),
         Choice::Cpus { size, rule } => cpus(f, *size, rule),
         Choice::WithoutMemory(cpus) => write!(
             f,
@@ -93,7 +92,7 @@ fn write_choice(f: &mut String, choice: &Choice) -> fmt::Result {
             f,
             "With {}, each task may run on all the job's CPUs in any {} that it touches",
             JobChange::text("bind", level),
-            noun(*level)
+            level.noun()
         ),
         Choice::Span { job, machine } => {
             let parts = [
@@ -119,7 +118,7 @@ fn write_choice(f: &mut String, choice: &Choice) -> fmt::Result {
             match per {
                 ArenaScope::Node => f.write_str(" by node, beside the CPUs that use them"),
                 ArenaScope::Task => f.write_str(" by task, so that no two tasks contend"),
-                ArenaScope::Group(level) => write!(f, " by {}", noun(*level)),
+                ArenaScope::Group(level) => write!(f, " by {}", level.noun()),
                 ArenaScope::Interleave => f.write_str(", with pages on each node in turn"),
                 ArenaScope::Replica => f.write_str(" of one size, for a copy on each node"),
                 _ => Ok(()),
@@ -134,14 +133,6 @@ fn task_count(count: TaskCount) -> &'static str {
         TaskCount::Listed => "each entry of its CPU list is one",
         TaskCount::Gpus => "there are as many as the GPUs allow",
         TaskCount::One => "a host has one",
-    }
-}
-
-fn noun(level: Level) -> String {
-    match level {
-        Level::Numa => "node".to_owned(),
-        Level::L1 | Level::L2 | Level::L3 => level.to_string().to_uppercase(),
-        _ => level.to_string(),
     }
 }
 
@@ -207,7 +198,7 @@ fn gpus(f: &mut String, rule: GpuRule) -> fmt::Result {
             if 0 < in_tasks && in_tasks < in_job {
                 write!(f, "{} GB/s inside the tasks, and ", in_tasks / 1000)?;
             }
-            write!(f, "{} GB/s between all pairs. Of equals, they are the closest together, then leave later jobs the most links", in_job / 1000)
+            write!(f, "{} GB/s between all pairs. A tie goes to the closest GPUs, and then to those that leave later jobs the most links", in_job / 1000)
         }
     }
 }

@@ -26,7 +26,7 @@ pub fn warning_text(warning: &Warning) -> String {
             format!("{tasks} tasks take turns on {}", counted(*cpus, "CPU"))
         }
         Warning::SharedCpus(ranks) => format!(
-            "{} CPUs in common, so the kernel may move them about or run two on one",
+            "{} CPUs in common, so the kernel may run two of them on the same CPU",
             have(ranks)
         ),
         Warning::SharedCores(ranks) => format!(

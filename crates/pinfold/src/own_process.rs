@@ -110,7 +110,7 @@ impl OwnProcess {
             backend.current_thread() == self.caller || backend.current_process() != self.process;
         let cpus = self.restore_affinities();
         let policy = match self.policy.as_ref().filter(|_| has_the_policy) {
-            // A dropped policy may have been granted in part, or never set.
+            // Best effort may have left the policy unchanged, so restore it only if it differs.
             Some(policy) if backend.policy().unwrap_or_default() != *policy => {
                 backend.set_policy(policy)
             }

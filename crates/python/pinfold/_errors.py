@@ -47,6 +47,12 @@ class Refusal(Error):
         ]
 
 
+def add_lines(error: BaseException, lines: list[str]) -> None:
+    """Adds lines to the message of an `Error`. Any other exception stays as it is."""
+    if isinstance(error, Error):
+        error.args = ("\n".join([str(error), *lines]),)
+
+
 def _keywords(suggestion: dict[str, Any]) -> dict[str, Any]:
     """A suggestion as keywords. A nested key, as in `arenas.budget`, gives the whole `arenas`."""
     keywords = {}

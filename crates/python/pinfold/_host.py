@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from . import _environment, _native
-from ._errors import Error
+from ._errors import Error, add_lines
 from ._native import Plan, Task, Topology
 
 TYPE_CHECKING = False
@@ -32,7 +32,12 @@ def simulator(settings: _native.Settings) -> Simulator | None:
     source = settings.topology
     if source not in _default_simulators:
         machine = source or _native.Host(settings, None, {}).topology()
-        _default_simulators.setdefault(source, Simulator(machine))
+        try:
+            _default_simulators.setdefault(source, Simulator(machine))
+        except Error as error:
+            if origin := settings.cite("topology"):
+                add_lines(error, [origin])
+            raise
     return _default_simulators[source]
 
 

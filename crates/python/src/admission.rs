@@ -13,7 +13,7 @@ use pinfold::job::Runs;
 use pinfold::ledger_file::{self, Cancel, JOB_VARIABLE, LedgerFile, LedgerFileError, Request};
 use pinfold::{Backend, ErrorKind, JobSpec, SeeGpus, Topology};
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyFrozenSet};
+use pyo3::types::PyFrozenSet;
 
 use crate::error::{Failure, Result, guarded, warn};
 use crate::host::Host;
@@ -82,15 +82,14 @@ impl Lease {
 /// Admits a job to `ledger`, by default the one in the settings. `wait` is the longest time that it
 /// may queue.
 pub(crate) fn admit(
+    py: Python,
     host: &Host,
-    keywords: &Bound<PyDict>,
+    mut job: JobSpec,
     ledger: Option<PathBuf>,
     name: Option<String>,
     program: Option<String>,
     wait: Option<Duration>,
 ) -> Result<Lease> {
-    let py = keywords.py();
-    let mut job = host.job(keywords)?;
     // The caller is one process, so `gpus=1` must not take every GPU as it does for `run`.
     if job.tasks_per_host == Runs::default() && job.cpu_list.is_empty() {
         job.tasks.get_or_insert(1);

@@ -27,6 +27,15 @@ impl Failure {
         Self::new(ErrorKind::InvalidInput, message)
     }
 
+    /// Adds lines to the message, if the exception is a `pinfold.Error`.
+    pub(crate) fn with_lines(self, lines: impl Iterator<Item = String>) -> Self {
+        let add = |py: Python| {
+            let arguments = (self.0.value(py), Vec::from_iter(lines));
+            (py.import(CLASSES)?.call_method1("add_lines", arguments)).map(drop)
+        };
+        Python::attach(add).map_or_else(Self, |()| self)
+    }
+
     fn of(error: &dyn std::error::Error, kind: ErrorKind, refusal: Option<&Refusal>) -> Self {
         // An invalid job has no details or suggestions, so it raises a plain `Error`.
         let refusal = refusal.filter(|_| kind != ErrorKind::InvalidInput);

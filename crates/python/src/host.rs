@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use pinfold::launchers::{Variables, thread_count};
 use pinfold::ledger_file::JOB_VARIABLE;
+use pinfold::pin::PinError;
 use pinfold::settings::BackendChoice;
 use pinfold::strings::warnings;
 use pinfold::{Backend, CpuId, Devices, JobSpec, OwnProcess, Pid, Place, Placement, SeeGpus, rank};
@@ -45,6 +46,10 @@ impl Settings {
     fn topology(&self) -> Option<PathBuf> {
         self.0.topology.as_ref().map(PathBuf::from)
     }
+
+    fn cite(&self, name: &str) -> Option<String> {
+        self.0.cite(name)
+    }
 }
 
 /// The backend, settings and environment that one call from Python works with.
@@ -62,11 +67,21 @@ impl Host {
         original.unwrap_or_else(|| std::env::var(name).ok())
     }
 
-    pub(crate) fn job(&self, keywords: &Bound<PyDict>) -> Result<JobSpec> {
-        let mut job = keywords::job(keywords)?;
-        self.settings.fill_in(&mut job);
-        job.validate()?;
-        Ok(job)
+    /// Calls `work` with the job of `keywords` and the settings. If that fails, the error says which
+    /// settings the job took, since the script does not show them.
+    pub(crate) fn with_job<T>(
+        &self,
+        keywords: &Bound<PyDict>,
+        work: impl FnOnce(JobSpec) -> Result<T>,
+    ) -> Result<T> {
+        guarded(|| {
+            let mut job = keywords::job(keywords)?;
+            let used = self.settings.fill_in(&mut job);
+            let valid = job.validate().map_err(Failure::from);
+            valid.and_then(|()| work(job)).map_err(|failure| {
+                failure.with_lines(used.iter().filter_map(|name| self.settings.cite(name)))
+            })
+        })
     }
 
     fn place(&self, task: Task, placement: Placement, variables: &Variables) -> Result<Placed> {
@@ -96,10 +111,15 @@ impl Host {
     }
 }
 
-fn placement(task: &Task) -> Placement {
-    Placement::from(&task.task)
-        .cpus(task.cpu_set().clone())
-        .best_effort(task.planned.plan.job.best_effort)
+fn placement(task: &Task) -> Result<Placement> {
+    let job = &task.planned.plan.job;
+    match job.max_millicpus.map(|_| PinError::Quota) {
+        Some(error) if job.best_effort => Python::attach(|py| warn(py, error))?,
+        Some(error) => return Err(Failure::new(error.kind(), error)),
+        None => {}
+    }
+    let placement = Placement::from(&task.task).cpus(task.cpu_set().clone());
+    Ok(placement.best_effort(job.best_effort))
 }
 
 #[pymethods]
@@ -127,8 +147,7 @@ impl Host {
     }
 
     fn plan(&self, machine: Option<&Topology>, keywords: &Bound<PyDict>) -> Result<Plan> {
-        guarded(|| {
-            let mut job = self.job(keywords)?;
+        self.with_job(keywords, |mut job| {
             let topology = match machine {
                 Some(machine) => machine.0.clone(),
                 None => self.backend.topology(job.devices())?.into(),
@@ -155,13 +174,12 @@ impl Host {
                 planned: task.planned.clone(),
                 task: task.task.clone(),
             };
-            self.place(own, placement(task), &variables)
+            self.place(own, placement(task)?, &variables)
         })
     }
 
     fn pin_rank(&self, keywords: &Bound<PyDict>) -> Result<Placed> {
-        guarded(|| {
-            let job = self.job(keywords)?;
+        self.with_job(keywords, |job| {
             let share = rank::share_in(&*self.backend, &job, |name| self.variable(name))?;
             // All ranks of a host have the same notes.
             if share.task.local_rank == 0 {
@@ -184,7 +202,7 @@ impl Host {
     fn pin_thread(&self, task: &Task) -> Result<Vec<String>> {
         guarded(|| {
             Ok(warnings(
-                self.backend.place_thread(placement(task))?.report(),
+                self.backend.place_thread(placement(task)?)?.report(),
             ))
         })
     }
@@ -216,12 +234,12 @@ impl Host {
         program: Option<String>,
         wait: Option<f64>,
     ) -> Result<Lease> {
-        guarded(|| {
-            if wait.is_some_and(|seconds| seconds.is_nan() || seconds < 0.0) {
-                return Err(Failure::input("`timeout` must be 0 or more seconds"));
-            }
-            let wait = wait.map(|wait| Duration::try_from_secs_f64(wait).unwrap_or(Duration::MAX));
-            admission::admit(self, keywords, ledger, name, program, wait)
+        if wait.is_some_and(|seconds| seconds.is_nan() || seconds < 0.0) {
+            return Err(Failure::input("`timeout` must be 0 or more seconds"));
+        }
+        let wait = wait.map(|wait| Duration::try_from_secs_f64(wait).unwrap_or(Duration::MAX));
+        self.with_job(keywords, |job| {
+            admission::admit(keywords.py(), self, job, ledger, name, program, wait)
         })
     }
 

@@ -268,3 +268,17 @@ def test_audit_finds_drift_from_a_plan():
 def test_audit_sees_this_process():
     with pinfold.pin(pinfold.plan(within=LAST)):
         assert pinfold.audit(os.getpid()).processes[0]["cpus"] == str(LAST)
+
+
+@pytest.mark.parametrize(
+    "pin", [pinfold.pin_rank, lambda **job: pinfold.pin(pinfold.plan(tasks=1, **job))]
+)
+def test_a_quota_is_refused_or_dropped_with_a_warning(pin):
+    with pinfold.Simulator("core:4 pu:1"):
+        with pytest.raises(pinfold.Error, match="needs a cgroup") as caught:
+            pin(max_millicpus=500)
+        assert caught.value.kind == "unsupported"
+        with pytest.warns(pinfold.PlacementWarning, match="needs a cgroup"):
+            pinned = pin(max_millicpus=500, best_effort=True)
+        with pinned:
+            assert pinned.task.cpus == {0, 1, 2, 3}

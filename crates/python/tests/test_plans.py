@@ -164,6 +164,24 @@ def test_the_settings_and_the_visible_gpus_count(tmp_path):
     assert (task.gpus, task.cpus) == (["0000:d3:00.0"], cpu_set("9-15,25-31"))
 
 
+@pytest.mark.parametrize("call", [pinfold.plan, pinfold.pin_rank, pinfold.admit])
+@pytest.mark.parametrize("reserve", ["core:99999", "all"])
+def test_an_error_says_where_the_jobs_settings_are_set(tmp_path, call, reserve):
+    (tmp_path / "config.toml").write_text(f'reserve = "{reserve}"')
+    with pytest.raises(pinfold.Error) as caught:
+        call(cpus=1)
+    assert str(caught.value).endswith(f'"{reserve}" is set in {tmp_path}/config.toml:1')
+    with pytest.raises(pinfold.Refusal) as caught:
+        call(cpus=60000, reserve="core:0")
+    assert "set in" not in str(caught.value)
+
+
+def test_a_missing_machine_is_reported_with_its_setting():
+    os.environ.update(PINFOLD_BACKEND="sim", PINFOLD_TOPOLOGY="missing.xml")
+    with pytest.raises(pinfold.Error, match="is set in PINFOLD_TOPOLOGY"):
+        pinfold.topology()
+
+
 def test_the_tasks_of_a_plan_pickle_it_once():
     plan = pinfold.plan("core:256 pu:1", tasks=256)
     assert len(pickle.dumps(plan.tasks)) < 4 * len(pickle.dumps(plan))

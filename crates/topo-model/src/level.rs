@@ -52,6 +52,15 @@ pub enum Level {
 impl Level {
     /// Every level, smallest first.
     pub const ALL: [Self; 10] = *Self::VARIANTS.first_chunk().unwrap();
+
+    /// What a sentence calls one of its domains, such as `node` or `L3`.
+    pub fn noun(self) -> String {
+        match self {
+            Self::Numa => "node".to_owned(),
+            Self::L1 | Self::L2 | Self::L3 => self.to_string().to_uppercase(),
+            _ => self.to_string(),
+        }
+    }
 }
 
 const _: () = assert!(Level::ALL.len() == Level::VARIANTS.len());

@@ -9,6 +9,23 @@ use super::{MACHINE, Site, parse};
 use crate::support::{Finish, Running, eventually, pinfold};
 
 #[test]
+fn the_table_lists_a_grants_devices() {
+    let site = Site::new();
+    let table = |words| {
+        site.pinfold(&format!("ledger {words} --format table"))
+            .succeeds()
+    };
+    assert_eq!(
+        table("admit --name a -t fixtures/machines/gpu4-switched.json -n 1 --gpus 1"),
+        "a holds CPUs 0-3,16-19, GPU 0 (NVIDIA, 0000:13:00.0)\n"
+    );
+    assert_eq!(
+        table("release a"),
+        "released CPUs 0-3,16-19, 0000:13:00.0\n"
+    );
+}
+
+#[test]
 fn scripts_admit_and_release_through_json() {
     let site = Site::new();
     let grant = parse(&site.admit("--name a -n 2 -c 2 --memory 4G").succeeds());

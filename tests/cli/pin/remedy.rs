@@ -106,22 +106,22 @@ fn run(sim: &Sim, line: &str) {
 }
 
 /// Runs the remedy, and gives the findings that are left.
-fn mend(sim: &Sim, named: &[Pid], plan: Option<&Plan>) -> Vec<Finding> {
+fn fix(sim: &Sim, named: &[Pid], plan: Option<&Plan>) -> Vec<Finding> {
     let (before, Some(remedy)) = audit_with_remedy(sim, named, plan) else {
         return audit_with_remedy(sim, named, plan).0.findings;
     };
     run(sim, &remedy.to_string());
     let after = audit_with_remedy(sim, named, plan).0.findings;
     let kind = std::mem::discriminant::<Finding>;
-    let unmended = before.findings.iter().enumerate();
-    let unmended: Vec<_> = unmended
-        .filter(|(at, _)| !remedy.mends.contains(at))
+    let unfixed = before.findings.iter().enumerate();
+    let unfixed: Vec<_> = unfixed
+        .filter(|(at, _)| !remedy.fixes.contains(at))
         .collect();
     for finding in &after {
         assert!(
-            unmended.iter().any(|(_, old)| kind(old) == kind(finding))
+            unfixed.iter().any(|(_, old)| kind(old) == kind(finding))
                 && remedy
-                    .mends
+                    .fixes
                     .iter()
                     .all(|&at| before.findings[at] != *finding),
             "`{remedy}` for {:#?} left {finding}",
@@ -142,13 +142,13 @@ proptest! {
     #[test]
     fn the_remedy_fixes_what_it_claims_on_a_crowded_machine(programs in programs(9), by_id: bool) {
         let (sim, pids) = start_all(&programs);
-        mend(&sim, if by_id { &pids } else { &[] }, None);
+        fix(&sim, if by_id { &pids } else { &[] }, None);
     }
 
     #[test]
-    fn with_a_cpu_for_each_busy_thread_it_mends_everything(programs in programs(2), by_id: bool) {
+    fn with_a_cpu_for_each_busy_thread_it_fixes_everything(programs in programs(2), by_id: bool) {
         let (sim, pids) = start_all(&programs);
-        prop_assert_eq!(mend(&sim, if by_id { &pids } else { &[] }, None), []);
+        prop_assert_eq!(fix(&sim, if by_id { &pids } else { &[] }, None), []);
     }
 
     #[test]
@@ -156,7 +156,7 @@ proptest! {
         let (sim, pids) = start_all(&programs);
         let job = JobSpec::tasks(pids.len() as u32);
         let plan = pinfold::plan(&sim.topology(Devices::Skip).unwrap(), &job).unwrap();
-        prop_assert_eq!(mend(&sim, &pids, Some(&plan)), []);
+        prop_assert_eq!(fix(&sim, &pids, Some(&plan)), []);
     }
 }
 

@@ -76,3 +76,11 @@ fn a_partition_takes_the_idle_threads_of_whole_cores() {
     assert_eq!(partition("--cpus 1"), "0");
     assert_eq!(partition("-c 2 --bind none"), "0-1,32-33");
 }
+
+#[test]
+fn a_dry_run_leaves_cpus_for_other_gpus_as_the_ledger_does() {
+    let calls = |flags| calls("gpu4-switched.json", flags);
+    // The GPU's node has two GPUs and eight cores.
+    assert!(calls("-n 1 --gpus 1").contains("sched_setaffinity 101 0-3,16-19\n"));
+    assert!(calls("-n 1 --gpus 1 --share").contains("sched_setaffinity 101 0-7,16-23\n"));
+}

@@ -11,6 +11,6 @@ mod remedy;
 mod run;
 
 pub use finding::Finding;
-pub use observe::{AuditError, Process, Thread};
+pub use observe::{AuditError, Process, RANK_VARIABLES, Thread};
 pub use remedy::Remedy;
 pub use run::{Audit, audit};

@@ -17,7 +17,7 @@ const SAMPLE_INTERVAL: Duration = Duration::from_millis(50);
 
 /// The variables in which launchers put a task's rank. Inner launchers come first, since torchrun,
 /// for example, often runs inside srun.
-const RANK_VARIABLES: [&str; 7] = [
+pub const RANK_VARIABLES: [&str; 7] = [
     "PINFOLD_RANK",
     "RANK",
     "OMPI_COMM_WORLD_RANK",

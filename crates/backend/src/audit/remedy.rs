@@ -30,7 +30,7 @@ pub struct Remedy {
     /// Whether their pages move to their new nodes.
     pub move_pages: bool,
     /// The findings that it clears, by their index in the audit.
-    pub mends: Vec<usize>,
+    pub fixes: Vec<usize>,
 }
 
 impl fmt::Display for Remedy {
@@ -61,7 +61,7 @@ impl Serialize for Remedy {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let mut remedy = serializer.serialize_struct("Remedy", 2)?;
         remedy.serialize_field("command", &self.to_string())?;
-        remedy.serialize_field("mends", &self.mends)?;
+        remedy.serialize_field("fixes", &self.fixes)?;
         remedy.end()
     }
 }
@@ -80,11 +80,11 @@ impl Audit {
         plan: Option<&Plan>,
         plan_for: impl Fn(&Remedy) -> Option<Plan>,
     ) -> Option<Remedy> {
-        let mendable: Vec<_> = (self.findings.iter().enumerate())
-            .filter(|(_, finding)| can_be_mended(finding))
+        let fixable: Vec<_> = (self.findings.iter().enumerate())
+            .filter(|(_, finding)| can_be_fixed(finding))
             .map(|(index, finding)| (index, self.symptoms(finding)))
             .collect();
-        let affected = mendable.iter().flat_map(|(_, symptoms)| symptoms);
+        let affected = fixable.iter().flat_map(|(_, symptoms)| symptoms);
         let affected: BTreeSet<Pid> = affected.map(|(_, pid)| *pid).collect();
         affected.first()?;
         let topology = &backend.topology(Devices::Skip).ok()?;
@@ -106,18 +106,18 @@ impl Audit {
             for move_pages in [false, true] {
                 let after = self.simulate_pin(topology, &moved, &planned, move_pages);
                 let left = symptoms_of(&analyze::findings(topology, &after, &self.named, plan));
-                let is_mended = |(_, symptoms): &&(usize, Vec<Symptom>)| {
+                let is_fixed = |(_, symptoms): &&(usize, Vec<Symptom>)| {
                     symptoms.iter().any(|(_, pid)| moved.contains_key(pid))
                         && !symptoms.iter().any(|symptom| left.contains(symptom))
                 };
                 remedy.move_pages = move_pages;
-                remedy.mends = mendable.iter().filter(is_mended).map(|it| it.0).collect();
-                let most = best.as_ref().map_or(0, |best| best.mends.len());
-                if left.is_subset(&present) && remedy.mends.len() > most {
+                remedy.fixes = fixable.iter().filter(is_fixed).map(|it| it.0).collect();
+                let most = best.as_ref().map_or(0, |best| best.fixes.len());
+                if left.is_subset(&present) && remedy.fixes.len() > most {
                     best = Some(remedy.clone());
                 }
             }
-            if (best.as_ref()).is_some_and(|best| best.mends.len() == mendable.len()) {
+            if (best.as_ref()).is_some_and(|best| best.fixes.len() == fixable.len()) {
                 break;
             }
         }
@@ -192,7 +192,7 @@ impl Audit {
                 job,
                 descendants,
                 move_pages: false,
-                mends: Vec::new(),
+                fixes: Vec::new(),
             }));
         }
         candidates
@@ -325,7 +325,7 @@ impl Audit {
 }
 
 /// A pin changes neither a quota, a memory policy nor a rank.
-fn can_be_mended(finding: &Finding) -> bool {
+fn can_be_fixed(finding: &Finding) -> bool {
     use Finding::{PolicyDrift, Throttled, Unplanned};
     !matches!(
         finding,

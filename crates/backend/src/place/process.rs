@@ -133,7 +133,7 @@ pub(super) fn bind_threads(
         }
     }
     if changed {
-        walk.verdict = verify::not_granted(Shortfall::Unsettled { passes: MAX_PASSES });
+        walk.verdict = verify::not_granted(Shortfall::ThreadsKeptStarting { passes: MAX_PASSES });
     }
     Ok(walk)
 }

@@ -230,7 +230,7 @@ fn bind(
     placed.sort_by_key(|member| member.task);
     if let Some(first) = (placed.iter_mut()).find(|member| Some(member.task) == still_changing) {
         let (pid, placement) = &tasks[first.task];
-        let verdict = verify::not_granted(Shortfall::Unsettled { passes: MAX_PASSES });
+        let verdict = verify::not_granted(Shortfall::ThreadsKeptStarting { passes: MAX_PASSES });
         first.report.cpus = enforce(placement, Part::Cpus, verdict).map_err(in_process(*pid))?;
     }
     Ok(placed)

@@ -96,7 +96,7 @@ const SECTIONS: [Section; 8] = [
         repeated("role", "NAME=N", |job, Pair(name, count)| _ = job.roles.insert(name, count))
             .help("Set aside N of each task's cores (or CPUs, with --cpus) under a name"),
         option("max-millicpus", "N", |job, n| job.max_millicpus = Some(n))
-            .help("A quota on each task's CPU time, in thousandths of a CPU; needs --cgroup"),
+            .help("A quota on each task's CPU time, in thousandths of a CPU; needs run --cgroup"),
         switch("best-effort", |job, on| job.best_effort = on)
             .help("Drop the parts of the request that cannot be met, and report them"),
     ]),

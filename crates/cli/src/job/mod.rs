@@ -17,7 +17,7 @@ use self::flags::Given;
 use crate::error::{Error, Result};
 use crate::files::{MAX_JOB_FILE, read_launcher_file, read_text};
 use crate::flag_values::FlagValues;
-use crate::settings;
+use crate::{settings, spelling};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Job file or launcher", args = flags::all())]
@@ -29,7 +29,7 @@ pub(crate) struct JobArgs {
     #[arg(long, value_name = "FLAGS", allow_hyphen_values = true)]
     #[arg(conflicts_with = "mpirun")]
     srun: Option<String>,
-    /// The site's slurm.conf, or the output of scontrol show config [default: Slurm's defaults]
+    /// The site's slurm.conf, or the output of scontrol show config [default: a typical site's]
     #[arg(long, value_name = "FILE", requires = "srun")]
     slurm_conf: Option<PathBuf>,
     /// The site's gres.conf, which lists the cores near each GPU [default: from the topology]
@@ -77,8 +77,13 @@ impl JobArgs {
     /// The job file, then the flags, then the settings. A launcher's job takes no settings.
     fn own_job(&self) -> Result<JobSpec> {
         let from_file = match &self.job {
-            Some(path) => JobSpec::parse(&read_text(path, MAX_JOB_FILE)?)
-                .map_err(|error| Error::file(path, error))?,
+            Some(path) => {
+                let job = JobSpec::parse(&read_text(path, MAX_JOB_FILE)?)
+                    .map_err(|error| Error::file(path, error))?;
+                let flags = self.flags.0.iter().map(|given| given.flag);
+                spelling::cite_job_file(path, &job, flags.collect());
+                job
+            }
             None => JobSpec::default(),
         };
         let mut job = overrides::apply(&self.flags.0, from_file)?;

@@ -113,9 +113,15 @@ impl Args {
         options.on_event = Arc::new(show_event);
         // Declared before `run`, so that it is dropped after it and guards the job to its end.
         let watchdog;
-        let mut run = Run::admit(backend.clone(), topology, job, &self.command, options)?;
+        let mut run = Run::admit(
+            backend.clone(),
+            topology,
+            job.clone(),
+            &self.command,
+            options,
+        )?;
         show_notes(run.plan());
-        show_task_count(run.plan());
+        show_task_count(&job, run.plan());
 
         watchdog = match self.cgroups.confine(&backend, &mut run) {
             Err(error) if error.status == Status::Refused && run.plan().job.best_effort => {

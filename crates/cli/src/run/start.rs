@@ -29,7 +29,7 @@ pub(super) fn start_task(
         }
         error => error.into(),
     })?;
-    show_placement(task, child.report());
+    show_placement(run.topology(), task, child.report());
     tasks.add(task.rank, child);
     Ok(())
 }

@@ -13,13 +13,16 @@ use super::variables::ALLOCATION;
 use super::{AcrossNodes, AcrossSockets, BINDING_UNITS, CpuBind, Srun};
 use crate::command_line::keyword_of;
 
-/// What the result depends on besides the flags: the site's files or Slurm's defaults, and srun's
+/// What the result depends on besides the flags: the site's files or our assumptions, and srun's
 /// variables.
 pub(super) fn assumptions(srun: &Srun, allocation: &Allocation) -> Vec<String> {
     let site = srun.site();
     let mut reasons = Vec::new();
     if !site.has_slurm_conf {
-        reasons.push("No slurm.conf is given, so Slurm's defaults are assumed".to_owned());
+        reasons.push(
+            "No slurm.conf is given, so cons_tres, CR_Core and task/affinity are assumed"
+                .to_owned(),
+        );
     } else if !site.lists_nodes() {
         reasons.push("The site's file has no NodeName line, so no node is assumed to have specialised cores or a CpuBind; the output of `scontrol show node` would say".to_owned());
     }

@@ -225,7 +225,7 @@ fn a_setting_that_is_not_modelled_is_named() {
 #[test]
 fn the_reasons_name_what_took_effect_and_nothing_else() {
     let reasons = |files: &[_], flags| outcome(files, "gpu001", flags).unwrap().1;
-    assert!(reasons(&[], "-n1").contains("Slurm's defaults are assumed"));
+    assert!(reasons(&[], "-n1").contains("task/affinity are assumed"));
     let site = [("slurm.conf", SLURM_CONF)];
     let line = "SLURM_THREADS_PER_CORE=1 SLURM_HINT=multithread SLURM_NTASKS=4 srun -n2";
     let text = reasons(&site, line);

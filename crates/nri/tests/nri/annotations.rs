@@ -96,7 +96,7 @@ fn a_bad_annotation_or_a_refusal_names_the_cause_and_holds_nothing() {
         (2000, "roles = { 'A=B' = 1 }", "needs another name"),
         (2000, "roles = { io = 2 }", "the roles need 2"),
         (3000, "whole_cores = true", "asks for 3: ask for 4"),
-        (6000, "require_one = 'l3'", "the roomiest has 4 CPUs free"),
+        (6000, "require_one = 'l3'", "none has more than 4 CPUs free"),
         (2000, &long, "past the limit of 4096 bytes"),
         (2000, &deep, "not valid TOML"),
     ] {

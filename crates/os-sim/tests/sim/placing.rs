@@ -245,7 +245,7 @@ fn a_process_that_starts_threads_faster_than_they_are_bound_is_reported() {
     }
     assert!(matches!(
         shortfall(sim.place_process(process, on("5"))),
-        Shortfall::Unsettled { .. }
+        Shortfall::ThreadsKeptStarting { .. }
     ));
 }
 

@@ -70,7 +70,7 @@ impl Launched<'_> {
             return None;
         };
         let tasks = Some(outer.local_tasks.get()).filter(|&tasks| tasks > 1)?;
-        // Shares may be uneven, so it takes twice an even share to count as an overlap.
+        // Shares may be uneven, so report an overlap only if this one is at least twice the average.
         let by_size = || {
             let launcher = Process::of_launcher(outer.launcher, self.variable);
             let all = self.common_cpus(outer, launcher.as_ref(), topology);

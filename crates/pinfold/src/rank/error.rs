@@ -34,6 +34,12 @@ pub enum Error {
         JobKey::from("banks")
     )]
     Banks,
+    /// The job has a quota of CPU time, and is not best effort.
+    #[error(
+        "a rank cannot enforce {}, which needs a cgroup: use `pinfold run --cgroup`, or leave it out",
+        JobKey::from("max_millicpus")
+    )]
+    Quota,
     /// The launcher has bound this rank, and does not say where the others are.
     #[error(
         "this rank is bound to CPUs {own}, and those of its host's other ranks cannot be known: give {launcher} {}, or name the CPUs with {}",
@@ -108,6 +114,7 @@ impl Error {
             | Self::PinnedByOpenMp { .. }
             | Self::SeveralPrograms(_)
             | Self::Banks
+            | Self::Quota
             | Self::UnknownGpus(_) => ErrorKind::Unsupported,
             Self::TaskMap(_) => ErrorKind::System,
         }

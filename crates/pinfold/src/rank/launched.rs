@@ -57,15 +57,18 @@ impl<'a> Launched<'a> {
         if local_tasks > 1 && launched.has_several_programs(rank) {
             return Err(Error::SeveralPrograms(launcher));
         }
-        match (asked, rank.tasks) {
-            (Some(asked), Some(started)) if asked != started && asked != local_tasks => {
-                Err(Error::OtherCount {
-                    asked,
-                    launcher,
-                    started,
-                })
-            }
-            _ => Ok(launched),
+        // If the launcher gives no total, any number from this host's upwards may be right.
+        let contradicts = |&asked: &u32| match rank.tasks {
+            Some(total) => asked != total && asked != local_tasks,
+            None => asked < local_tasks,
+        };
+        match asked.filter(contradicts) {
+            Some(asked) => Err(Error::OtherCount {
+                asked,
+                launcher,
+                started: rank.tasks.unwrap_or(local_tasks),
+            }),
+            None => Ok(launched),
         }
     }
 
@@ -151,9 +154,15 @@ impl<'a> Launched<'a> {
     }
 
     /// Plans the host, and picks this rank's task and variables.
-    pub(super) fn share(self, seen: Topology, job: JobSpec) -> Result<Share, Error> {
+    pub(super) fn share(mut self, seen: Topology, mut job: JobSpec) -> Result<Share, Error> {
         if job.banks.is_some() {
             return Err(Error::Banks);
+        }
+        if job.max_millicpus.take().is_some() {
+            if !job.best_effort {
+                return Err(Error::Quota);
+            }
+            self.notes.push(Note::DroppedQuota);
         }
         let HostPlan {
             topology,

@@ -31,7 +31,7 @@ use pinfold_backend::{Backend, Placement};
 use pinfold_launchers::{
     Launch, Launcher, OpenMp, Placeholders, Template, Variables, thread_count,
 };
-use pinfold_placement::{HostOrder, JobSpec, Plan, Runs, Task};
+use pinfold_placement::{HostOrder, JobKey, JobSpec, Plan, Runs, Task};
 use pinfold_topo_model::{Devices, Topology};
 
 pub use self::error::Error;
@@ -132,6 +132,8 @@ pub enum Note {
     },
     /// Flux cannot be asked how many tasks this host has.
     NoTaskMap,
+    /// A best-effort job runs without its quota of CPU time.
+    DroppedQuota,
 }
 
 impl fmt::Display for Note {
@@ -143,6 +145,11 @@ impl fmt::Display for Note {
             ),
             Self::NoTaskMap => f.write_str(
                 "`flux job taskmap` cannot be run here, so the tasks are taken to be spread evenly over the hosts",
+            ),
+            Self::DroppedQuota => write!(
+                f,
+                "dropped {}, which needs a cgroup",
+                JobKey::from("max_millicpus")
             ),
         }
     }

@@ -42,19 +42,20 @@ impl Admitted {
 }
 
 /// Plans the job and enters it in the ledger, if there is one. After a wait, `topology` is replaced
-/// with the machine that the plan is for.
+/// with the machine that the plan is for. `simulates_ledger` plans as an empty ledger would.
 pub(super) fn admit(
     topology: &mut Topology,
     job: &JobSpec,
     program: &OsStr,
     options: &Options,
+    simulates_ledger: bool,
 ) -> Result<Admitted> {
     let alone = |topology: &Topology| pinfold_placement::plan(topology, job).map(Admitted::planned);
     let partition = options.partition != Partition::Shared;
     let file = match &options.ledger {
         Some(file) => file,
-        None if partition => {
-            // A partition holds CPUs as a grant does, so the job is planned as one.
+        // A partition holds CPUs as a grant does, even if it is in no ledger.
+        None if partition || (simulates_ledger && holds_cpus(job)) => {
             let mut empty = Ledger::default();
             let grant = empty.admit(topology, "", job);
             return Ok(Admitted::granted(grant.map_err(LedgerFileError::from)?));

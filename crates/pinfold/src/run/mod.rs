@@ -78,7 +78,7 @@ impl Run {
     /// `command`, which is a program and its arguments.
     ///
     /// A job without a size holds no CPUs, so it still runs if the ledger's files cannot be used. A
-    /// simulated job is in no ledger.
+    /// simulated job is planned as if the ledger were empty, and is not entered in it.
     ///
     /// # Errors
     /// If the job does not fit, the ledger cannot be used, the job's banks cannot be made, or
@@ -92,9 +92,9 @@ impl Run {
     ) -> Result<Self> {
         let command: Vec<OsString> = command.into_iter().map(Into::into).collect();
         let program = command.first().ok_or(Error::NoProgram)?;
-        options.ledger.take_if(|_| backend.is_simulated());
+        let simulates_ledger = options.ledger.take_if(|_| backend.is_simulated()).is_some();
         confine::apply_memory_limit(&mut job, &topology, &options)?;
-        let admitted = admit::admit(&mut topology, &job, program, &options)?;
+        let admitted = admit::admit(&mut topology, &job, program, &options, simulates_ledger)?;
         // Choose the port only now, since it stays reserved for just a minute and the job may have
         // waited longer.
         let master = (options.torch && !backend.is_simulated()).then(port::free_address);
@@ -114,6 +114,11 @@ impl Run {
             confinement: Mutex::default(),
             lease: admitted.lease.map(Mutex::new),
         })
+    }
+
+    /// The machine that the plan is for.
+    pub fn topology(&self) -> &Topology {
+        &self.topology
     }
 
     /// The plan as it was admitted. It does not follow a shared job's later moves.

@@ -171,6 +171,15 @@ impl Settings {
         used
     }
 
+    /// A line for an error message, such as `bind = "l3" is set in PINFOLD_BIND`. `None` if nothing
+    /// has set the setting `name`.
+    pub fn cite(&self, name: &str) -> Option<String> {
+        let mut set = self.describe().into_iter();
+        let Setting { value, origin, .. } =
+            set.find(|setting| setting.name == name && setting.origin != Origin::Default)?;
+        Some(format!("{name} = {:?} is set in {origin}", value?))
+    }
+
     /// Where a setting's value came from.
     pub fn origin_of(&self, name: &str) -> Origin {
         let last = self.origins.iter().rfind(|(set, _)| *set == name);

@@ -69,7 +69,7 @@ settings! {
     ledger: Option<PathBuf> = None, path();
     /// The delegated cgroup under which run --cgroup creates its cgroups
     cgroup_root: Option<PathBuf> = None, path();
-    /// The slurm.conf that --srun follows, in place of Slurm's defaults
+    /// The slurm.conf that --srun follows, in place of a typical site's
     slurm_conf: Option<PathBuf> = None, path();
     /// The gres.conf that --srun follows
     gres_conf: Option<PathBuf> = None, path();

@@ -153,7 +153,9 @@ impl fmt::Display for Note {
                 f,
                 "task {local_rank} has CPUs {cpus}, the nearest that it can use, which are not local to its device {device}"
             ),
-            Self::NotInOne { level } => write!(f, "no single {level} has room for the job"),
+            Self::NotInOne { level } => {
+                write!(f, "no single {} has room for the job", level.noun())
+            }
             Self::NoEffect { option } => write!(
                 f,
                 "{} has no effect, since the job asks for no such device",

@@ -189,14 +189,18 @@ pub enum Reason {
         unusable: Vec<(Obstacle, CpuSet)>,
     },
     /// An entry of `cpu_list` resolves to no CPU.
-    #[error("{} gives task {local_rank} no CPU", Term::Key("cpu_list"))]
+    #[error(
+        "the entry of {} for task {local_rank} names no CPU that the job can use",
+        Term::Key("cpu_list")
+    )]
     EmptyListEntry {
         /// The task's rank on its host.
         local_rank: u32,
     },
     /// There are too few devices.
-    #[error("the job needs {} ({} x {each}) and can use {available} of the {present} here{}{}",
+    #[error("the job needs {} ({} x {each}) and {}{}{}",
         counted(u64::from(*tasks) * u64::from(*each), &class.to_string()), counted((*tasks).into(), "task"),
+        if *present == 0 { "the machine has none".to_owned() } else { format!("can use {available} of the {present} here") },
         if *held > 0 { format!(" (other jobs hold {held})") } else { String::new() },
         if available + held < *present { why_hidden(*class) } else { String::new() })]
     TooFewDevices {
@@ -251,7 +255,7 @@ pub enum Reason {
         available: u32,
     },
     /// The job would fit, but not in the one domain that it requires.
-    #[error("no single {level} has the CPUs, memory and devices for the job; the roomiest has {} free", counted((*most_cpus).into(), "CPU"))]
+    #[error("no single {} has the CPUs, memory and devices for the job; none has more than {} free", level.noun(), counted((*most_cpus).into(), "CPU"))]
     NotInOne {
         /// The level of `require_one`.
         level: Level,
@@ -262,8 +266,8 @@ pub enum Reason {
     #[error("the machine has no {0} level")]
     NoSuchLevel(Level),
     /// The memory policy names nodes that are absent, not allowed or without memory.
-    #[error("the memory policy asks for nodes {asked}, and the allowed nodes with memory are {}",
-        if usable.is_empty() { "none".to_owned() } else { usable.to_string() })]
+    #[error("the memory policy asks for the nodes \"{asked}\", and the job may use the memory of {}",
+        match usable.len() { 0 => "none".to_owned(), 1 => format!("node {usable} only"), _ => format!("nodes {usable} only") })]
     UnusableNodes {
         /// What the job names.
         asked: NodeChoice,

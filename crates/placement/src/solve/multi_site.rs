@@ -224,7 +224,8 @@ impl<'d, 'a> MultiSitePlacer<'d, 'a> {
             let mut free = memory
                 .supply
                 .reachable_amount(&flow.unclaimed, sites.clone());
-            // A site that the job uses is already counted for the arenas, and cannot add to them.
+            // The memory of a site that the job already uses has been counted towards its arenas.
+            // So offer only what this task itself needs, or it would count twice.
             if is_site && self.in_use[index] && knapsack.need.resources[kind] > demand.memory[kind]
             {
                 free = free.min(demand.memory[kind]);

@@ -180,40 +180,54 @@ fn grow(context: Context, claims: &[Vec<CpuSet>], spare: &[CpuSet]) -> Option<Ve
         if here.is_empty() {
             continue;
         }
-        // Count the parts: one for each claim here, plus a fair number for the claims on larger
-        // sets that overlap this one, plus one for each spare GPU.
-        let larger = localities[index + 1..].iter();
-        let overlapping = larger.filter(|larger| !larger.cpus.is_disjoint(&here));
-        let sets = overlapping.clone().map(|larger| larger.cpus);
-        let contested: CpuSet = sets.chain([&here]).collect();
-        let all_claims = locality.claims() + overlapping.map(Locality::claims).sum::<usize>();
-        let fair = (all_claims * here.len()).div_ceil((&contested & &free).len());
         let spare_here = spare.iter().filter(|cpus| cpus.is_subset(locality.cpus));
-        let parts = fair.max(locality.claims()) + spare_here.count();
-
-        // If all tasks have the same number of claims, one larger part each keeps their cores
-        // whole.
-        let (capacity, first) = (even_split::capacity(context, &here), locality.tasks[0].1);
-        let are_equal = locality.tasks.iter().all(|&(_, claims)| claims == first);
-        let one_each = (are_equal && parts.is_multiple_of(first)) || locality.claims() > capacity;
-        let parts_for = |claims: usize| if one_each { 1 } else { claims };
-        let own: usize = locality.tasks.iter().map(|task| parts_for(task.1)).sum();
-        if own > capacity && !context.job.oversubscribe {
-            return None;
-        }
-        let parts = (parts * own).div_ceil(locality.claims());
-        let pieces = match parts.min(capacity).max(own) {
-            1 => vec![here],
-            parts => even_split::in_logical_order(context, &here, parts).0,
-        };
-        let mut pieces = pieces.into_iter();
-        for &(task, claims) in &locality.tasks {
-            for piece in pieces.by_ref().take(parts_for(claims)) {
-                shares[task] |= &piece;
-            }
-            free -= &shares[task];
+        let parts = claimed_parts(locality, &localities[index + 1..], &free) + spare_here.count();
+        for (task, cpus) in split_among_tasks(context, locality, here, parts)? {
+            shares[task] |= &cpus;
+            free -= &cpus;
         }
     }
     let all_served = shares.iter().all(|share| !share.is_empty());
     all_served.then_some(shares)
+}
+
+/// How many parts the free CPUs of `locality` must serve: one for each of its own claims, and a
+/// proportional number for the claims on the `larger` sets that overlap it. It has a free CPU.
+fn claimed_parts(locality: &Locality, larger: &[Locality], free: &CpuSet) -> usize {
+    let here = locality.cpus & free;
+    let overlapping = larger.iter().filter(|it| !it.cpus.is_disjoint(&here));
+    let sets = overlapping.clone().map(|larger| larger.cpus);
+    let contested: CpuSet = sets.chain([&here]).collect();
+    let all_claims = locality.claims() + overlapping.map(Locality::claims).sum::<usize>();
+    let proportional = (all_claims * here.len()).div_ceil((&contested & free).len());
+    proportional.max(locality.claims())
+}
+
+/// Divides `cpus` into `parts`, and gives each task of `locality` one for each of its claims.
+/// Returns `None` if there are too few CPUs.
+fn split_among_tasks(
+    context: Context,
+    locality: &Locality,
+    cpus: CpuSet,
+    parts: usize,
+) -> Option<Vec<(usize, CpuSet)>> {
+    // If all tasks have the same number of claims, one larger part each keeps their cores whole.
+    let (capacity, first) = (even_split::capacity(context, &cpus), locality.tasks[0].1);
+    let are_equal = locality.tasks.iter().all(|&(_, claims)| claims == first);
+    let one_each = (are_equal && parts.is_multiple_of(first)) || locality.claims() > capacity;
+    let parts_for = |claims: usize| if one_each { 1 } else { claims };
+    let own: usize = locality.tasks.iter().map(|task| parts_for(task.1)).sum();
+    if own > capacity && !context.job.oversubscribe {
+        return None;
+    }
+    let parts = (parts * own).div_ceil(locality.claims());
+    let pieces = match parts.min(capacity).max(own) {
+        1 => vec![cpus],
+        parts => even_split::in_logical_order(context, &cpus, parts).0,
+    };
+    let mut pieces = pieces.iter();
+    let share = |&(task, claims): &(usize, usize)| {
+        (task, pieces.by_ref().take(parts_for(claims)).collect())
+    };
+    Some(locality.tasks.iter().map(share).collect())
 }

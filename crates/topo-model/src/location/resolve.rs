@@ -173,10 +173,13 @@ impl<'a> Resolver<'a> {
             0 => Err(format!("there is no {noun} there")),
             _ if by_os_id && object_type == ObjectType::Level(Level::Numa) => {
                 let nodes: NodeSet = ids.into_iter().map(NodeId).collect();
-                Err(format!("the nodes there are {nodes}"))
+                Err(match nodes.len() {
+                    1 => format!("the only one is numa:{nodes}"),
+                    _ => format!("the NUMA nodes are {nodes}"),
+                })
             }
             _ if by_os_id => Err(format!("no {noun} there has that OS id")),
-            _ => Err(format!("the last there is {noun}:{}", max_count - 1)),
+            _ => Err(format!("the last one is {noun}:{}", max_count - 1)),
         }
     }
 

@@ -61,17 +61,17 @@ fn what_does_not_exist_is_an_error() {
     check(
         &two_sockets(),
         &[
-            ("core:8", "core:8 does not exist: the last there is core:7"),
+            ("core:8", "core:8 does not exist: the last one is core:7"),
             (
                 "pack:0.core:4-5",
-                "pack:0.core:4-5 does not exist: the last there is core:3",
+                "pack:0.core:4-5 does not exist: the last one is core:3",
             ),
             ("all ~die:0", "~die:0 does not exist: there is no die there"),
             (
                 "pack:1-2",
-                "pack:1-2 does not exist: the last there is package:1",
+                "pack:1-2 does not exist: the last one is package:1",
             ),
-            ("numa:2", "numa:2 does not exist: the nodes there are 0-1"),
+            ("numa:2", "numa:2 does not exist: the NUMA nodes are 0-1"),
             (
                 "kind:efficiency",
                 "kind:efficiency does not exist: all cores are of one kind",
@@ -166,10 +166,10 @@ fn a_node_goes_by_its_id_unless_logical_indexes_are_asked_for() {
         &[
             ("numa:8.core:1", "1"),
             ("numa:0-8", "0-3"),
-            ("numa:1", "numa:1 does not exist: the nodes there are 0,8"),
+            ("numa:1", "numa:1 does not exist: the NUMA nodes are 0,8"),
             (
                 "pack:0.numa:0",
-                "pack:0.numa:0 does not exist: the nodes there are 8",
+                "pack:0.numa:0 does not exist: the only one is numa:8",
             ),
         ],
     );

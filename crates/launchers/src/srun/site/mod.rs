@@ -29,7 +29,7 @@ pub(super) const ONE_TASK_PER_CORE: &str = "CR_ONE_TASK_PER_CORE";
 pub(super) const PACK_NODES: &str = "CR_Pack_Nodes";
 const ENFORCE_BINDING: &str = "ENFORCE_BINDING_GRES";
 
-/// The settings of a Slurm site that affect placement. The default has Slurm's defaults.
+/// The settings of a Slurm site that affect placement. The default is a typical site's.
 #[derive(Clone, Debug, Default)]
 pub struct SlurmSite(pub(super) Arc<Site>);
 

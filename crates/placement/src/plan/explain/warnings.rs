@@ -8,21 +8,21 @@ use super::{Share, Warning, count_cores};
 use crate::{AssignedDevice, DeviceClass, JobSpec, MemoryPolicy, Note, Pattern, Task};
 
 pub(super) fn of(job: &JobSpec, pattern: &Pattern) -> Vec<Warning> {
-    let survey = Survey::new(job, pattern);
+    let usage = HostUsage::new(job, pattern);
     let measured = [
-        (survey.across(Level::Numa).map(Warning::AcrossNodes))
-            .or_else(|| survey.across(Level::Package).map(Warning::AcrossPackages)),
-        survey.remote_memory(),
-        survey.shared_cpus().filter(|_| job.millicpus.is_none()),
-        survey.shared_cores(),
-        survey.unequal_shares(),
-        survey.slow_cores(),
-        survey.idle_cores(),
-        survey.far_devices(DeviceClass::Gpu),
-        survey.far_devices(DeviceClass::Nic),
-        survey.shared_devices(DeviceClass::Gpu),
-        survey.shared_devices(DeviceClass::Nic),
-        survey.throttled(),
+        (usage.across(Level::Numa).map(Warning::AcrossNodes))
+            .or_else(|| usage.across(Level::Package).map(Warning::AcrossPackages)),
+        usage.remote_memory(),
+        usage.shared_cpus().filter(|_| job.millicpus.is_none()),
+        usage.shared_cores(),
+        usage.unequal_shares(),
+        usage.slow_cores(),
+        usage.idle_cores(),
+        usage.far_devices(DeviceClass::Gpu),
+        usage.far_devices(DeviceClass::Nic),
+        usage.shared_devices(DeviceClass::Gpu),
+        usage.shared_devices(DeviceClass::Nic),
+        usage.throttled(),
     ];
     // Skip the notes on single tasks. They name no host, there can be thousands, and the warnings
     // above cover them.
@@ -34,7 +34,8 @@ pub(super) fn of(job: &JobSpec, pattern: &Pattern) -> Vec<Warning> {
     measured.into_iter().flatten().chain(notes).collect()
 }
 
-struct Survey<'a> {
+/// Which CPUs the tasks of one host use. Each method looks for one kind of warning.
+struct HostUsage<'a> {
     job: &'a JobSpec,
     pattern: &'a Pattern<'a>,
     /// Each distinct set of CPUs, and the ranks that have it.
@@ -44,7 +45,7 @@ struct Survey<'a> {
     common: CpuSet,
 }
 
-impl<'a> Survey<'a> {
+impl<'a> HostUsage<'a> {
     fn new(job: &'a JobSpec, pattern: &'a Pattern<'a>) -> Self {
         let (mut used, mut common) = (CpuSet::new(), CpuSet::new());
         let mut shares: HashMap<_, Vec<u32>> = HashMap::new();
