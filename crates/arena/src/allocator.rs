@@ -12,6 +12,10 @@ use crate::class::{Class, Shape};
 use crate::pool::CpuSource;
 use crate::route::CpuRoute;
 
+/// A zeroed block of this size or more gets fresh pages in place of written zeros, so the parts that
+/// the program never uses take no memory. For a smaller one, the page faults would cost too much.
+const FRESH_PAGES_FROM: usize = 32 << 20;
+
 impl Pool {
     /// The route of the CPU that the caller is on.
     #[inline]
@@ -56,7 +60,11 @@ impl Pool {
         }
         let (class, shape, cpu) = (Class::of(layout), Shape::of(layout), self.cpu_route());
         let route = self.only.as_ref().map_or(&cpu.route, |(_, route)| route);
-        for &(index, spills) in route.iter() {
+        // Searching a full arena takes all of its locks, so one that is known to be full is searched
+        // only if no other has room.
+        let may_have_room =
+            |&&(index, _): &&(usize, bool)| !self.inner.arenas[index].is_too_full_for(shape);
+        for &(index, spills) in route.iter().filter(may_have_room).chain(route.iter()) {
             if let Some(block) = self.inner.arenas[index].allocate(class, shape, cpu.shard) {
                 if spills {
                     self.inner.arenas[cpu.home].count_spill();
@@ -101,9 +109,7 @@ impl Pool {
                 .filter(|_| old.size() > 0 && new.size() > 0);
             // SAFETY: the block lies in this heap, and its owner gives up what `new` leaves out.
             arena.is_some_and(|arena| unsafe {
-                arena
-                    .heap
-                    .resize_in_place(address, Shape::of(old), Shape::of(new))
+                arena.resize_in_place(address, Shape::of(old), Shape::of(new))
             })
         };
         if !Shape::exactly(new).is_small() && resize_in_place() {
@@ -136,6 +142,22 @@ unsafe impl Allocator for Pool {
             None => self.allocate_on_current_cpu(layout),
         }?;
         Ok(NonNull::slice_from_raw_parts(block, layout.size()))
+    }
+
+    #[inline]
+    fn allocate_zeroed(&self, layout: Layout) -> Result<NonNull<[u8]>, AllocError> {
+        let block = self.allocate(layout)?;
+        let (start, len) = (block.cast::<u8>(), layout.size());
+        // SAFETY: the block is this long and lies in the mapping, and nothing refers to it yet.
+        unsafe {
+            if len >= FRESH_PAGES_FROM && !self.inner.is_prefaulted {
+                let address = start.addr().get();
+                self.inner.mapping.zero_lazily(address..address + len);
+            } else {
+                start.write_bytes(0, len);
+            }
+        }
+        Ok(block)
     }
 
     #[inline(always)]

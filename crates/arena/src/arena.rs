@@ -4,8 +4,8 @@
 
 use std::alloc::System;
 use std::sync::Mutex;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use pinfold_topo_model::{NodeId, NodeSet};
 
@@ -33,6 +33,8 @@ pub(crate) struct MappedArena {
     pub(crate) nodes: NodeSet,
     /// How many allocations found this arena full and were served by another.
     pub(crate) spills: Padded<AtomicU64>,
+    /// The size that its last full search refused; `usize::MAX` if a block has been freed since.
+    refused: Padded<AtomicUsize>,
     caches: Caches,
     depot: Box<[Padded<Mutex<Stack>>]>,
     cpus: usize,
@@ -46,6 +48,7 @@ impl MappedArena {
             heap,
             nodes,
             spills: Padded::default(),
+            refused: Padded(usize::MAX.into()),
             caches: Caches::new(),
             depot: (0..Class::COUNT).map(empty).collect(),
             cpus: cpus.max(1),
@@ -90,8 +93,37 @@ impl MappedArena {
             .or_else(|| {
                 (shape.size <= self.heap.addresses().len()).then_some(())?;
                 self.caches.pause();
-                self.reclaim(|| self.heap.allocate_anywhere(shape, shard))
+                let block = self.reclaim(|| self.heap.allocate_anywhere(shape, shard));
+                // A request that is aligned to several pages may have failed only for that.
+                let is_too_large = block.is_none() && shape.align <= PAGE;
+                let refused = if is_too_large { shape.size } else { usize::MAX };
+                self.refused.0.store(refused, Relaxed);
+                block
             })
+    }
+
+    /// Whether it has refused a block that is no larger, and has got nothing back since. It is only
+    /// a hint, since another thread may free a block meanwhile.
+    pub(crate) fn is_too_full_for(&self, shape: Shape) -> bool {
+        // Once the caches work again, blocks are freed into them without `free` being called.
+        shape.size >= self.refused.0.load(Relaxed) && self.caches.is_paused()
+    }
+
+    fn forget_refusal(&self) {
+        // Every thread reads this, so a needless write would cost each a cache miss.
+        if self.refused.0.load(Relaxed) != usize::MAX {
+            self.refused.0.store(usize::MAX, Relaxed);
+        }
+    }
+
+    /// # Safety
+    /// As [`Heap::resize_in_place`].
+    pub(crate) unsafe fn resize_in_place(&self, block: usize, old: Shape, new: Shape) -> bool {
+        if new.size < old.size {
+            self.forget_refusal();
+        }
+        // SAFETY: as the caller promises.
+        unsafe { self.heap.resize_in_place(block, old, new) }
     }
 
     /// `own_shard` is the caller's shard, if this is its CPU's home arena.
@@ -106,6 +138,7 @@ impl MappedArena {
         block: usize,
         own_shard: Option<usize>,
     ) {
+        self.forget_refusal();
         if let Some(class) = class.filter(|_| shape.size <= self.class_bytes(shape))
             && let Some(mut cache) = self.caches.open()
             && let Some(stack) = cache.stack(class)

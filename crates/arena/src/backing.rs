@@ -30,7 +30,7 @@ pub(crate) fn keeps_pages(layout: &Layout) -> bool {
     layout.strict || layout.reserved_page().is_some()
 }
 
-fn prefaults(layout: &Layout) -> bool {
+pub(crate) fn prefaults(layout: &Layout) -> bool {
     layout.prefault || keeps_pages(layout)
 }
 

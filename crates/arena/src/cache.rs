@@ -111,6 +111,10 @@ impl Caches {
         self.uncached.store(UNCACHED_CALLS, Relaxed);
     }
 
+    pub(crate) fn is_paused(&self) -> bool {
+        self.uncached.load(Relaxed) > 0
+    }
+
     pub(crate) fn close(&self) -> Closed<'_> {
         Closed {
             caches: self,

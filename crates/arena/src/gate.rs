@@ -6,7 +6,7 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
-use super::sync::{AtomicBool, AtomicU8, fence, heavy_fence, light_fence, yield_now};
+use super::sync::{AtomicBool, AtomicU8, fence, heavy_fence, light_fence, wait_briefly};
 
 const CLOSED: u8 = 0;
 const OPEN: u8 = 1;
@@ -66,7 +66,7 @@ impl Gate {
         }
         for gate in gates {
             while gate.occupied.load(Acquire) {
-                yield_now();
+                wait_briefly();
             }
         }
         true

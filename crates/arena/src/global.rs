@@ -5,6 +5,7 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::ptr::{self, NonNull};
 use std::sync::OnceLock;
+use std::thread;
 
 use allocator_api2::alloc::Allocator;
 use pinfold_backend::kernel::PageSize;
@@ -30,7 +31,8 @@ use crate::{Pool, PoolError};
 /// ```
 ///
 /// The pool's budget is then the cap of the whole heap. A request past it fails as one that the
-/// system refuses does: `try_reserve` gives an error, and `push` aborts.
+/// system refuses does: `try_reserve` gives an error, and `push` aborts. Only a thread that is
+/// panicking goes on to the system, so that it can print its backtrace.
 ///
 /// If a program forks while it has other threads, the child must not allocate or free before it execs.
 #[derive(Debug, Default)]
@@ -76,11 +78,37 @@ impl GlobalPool {
         // SAFETY: it lies in the pool's mapping.
         Some((pool, unsafe { NonNull::new_unchecked(block) }))
     }
+
+    /// Copies a block into a new one and frees it, which can move it into or out of the pool.
+    ///
+    /// # Safety
+    /// As [`GlobalAlloc::realloc`].
+    #[cold]
+    unsafe fn relocate(&self, block: *mut u8, old: Layout, new: Layout) -> *mut u8 {
+        // SAFETY: both blocks are live and at least this long, and the caller gives up the old one.
+        unsafe {
+            let moved = self.alloc(new);
+            if !moved.is_null() {
+                block.copy_to_nonoverlapping(moved, old.size().min(new.size()));
+                self.dealloc(block, old);
+            }
+            moved
+        }
+    }
 }
 
+/// The pool's block. If it has none, a panicking thread gets one `from_system`: printing a backtrace
+/// takes tens of MiB under a lock, and a failed allocation would wait for that same lock for ever.
 #[inline]
-fn raw<E>(block: Result<NonNull<[u8]>, E>) -> *mut u8 {
-    block.map_or(ptr::null_mut(), |block| block.as_ptr().cast())
+fn or_in_a_panic<E>(
+    block: Result<NonNull<[u8]>, E>,
+    from_system: impl FnOnce() -> *mut u8,
+) -> *mut u8 {
+    match block {
+        Ok(block) => block.as_ptr().cast(),
+        Err(_) if thread::panicking() => from_system(),
+        Err(_) => ptr::null_mut(),
+    }
 }
 
 // SAFETY: a block goes back to the allocator whose addresses it lies in, and the pool is never replaced. The
@@ -88,19 +116,21 @@ fn raw<E>(block: Result<NonNull<[u8]>, E>) -> *mut u8 {
 unsafe impl GlobalAlloc for GlobalPool {
     #[inline]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: as the caller promises.
+        let from_system = move || unsafe { System.alloc(layout) };
         match self.0.get() {
-            Some(pool) => raw(pool.allocate(layout)),
-            // SAFETY: as the caller promises.
-            None => unsafe { System.alloc(layout) },
+            Some(pool) => or_in_a_panic(pool.allocate(layout), from_system),
+            None => from_system(),
         }
     }
 
     #[inline]
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: as the caller promises.
+        let from_system = move || unsafe { System.alloc_zeroed(layout) };
         match self.0.get() {
-            Some(pool) => raw(pool.allocate_zeroed(layout)),
-            // SAFETY: as the caller promises.
-            None => unsafe { System.alloc_zeroed(layout) },
+            Some(pool) => or_in_a_panic(pool.allocate_zeroed(layout), from_system),
+            None => from_system(),
         }
     }
 
@@ -121,18 +151,13 @@ unsafe impl GlobalAlloc for GlobalPool {
         // makes a layout.
         unsafe {
             let new = Layout::from_size_align_unchecked(size, old.align());
-            if let Some((pool, block)) = self.pool_of(block) {
-                return raw(pool.reallocate(block, old, new));
+            match self.pool_of(block) {
+                Some((pool, own)) => or_in_a_panic(pool.reallocate(own, old, new), || {
+                    self.relocate(block, old, new)
+                }),
+                None if self.0.get().is_some() => self.relocate(block, old, new),
+                None => System.realloc(block, old, size),
             }
-            let Some(pool) = self.0.get() else {
-                return System.realloc(block, old, size);
-            };
-            let moved = raw(pool.allocate(new));
-            if !moved.is_null() {
-                block.copy_to_nonoverlapping(moved, old.size().min(size));
-                System.dealloc(block, old);
-            }
-            moved
         }
     }
 }

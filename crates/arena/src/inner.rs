@@ -36,6 +36,7 @@ pub(crate) struct PoolInner {
     by_stride: Box<[u16]>,
     stride_bits: u32,
     pub(crate) keeps_pages: bool,
+    pub(crate) is_prefaulted: bool,
     pub(crate) binding: Outcome,
 }
 
@@ -109,6 +110,7 @@ impl PoolInner {
             by_stride: by_stride.into(),
             stride_bits: stride.ilog2(),
             keeps_pages: backing::keeps_pages(layout),
+            is_prefaulted: backing::prefaults(layout),
             binding,
         })
     }

@@ -157,6 +157,22 @@ impl Mapping {
         None
     }
 
+    /// Zeroes `addresses` by discarding their whole pages, and writing the bytes around those.
+    ///
+    /// # Safety
+    /// As [`discard`](Self::discard), and the mapping must not be of a file.
+    pub(crate) unsafe fn zero_lazily(&self, addresses: Range<usize>) {
+        let Range { start, end } = addresses;
+        // Only Linux promises that a discarded page reads as zeros.
+        // SAFETY: as the caller promises.
+        let discarded = cfg!(target_os = "linux").then(|| unsafe { self.discard(start..end) });
+        let zeros = (discarded.flatten()).map_or(end..end, |it| it.address..it.address + it.len);
+        for rest in [start..zeros.start, zeros.end..end] {
+            // SAFETY: these bytes are among `addresses`.
+            unsafe { self.pointer(rest.start).write_bytes(0, rest.len()) };
+        }
+    }
+
     /// Faults in the pages of `addresses` without changing their bytes.
     ///
     /// # Safety

@@ -8,7 +8,7 @@ pub(crate) use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::compiler_fence;
 pub(crate) use std::sync::atomic::{AtomicBool, AtomicU8, fence};
-pub(crate) use std::thread::yield_now;
+use std::time::Duration;
 
 /// Commands of `membarrier(2)`.
 const PRIVATE_EXPEDITED: i32 = 1 << 3;
@@ -17,6 +17,12 @@ const REGISTER_PRIVATE_EXPEDITED: i32 = 1 << 4;
 /// Whether a [`heavy_fence`] makes a full fence of every other thread's [`light_fence`].
 pub(crate) static ASYMMETRIC: LazyLock<bool> =
     LazyLock::new(|| membarrier(REGISTER_PRIVATE_EXPEDITED));
+
+/// Lets other threads run. It sleeps, since a real-time thread that only yields would never give
+/// its CPU to an ordinary one.
+pub(crate) fn wait_briefly() {
+    std::thread::sleep(Duration::from_micros(1));
+}
 
 #[inline]
 pub(crate) fn light_fence() {

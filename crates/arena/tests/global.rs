@@ -107,6 +107,24 @@ fn it_serves_a_program_on_this_machine_out_of_strict_arenas() {
 }
 
 #[test]
+fn only_a_panicking_thread_may_exceed_the_budget() {
+    if is_in_own_process() {
+        let pool = Pool::new(simulator(), ByteSize::mib(4)).unwrap();
+        ALLOCATOR.set(pool.clone()).unwrap();
+        // A new block, and one of the pool that grows.
+        let can_exceed = || [vec![], vec![7_u8]].map(|mut it| it.try_reserve(8 << 20).is_ok());
+        let (sender, in_the_hook) = channel();
+        std::panic::set_hook(Box::new(move |_| sender.send(can_exceed()).unwrap()));
+        assert!(std::panic::catch_unwind(|| panic!()).is_err());
+        drop(std::panic::take_hook());
+        assert_eq!(
+            [in_the_hook.recv().unwrap(), can_exceed()],
+            [[true; 2], [false; 2]]
+        );
+    }
+}
+
+#[test]
 fn it_refuses_reserved_huge_pages_and_goes_on_with_the_system() {
     let mut facts = Topology::from_synthetic("numa:1(memory=1GiB) core:2 pu:1")
         .unwrap()

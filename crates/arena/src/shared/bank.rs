@@ -5,6 +5,7 @@
 //!
 //! A member shows that it lives by a read lock on the byte at its index. The kernel releases that
 //! lock when the member's last process ends. The launcher holds the locks of members yet to start.
+//! The byte after all of those is the lock of the file's memory policy.
 
 #![allow(unsafe_code)]
 
@@ -32,6 +33,10 @@ use crate::PoolError;
 use crate::mapping::Mapping;
 
 const NAME: &str = "pinfold-bank";
+/// The byte that a member locks while it sets the file's memory policy.
+const POLICY_LOCK: usize = u16::MAX as usize + 1;
+/// Multiplying by this odd number spreads consecutive numbers far apart.
+const SCATTER: u32 = 0x9e37_79b9;
 
 /// Where things are in the file.
 #[derive(Clone, Copy)]
@@ -94,6 +99,16 @@ fn has_ended(file: &File, member_index: u16) -> bool {
     fcntl(file, FcntlArg::F_OFD_GETLK(&mut range)).is_ok() && c_int::from(range.l_type) == F_UNLCK
 }
 
+/// Runs `work` while no other member does. Placing the pages sets the file's policy several times
+/// and reads it back, so two members that did so at once would fail each other's checks.
+fn with_policy_lock<T>(file: &File, work: impl FnOnce() -> T) -> Result<T, PoolError> {
+    let [locked, unlocked] = [F_WRLCK, F_UNLCK].map(|kind| file::range(kind, POLICY_LOCK, 1));
+    file::wait_for(|| fcntl(file, FcntlArg::F_OFD_SETLKW(&locked)))?;
+    let result = work();
+    fcntl(file, FcntlArg::F_OFD_SETLK(&unlocked)).map_err(failed)?;
+    Ok(result)
+}
+
 /// The launcher's file for a set, with every member's lock held.
 pub(super) fn create(
     backend: &Arc<dyn Backend>,
@@ -133,8 +148,8 @@ pub(super) fn admit(launchers: &File, set: &BankSet, member_index: u16) -> Resul
 /// The payload banks of this task's locality group: buffers of one size, on the group's node, that
 /// pass from process to process without a copy. Clones share them.
 ///
-/// No call waits for another member. What a member held when it ended, and what was sent to it,
-/// comes back once no other buffer is free.
+/// Once it is mapped, no call waits for another member. What a member held when it ended, and what
+/// was sent to it, comes back once no other buffer is free.
 #[derive(Clone)]
 pub struct SharedBank(Arc<Member>);
 
@@ -156,6 +171,7 @@ pub struct BufferHandle(pub u64);
 
 impl SharedBank {
     /// Maps the bank that this process has inherited from a [`SharedMemory`](super::SharedMemory).
+    /// Members map it one at a time.
     ///
     /// # Errors
     /// If it has inherited none, or its pages cannot be had on their node.
@@ -179,13 +195,9 @@ impl SharedBank {
         lock_members(&file, F_RDLCK, member_index, 1)?;
         let mut memory = geometry.memory(&set, best_effort);
         memory.prefault = true;
-        let mapping = file::map_on_node(
-            &backend,
-            &backend.topology(Devices::Skip)?,
-            &file,
-            &memory,
-            true,
-        )?;
+        let topology = backend.topology(Devices::Skip)?;
+        let map = || file::map_on_node(&backend, &topology, &file, &memory, true);
+        let mapping = with_policy_lock(&file, map)??;
         Ok(Self(Arc::new(Member {
             mapping,
             file,
@@ -194,8 +206,7 @@ impl SharedBank {
             cursor: (geometry.buffers / set.tasks.len() * usize::from(member_index)).into(),
             tasks: set.tasks,
             member_index,
-            // An odd factor spreads consecutive inodes far apart.
-            salt: (facts.ino() as u32).wrapping_mul(0x9e37_79b9),
+            salt: (facts.ino() as u32).wrapping_mul(SCATTER),
         })))
     }
 
@@ -237,7 +248,8 @@ impl SharedBank {
         Ok(self.buffer(claim))
     }
 
-    /// Takes over a buffer that a member has [sent](SharedBuffer::send_to). A handle opens once.
+    /// Takes over a buffer that a member has [sent](SharedBuffer::send_to). A handle opens once,
+    /// for any member that has it.
     ///
     /// # Errors
     /// [`PoolError::StaleHandle`] for any number but that of a buffer on its way.
@@ -246,7 +258,7 @@ impl SharedBank {
         let claim = member.slots().open(
             member.member_index,
             index as usize,
-            generation ^ member.salt,
+            generation ^ member.handle_mask(index),
         );
         Ok(self.buffer(claim.ok_or(PoolError::StaleHandle)?))
     }
@@ -260,6 +272,12 @@ impl SharedBank {
 }
 
 impl Member {
+    /// What a handle's generation is XORed with. Neighbouring buffers often have the same
+    /// generation, so without this a handle with a damaged index would open another message.
+    fn handle_mask(&self, index: u32) -> u32 {
+        self.salt ^ index.wrapping_mul(SCATTER)
+    }
+
     fn slots(&self) -> Slots<'_> {
         // SAFETY: the mapping is of the whole file, whose size is sealed.
         unsafe {
@@ -306,10 +324,10 @@ impl SharedBuffer {
             "a buffer can be sent only to a task of its own group",
         ))?;
         // The claim is stale from here on, so dropping it frees nothing.
-        let generation = member.slots().send(self.claim, member_index) ^ member.salt;
-        Ok(BufferHandle(
-            u64::from(generation) << 32 | self.claim.index as u64,
-        ))
+        let generation = member.slots().send(self.claim, member_index);
+        let index = self.claim.index as u32;
+        let check = generation ^ member.handle_mask(index);
+        Ok(BufferHandle(u64::from(check) << 32 | u64::from(index)))
     }
 
     fn bytes(&self) -> *mut [u8] {

@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
 
+use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::libc;
 use nix::sys::memfd::{MFdFlags, memfd_create};
@@ -77,6 +78,16 @@ pub(super) fn range(kind: libc::c_int, start: usize, len: usize) -> libc::flock 
     (range.l_type, range.l_whence) = (kind as _, libc::SEEK_SET as _);
     (range.l_start, range.l_len) = (start as _, len as _);
     range
+}
+
+/// Makes a call that waits for a lock, again and again if a signal interrupts it.
+pub(super) fn wait_for(lock: impl Fn() -> nix::Result<libc::c_int>) -> Result<(), PoolError> {
+    loop {
+        match lock() {
+            Err(Errno::EINTR) => {}
+            result => return result.map(drop).map_err(failed),
+        }
+    }
 }
 
 /// Maps a file as the one arena of `memory`, and puts it on that arena's node. The policy belongs

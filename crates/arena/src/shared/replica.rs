@@ -10,7 +10,6 @@ use std::ops::Deref;
 use std::sync::{Arc, Mutex};
 
 use memmap2::{Mmap, MmapOptions};
-use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::libc::F_WRLCK;
 use pinfold_backend::Backend;
@@ -47,7 +46,9 @@ impl SharedReplica {
     /// [`SharedMemory`](super::SharedMemory). Every task must give the same `len`.
     ///
     /// The first caller on each node is given `len` zero bytes to `fill`, and the others wait. If
-    /// it fails or dies, the next one fills them.
+    /// it fails or dies, the next one fills them. Later calls get the same bytes, and do not call
+    /// `fill`. `fill` must not close the job's inherited descriptors or copies of them, since that
+    /// releases the lock that the others wait for.
     ///
     /// # Errors
     /// Those of `fill`; or if nothing was inherited, `len` is more than the node's arena or not that
@@ -70,11 +71,7 @@ impl SharedReplica {
         let _opening = lock(&OPENING);
         let file = file::reopen(descriptor, NAME)?;
         let whole_file = file::range(F_WRLCK, 0, 0);
-        while let Err(error) = fcntl(&file, FcntlArg::F_SETLKW(&whole_file)) {
-            if error != Errno::EINTR {
-                return Err(failed(error).into());
-            }
-        }
+        file::wait_for(|| fcntl(&file, FcntlArg::F_SETLKW(&whole_file)))?;
         let seals = SealFlag::F_SEAL_WRITE | SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW;
         let sealed = fcntl(&file, FcntlArg::F_GET_SEALS).map_err(failed)?;
         if !SealFlag::from_bits_retain(sealed).contains(seals) {
@@ -94,9 +91,10 @@ impl SharedReplica {
             fcntl(&file, FcntlArg::F_ADD_SEALS(seals)).map_err(failed)?;
         }
         if file.metadata().map_err(failed)?.len() != file_len {
-            return Err(
-                PoolError::Invalid("another task has given the replica another length").into(),
-            );
+            return Err(PoolError::Invalid(
+                "the job has one replica on each node, and an earlier call gave it another length",
+            )
+            .into());
         }
         // Before Linux 6.7, a sealed file can be mapped as shared only if it was opened to read.
         let file = File::open(file::path_of(descriptor)).map_err(failed)?;

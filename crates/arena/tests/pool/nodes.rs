@@ -48,6 +48,33 @@ fn a_node_serves_again_once_it_has_room() {
     assert_eq!(node(&pool, &pool.buffer(64).unwrap()), 0);
 }
 
+/// The pool remembers that an arena is full. A handle for that node alone always searches it.
+#[test]
+fn a_block_spills_only_if_its_own_node_refuses_it() {
+    let (_, pool) = simulated(ByteSize::mib(8));
+    let (home, mut random) = (pool.on(NodeId(0)).unwrap(), fastrand::Rng::with_seed(1));
+    let mut live = Vec::new();
+    for _ in 0..20 {
+        // Fill the node, and go on until each size has spilled several times.
+        let spills = pool.usage().spills;
+        while pool.usage().spills < spills + 50 {
+            let size = 1 << random.u32(6..18);
+            let buffer = pool.buffer(size).unwrap();
+            match node(&pool, &buffer) {
+                0 => live.push(buffer),
+                _ => assert!(home.buffer(size).is_err(), "{size}"),
+            }
+        }
+        random.shuffle(&mut live);
+        live.truncate(random.usize(..live.len()));
+        // Many calls without a refusal make the caches work again.
+        (0..random.usize(..5000)).for_each(|_| drop(pool.buffer(64)));
+        live.truncate(live.len() / 2);
+        // Refusing a large block must not keep smaller ones out.
+        assert!(home.buffer(2 * MIB).is_err() || live.is_empty());
+    }
+}
+
 #[test]
 fn strict_and_replica_arenas_never_spill() {
     let spec = || ArenaSpec::new(ByteSize::mib(8));

@@ -29,6 +29,34 @@ fn collections_grow_shrink_and_fail_as_values() {
 }
 
 #[test]
+#[cfg(target_os = "linux")]
+fn a_large_zeroed_buffer_takes_no_pages_unless_the_pool_is_prefaulted() {
+    use std::os::unix::fs::FileExt;
+
+    use pinfold_placement::ArenaSpec;
+
+    const LEN: usize = (33 << 20) + 100;
+    let page = nix::unistd::sysconf(nix::unistd::SysconfVar::PAGE_SIZE);
+    let page = page.unwrap().unwrap() as usize;
+    // The top bit of a page's entry says that it is resident.
+    let is_resident = |address: *const u8| {
+        let (map, mut entry) = (std::fs::File::open("/proc/self/pagemap").unwrap(), [0; 8]);
+        let offset = address.addr() / page * 8;
+        map.read_exact_at(&mut entry, offset as u64).unwrap();
+        u64::from_ne_bytes(entry) >> 63 == 1
+    };
+    for prefault in [false, true] {
+        let mut spec = ArenaSpec::new(ByteSize::mib(4 * 34));
+        spec.prefault = prefault;
+        let (_, pool) = simulated(spec);
+        pool.buffer(LEN).unwrap().fill(0xff);
+        let buffer = pool.buffer(LEN).unwrap();
+        assert_eq!(is_resident(&raw const buffer[LEN / 2]), prefault);
+        assert!(*buffer == *std::vec![0; LEN]);
+    }
+}
+
+#[test]
 fn a_buffer_is_zero_and_has_any_alignment() {
     let (_, pool) = simulated(ByteSize::mib(64));
     for align in (0..=22).map(|bits| 1 << bits) {

@@ -70,6 +70,23 @@ fn obey(order: &str, held: &mut Vec<SharedBuffer>) -> Result<String, PoolError> 
             buffer.send_to(rank as u32)?.0.to_string()
         }
         ("open", &[handle]) => runs(&bank()?.open(BufferHandle(handle))?),
+        ("map-at-once", []) => {
+            let sim = four_nodes(|_| ());
+            let map = || SharedBank::inherited(Arc::new(sim.clone())).unwrap();
+            // All are kept, so that each has an address of its own.
+            let _banks = thread::scope(|scope| {
+                let threads = [(); 8].map(|()| scope.spawn(|| [(); 10].map(|()| map())));
+                threads.map(|thread| thread.join().unwrap())
+            });
+            let binds = sim.take_calls().into_iter();
+            let binds = binds.filter(|logged| logged.call == Call::BindRange);
+            let mut mappings = Vec::from_iter(binds.map(|logged| {
+                let (address, _) = logged.arguments.split_once('+').unwrap();
+                address.to_owned()
+            }));
+            mappings.dedup();
+            format!("{} turns", mappings.len())
+        }
         ("churn", &[stamp, count]) => {
             let bank = bank()?;
             for mut buffer in iter::repeat_with(|| bank.take())
@@ -234,6 +251,30 @@ fn a_buffer_passes_within_its_group_and_nowhere_else() {
     }
     first.ask("return");
     assert_eq!(second.ask("take"), "4");
+}
+
+/// The policy belongs to the file, so one member's calls would change what another reads back.
+#[test]
+fn members_set_the_banks_policy_one_at_a_time() {
+    let (_alone, job) = (alone(), Job::new());
+    assert_eq!(job.start(0).ask("map-at-once"), "80 turns");
+}
+
+#[test]
+fn a_handle_with_any_bit_flipped_opens_no_other_message() {
+    let (_alone, job) = (alone(), Job::new());
+    let mut task = job.start(0);
+    let handles = [1, 2, 3, 4].map(|stamp| task.ask(&format!("send 0 {stamp}")));
+    for (handle, stamp) in handles.iter().zip(1..) {
+        let handle: u64 = handle.parse().unwrap();
+        for damaged in (0..64).map(|bit| handle ^ 1 << bit) {
+            assert!(task.ask(&format!("open {damaged}")).starts_with(STALE));
+        }
+        assert_eq!(
+            task.ask(&format!("open {handle}")),
+            format!("4096 x {stamp}")
+        );
+    }
 }
 
 #[test]

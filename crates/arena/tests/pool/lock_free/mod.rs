@@ -21,7 +21,7 @@ mod sync {
     use std::sync::atomic::Ordering::SeqCst;
 
     pub(super) use loom::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, fence};
-    pub(super) use loom::thread::yield_now;
+    pub(super) use loom::thread::yield_now as wait_briefly;
 
     thread_local! {
         /// Whether the system has `membarrier`. All threads of a model run on one real thread.
