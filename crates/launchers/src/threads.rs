@@ -92,7 +92,8 @@ pub fn thread_variables<'a>(
             (None, None) => OpenMp::AsNeeded,
         },
     );
-    // A program would count the cores of the roles too.
+    // With roles, always set the count. A program would otherwise start threads for the roles'
+    // cores too.
     let openmp = match task.roles.is_empty() {
         true => openmp,
         false => openmp.max(OpenMp::Count),

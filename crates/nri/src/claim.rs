@@ -112,8 +112,8 @@ impl Claim {
     }
 
     /// Whether kubelet resized the container without the plugin's knowledge. A grant sets NUMA
-    /// nodes and lifts the quota, and a resize restores the quota. So a record that has both shows
-    /// such a resize.
+    /// nodes and lifts the CPU quota, and kubelet's resize sets a quota again. So a record with
+    /// NUMA nodes whose quota is not lifted shows such a resize.
     pub(crate) fn was_resized(&self) -> bool {
         let mut records = self.instances.iter().map(|instance| &instance.recorded);
         records.any(|record| !record.nodes.is_empty() && !record.is_unthrottled())
@@ -137,9 +137,9 @@ impl Claim {
         CpuSettings { cpus, nodes, quota }
     }
 
-    /// As [`wanted`](Self::wanted), for the runtime's record. A container in the shared pool gets
-    /// NUMA nodes only if it has some on record, because recorded nodes mark a grant after a
-    /// restart.
+    /// As [`wanted`](Self::wanted), for the runtime's record. After a restart, the plugin takes
+    /// NUMA nodes in a record as the sign of a grant. So a container in the shared pool gets nodes
+    /// only if its record has some already.
     pub(crate) fn wanted_record(&self, shared: &Cpuset, recorded: &CpuSettings) -> CpuSettings {
         let mut wanted = self.wanted(shared);
         if self.cpuset.is_none() && recorded.nodes.is_empty() {

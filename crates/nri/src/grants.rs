@@ -105,8 +105,8 @@ impl Grants {
     pub(crate) fn resize(&mut self, name: &str, request: &Request) -> Result<Cpuset, String> {
         let old = self.ledger.grant(name).cloned().ok_or("it has no grant")?;
         let job = self.job(request)?;
-        // The ledger alone would move a running container to use one L3 fewer. So first try jobs
-        // that are limited to sets with the old CPUs.
+        // Left to itself, the ledger would move a running container to other CPUs just to use one
+        // L3 fewer. So first try jobs that are confined to the old CPUs and any that must be added.
         let scopes = self.resize_scopes(&old.cpus, request);
         let in_scopes = scopes.iter().flat_map(|scope| {
             let job = self.within(&job, scope);
@@ -292,9 +292,9 @@ impl Grants {
     /// The job, limited to these CPUs.
     fn within(&self, job: &JobSpec, cpus: &CpuSet) -> JobSpec {
         let (mut job, mut cpus) = (job.clone(), cpus & self.machine.inherited_cpus());
-        // A job that takes whole cores must not be offered two kinds of core. One with fewer
-        // threads would not add up to the request. One that lies only partly in `cpus` would count
-        // as whole in the ledger.
+        // A job that takes whole cores must not get a core with fewer threads than the widest,
+        // because its CPUs would not add up to the request. Nor may it get a core that lies only
+        // partly in `cpus`, which the ledger could take for a whole one.
         if takes_whole_cores(&job) {
             let threads = self.threads_per_core();
             let offered = &cpus | &self.reserved;

@@ -70,8 +70,8 @@ impl Node {
                 self.forget_pod(&id);
             }
         }
-        // Containers with a grant come first, so that no sibling takes the pod's own limit before
-        // them. See `Pod::request`.
+        // Import the containers with a grant first. Of the containers that repeat their pod's own
+        // limit, only the first gets a grant. See `Pod::request`.
         live.sort_by_key(|container| !recorded(container).is_unthrottled());
         for container in live {
             match pods.get(container.pod_id.as_str()) {
@@ -313,8 +313,9 @@ impl Node {
             grants.log.push(line);
         }
 
-        // A record without a quota shows a grant. A resize restores the quota, so NUMA nodes show a
-        // grant too, unless the record has reserved CPUs, which only the shared pool has.
+        // A record whose quota is lifted shows a grant. But kubelet's resize sets a quota again, so
+        // NUMA nodes in the record show a grant too. The exception is a record with reserved CPUs,
+        // since only the shared pool has those.
         let has_nodes = !record.nodes.is_empty();
         let shows_grant = !record.cpus.is_empty()
             && (record.is_unthrottled() || has_nodes && record.cpus.is_disjoint(&grants.reserved));
@@ -336,9 +337,9 @@ impl Node {
         grants.clear();
         let claims = self.pods.values_mut().flat_map(|pod| &mut pod.claims);
         let mut claims = Vec::from_iter(claims.filter(|claim| claim.cpuset.is_some()));
-        // Earlier claims win conflicts. Resized claims come last. Before that, a cpuset that the
-        // runtime has on record beats one that it has not, and one with fewer NUMA nodes beats one
-        // with more.
+        // If two claims have the same CPU, the earlier one keeps it. So claims that kubelet has
+        // resized go last. Within each group, a cpuset that the runtime has on record goes first,
+        // and then the one with fewer NUMA nodes.
         claims.sort_by_cached_key(|claim| {
             let nodes = claim.cpuset.as_ref().map(|cpuset| cpuset.nodes.len());
             (claim.was_resized(), claim.record().is_none(), nodes)

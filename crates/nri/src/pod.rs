@@ -75,8 +75,9 @@ impl Pod {
         let has_grant =
             own.is_some_and(|own| own.cpuset.is_some()) || recorded(container).is_unthrottled();
         let holds_pod_cpus = |other: &Claim| {
-            // A stopped container keeps the pod's CPUs from a sibling that restarts. It gives them
-            // up to a new name, because it may have been an init container.
+            // A stopped container still holds the pod's CPUs if this one is a known sibling that
+            // restarts. If this container's name is new, the stopped one may have been an init
+            // container, and so does not count.
             let keeps_it = !other.instances.is_empty() || own.is_some() && other.cpuset.is_some();
             let is_other_holder = keeps_it && other.container != container.name;
             is_other_holder && other.request.exclusive && other.request.millicpus == self.millicpus

@@ -121,9 +121,9 @@ pub(super) fn select(
 
 /// The rank of each process that has one.
 ///
-/// All ranks come from the same variable, because an inner launcher itself has a rank from the
-/// outer one. If no variable tells the processes apart and the plan has one task for each named
-/// process, the named processes are ranked in order.
+/// All ranks come from the same variable. Otherwise torchrun under srun would get srun's rank
+/// beside its workers' own ranks. If no variable tells the processes apart and the plan has one
+/// task for each named process, the named processes are ranked in order.
 pub(super) fn ranks(
     backend: &dyn Backend,
     entries: &[ProcessEntry],

@@ -233,8 +233,8 @@ impl Audit {
 
         let among_themselves = Some(among_themselves).filter(|job| job.within.is_some());
         let by_need = listed(self.cpu_per_busy_thread(machine, &free, tasks.len(), moved));
-        // Tasks that share no CPU only have misplaced threads or pages, so they first keep their
-        // CPUs.
+        // If the tasks share no CPU, only their threads or pages can be misplaced. So first try the
+        // job that leaves each task on its CPUs.
         let shares: usize = tasks.iter().map(|task| task.cpus.len()).sum();
         let jobs = if tasks.len() > 1 && shares == present.len() {
             [as_planned, among_themselves, Some(anywhere), by_need]

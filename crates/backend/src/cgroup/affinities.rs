@@ -13,12 +13,13 @@ use crate::journal::{Journal, Undo};
 use crate::kernel::{OsResult, unless_gone};
 use crate::{Backend, Pid};
 
-/// How often to look for threads that started while the others were bound.
+/// The most passes that look for threads that started while the others were being bound.
 const MAX_PASSES: u32 = 16;
 
-/// Maps `pin`, a part of `old`, to a part of `new`. It keeps the CPUs that are in both, and the
+/// Maps `pin`, a subset of `old`, to a subset of `new`. CPUs that are in both sets stay, and the
 /// n-th removed CPU becomes the n-th added one: from 0-3 to 2-5, a pin to 0 becomes 4. If that
-/// leaves no CPU, it gets the CPUs of `new` at its own positions in `old`, wrapping around.
+/// leaves no CPU, the n-th CPU of `old` becomes the n-th of `new`, wrapping around: from 0-3 to
+/// 0-1, a pin to 3 becomes 1.
 pub(super) fn repin(pin: &CpuSet, old: &CpuSet, new: &CpuSet) -> CpuSet {
     let old = old | pin;
     let (going, coming) = (&old - new, new - &old);
@@ -151,8 +152,9 @@ impl History {
     }
 }
 
-/// The history of a new thread, if it has inherited an affinity that other threads had only during
-/// the change.
+/// The history of a thread that started during the change, and so inherited a `meanwhile` affinity.
+/// It is the union of the histories of all threads that had the affinity `now`. `None` if there are
+/// none, or `now` is already some such thread's final affinity.
 fn inherited(histories: &[History], process: Pid, now: CpuSet) -> Option<History> {
     let is_new_process = histories.iter().all(|other| other.process != process);
     let relatives =

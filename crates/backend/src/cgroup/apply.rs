@@ -21,7 +21,8 @@ impl Tree {
         new: &Grant,
     ) -> Result<Resized> {
         let (before, after) = (Limits::of(topology, old), Limits::of(topology, new));
-        // An owner that died before it stored the new grant applies that grant a second time.
+        // If the job's owner died after applying the new grant but before storing it, the grant is
+        // applied a second time. The job's cpuset then has the new CPUs already.
         let has_moved = before.cpus != after.cpus && self.configured(&job.path)?.cpus == after.cpus;
         let limits = |now: &Limits| {
             let own_limit = now.memory_bytes.filter(|_| before.memory_bytes.is_none());
@@ -151,8 +152,8 @@ impl GrantChange<'_> {
         }
     }
 
-    /// The old tasks whose online CPUs together are exactly those of `cpus`, and their successors.
-    /// `None` if there are no such tasks, or the new grant has none of them.
+    /// The old tasks that together have exactly the online CPUs of `cpus`, and the same tasks in
+    /// the new grant. `None` if there are no such tasks, or the new grant has none of them.
     fn tasks_filling(&self, cpus: &CpuSet) -> Option<(Vec<usize>, Vec<usize>)> {
         let online = cpus & self.old.topology.cpus();
         let tasks = self.old.indexes(|task| match task.is_empty() {
@@ -165,8 +166,8 @@ impl GrantChange<'_> {
             .then_some((tasks, successors))
     }
 
-    /// What a cgroup's limits become if they follow its tasks from `old` to `new`, and the limits
-    /// of the `new` tasks themselves.
+    /// For a cgroup whose tasks change from `old` to `new`, returns two sets of limits: the
+    /// cgroup's own after they have followed that change, and those of the `new` tasks alone.
     fn follow_tasks(&self, change: &Change, old: &[usize], new: &[usize]) -> (Limits, Limits) {
         let rounded = |limits: Limits| {
             let validated = self.tree.validated(&change.group.path, &limits);

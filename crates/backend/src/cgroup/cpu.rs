@@ -60,7 +60,8 @@ pub(super) fn is_limited(group: &GroupFiles) -> Result<bool> {
 }
 
 impl Tree {
-    /// A weight of 100 reads back as "none was asked for", so a request for 100 is written as 101.
+    /// 100 is the kernel's default weight, so it reads back as no request at all. A request for 100
+    /// is therefore written as 101.
     fn to_weight(&self, millicpus: Option<u32>) -> u32 {
         let weight = |millicpus: u32| divide_rounding(millicpus.into(), self.millicpus_per_weight);
         match millicpus.map(weight) {
@@ -157,8 +158,8 @@ impl Tree {
         }
     }
 
-    /// On version 2 the users have no weights until the first cgroup needs the cpu controller, so
-    /// all of them get theirs then.
+    /// Makes sure that a cgroup has the cpu controller. On version 2, the users' cgroups have no
+    /// weight files until the first cgroup needs it. So that call also sets every user's weight.
     fn ensure_cpu_controller(&self, journal: &mut Journal, cgroup: &Path) -> Result<()> {
         let control = self.root().join("cgroup.subtree_control");
         let is_first = self.is_v2() && !self.file_lists(&control, "cpu")?;

@@ -129,8 +129,8 @@ impl Tree {
         for directory in group.directories().skip(1) {
             self.make(journal, directory)?;
         }
-        // The new cgroup has no processes that a wrong limit could affect, so the parent is only
-        // read to explain a failure.
+        // The new cgroup has no processes that a wrong limit could harm. So write the limits first,
+        // and compare them with the parent's only to explain a failure.
         self.write_limits(journal, cgroup, limits)
             .and_then(|()| self.verify(cgroup, limits))
             .or_else(|error| self.require_within(&parent.path, limits).and(Err(error)))?;
@@ -160,8 +160,8 @@ impl Tree {
     }
 
     /// Describes a limit of the caller's that a process would escape by joining a mirror in `tree`.
-    /// Mirrors have the path of the caller's cpuset, and the caller's cgroup in `tree` may have
-    /// another.
+    /// A mirror's path is copied from the cpuset tree, so it need not lie below the caller's own
+    /// cgroup in `tree`.
     pub(super) fn find_outer_limit(&self, tree: &MirrorTree) -> Result<Option<String>> {
         let base = self.mirror_in(tree, &self.base);
         let own = self.callers_cgroup_in(&tree.mount).into_iter();

@@ -53,7 +53,8 @@ impl Job {
             }
             let group = tree.set_up_child(journal, &self.group, &path, &limits)?;
             let hold = tree.hold(&path)?;
-            // The mark comes last, so that an incomplete step is collected if this process dies.
+            // Mark the step as persistent last, so that an incomplete step is collected if this
+            // process dies.
             if tree.persists(self.path())? {
                 tree.set_persistent(&path, true)?;
             }

@@ -34,7 +34,8 @@ impl JobHold {
         (self.ownership.lock()).unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Releases the job if this is the last reference. `tree` limits the waiting.
+    /// Releases the job if this is the last reference. It waits no longer than `tree.max_wait` for
+    /// anything.
     pub(super) fn release_if_last(this: Arc<Self>, tree: &Tree) -> Result<()> {
         Arc::into_inner(this).map_or(Ok(()), |mut last| last.release(tree))
     }

@@ -14,7 +14,7 @@ pub(super) fn resolve<'m>(
     memberships: &[Membership],
     controller: &str,
 ) -> Option<(&'m Mount, PathBuf)> {
-    // A controller that version 1 holds is absent from version 2.
+    // A controller that is mounted on version 1 is absent from version 2, so look there first.
     let (version, cgroup) = [Version::V1, Version::V2]
         .into_iter()
         .find_map(|version| Some((version, cgroup_of(memberships, version, controller)?)))?;

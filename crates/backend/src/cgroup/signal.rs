@@ -9,7 +9,7 @@ use crate::error::Result;
 use crate::kernel::unless_gone;
 use crate::{Pid, Signal};
 
-/// How often to look for processes that were forked while the others were signalled.
+/// The most passes that look for processes that were forked while the others were being signalled.
 const MAX_PASSES: u32 = 16;
 
 impl Tree {

@@ -83,7 +83,7 @@ impl Step {
     /// handle to poll until they have gone.
     pub fn begin_end(mut self, leftovers: Leftovers) -> Ending {
         let ending = self.ending(leftovers);
-        // Each poll does this again, and reports a failure.
+        // A failure is ignored here, since `try_finish` repeats this call and reports it.
         let _ = ending.empty(&self.tree.with_max_wait(Duration::ZERO));
         ending
     }

@@ -56,8 +56,8 @@ impl Tree {
                 oom_kills: self.oom_kills_below(&memory.directory)?,
             }
         };
-        // Missing files give `None`, so this tells a cgroup that has ended from one that lacks a
-        // controller.
+        // A missing file gave `None` above, whether the cgroup lacks that controller or has been
+        // removed. This call fails in the second case.
         backend.is_marked(cgroup)?;
         Ok(usage)
     }

@@ -50,7 +50,7 @@ pub(super) fn place(
     Ok(report)
 }
 
-/// The kernel reports success even when no page could move.
+/// Checks that the pages are on `nodes`. The kernel reports success even when no page could move.
 fn verify_pages(backend: &dyn Backend, region: Region, nodes: &NodeSet) -> Verdict {
     let located = match backend.locate(region) {
         Ok(located) => located,

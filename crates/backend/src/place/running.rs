@@ -248,8 +248,8 @@ fn move_and_count_pages(
     let moves = |member: &PlacedProcess| {
         moving && !nodes(member).is_empty() && !all.is_subset(nodes(member))
     };
-    // Moving pages from no node only checks the permission. So no page moves unless all members'
-    // pages may.
+    // Migrating from an empty set of nodes moves nothing, but checks the permission. Doing that for
+    // every member first means that a refusal comes before any page has moved.
     for member in members.iter_mut().filter(|member| moves(member)) {
         let pid = member.process.pid;
         let asked = backend.migrate_pages(pid, &NodeSet::new(), nodes(member));

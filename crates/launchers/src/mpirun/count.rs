@@ -9,7 +9,8 @@ use crate::LaunchRefusal;
 use crate::machine_view::MachineView;
 use crate::mapping::total;
 
-/// The counts of ranks whose sum is the size of a job without `-n`.
+/// Numbers that add up to the job's ranks if `-n` is not given. Most mappings give one number for
+/// each host.
 pub(super) fn by_default(
     policy: &Policy,
     nodes: &[Node],

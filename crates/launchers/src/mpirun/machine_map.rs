@@ -68,7 +68,8 @@ impl MachineMap {
         }
     }
 
-    /// The count at which mapping by object next leaves a host that has `so_far` ranks.
+    /// How many ranks a host that has `so_far` will have when mapping by object next moves on to
+    /// another host.
     pub(super) fn next_host_switch(&self, so_far: u32) -> u32 {
         let next = self.host_switches.partition_point(|&count| count <= so_far);
         self.host_switches

@@ -28,8 +28,8 @@ impl FluxJob {
     pub(super) fn runs_under_mpi(&self, variable: Lookup) -> bool {
         self.under_mpi.unwrap_or_else(|| {
             let [.., rank, tasks] = Launcher::Flux.variables().map(variable);
-            // Open MPI does not overwrite Flux's PMI variables, so under Open MPI they prove
-            // nothing.
+            // If the PMI variables have Flux's numbers, Flux is the inner launcher. That does not
+            // follow under Open MPI, which leaves an outer Flux's PMI variables as they are.
             variable(Launcher::OpenMpi.variables()[0]).is_none()
                 && rank.is_some()
                 && [rank, tasks] == ["PMI_RANK", "PMI_SIZE"].map(variable)

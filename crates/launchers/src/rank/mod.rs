@@ -138,8 +138,9 @@ impl Rank {
         failure.map_or(Ok(ranks), Err)
     }
 
-    /// Whether a script has set the variables of `inner` from this rank's, and that launcher does
-    /// not run at all. `found` is what those variables give.
+    /// Whether the launcher `inner` is not running, and a script has only copied this rank's
+    /// numbers into its variables, as in `LOCAL_RANK=$SLURM_LOCALID`. `found` is the rank that
+    /// those variables give.
     fn is_copied_to(
         &self,
         inner: Launcher,

@@ -49,7 +49,8 @@ pub(super) fn real_local_rank(local_tasks: u32, variable: Lookup) -> Result<u32,
     } else if host.is_some() && host == hosts.and_then(|hosts| hosts.checked_sub(1)) {
         tasks.checked_sub(local_tasks)
     } else if variable("CUDA_VISIBLE_DEVICES").is_none_or(|list| list.contains(',')) {
-        // With the flag, the worker would see exactly one GPU. So its local rank really is 0.
+        // Under `--virtual-local-rank` a worker sees exactly one GPU, and this one is not limited
+        // to one. So its local rank really is 0.
         Some(rank)
     } else {
         let is_even =

@@ -27,8 +27,8 @@ fn chosen_hierarchy(variable: Lookup) -> Option<String> {
     variable(HIERARCHY).filter(|name| ["FLAT", "COMBINED", COMPOSITE].contains(&name.as_str()))
 }
 
-/// Whether a program cannot select these `tiles` by index, because the hierarchy numbers whole
-/// cards and they are only part of a card.
+/// Whether a program cannot select these `tiles` by index. That is so if they are only part of a
+/// card and the hierarchy is `COMPOSITE`, in which an index names a whole card.
 pub(super) fn lack_indexes(tiles: &[Gpu], variable: Lookup) -> bool {
     chosen_hierarchy(variable).is_some_and(|name| name == COMPOSITE)
         && cards(tiles).any(|card| card.len() < card[0].device.partitions.len())

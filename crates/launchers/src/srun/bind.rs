@@ -103,8 +103,9 @@ impl CpuBind {
     }
 }
 
-/// srun's automatic binding: sockets, cores or threads, whichever the step has exactly as many of
-/// as its tasks ask for CPUs.
+/// srun's automatic binding. It counts the CPUs that all tasks ask for, and binds to sockets, cores
+/// or threads if the step has exactly that many of them. So 4 tasks of 2 CPUs on 8 cores are bound
+/// to cores.
 fn automatic(step: &Step) -> Option<Level> {
     let (srun, view) = (step.node.srun, &step.node.view);
     let touched = |domains: &[ThreadRange]| {

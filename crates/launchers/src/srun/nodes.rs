@@ -102,7 +102,7 @@ fn choose_hosts(
     Ok((chosen, fewest))
 }
 
-/// How many tasks the step has on hosts that have room for so many each.
+/// How many tasks the step has in all. `capacities` says how many fit on each of its hosts.
 fn total_tasks(srun: &Srun, capacities: &[u32]) -> Result<u32, LaunchRefusal> {
     let hosts = capacities.len() as u64;
     let tasks = match (srun.tasks, srun.tasks_per_node, srun.cpus_per_task) {

@@ -28,7 +28,7 @@ pub(super) struct Admission<'a> {
     request: &'a Request,
     holder: Holder,
     files: OwnFiles,
-    /// Whether the job is in the queue, and so leaves to older waiters what they want.
+    /// Whether the job is in the queue. It then gets nothing that an older waiter wants.
     is_queued: bool,
 }
 
@@ -128,8 +128,8 @@ impl<'a> Admission<'a> {
                     return Err(LedgerError::NoSuchJob(self.files.record.name.clone()).into());
                 }
             } else {
-                // Nobody woke this job for changes before this entry was written, so it tries once
-                // more before it sleeps.
+                // Until this entry is written, nobody wakes the job for a change to the ledger. It
+                // may have missed one, so it tries once more before it sleeps.
                 self.files.record.state = state;
                 self.files.publish(None)?;
                 match waiting.take() {
@@ -378,8 +378,9 @@ fn is_uncontested(
     before: &Snapshot,
     after: &Snapshot,
 ) -> bool {
-    // Two new jobs may each have left a shared job just the cores that the other one took. So while
-    // there is a shared job, any two new exclusive jobs conflict.
+    // Suppose that a shared job needs one of two cores. Two new jobs may each take one, and each
+    // count on the other core staying free. So while there is a shared job, any two new exclusive
+    // jobs conflict.
     let has_shared_job = after.jobs().any(|(_, other)| other.pool.is_some());
     let conflicts = |(LiveEntry { user, record, .. }, other): (&LiveEntry, &Resources)| {
         let is_new = || {

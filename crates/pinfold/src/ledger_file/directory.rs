@@ -58,8 +58,8 @@ pub(super) struct Directory {
     /// The ledger's path, absolute and with links resolved, so that all its users find the same
     /// entries.
     pub(super) path: PathBuf,
-    /// It is not the machine's ledger. It then also has a file at `path` itself, and its files may
-    /// survive a reboot or come from another host.
+    /// True for any ledger but the machine's. Such a ledger also has a file at `path` itself, and
+    /// its files may survive a reboot or come from another host.
     pub(super) is_custom: bool,
     pub(super) user: u32,
     pub(super) host: String,

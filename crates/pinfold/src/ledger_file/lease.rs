@@ -112,7 +112,8 @@ impl Lease {
             // After an error `must_reshare` stays set, so the next round tries again.
             while must_reshare && let Ok(topology) = backend.topology(Devices::Skip) {
                 match self.reshare(&topology, last.as_ref(), &mut relocate) {
-                    // Scan again, since a new job may just have claimed the CPUs moved to.
+                    // Scan again, since a new job may just have claimed the CPUs that this job
+                    // moved to.
                     Ok(Some(change)) => last = Some(change),
                     Ok(None) => must_reshare = false,
                     Err(_) => break,

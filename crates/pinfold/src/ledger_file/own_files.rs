@@ -44,7 +44,7 @@ pub(super) struct OwnFiles {
     /// The next older sleeping job of the same user. While that one has a heartbeat, this job
     /// leaves scanning to it. So only each user's oldest sleeping job scans once a second.
     watcher: Option<Id>,
-    /// The ledger's fingerprint at this job's last such scan.
+    /// The ledger's fingerprint when this job last scanned it in a heartbeat.
     last_fingerprint: Option<u64>,
 }
 

@@ -31,7 +31,8 @@ pub(crate) struct Pinning {
 /// An earlier grant of some of the same processes.
 struct EarlierGrant<'a> {
     live: &'a LiveEntry,
-    /// The grant covers all threads and this pin moves only some, so the others still need it.
+    /// Whether the grant stays in the ledger. It does if it covers all threads and this pin moves
+    /// only some, since the other threads still need it.
     stays: bool,
     /// The part of the grant that stays with those of its processes that are not pinned again.
     remainder: Option<(Record, Grant)>,

@@ -23,7 +23,7 @@ pub(super) struct LiveEntry {
     pub(super) record: Record,
     /// Whether the entry has a recent heartbeat.
     pub(super) responsive: bool,
-    /// What it counts for against the limit on one user's entries.
+    /// The bytes that this entry counts towards the limit on one user's entries.
     pub(super) counted_bytes: usize,
     /// Only for a job of a version 1 file, which has no entry to read it from.
     pub(super) plan: Option<Plan>,
@@ -165,8 +165,8 @@ impl Snapshot {
             if self.memory_parent(user, record) != memory_parent {
                 resources.memory.clear();
             } else if user != self.user || pool.is_some() && !is_sibling {
-                // Entered without CPUs, the memory counts against its NUMA nodes but not against
-                // our cgroup's limit.
+                // A grant without CPUs counts against its NUMA nodes, but not against our cgroup's
+                // memory limit. So enter this job's memory as such a grant.
                 ledger.count_as_held(&memory_grant(take(&mut resources.memory)));
             }
             match pool {

@@ -270,7 +270,8 @@ pub fn remedy(
         let mut job = remedy.job.clone();
         defaults(&mut job);
         let (topology, plan, _) = admit(backend, &targets, job, &options, false).ok()?;
-        // A job without a size would cost the processes the grant that they have.
+        // A pin without a size holds nothing, and releases any grant that the processes have. Do
+        // not suggest that.
         let loses_a_grant = !holds_cpus(&plan.job)
             && !backend.is_simulated()
             && (targets.pinning.replaces_any(ledger, &topology)).unwrap_or(false);

@@ -22,7 +22,7 @@ use self::search::Search;
 use crate::stored::Version;
 use crate::{Cluster, ClusterError, Grant, Host, Hosts, JobSpec, Ledger};
 
-/// A new host's machine is compared with those of this many latest hosts, to find an equal one.
+/// How many of the most recently added hosts `insert` searches for a machine equal to the new one.
 const COMPARED_MACHINES: usize = 64;
 
 /// The hosts that a scheduler manages, each with its machine and a [`Ledger`] of the jobs there.
@@ -61,8 +61,9 @@ struct Member {
 }
 
 impl Member {
-    /// The machine on which to compute a job's bound. Free huge pages are the only reading that
-    /// limits it.
+    /// The machine on which to compute an upper bound on a job's tasks. The bound depends on free
+    /// huge pages, which `interned` may have wrong, so a job with `huge_memory` uses the host's own
+    /// topology.
     fn for_bounds(&self, job: &JobSpec) -> &Topology {
         job.huge_memory.map_or(&self.interned, |_| &self.topology)
     }

@@ -168,8 +168,8 @@ impl<'a> Search<'a> {
         }
     }
 
-    /// Why the host with the most room cannot take more, out of those that the job would use more
-    /// of.
+    /// For a refusal: why the host with the most room cannot take more. Hosts that have reached
+    /// their slots or the job's own limit per host are skipped.
     pub(super) fn reason(&self, Shortage { kind, .. }: Shortage) -> Option<Box<Reason>> {
         let (job, upper) = (&self.demand.kinds[kind].job, &self.upper[kind]);
         let hosts = self.members.iter().zip(permitted_cpus(self.members, job));

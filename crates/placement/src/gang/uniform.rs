@@ -68,7 +68,7 @@ impl<'a> Rack<'a> {
     }
 }
 
-/// Pairs of a number of hosts and the most room that so many can have. Both ascend.
+/// Pairs of a number of hosts and the most room that this many hosts can have. Both numbers ascend.
 type Frontier = Vec<(usize, u64)>;
 
 /// For each suffix of the racks and each number of racks taken from it, the room that they can add.
@@ -172,8 +172,8 @@ struct Search<'a> {
     tasks: u64,
     /// The fewest hosts that have room for the tasks.
     hosts: usize,
-    /// The most spare room that this many hosts can have. It is less than one host's room, so few
-    /// choices survive.
+    /// The most room that `hosts` hosts can have beyond `tasks`. It is less than one host's room,
+    /// so it prunes most choices.
     slack: u64,
     history: Vec<Step<'a>>,
 }

@@ -102,9 +102,9 @@ impl<'a> Needs<'a> {
     }
 }
 
-/// Replicas and interleaved arenas take the same amount of every node. So this zeroes each node
-/// that could not hold a task's `own` memory and its part of the budget, spread over the fewest
-/// nodes.
+/// Replicas and interleaved arenas take the same amount of every node, so one small node limits
+/// them all. This divides the budget over as few nodes as could hold it. It then zeroes each node
+/// that is too small for one such part plus a task's `own` memory.
 fn exclude_small_nodes(free_by_node: &mut [u64], budget: u64, own: u64) {
     let largest = free_by_node
         .iter()

@@ -12,7 +12,8 @@ use super::{Grant, Hold, Holdings, Ledger, LedgerError, Previous, with_suggestio
 use crate::solve::memory_policy::NearestNodes;
 use crate::{DeviceId, JobSpec, MemoryPolicy, Note, Reason};
 
-/// How many other places a new job tries before it gives up every CPU that shared jobs might need.
+/// How many times a new job is solved again with only the conflicting CPUs withheld. After that,
+/// all the CPUs that are kept for shared jobs are withheld at once.
 const MAX_RETRIES: usize = 8;
 
 /// A job that holds no CPUs. It runs on the pool, the CPUs that no job holds, together with all
@@ -157,8 +158,9 @@ impl Ledger {
         self.kept_given(topology, &CpuSet::new(), wanted, wanted)
     }
 
-    /// As [`kept`](Self::kept), starting from `already_kept`. After `wanted`, it avoids `reach`:
-    /// all the CPUs that the new job could use.
+    /// As [`kept_for_shared_jobs`](Self::kept_for_shared_jobs), but the result includes
+    /// `already_kept`. `reach` is all the CPUs that the new job could use. Fractional jobs keep
+    /// CPUs outside it if they can, then CPUs in it, and `wanted` ones last.
     fn kept_given(
         &self,
         topology: &Topology,
@@ -169,7 +171,8 @@ impl Ledger {
         let mut kept = already_kept.clone();
         let fixed = self.shared.values().filter(|job| !job.movable);
         fixed.for_each(|job| kept |= &job.grant.cpus);
-        // A movable job without `millicpus` keeps a core for each task, or as many as it has now.
+        // A movable job without `millicpus` keeps one core for each task, but no more cores than it
+        // has now.
         let needs_cores = |job: &&SharedJob| job.movable && !job.grant.is_fractional();
         for job in self.shared.values().filter(needs_cores) {
             let tasks = job.grant.plan.job.tasks.unwrap_or(1) as usize;

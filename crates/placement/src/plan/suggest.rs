@@ -124,7 +124,8 @@ impl Search<'_> {
         largest_below(size, |count| self.sized(count, unit))
     }
 
-    /// A task reaches only the memory of nodes on which it has a CPU.
+    /// Suggests larger tasks. A task can use only the memory of nodes on which it has a CPU, so
+    /// more CPUs can reach more memory.
     fn larger_tasks(self) -> Option<Suggestion> {
         let (size, unit) = self.job.size()?;
         (size.saturating_add(1)..=MAX_NODES_PER_TASK).find_map(|count| self.sized(count, unit))

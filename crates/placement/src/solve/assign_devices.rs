@@ -147,8 +147,8 @@ fn match_devices<D: Ord>(
     tasks: usize,
     distance: impl Fn(usize, &FreeDevice) -> D,
 ) -> Vec<Vec<usize>> {
-    // The choice affects whether the job fits only with `require_linked`, or if the job has neither
-    // a size nor GPUs and so gets the CPUs around its NICs.
+    // Under `any_fit`, any devices will do, so skip the matching. There are two exceptions:
+    // `require_linked`, and a job with neither a size nor GPUs, whose NICs decide its CPUs.
     let job = context.job;
     let matters = job.require_linked || (job.size().is_none() && job.gpus.is_none());
     if context.any_fit && !matters {
@@ -184,9 +184,10 @@ fn match_devices<D: Ord>(
     chosen
 }
 
-/// Goes through `pairs` of a task and one of the `devices`, until each task has `per_task`. The
-/// first pass keeps to the balanced load. The second exceeds it, for tasks that already have every
-/// device with room.
+/// Goes through `pairs` of a task and one of the `devices`, until each task has `per_task` devices.
+/// The first pass gives no device more users than [`balanced_load`] allows. The second pass lifts
+/// that limit, since a task cannot take one device twice and may have every device that is still
+/// below it.
 fn take_in_order(
     pairs: &[(usize, usize)],
     devices: &[usize],

@@ -25,7 +25,7 @@ pub(super) struct Cost {
     pub(super) distance: u32,
     /// In a resize, the units that tasks get and did not have before.
     pub(super) moved: u32,
-    /// The bandwidth between the job's GPUs and the GPUs that stay free. Later jobs lose it.
+    /// The bandwidth of all links that end at one of the job's GPUs. Later jobs lose it.
     pub(super) broken_links: u64,
     /// How badly the placement fragments what stays free. See [`super::fragmentation`].
     pub(super) fragmentation: u64,
@@ -75,7 +75,8 @@ impl Cost {
         }
     }
 
-    /// The cost to one task of being in the domains that `job_span` counts.
+    /// Turns `job_span` into the same counts for one task: `task_packages`, `task_nodes` and
+    /// `task_l3s`. All other terms are 0.
     pub(super) fn as_task_span(&self) -> Self {
         let [task_packages, task_nodes, task_l3s] = self.job_span;
         Self {

@@ -141,8 +141,8 @@ impl Splitter<'_> {
     }
 
     /// Gives each task an equal number of each kind of core. Leftover cores go to the tasks that
-    /// have the fewest so far. Ties are spaced evenly, so that shares end at the boundaries of
-    /// equal L3s.
+    /// have the fewest so far. Among equal tasks they are spaced evenly, such as to every second
+    /// task, so that shares end at L3 boundaries if the L3s are equal.
     fn split_kinds(&mut self, run: Range<usize>, count: usize) {
         let mut by_speed: Vec<_> = run.map(|core| (self.cores.slowness(core), core)).collect();
         by_speed.sort_unstable();

@@ -21,8 +21,8 @@ const UNTOUCHED: [u64; 3] = [0, 768, 1024];
 /// The penalty for each free GPU of a domain. GPUs are scarcer than CPUs, so it outweighs the
 /// penalties for CPUs.
 pub(super) const FREE_GPU: u64 = 8192;
-/// The penalty for each halving of the CPUs that a task without a size gets with its GPU. It
-/// outweighs [`FREE_GPU`].
+/// For a job without a size: the penalty for each factor of 2 by which a site has fewer CPUs per
+/// GPU than the best site. It outweighs [`FREE_GPU`].
 pub(super) const HALF_THE_CPUS: u64 = FREE_GPU << 16;
 /// The penalties for the wrong end of the machine. Small jobs start from the low end and large ones
 /// from the high end, so that the gaps between small jobs do not break up the room for large ones.
@@ -31,8 +31,8 @@ const LARGE_AT_LOW_END: u64 = 128;
 const LARGE_TASK_CPUS: usize = 12;
 /// The penalty if a task must share a core with something else.
 const SHARED_CORE: u64 = 1024;
-/// The penalty for leaving a partly used core in a cell that has none. This gathers such cores in
-/// few cells.
+/// The penalty for leaving a core partly used in a cell that has no such core yet. This gathers
+/// partly used cores in few cells.
 const FIRST_PARTIAL_CORE: u64 = 1536;
 
 /// The penalty for using the domains around `cpu`, at each tier for which `begins` is true. `free`

@@ -17,8 +17,9 @@ use super::tree::Tree;
 pub(super) struct Amount {
     /// A number of tasks, or of units of one task.
     pub(super) count: u32,
-    /// How many sites provide `resources`. Each of them must get at least 1 of `count`. In a need,
-    /// this is the upper limit.
+    /// How many sites provide `resources`. Each of them must provide at least 1 of `count`, since a
+    /// task reaches a site's memory only through a CPU there. In [`Knapsack::need`], this is the
+    /// most sites that a solution may use.
     pub(super) sites: u32,
     /// The three kinds of memory, then [`GPUS`] and [`REQUIRED`].
     pub(super) resources: [u64; 5],
@@ -76,8 +77,9 @@ const MAX_FRONTIER: usize = 192;
 /// How many candidates thinning keeps for each number of packages and nodes.
 const KEPT_PER_CLASS: usize = 4;
 
-/// Takes the knapsack, a subtree, the stack and `start`. It must turn `stack[start..]` from the
-/// merged frontier of the subtree's children into the subtree's own.
+/// Called for each subtree, with the knapsack, the subtree's index, the stack and `start`. On entry
+/// `stack[start..]` is the merged frontier of the subtree's children. The visitor turns it into the
+/// subtree's own frontier.
 type Visitor<'a> = dyn Fn(&mut Knapsack, usize, &mut Vec<Candidate>, usize) + 'a;
 
 /// A solution: its cost, and how much of the count each origin provides.

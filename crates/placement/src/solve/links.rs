@@ -28,7 +28,8 @@ pub(super) struct Rating {
     pub(super) bandwidth: Reverse<(u64, u64)>,
     /// The packages and nodes of each task's GPUs, summed, and those of the job's.
     pub(super) span: [u32; 4],
-    /// MB/s between the job's GPUs and the free ones. Later jobs cannot use those links.
+    /// MB/s summed over the links among the job's GPUs, and from them to the free ones. Later jobs
+    /// cannot use those links.
     pub(super) lost_bandwidth: u64,
 }
 
@@ -254,7 +255,8 @@ impl<'l> Search<'l> {
         if missing == 0 {
             return self.begin_set(set + 1, bandwidth);
         }
-        // Bounds are doubled, since a link between two candidates counts for both.
+        // `best_link_sums` counts a link between two candidates from both ends. So every term of
+        // the bound is twice the real bandwidth.
         let max_gain = |search: &Self, (gain, gpu): (u64, usize)| {
             2 * gain + search.best_link_sums[gpu][missing - 1]
         };

@@ -72,12 +72,14 @@ pub(super) fn gpus(context: Context, count: usize) -> Result<Vec<Vec<AssignedDev
     let is_visible = |gpu: &&DeviceId| job.gpu_list.as_ref().is_none_or(|all| all.contains(gpu));
     let usable = wanted.iter().filter(is_visible).filter(|gpu| !is_held(gpu));
     if usable.count() < wanted.len() {
-        // A launcher would list other GPUs if enough were free, so report all free ones.
+        // A job made from a launcher's flags could list other GPUs instead. So the refusal counts
+        // all free GPUs, and not only the listed ones.
         let free = present
             .keys()
             .filter(|gpu| is_visible(gpu) && !is_held(gpu));
         let available = free.count().min(wanted.len() - 1);
-        // The GPUs need not divide evenly among the tasks.
+        // The refusal states tasks times GPUs per task. If the GPUs do not divide evenly, report
+        // them as one task's.
         let divides = wanted.len().is_multiple_of(count);
         let tasks = if divides { count } else { 1 };
         return Err(Reason::TooFewDevices {

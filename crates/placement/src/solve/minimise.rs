@@ -74,8 +74,9 @@ pub(super) fn minimise(
     }
     let mut ranks = Vec::from_iter(0..count);
     if !devices.fixed.is_empty() {
-        // Neighbouring ranks have neighbouring GPUs. With n rounds, each takes every nth rank, so
-        // that its GPUs are spread over the machine as the CPUs are.
+        // Neighbouring ranks have neighbouring GPUs, but each round uses the CPUs of the whole
+        // machine. So with n rounds, a round takes every nth rank: with 2, the first takes ranks 0,
+        // 2, 4 and so on.
         ranks.sort_by_key(|rank| rank % count.div_ceil(units.slots().max(1)));
     }
 

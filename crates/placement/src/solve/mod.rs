@@ -120,7 +120,8 @@ impl<'a> Context<'a> {
     /// Places `count` tasks, or as many as the job implies.
     pub(crate) fn place(mut self, count: Option<u32>) -> Result<SolvedHost, Reason> {
         let Self { topology, job, .. } = self;
-        // Arenas and banks may fit one placement and not another, so test the real one.
+        // Arenas and banks may fit one placement and not another. So such a job ignores `any_fit`,
+        // and is tested on the placement that it would really get.
         self.any_fit &= job.arenas.is_none() && job.banks.is_none();
         let mut log = Log::default();
         let scope = Scope::new(self, &mut log)?;

@@ -12,7 +12,8 @@ use super::placement::{CellUnits, Placement, Share};
 use super::problem::{Demand, Problem};
 use super::resources;
 
-/// With more sites than this, a task is not tried with each site as its centre.
+/// With more sites than this, `cheapest_by_distance` does not try each site as the centre from
+/// which it measures NUMA distances.
 const MAX_CENTRES: usize = 16;
 
 /// Adds tasks to a placement one by one, each at the lowest cost given the earlier ones.
@@ -89,9 +90,9 @@ impl<'d, 'a> MultiSitePlacer<'d, 'a> {
         Some(tree.span(&subtrees))
     }
 
-    /// The cheapest solution, counting NUMA distances. The knapsack can only add up a cost per
-    /// site, which pairwise distances are not. So it measures them from one centre: the task's GPU,
-    /// or else each site in turn.
+    /// The cheapest solution, counting NUMA distances. The knapsack can add up a cost for each
+    /// site, but not one for each pair of sites. So distances are measured from one centre: the
+    /// task's GPU, or else each site in turn.
     fn cheapest_by_distance(
         &mut self,
         task: Option<usize>,
@@ -283,8 +284,8 @@ impl<'d, 'a> MultiSitePlacer<'d, 'a> {
     }
 }
 
-/// Whether two pairs of nodes differ in distance although both are inside a package, or both across
-/// packages.
+/// Whether NUMA distances say more than packages do. They do not if all pairs of nodes within a
+/// package have one distance, and all pairs across packages have one too.
 fn has_uneven_distances(problem: &Problem) -> bool {
     let (topology, sites) = (problem.context.topology, &problem.tree.sites);
     let package = |cpu| topology.index_of(Level::Package, cpu);

@@ -295,7 +295,8 @@ impl<'a> Search<'_, 'a> {
                     true => span,
                     false => other.options[0].0,
                 };
-                // Once the slots inside single domains run out, a task needs at least two.
+                // `slots` bounds how many more tasks fit inside one node or package. Each task past
+                // that number spans at least two.
                 let least =
                     |slots| 1 + u32::from(task as u32 >= slots && same_class == tasks.len());
                 match packages.max(least(slots.in_package)) {

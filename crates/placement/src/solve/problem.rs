@@ -146,7 +146,8 @@ impl<'a> Problem<'a> {
     }
 
     /// Makes the job prefer the subtrees with the fewest free GPUs (best fit). A job without a size
-    /// first avoids sites with at most half as many units per GPU as the best site has.
+    /// gets the CPUs around its GPUs, so it pays a larger penalty for a site that has at most half
+    /// as many units per GPU as the best site.
     fn add_gpu_fragmentation(&mut self) {
         let Some(inventory) = &self.devices.gpus else {
             return;

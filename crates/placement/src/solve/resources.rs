@@ -137,9 +137,9 @@ impl MemoryResource {
         let needs = layout::Needs::new(context, tasks)?;
         let reachable = reachable_nodes(context, tree, usable, |cpus| needs.nodes_for(cpus));
         let supply = Supply::new(needs.per_task, needs.free_by_node.clone(), reachable);
-        // If no placement reaches enough, ask only for the most that one can. The layout pass then
-        // reports the real shortfall. A confined job must fail instead, so that another domain
-        // wins.
+        // If no placement reaches `needs.total`, ask only for the most that one can reach. The
+        // layout pass then reports the real shortfall. A confined job asks for the full total, so
+        // that it fails in this domain and another is chosen.
         let sites = (0..tree.sites.len()).filter(|&site| tree.sites[site].units > 0);
         let of_site = |site: usize| supply.capacity_of(site..site + 1);
         let mut by_site: Vec<u64> = sites.clone().map(of_site).collect();

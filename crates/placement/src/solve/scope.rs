@@ -108,13 +108,15 @@ impl Scope {
         Ok(scope)
     }
 
-    /// Removes each core of which another job holds a thread, and the threads past `smt`.
+    /// Removes each core of which another job holds a thread, and the threads past `smt`. With
+    /// `cores` or `whole_cores`, it also removes the cores that are not whole.
     fn restrict_to_cores(&mut self, context: Context, log: &mut Log) {
         let (topology, job, held) = (context.topology, context.job, context.held);
         let limit = job.smt.map_or(usize::MAX, |smt| smt as usize);
         let whole_only = job.cores.is_some() || job.whole_cores;
-        // A core is whole if the job may use as many of its threads as of any other core. So under
-        // a `taskset` of each core's first thread, that thread counts as the core.
+        // A core is whole if the job may use all of its threads, or `smt` of them, or as many as it
+        // may use of any core. So under a `taskset` of each core's first thread, that thread counts
+        // as the core.
         let Cores { threads, runs, .. } = Cores::new(topology, &self.permitted);
         let widest = runs.iter().map(|core| core.len()).max().unwrap_or(0);
         log.choices

@@ -44,8 +44,8 @@ pub(super) fn cheapest<'a>(problem: &'a Problem<'a>) -> Option<Placement<'a>> {
             _ => Vec::new(),
         };
         for parts in shares {
-            // This fails only if the sites that share a source do not form a subtree, which the
-            // knapsack's limits cannot express.
+            // The knapsack limits a shared source subtree by subtree. If the sites that share one
+            // do not form a subtree, it can overfill that source, and this claim fails.
             let site = tree.cells[parts[0].0].site;
             placement.claim_site(site).then_some(())?;
             placement.add(Share::in_cells(parts));
@@ -57,9 +57,9 @@ pub(super) fn cheapest<'a>(problem: &'a Problem<'a>) -> Option<Placement<'a>> {
         .then_some(placement)
 }
 
-/// Lists the lowest cost for each number of tasks in a site. The whole tree has only `spare` more
-/// slots than the job has tasks, so counts that leave more than that unused are not worth splitting
-/// tasks for.
+/// Lists the lowest cost for each number of tasks in a site. `spare` is the slots of the whole tree
+/// less the job's tasks. No solution leaves more than `spare` of this site's slots unused, so the
+/// search for L3 splits is skipped for lower counts.
 fn add_site_candidates(
     problem: &Problem,
     site: usize,

@@ -65,8 +65,9 @@ pub(super) fn place<'a>(
     fits.then_some(placement)
 }
 
-/// Divides the numbers of `slots` that a site must and may give among the values of [`l3_class`],
-/// filling the best class first.
+/// `quota` is how many tasks a site must take, and how many it may. This divides both numbers among
+/// the three values of [`l3_class`]. Class 0 gets as many as it has `slots`, then class 1, then
+/// class 2.
 fn quotas_by_class(problem: &Problem, slots: &[CellUnits], quota: [u32; 2]) -> [[u32; 2]; 3] {
     let mut so_far = 0;
     [0, 1, 2].map(|class| {

@@ -81,7 +81,8 @@ impl Units {
         self.slots() >= if job.oversubscribe { 1 } else { tasks }
     }
 
-    /// The size of a task, its unit, and how many units there are, in the unit that the job uses.
+    /// For a refusal: a task's size, its unit, and how many of that unit there are. With `cpus` and
+    /// `whole_cores` the unit is CPUs, as the job asked, and the size is rounded up to whole cores.
     pub(super) fn for_refusal(&self, context: Context, usable: &CpuSet) -> (u32, Unit, u32) {
         let Some(size) = context.job.cpus.filter(|_| context.job.whole_cores) else {
             return (self.per_task, self.unit, self.representatives.len() as u32);

@@ -169,8 +169,9 @@ fn localities(claims: &[Vec<CpuSet>]) -> Vec<Locality<'_>> {
     localities
 }
 
-/// Gives each task an equal part of every set of CPUs that it claims. One part stays free for each
-/// `spare` set inside a claimed one. Returns `None` if a task would get nothing.
+/// Gives each task an equal part of every set of CPUs that it claims. `spare` has the local CPUs of
+/// each GPU that stays free. If those lie inside a claimed set, one part of that set is left for
+/// the GPU's later job. Returns `None` if a task would get nothing.
 fn grow(context: Context, claims: &[Vec<CpuSet>], spare: &[CpuSet]) -> Option<Vec<CpuSet>> {
     let localities = localities(claims);
     let mut free: CpuSet = localities.iter().map(|locality| locality.cpus).collect();
@@ -191,8 +192,9 @@ fn grow(context: Context, claims: &[Vec<CpuSet>], spare: &[CpuSet]) -> Option<Ve
     all_served.then_some(shares)
 }
 
-/// How many parts the free CPUs of `locality` must serve: one for each of its own claims, and a
-/// proportional number for the claims on the `larger` sets that overlap it. It has a free CPU.
+/// How many parts to cut the free CPUs of `locality` into. Each of its own claims gets a part. The
+/// claims on `larger` sets that overlap it get parts too, in proportion to the CPUs that lie here.
+/// `locality` must have a free CPU.
 fn claimed_parts(locality: &Locality, larger: &[Locality], free: &CpuSet) -> usize {
     let here = locality.cpus & free;
     let overlapping = larger.iter().filter(|it| !it.cpus.is_disjoint(&here));
@@ -211,7 +213,8 @@ fn split_among_tasks(
     cpus: CpuSet,
     parts: usize,
 ) -> Option<Vec<(usize, CpuSet)>> {
-    // If all tasks have the same number of claims, one larger part each keeps their cores whole.
+    // If every task has two claims, say, give each one part of twice the size. Cutting fewer parts
+    // splits fewer cores.
     let (capacity, first) = (even_split::capacity(context, &cpus), locality.tasks[0].1);
     let are_equal = locality.tasks.iter().all(|&(_, claims)| claims == first);
     let one_each = (are_equal && parts.is_multiple_of(first)) || locality.claims() > capacity;

@@ -43,8 +43,9 @@ pub(super) fn sites_by_task(problem: &Problem) -> Option<Vec<Vec<usize>>> {
     (tasks.len() == count && tasks.iter().all(fits)).then_some(tasks)
 }
 
-/// Cuts a range of sites into `tasks`, until there are `count` in all. While there is length to
-/// spare, it skips the end of a site rather than start a split task there.
+/// Cuts a range of sites into tasks and appends them to `tasks`, until that has `count`. If the
+/// rest of a site is too short for a task, it is left unused as long as the range has that much to
+/// spare. The next task then starts in a fresh site.
 fn cut(lengths: &[u128], sites: Range<usize>, count: usize, tasks: &mut Vec<Vec<usize>>) {
     let total: u128 = lengths[sites.clone()].iter().sum();
     let here = (total / TASK_LENGTH).min((count - tasks.len()) as u128);

@@ -367,7 +367,8 @@ fn device_files<'a>(lines: &[&'a GpuLine], present: usize) -> Vec<(usize, u32, &
     let of_line = |&line: &&'a GpuLine| line.files.iter().map(move |&file| (file, line));
     let mut files = Vec::from_iter(lines.iter().flat_map(of_line).take(present + 1));
     files.sort_by_key(|&(file, _)| file);
-    // If the lines leave a GPU out, say for a repair, a file's number is its index.
+    // Normally the n-th file is the n-th GPU. If the lines leave a GPU out, say for a repair, the
+    // file's own number is the index instead: `/dev/nvidia3` is GPU 3.
     let has_gaps = files.len() < present;
     let index = |position, file: u32| if has_gaps { file as usize } else { position };
     let files = files.into_iter().enumerate();

@@ -118,7 +118,7 @@ impl Site {
             self.read_general(key, setting)?;
         }
         // A file that names the controller is taken to be complete, so a key that it lacks has
-        // Slurm's default. Nothing follows from a key that an excerpt lacks.
+        // Slurm's default. Any other file may be an excerpt, in which a missing key means nothing.
         let has = |key| lines.iter().any(|line| line.get(key).is_some());
         if has("SlurmctldHost") || has("ControlMachine") {
             self.ignores_spec_flags |= !general.contains_key("AllowSpecResourcesUsage");
