@@ -4,8 +4,8 @@
 
 use std::alloc::System;
 use std::sync::Mutex;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use pinfold_topo_model::{NodeId, NodeSet};
 
@@ -13,6 +13,7 @@ use crate::PAGE;
 use crate::cache::{Caches, Stack};
 use crate::class::{Class, Shape};
 use crate::heap::Heap;
+use crate::refusals::Refusals;
 use crate::{Padded, lock, thread_index};
 
 /// The most blocks, and the most bytes, that a thread caches of one class.
@@ -33,8 +34,8 @@ pub(crate) struct MappedArena {
     pub(crate) nodes: NodeSet,
     /// How many allocations found this arena full and were served by another.
     pub(crate) spills: Padded<AtomicU64>,
-    /// The size that its last full search refused; `usize::MAX` if a block has been freed since.
-    refused: Padded<AtomicUsize>,
+    /// What it has refused since a block was last freed.
+    refusals: Padded<Refusals>,
     caches: Caches,
     depot: Box<[Padded<Mutex<Stack>>]>,
     cpus: usize,
@@ -48,7 +49,7 @@ impl MappedArena {
             heap,
             nodes,
             spills: Padded::default(),
-            refused: Padded(usize::MAX.into()),
+            refusals: Padded(Refusals::new()),
             caches: Caches::new(),
             depot: (0..Class::COUNT).map(empty).collect(),
             cpus: cpus.max(1),
@@ -92,35 +93,39 @@ impl MappedArena {
             .or_else(|| self.heap.allocate(shape, shard))
             .or_else(|| {
                 (shape.size <= self.heap.addresses().len()).then_some(())?;
-                self.caches.pause();
-                let block = self.reclaim(|| self.heap.allocate_anywhere(shape, shard));
-                // A request that is aligned to several pages may have failed only for that.
-                let is_too_large = block.is_none() && shape.align <= PAGE;
-                let refused = if is_too_large { shape.size } else { usize::MAX };
-                self.refused.0.store(refused, Relaxed);
-                block
+                self.reclaim(|| self.search(shape, shard))
             })
     }
 
-    /// Whether it has refused a block that is no larger, and has got nothing back since. It is only
-    /// a hint, since another thread may free a block meanwhile.
-    pub(crate) fn is_too_full_for(&self, shape: Shape) -> bool {
-        // Once the caches work again, blocks are freed into them without `free` being called.
-        shape.size >= self.refused.0.load(Relaxed) && self.caches.is_paused()
+    /// The last resort, while all caches are empty and closed.
+    fn search(&self, shape: Shape, shard: usize) -> Option<usize> {
+        if !self.caches.is_paused() {
+            // Blocks may have been freed into the caches since the last refusal.
+            self.refusals.0.clear();
+        }
+        // One request that is too large for a half-empty arena is no reason to stop caching.
+        if !self.heap.has_spare_pages() {
+            self.caches.pause();
+        }
+        let block = self.heap.allocate_anywhere(shape, shard);
+        if block.is_none() {
+            self.refusals.0.record(shape);
+        }
+        block
     }
 
-    fn forget_refusal(&self) {
-        // Every thread reads this, so a needless write would cost each a cache miss.
-        if self.refused.0.load(Relaxed) != usize::MAX {
-            self.refused.0.store(usize::MAX, Relaxed);
-        }
+    /// Whether it has refused such a block, and has got nothing back since. It is only a
+    /// hint, since another thread may free a block meanwhile.
+    pub(crate) fn is_too_full_for(&self, shape: Shape) -> bool {
+        // Once the caches work again, blocks are freed into them without `free` being called.
+        self.refusals.0.imply(shape) && self.caches.is_paused()
     }
 
     /// # Safety
     /// As [`Heap::resize_in_place`].
     pub(crate) unsafe fn resize_in_place(&self, block: usize, old: Shape, new: Shape) -> bool {
         if new.size < old.size {
-            self.forget_refusal();
+            self.refusals.0.clear();
         }
         // SAFETY: as the caller promises.
         unsafe { self.heap.resize_in_place(block, old, new) }
@@ -138,7 +143,7 @@ impl MappedArena {
         block: usize,
         own_shard: Option<usize>,
     ) {
-        self.forget_refusal();
+        self.refusals.0.clear();
         if let Some(class) = class.filter(|_| shape.size <= self.class_bytes(shape))
             && let Some(mut cache) = self.caches.open()
             && let Some(stack) = cache.stack(class)

@@ -62,13 +62,8 @@ impl Class {
     pub(crate) fn of(layout: Layout) -> Option<Self> {
         Self::common(layout).or_else(|| {
             let (last, align) = (last_byte(layout), layout.align());
-            if last < LARGEST_IN_CHUNK {
-                let plain = Self::of_size(last + 1);
-                if last < LARGEST_SLOT {
-                    return Some(plain);
-                } else if align <= ALIGNMENTS[1] || last == HALF_PAGE - 1 {
-                    return Some(Self(plain.0 + ALIGNED));
-                }
+            if last < LARGEST_IN_CHUNK && (align <= ALIGNMENTS[1] || last == HALF_PAGE - 1) {
+                return Some(Self(Self::of_size(last + 1).0 + ALIGNED));
             }
             let in_pages = align <= PAGE && (last >= LARGEST_IN_CHUNK || last % PAGE == PAGE - 1);
             (in_pages && last < LONGEST_RUN * PAGE).then(|| Self(RUNS + last / PAGE))
@@ -79,7 +74,8 @@ impl Class {
     #[inline]
     pub(crate) fn common(layout: Layout) -> Option<Self> {
         let last = last_byte(layout);
-        (last < LARGEST_IN_CHUNK && layout.align() <= ALIGNMENTS[0])
+        // A slot is aligned by its size alone.
+        ((last < LARGEST_IN_CHUNK && layout.align() <= ALIGNMENTS[0]) || last < LARGEST_SLOT)
             .then(|| Self::of_size(last + 1))
     }
 

@@ -140,6 +140,11 @@ impl Heap {
         &self.addresses
     }
 
+    /// Whether a third of its pages are free, apart from those that shards have borrowed.
+    pub(crate) fn has_spare_pages(&self) -> bool {
+        self.has_spare_pages.load(Relaxed)
+    }
+
     /// Allocates a block where it fits best. `shard` counts modulo the number of shards.
     pub(crate) fn allocate(&self, shape: Shape, shard: usize) -> Option<usize> {
         let mut block = None;
@@ -211,7 +216,7 @@ impl Heap {
             let (origin, run) = (self.origin(page), page..page + shape.pages());
             let owner = origin.owner();
             if origin.kind() == Origin::RUN {
-                if owner == ARENA as u8 || !self.has_spare_pages.load(Relaxed) {
+                if owner == ARENA as u8 || !self.has_spare_pages() {
                     self.with_arena(|arena| {
                         arena.pages.give(run);
                         arena.allocated -= footprint;
@@ -278,7 +283,7 @@ impl Heap {
         let result = change(&mut arena);
         let has_spare_pages = arena.pages.free() > self.origins.len() / 3;
         // Every thread reads this flag, so a needless write would cost each a cache miss.
-        if self.has_spare_pages.load(Relaxed) != has_spare_pages {
+        if self.has_spare_pages() != has_spare_pages {
             self.has_spare_pages.store(has_spare_pages, Relaxed);
         }
         result

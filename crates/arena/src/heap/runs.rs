@@ -3,7 +3,6 @@
 use std::mem;
 use std::ops::Range;
 use std::sync::Mutex;
-use std::sync::atomic::Ordering::Relaxed;
 
 use super::origin::Origin;
 use super::{Heap, OF_SHORT_RUNS, SHORT_PAGES, Shard};
@@ -74,7 +73,7 @@ impl Heap {
             true => self.chunk_bytes / PAGE,
             false => self.loan_pages,
         };
-        (self.has_spare_pages.load(Relaxed) && count <= loan).then_some(())?;
+        (self.has_spare_pages() && count <= loan).then_some(())?;
         let first = self.with_arena(|arena| match is_short {
             true => arena.pages.take_highest(loan),
             false => arena.pages.take(loan, 1),
@@ -85,7 +84,7 @@ impl Heap {
     /// Frees pages into a shard. They go on to the arena if that is short of pages, or if they merge
     /// into a run of two loans or more.
     pub(super) fn give_pages(&self, shard: &mut Shard, mut run: Range<usize>) {
-        if self.has_spare_pages.load(Relaxed) {
+        if self.has_spare_pages() {
             let pages = &mut shard.pages[usize::from(run.len() < self.short_pages)];
             run = pages.give(run);
             if run.len() < 2 * self.loan_pages || !pages.take_at(run.clone()) {

@@ -76,6 +76,23 @@ fn a_block_spills_only_if_its_own_node_refuses_it() {
 }
 
 #[test]
+fn free_slots_are_used_although_a_smaller_block_has_spilled_for_its_alignment() {
+    for (slot, smaller) in [(24, 16), (96, 64)] {
+        let (_, pool) = simulated(ByteSize::mib(4));
+        let home = pool.on(NodeId(0)).unwrap();
+        let mut blocks = Vec::from_iter(iter::from_fn(|| Block::new(&home, slot, 8, 1)));
+        let mut keep = false;
+        blocks.retain(|_| {
+            keep = !keep;
+            keep
+        });
+        let _spilled = Block::new(&pool, smaller, 8, 2).unwrap();
+        let _more = Vec::from_iter((0..1000).map(|_| Block::new(&pool, slot, 8, 3).unwrap()));
+        assert_eq!(pool.usage().spills, 1);
+    }
+}
+
+#[test]
 fn strict_and_replica_arenas_never_spill() {
     let spec = || ArenaSpec::new(ByteSize::mib(8));
     for spec in [spec().strict(), spec().per(ArenaScope::Replica)] {
