@@ -179,9 +179,9 @@ impl GrantChange<'_> {
 }
 
 impl ResizePolicy for GrantChange<'_> {
-    fn limits(&self, change: &Change, above: &Change) -> Option<Limits> {
+    fn limits(&self, change: &Change, parent: &Change) -> Option<Limits> {
         let own = &change.old;
-        let mut limits = follow_limits(own, &above.old, &above.new);
+        let mut limits = follow_limits(own, &parent.old, &parent.new);
         match self.task_of(change) {
             Some(task) if task < self.new.cpus.len() => {
                 let (followed, new) = self.follow_tasks(change, &[task], &[task]);
@@ -194,11 +194,11 @@ impl ResizePolicy for GrantChange<'_> {
             // The new grant lacks the task. While the task has processes, it must keep some of its
             // CPUs.
             Some(_) if !change.members.is_empty() => return None,
-            Some(_) if limits.cpus.is_empty() => limits.cpus = above.new.cpus.clone(),
+            Some(_) if limits.cpus.is_empty() => limits.cpus = parent.new.cpus.clone(),
             Some(_) => {}
             // A cgroup with all of its parent's CPUs follows the parent, unless that would leave it
             // no node or keep a memory limit that the new grant lifts.
-            None if own.cpus.is_empty() || above.old.cpus.is_subset(&own.cpus) => {
+            None if own.cpus.is_empty() || parent.old.cpus.is_subset(&own.cpus) => {
                 let loses_limit = own.memory_bytes.is_some() && limits.memory_bytes.is_none();
                 if !limits.nodes.is_empty() && !loses_limit {
                     return None;
@@ -212,13 +212,24 @@ impl ResizePolicy for GrantChange<'_> {
                         ..followed
                     };
                 }
-                None => limits.cpus = repin(&own.cpus, &above.old.cpus, &above.new.cpus),
+                None => limits.cpus = repin(&own.cpus, &parent.old.cpus, &parent.new.cpus),
             },
         }
         if limits.nodes.is_empty() {
-            limits.nodes = above.new.nodes.clone();
+            limits.nodes = parent.new.nodes.clone();
         }
         Some(limits)
+    }
+
+    fn home_of_pages(&self, change: &Change) -> NodeSet {
+        let named = self.task_of(change).map(|task| vec![task]);
+        let tasks = named.or_else(|| Some(self.tasks_filling(&change.old.cpus)?.1));
+        let tasks = tasks.unwrap_or_default();
+        let charges = self.new.tasks(&tasks).flat_map(|task| &task.charges);
+        match NodeSet::from_iter(charges.map(|charge| charge.node)) {
+            none if none.is_empty() => self.new.nodes(&tasks),
+            charged => charged,
+        }
     }
 
     fn share(&self, change: &Change, cpus: &CpuSet) -> Share {

@@ -19,7 +19,7 @@ use crate::kernel::unless_gone;
 pub(super) struct Change {
     pub(super) group: Group,
     /// The index of its parent's change.
-    above: usize,
+    parent: usize,
     pub(super) old: Limits,
     pub(super) new: Limits,
     /// Its effective CPUs before the change. It is empty if the cgroup has no processes.
@@ -59,8 +59,13 @@ impl Share {
 /// Decides what happens to the cgroups and processes below the cgroup that changes.
 pub(super) trait ResizePolicy {
     /// The new limits of a cgroup, or `None` to have it follow its parent.
-    fn limits(&self, _change: &Change, _above: &Change) -> Option<Limits> {
+    fn limits(&self, _change: &Change, _parent: &Change) -> Option<Limits> {
         None
+    }
+
+    /// The nodes that a cgroup's pages belong on after the change. Empty if that is not known.
+    fn home_of_pages(&self, _change: &Change) -> NodeSet {
+        NodeSet::new()
     }
 
     /// The share of a process whose threads had these CPUs.
@@ -170,8 +175,8 @@ impl Tree {
     fn read_subtree(&self, top: &Group) -> Result<Vec<Change>> {
         let mut changes = vec![self.read_group(top.clone(), 0)?];
         let mut next = 0;
-        while let Some(above) = changes.get(next) {
-            for cgroup in self.our_children(&above.group.path)? {
+        while let Some(parent) = changes.get(next) {
+            for cgroup in self.our_children(&parent.group.path)? {
                 changes.push(self.read_group(self.below(top, &cgroup), next)?);
             }
             next += 1;
@@ -189,7 +194,7 @@ impl Tree {
         Ok(changes)
     }
 
-    fn read_group(&self, group: Group, above: usize) -> Result<Change> {
+    fn read_group(&self, group: Group, parent: usize) -> Result<Change> {
         let cgroup = &group.path;
         let (cpuset, members) = (self.configured(cgroup)?, self.members(cgroup)?);
         let mut displaced = Vec::new();
@@ -217,7 +222,7 @@ impl Tree {
             effective,
             members,
             displaced,
-            above,
+            parent,
             group,
         })
     }
@@ -231,24 +236,28 @@ impl Tree {
     fn plan(&self, changes: &mut [Change], policy: &dyn ResizePolicy) -> Result<()> {
         let mut quotas = vec![changes[0].new.max_millicpus];
         for index in 1..changes.len() {
-            let (change, above) = (&changes[index], &changes[changes[index].above]);
+            let (change, parent) = (&changes[index], &changes[changes[index].parent]);
             let cgroup = &change.group.path;
-            let mut new = match policy.limits(change, above) {
+            let mut new = match policy.limits(change, parent) {
                 Some(limits) => limits,
                 None => {
-                    let mut new = follow_limits(&change.old, &above.old, &above.new);
+                    let mut new = follow_limits(&change.old, &parent.old, &parent.new);
                     // Removing a parent's memory limit does not remove its child's.
                     new.memory_bytes = new.memory_bytes.or(change.old.memory_bytes);
-                    if self.growth_would_rebind(change, &new.nodes) {
-                        new.nodes = change.old.nodes.clone();
-                    }
                     new
                 }
             };
+            if self.growth_would_rebind(change, &new.nodes) {
+                // Keep the old nodes, unless the pages must leave them.
+                let old = &change.old.nodes;
+                let home = &policy.home_of_pages(change) & &new.nodes;
+                let stays = home.is_empty() || !home.is_disjoint(old);
+                new.nodes = if stays { old.clone() } else { home };
+            }
             if new.cpuset().has_empty_list() {
                 return Err(CgroupError::Stranded(cgroup.clone()).into());
             }
-            let most = quotas[change.above];
+            let most = quotas[change.parent];
             new.max_millicpus = new.max_millicpus.map(|own| own.min(most.unwrap_or(own)));
             quotas.push(new.max_millicpus.or(most));
             changes[index].new = self.validated(cgroup, &new)?;
@@ -256,10 +265,10 @@ impl Tree {
         // A policy may give a task CPUs or nodes that its step lacks, so the step grows to include
         // them.
         for index in (1..changes.len()).rev() {
-            let (above, cpuset) = (changes[index].above, changes[index].new.cpuset());
-            if above > 0 {
-                changes[above].new.cpus |= &cpuset.cpus;
-                changes[above].new.nodes |= &cpuset.nodes;
+            let (parent, cpuset) = (changes[index].parent, changes[index].new.cpuset());
+            if parent > 0 {
+                changes[parent].new.cpus |= &cpuset.cpus;
+                changes[parent].new.nodes |= &cpuset.nodes;
             }
         }
         Ok(())

@@ -226,6 +226,45 @@ fn pages_move_when_the_ledger_moves_them_and_are_counted_if_they_cannot() {
     }
 }
 
+/// A cpuset that gains node 0 turns a bind to node 1 into a bind to node 0.
+#[test]
+fn a_bound_task_ends_up_where_the_ledger_counts_its_memory() {
+    let first = job("tasks=1; cores=2; memory='8M'; within='numa:1'; mem_policy='bind'");
+    let all_cores = machine().domains(pinfold_topo_model::Level::Core).len();
+    let changes = [
+        format!("cores={all_cores}; mem_policy='bind'"),
+        "cores=2".to_owned(),
+        "cores=2; mem_policy='interleave'".to_owned(),
+        "millicpus=500".to_owned(),
+        "cores=2; within='numa:0'".to_owned(),
+    ];
+    for (index, change) in changes.iter().enumerate() {
+        let migrates = index == changes.len() - 1;
+        let second = job(&format!("tasks=1; memory='8M'; {change}"));
+        // The last kernel has no cpu controller, which a fractional job needs.
+        let with_cpu = |divided| kernels().into_iter().take(3).map(move |sim| (sim, divided));
+        for (sim, divided) in with_cpu(true).chain(with_cpu(false)) {
+            let mut ledger = Ledger::default();
+            let old = ledger.admit(&machine(), "a", &first).unwrap().clone();
+            let (job, _step, processes) = launch(&sim, &old, divided);
+            sim.touch(processes[0], 4 * MIB).unwrap();
+            let new = match migrates {
+                true => ledger.migrate(&machine(), "a", &second),
+                false => ledger.resize(&machine(), "a", &second),
+            };
+            let new = new.unwrap();
+            job.apply(&machine(), &old, new).unwrap();
+            sim.touch(processes[0], MIB).unwrap();
+
+            let counted = NodeSet::from_iter(new.charges().map(|charge| charge.node));
+            assert_eq!(counted, set(if migrates { "0" } else { "1" }));
+            let resident = sim.resident_bytes(processes[0]).unwrap();
+            let resident = NodeSet::from_iter(resident.into_keys());
+            assert_eq!(resident, counted, "{change}, divided: {divided}");
+        }
+    }
+}
+
 #[test]
 fn a_bind_follows_and_a_preference_is_reported_as_stale() {
     for (policy, is_stale) in [("bind", false), ("prefer", true)] {
