@@ -141,7 +141,8 @@ pinfold_topology *pinfold_topology_load(const char *source, pinfold_error **erro
 void pinfold_topology_free(pinfold_topology *topology);
 
 // Gives the calling thread a task's CPUs and memory policy, and reads both back. The threads and
-// programs that it starts later inherit them, so call it between `fork` and `exec`.
+// programs that it starts later inherit them, so call it between `fork` and `exec`. It creates no
+// cgroup, so a job's `max_millicpus` is for the caller to enforce.
 //
 // If the kernel grants less than the plan says, the call undoes everything and fails. If `dropped`
 // is not NULL, or the job has `best_effort`, the call instead keeps what was granted and succeeds.

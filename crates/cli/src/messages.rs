@@ -102,6 +102,7 @@ pub(crate) fn show_event(event: Event) {
                 "the job has {cpus} CPUs, but a cgroup's quota gives it the time of {quota:.2}"
             ),
         ),
+        Event::DroppedLimit(key) => note(format_args!("dropped {key}, which needs a cgroup")),
         Event::Immovable(error) => note(format_args!(
             "the job keeps its CPUs, since it cannot be moved: {error}"
         )),

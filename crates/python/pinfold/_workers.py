@@ -44,6 +44,8 @@ def worker_initializer(
     plan = place.plan if isinstance(place, Grant) else place
     if lacking and not plan.job.get("best_effort"):
         raise Error(f"the plan has CPU {min(lacking)}, which is not allowed here", "does_not_fit")
+    if "max_millicpus" in plan.job and not plan.job.get("best_effort"):
+        raise Error("a pin cannot enforce `max_millicpus`, which needs a cgroup", "unsupported")
     return _TaskInitializer(plan)
 
 

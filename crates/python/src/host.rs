@@ -118,6 +118,14 @@ fn placement(task: &Task) -> Result<Placement> {
         Some(error) => return Err(Failure::new(error.kind(), error)),
         None => {}
     }
+    if job.banks.is_some() {
+        Python::attach(|py| {
+            warn(
+                py,
+                "a pin creates no `banks`: start the job with `pinfold run`",
+            )
+        })?;
+    }
     let placement = Placement::from(&task.task).cpus(task.cpu_set().clone());
     Ok(placement.best_effort(job.best_effort))
 }

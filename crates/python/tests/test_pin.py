@@ -282,3 +282,12 @@ def test_a_quota_is_refused_or_dropped_with_a_warning(pin):
             pinned = pin(max_millicpus=500, best_effort=True)
         with pinned:
             assert pinned.task.cpus == {0, 1, 2, 3}
+
+
+def test_a_pin_warns_that_it_creates_no_banks():
+    with (
+        pinfold.Simulator("core:4 pu:1"),
+        pytest.warns(pinfold.PlacementWarning, match="banks"),
+        pinfold.pin(pinfold.plan(tasks=1, banks={})),
+    ):
+        pass

@@ -148,3 +148,8 @@ def test_a_simulator_reaches_spawned_workers_and_a_fork_server_gives_a_warning(s
             else:
                 raise AssertionError
     """)
+
+
+def test_a_quota_is_refused_before_any_worker_starts():
+    with pytest.raises(pinfold.Error, match="needs a cgroup"):
+        pinfold.worker_initializer(tasks=1, max_millicpus=500)

@@ -84,3 +84,12 @@ fn a_dry_run_leaves_cpus_for_other_gpus_as_the_ledger_does() {
     assert!(calls("-n 1 --gpus 1").contains("sched_setaffinity 101 0-3,16-19\n"));
     assert!(calls("-n 1 --gpus 1 --share").contains("sched_setaffinity 101 0-7,16-23\n"));
 }
+
+#[test]
+fn best_effort_says_once_that_it_drops_a_quota() {
+    let words = "run --backend sim -t pu:4 -n 2 --max-millicpus 500 --best-effort true";
+    assert_eq!(
+        pinfold(words.split(' ')).outcome().stderr,
+        "pinfold: dropped --max-millicpus, which needs a cgroup\n"
+    );
+}

@@ -147,9 +147,7 @@ fn export(out: &mut Output, outline: &Outline, format: ExportFormat) -> Result<(
         );
     }
     for part in &exported.left_out {
-        note(format_args!(
-            "this format leaves out {part}, which `pinfold exec` would apply"
-        ));
+        note(format_args!("this format leaves out {part}"));
     }
     Ok(write!(out, "{exported}")?)
 }

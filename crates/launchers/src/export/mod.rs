@@ -267,11 +267,11 @@ fn left_out(overview: &Overview, format: ExportFormat) -> Vec<&'static str> {
 
     let ranks = || PlacedRank::of_first_hosts(overview);
     let loses_policy = ranks().any(|placed| match format {
-        Rankfile | Taskset => placed.task.memory.policy != Default::default(),
+        Rankfile | Taskset | OpenMp => placed.task.memory.policy != Default::default(),
         Oci | Docker => !container::supports_policy(placed.task.memory.policy),
-        Srun | Numactl | OpenMp | Systemd => false,
+        Srun | Numactl | Systemd => false,
     });
-    let without_variables = matches!(format, Srun | Rankfile);
+    let without_variables = matches!(format, Srun | Rankfile | OpenMp);
     let loses_device = |placed: PlacedRank, class| {
         let is_lost = |device: &AssignedDevice| match format {
             Oci | Docker => !container::can_pass(placed.topology, device.id()),
@@ -281,11 +281,16 @@ fn left_out(overview: &Overview, format: ExportFormat) -> Vec<&'static str> {
     };
     let loses = |class| ranks().any(|placed| loses_device(placed, class));
     let loses_roles = without_variables && ranks().any(|placed| !placed.task.roles.is_empty());
+    let job = overview.job;
+    let loses_quota = job.max_millicpus.is_some() && !matches!(format, Oci | Docker | Systemd);
     let parts = [
         loses_policy.then_some("the memory policy"),
         loses(DeviceClass::Gpu).then_some("the GPUs"),
         loses(DeviceClass::Nic).then_some("the NICs"),
         loses_roles.then_some("the roles"),
+        loses_quota.then_some("the CPU quota"),
+        job.arenas.is_some().then_some("the arenas"),
+        job.banks.is_some().then_some("the banks"),
     ];
     parts.into_iter().flatten().collect()
 }

@@ -211,3 +211,34 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_key_changes_an_export_or_is_reported_as_left_out() {
+    use ExportFormat::{Docker, Numactl, Oci, OpenMp, Rankfile, Srun, Systemd, Taskset};
+
+    let cluster = cluster(machine(), 1);
+    let outcome = |key: &str, format| {
+        let job = JobSpec::parse(&format!("tasks = 2\ncores = 2\n{key}")).unwrap();
+        let plan = plan(&cluster, &job).unwrap();
+        let overview = plan.overview(&cluster);
+        let exported = export(&overview, format).unwrap();
+        (exported.to_string(), exported.left_out)
+    };
+    for format in [
+        Srun, Rankfile, Numactl, Taskset, Oci, OpenMp, Docker, Systemd,
+    ] {
+        for key in [
+            "mem_policy = 'bind'",
+            "max_millicpus = 4000",
+            "roles = { io = 1 }",
+            "arenas = { budget = '1G' }",
+            "banks = {}",
+        ] {
+            assert_ne!(
+                outcome(key, format),
+                outcome("", format),
+                "{format:?} {key}"
+            );
+        }
+    }
+}

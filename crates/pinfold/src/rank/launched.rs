@@ -154,11 +154,11 @@ impl<'a> Launched<'a> {
     }
 
     /// Plans the host, and picks this rank's task and variables.
-    pub(super) fn share(mut self, seen: Topology, mut job: JobSpec) -> Result<Share, Error> {
+    pub(super) fn share(mut self, seen: Topology, job: JobSpec) -> Result<Share, Error> {
         if job.banks.is_some() {
             return Err(Error::Banks);
         }
-        if job.max_millicpus.take().is_some() {
+        if job.max_millicpus.is_some() {
             if !job.best_effort {
                 return Err(Error::Quota);
             }

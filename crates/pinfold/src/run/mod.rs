@@ -217,6 +217,9 @@ impl Run {
         ) {
             (Some(confinement), _) => placement = placement.cgroup(confinement.group_of(task)?),
             (None, Some(limit)) if !job.best_effort => return Err(Error::Unconfined(limit.into())),
+            (None, Some(limit)) if task.rank == 0 => {
+                (self.options.on_event)(Event::DroppedLimit(&limit.into()));
+            }
             (None, _) => {}
         }
         Ok(self.backend.spawn(placement, command)?)

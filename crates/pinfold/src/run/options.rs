@@ -7,7 +7,7 @@ use std::time::Duration;
 use pinfold_backend::BackendError;
 use pinfold_backend::cgroup::Partition;
 use pinfold_launchers::{OpenMp, Template};
-use pinfold_placement::ByteSize;
+use pinfold_placement::{ByteSize, JobKey};
 
 use crate::ledger_file::{Damage, LedgerFile, LedgerFileError, Translation};
 
@@ -83,6 +83,8 @@ pub enum Event<'a> {
         /// The time that it gets, in CPUs.
         quota: f64,
     },
+    /// A best-effort job runs without this limit, since it is not confined to a cgroup.
+    DroppedLimit(&'a JobKey),
     /// A shared job could not be moved, and so keeps its CPUs from other jobs.
     Immovable(&'a BackendError),
     /// The kernel killed processes of the job for lack of memory. They need not have been tasks.
