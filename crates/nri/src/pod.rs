@@ -78,8 +78,9 @@ impl Pod {
             // A stopped container still holds the pod's CPUs if this one is a known sibling that
             // restarts. If this container's name is new, the stopped one may have been an init
             // container, and so does not count.
-            let keeps_it = !other.instances.is_empty() || own.is_some() && other.cpuset.is_some();
-            let is_other_holder = keeps_it && other.container != container.name;
+            let still_holds_cpus =
+                !other.instances.is_empty() || own.is_some() && other.cpuset.is_some();
+            let is_other_holder = still_holds_cpus && other.container != container.name;
             is_other_holder && other.request.exclusive && other.request.millicpus == self.millicpus
         };
         let repeats_pod_limit = request.millicpus == self.millicpus;

@@ -40,7 +40,7 @@ struct History {
     process: Pid,
     before: CpuSet,
     /// The affinity that the kernel gave the thread when the cpuset changed.
-    meanwhile: CpuSet,
+    interim: CpuSet,
     after: CpuSet,
 }
 
@@ -88,11 +88,11 @@ impl SavedAffinities {
             for (thread, before) in threads {
                 let after = successor(process, before);
                 let now = unless_gone(backend.affinity(*thread))?;
-                if let Some(meanwhile) = now.filter(|_| !after.is_empty()) {
+                if let Some(interim) = now.filter(|_| !after.is_empty()) {
                     let history = History {
                         process,
                         before: before.clone(),
-                        meanwhile,
+                        interim,
                         after,
                     };
                     changed.extend(history.apply(backend, *thread)?);
@@ -100,7 +100,7 @@ impl SavedAffinities {
                 }
             }
         }
-        if (histories.iter()).any(|thread| thread.after != thread.meanwhile) {
+        if (histories.iter()).any(|thread| thread.after != thread.interim) {
             changed.extend(self.bind_new_threads(journal, members, &histories)?);
         }
         Ok(changed)
@@ -140,7 +140,7 @@ impl SavedAffinities {
 impl History {
     /// Gives a thread its final affinity, and reports it if that differs from its first.
     fn apply(&self, backend: &dyn Backend, thread: Pid) -> OsResult<Option<Repinned>> {
-        if self.after != self.meanwhile {
+        if self.after != self.interim {
             unless_gone(backend.set_affinity(thread, &self.after))?;
         }
         Ok((self.after != self.before).then(|| Repinned {
@@ -152,7 +152,7 @@ impl History {
     }
 }
 
-/// The history of a thread that started during the change, and so inherited a `meanwhile` affinity.
+/// The history of a thread that started during the change, and so inherited an `interim` affinity.
 /// It is the union of the histories of all threads that had the affinity `now`. `None` if there are
 /// none, or `now` is already some such thread's final affinity.
 fn inherited(histories: &[History], process: Pid, now: CpuSet) -> Option<History> {
@@ -162,11 +162,11 @@ fn inherited(histories: &[History], process: Pid, now: CpuSet) -> Option<History
     if relatives().any(|other| other.after == now) {
         return None;
     }
-    let parents: Vec<_> = relatives().filter(|other| other.meanwhile == now).collect();
+    let parents: Vec<_> = relatives().filter(|other| other.interim == now).collect();
     (!parents.is_empty()).then(|| History {
         process,
         before: parents.iter().map(|parent| &parent.before).collect(),
         after: parents.iter().map(|parent| &parent.after).collect(),
-        meanwhile: now,
+        interim: now,
     })
 }

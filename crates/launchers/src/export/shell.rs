@@ -3,7 +3,7 @@
 use pinfold_placement::{MemoryPolicy, Overview};
 
 use super::{ExportError, PerRank, PlacedRank, Printer, command_line, quoted, systemd};
-use crate::runtime::needs_uuids;
+use crate::runtime::has_needed_uuids;
 use crate::threads::Team;
 use crate::variables::{Lookup, Variables, assignments, resource_variables, visible_gpus};
 
@@ -71,7 +71,7 @@ fn variables(
     inherited: Lookup,
 ) -> Result<Variables, ExportError> {
     let (topology, job, task) = (placed.topology, overview.job, placed.task);
-    if let Some(are_known) = needs_uuids(topology, &visible_gpus(topology, job, task))
+    if let Some(are_known) = has_needed_uuids(topology, &visible_gpus(topology, job, task))
         && !(are_known && placed.has_own_topology(overview))
     {
         return Err(ExportError::UnknownUuids(placed.rank));

@@ -159,7 +159,7 @@ pub(crate) fn make_visible_if_needed(
 /// `None` if all of these GPUs can be named by index. Otherwise, whether the topology has the UUID
 /// of every GPU that needs one.
 #[cfg(feature = "flags")]
-pub(crate) fn needs_uuids(topology: &Topology, wanted: &[DeviceId]) -> Option<bool> {
+pub(crate) fn has_needed_uuids(topology: &Topology, wanted: &[DeviceId]) -> Option<bool> {
     let mut groups = GpuGroup::all(topology).into_iter();
     let group = groups.find(|group| group.runtime == Some(Runtime::Cuda))?;
     let wanted = group.with_ids(wanted).into_iter();

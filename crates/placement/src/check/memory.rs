@@ -55,9 +55,10 @@ fn policy_fault(host: Host, usable: &NodeSet, place: usize, task: &Task) -> Opti
     let listed = job.node_list.get(place % job.node_list.len().max(1));
     let asked = listed.map_or(request.nodes, |nodes| NodeChoice::Listed(nodes.clone()));
     let as_asked = has_nodes_as_asked(host, usable, task, &asked);
-    let has_old_pages =
-        host.plan.resized && planned == MemoryPolicy::Bind && !task.charges.is_empty();
-    (!as_asked && !job.best_effort && !has_old_pages).then(|| Fault::WrongNodes {
+    // A resized job's bind follows its pages, and a moved fractional job keeps its first policy.
+    let has_old_pages = planned == MemoryPolicy::Bind && !task.charges.is_empty();
+    let has_old_nodes = host.plan.resized && (has_old_pages || job.millicpus.is_some());
+    (!as_asked && !job.best_effort && !has_old_nodes).then(|| Fault::WrongNodes {
         rank,
         asked,
         planned: nodes.clone(),

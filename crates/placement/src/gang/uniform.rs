@@ -92,8 +92,8 @@ impl RoomTable {
         let mut best = Vec::new();
         for taken in 1..=count {
             let mut row: Vec<Frontier> = Vec::new();
-            for (passed, after) in cells[taken - 1].iter().enumerate() {
-                let rack = &racks[racks.len() - taken - passed];
+            for (skipped, after) in cells[taken - 1].iter().enumerate() {
+                let rack = &racks[racks.len() - taken - skipped];
                 let without = row.last().map_or(&[][..], Vec::as_slice);
                 let fewest = [without, after].into_iter().flat_map(<[_]>::first).min();
                 let fewest = fewest.map_or(0, |&(hosts, _)| hosts);
@@ -129,8 +129,8 @@ impl RoomTable {
     /// The frontier for taking `taken` racks from index `first` on. It omits entries that cannot be
     /// part of the best choice.
     fn frontier(&self, first: usize, taken: usize) -> &[(usize, u64)] {
-        let passed = self.racks.checked_sub(first + taken);
-        let cell = passed.and_then(|passed| self.cells[taken].get(passed));
+        let skipped = self.racks.checked_sub(first + taken);
+        let cell = skipped.and_then(|skipped| self.cells[taken].get(skipped));
         cell.map_or(&[], Vec::as_slice)
     }
 }

@@ -40,7 +40,7 @@ pub(super) fn lay_out(
     let own_tiers = tiers.len();
     let budget = divider.budget(free.budget(spec.budget), &tiers)?;
     if context.job.best_effort && !divider.scope.is_even() && !spec.strict {
-        tiers.extend(claims::farther(context, &tiers));
+        tiers.extend(claims::spill_tiers(context, &tiers));
     }
     let pages = budget.0 / divider.page;
     let free_pages = divider.pages_in(&tiers);

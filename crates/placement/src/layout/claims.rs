@@ -125,7 +125,7 @@ pub(super) fn nearest(
 
 /// The tiers for what the job's own nodes cannot hold: one for each other node, nearest first, with
 /// all `claims` repeated on it.
-pub(super) fn farther(context: Context, claims: &[Claims]) -> Vec<Claims> {
+pub(super) fn spill_tiers(context: Context, claims: &[Claims]) -> Vec<Claims> {
     let own: NodeSet = claims.iter().flat_map(Claims::keys).copied().collect();
     let mut owners: BTreeMap<usize, Claim> = BTreeMap::new();
     for (&owner, claim) in claims.iter().flat_map(Claims::values).flatten() {

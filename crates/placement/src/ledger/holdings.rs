@@ -36,7 +36,7 @@ pub(crate) enum Hold {
     /// By this many tasks, all of which allow sharing.
     Shared(usize),
     /// By a task that does not allow sharing.
-    Alone,
+    Exclusive,
 }
 
 impl Holdings {
@@ -49,7 +49,7 @@ impl Holdings {
         };
         let (first, _) = self.devices.range(whole..).next()?;
         if first.pci == id.pci && first.partition.is_some() != id.partition.is_some() {
-            return Some(Hold::Alone);
+            return Some(Hold::Exclusive);
         }
         self.devices.get(&id).copied()
     }
@@ -95,7 +95,7 @@ impl Holdings {
     pub(super) fn has_devices_for(&self, grant: &Grant) -> bool {
         let open = |(device, shares)| {
             self.hold_on(device)
-                .is_none_or(|hold| shares && hold != Hold::Alone)
+                .is_none_or(|hold| shares && hold != Hold::Exclusive)
         };
         device_uses(grant).all(open)
     }
@@ -115,7 +115,7 @@ impl Holdings {
             let hold = self.devices.entry(device).or_insert(Hold::Shared(0));
             *hold = match *hold {
                 Hold::Shared(tasks) if shares => Hold::Shared(tasks + 1),
-                _ => Hold::Alone,
+                _ => Hold::Exclusive,
             };
         }
         for charge in grant.charges().filter(|charge| charge.bytes > 0) {

@@ -156,7 +156,9 @@ impl Ledger {
         own.add(grant);
         self.held.cpus |= &(topology.cpus() - &own.cpus);
         let others = DeviceClass::all_on(topology).filter(|&id| own.hold_on(id).is_none());
-        self.held.devices.extend(others.map(|id| (id, Hold::Alone)));
+        self.held
+            .devices
+            .extend(others.map(|id| (id, Hold::Exclusive)));
         self.held.budget = Some(own.memory).filter(|memory| !memory.is_empty());
         self
     }

@@ -109,7 +109,7 @@ impl Ledger {
         self.held.cpus |= cpus;
         self.held
             .devices
-            .extend(devices.iter().map(|&id| (id, Hold::Alone)));
+            .extend(devices.iter().map(|&id| (id, Hold::Exclusive)));
     }
 
     /// Places an exclusive job with `solve`, so that the shared jobs keep the CPUs that they need.
@@ -125,16 +125,16 @@ impl Ledger {
             held.cpus |= kept;
             solve(&held)
         };
-        let reach = Self::usable_cpus(topology, job);
+        let usable = Self::usable_cpus(topology, job);
         let best = match solve(&self.held) {
             Ok(best) => best,
             // Solve again without the shared jobs' CPUs, so that the refusal has the true count.
             Err(Reason::TooFewCpus { .. }) => {
-                return without(&self.kept_for_shared_jobs(topology, &reach));
+                return without(&self.kept_for_shared_jobs(topology, &usable));
             }
             Err(reason) => return Err(reason),
         };
-        let kept = self.kept_given(topology, &CpuSet::new(), &best.cpus, &reach);
+        let kept = self.kept_including(topology, &CpuSet::new(), &best.cpus, &usable);
         if kept.is_disjoint(&best.cpus) {
             return Ok(best);
         }
@@ -143,7 +143,8 @@ impl Ledger {
         let mut denied = &kept & &best.cpus;
         for _ in 0..self.held.requests.scopes().min(MAX_RETRIES) {
             let Ok(next) = without(&denied) else { break };
-            let conflicts = &self.kept_given(topology, &denied, &next.cpus, &reach) & &next.cpus;
+            let conflicts =
+                &self.kept_including(topology, &denied, &next.cpus, &usable) & &next.cpus;
             if conflicts.is_empty() {
                 return Ok(next);
             }
@@ -155,18 +156,18 @@ impl Ledger {
     /// A set of CPUs that is enough for all shared jobs, and has as few of `wanted` as possible.
     #[doc(hidden)]
     pub fn kept_for_shared_jobs(&self, topology: &Topology, wanted: &CpuSet) -> CpuSet {
-        self.kept_given(topology, &CpuSet::new(), wanted, wanted)
+        self.kept_including(topology, &CpuSet::new(), wanted, wanted)
     }
 
     /// As [`kept_for_shared_jobs`](Self::kept_for_shared_jobs), but the result includes
-    /// `already_kept`. `reach` is all the CPUs that the new job could use. Fractional jobs keep
+    /// `already_kept`. `usable` is all the CPUs that the new job could use. Fractional jobs keep
     /// CPUs outside it if they can, then CPUs in it, and `wanted` ones last.
-    fn kept_given(
+    fn kept_including(
         &self,
         topology: &Topology,
         already_kept: &CpuSet,
         wanted: &CpuSet,
-        reach: &CpuSet,
+        usable: &CpuSet,
     ) -> CpuSet {
         let mut kept = already_kept.clone();
         let fixed = self.shared.values().filter(|job| !job.movable);
@@ -195,7 +196,7 @@ impl Ledger {
         let rank = |cpu| {
             let core = topology.domain_of(Level::Core, cpu);
             let split = core.is_some_and(|core| !core.cpus.is_subset(&open));
-            (!wanted.contains(cpu), !reach.contains(cpu), split)
+            (!wanted.contains(cpu), !usable.contains(cpu), split)
         };
         let in_order = topology.order().iter().copied();
         let in_order = in_order.filter(|&cpu| open.contains(cpu));

@@ -77,7 +77,7 @@ impl Ledger {
 
         let devices = topology.devices().unwrap_or_default().iter();
         for device in devices.filter(|device| !device.down) {
-            let is_open = |hold| hold != Hold::Alone && device.is_fabric();
+            let is_open = |hold| hold != Hold::Exclusive && device.is_fabric();
             let nics = DeviceClass::Nic.ids(device);
             free.nics
                 .extend(nics.filter(|&id| held.hold_on(id).is_none_or(is_open)));

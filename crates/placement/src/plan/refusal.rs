@@ -302,11 +302,8 @@ pub enum Reason {
         available: ByteSize,
     },
     /// The solver gave up. Unlike the other reasons, this does not prove that the job cannot fit.
-    #[error("the search was cut off after {steps} steps without a placement, though one may exist")]
-    SearchCutOff {
-        /// How many steps the search took.
-        steps: u64,
-    },
+    #[error("the search reached its limit of steps without a placement, though one may exist")]
+    SearchCutOff,
     /// The refusal was read from a newer release of pinfold, and has a reason that this release
     /// does not know.
     #[error("{message}")]
@@ -330,7 +327,7 @@ impl Reason {
             | Self::NoSuchDevice { .. }
             | Self::EmptyListEntry { .. }
             | Self::TooManyRanks { .. } => ErrorKind::InvalidInput,
-            Self::SearchCutOff { .. } => ErrorKind::TimedOut,
+            Self::SearchCutOff => ErrorKind::TimedOut,
             _ => ErrorKind::DoesNotFit,
         }
     }

@@ -88,7 +88,7 @@ impl Search<'_> {
                 best_effort(),
             ],
             Reason::MemoryLimit { .. } => vec![self.less_memory(false), self.fewer_tasks()],
-            Reason::SearchCutOff { .. } => vec![self.fewer_tasks()],
+            Reason::SearchCutOff => vec![self.fewer_tasks()],
         }
     }
 

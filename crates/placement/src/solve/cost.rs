@@ -60,7 +60,7 @@ impl Cost {
     }
 
     /// The terms that rank between the packages and nodes of the tasks and those of the job.
-    pub(super) fn terms_3_and_4(&self) -> (u64, u32, u32, u32) {
+    pub(super) fn spill_nics_and_l3s(&self) -> (u64, u32, u32, u32) {
         (self.spill, self.far_nics, self.outside_l3, self.task_l3s)
     }
 

@@ -23,7 +23,7 @@ const UNTOUCHED: [u64; 3] = [0, 768, 1024];
 pub(super) const FREE_GPU: u64 = 8192;
 /// For a job without a size: the penalty for each factor of 2 by which a site has fewer CPUs per
 /// GPU than the best site. It outweighs [`FREE_GPU`].
-pub(super) const HALF_THE_CPUS: u64 = FREE_GPU << 16;
+pub(super) const HALVED_CPUS: u64 = FREE_GPU << 16;
 /// The penalties for the wrong end of the machine. Small jobs start from the low end and large ones
 /// from the high end, so that the gaps between small jobs do not break up the room for large ones.
 const SMALL_AT_HIGH_END: u64 = 1536;
@@ -35,9 +35,14 @@ const SHARED_CORE: u64 = 1024;
 /// partly used cores in few cells.
 const FIRST_PARTIAL_CORE: u64 = 1536;
 
-/// The penalty for using the domains around `cpu`, at each tier for which `begins` is true. `free`
+/// The penalty for using the domains around `cpu`, at each tier for which `starts_domain` is true. `free`
 /// is the number of their free CPUs.
-pub(super) fn of_domains(context: Context, begins: [bool; 3], cpu: CpuId, free: usize) -> u64 {
+pub(super) fn of_domains(
+    context: Context,
+    starts_domain: [bool; 3],
+    cpu: CpuId,
+    free: usize,
+) -> u64 {
     let topology = context.topology;
     let of_tier = |tier: usize| {
         let domain = topology.index_of(TIERS[tier], cpu);
@@ -45,7 +50,10 @@ pub(super) fn of_domains(context: Context, begins: [bool; 3], cpu: CpuId, free: 
         EMPTINESS[tier] * free.min(size) as u64 / size.max(1) as u64
             + UNTOUCHED[tier] * u64::from(free >= size)
     };
-    (0..3).filter(|&tier| begins[tier]).map(of_tier).sum()
+    (0..3)
+        .filter(|&tier| starts_domain[tier])
+        .map(of_tier)
+        .sum()
 }
 
 /// The penalty for using the cell at these `positions` of the logical order.

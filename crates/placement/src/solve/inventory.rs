@@ -168,7 +168,7 @@ impl<'a> Inventory<'a> {
                     device.users = tasks;
                     job.share_devices || device.fabric
                 }
-                Some(Hold::Alone) => false,
+                Some(Hold::Exclusive) => false,
             });
     }
 

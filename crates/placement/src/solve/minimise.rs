@@ -135,7 +135,7 @@ fn solve<'a>(
         return Ok((placement, None));
     }
 
-    let tasks_differ = context.is_resize() || problem.gpus.by_task;
+    let tasks_differ = context.is_resize() || problem.gpus.counts_tasks;
     let ranks = problem.tasks.iter();
     let ranks = Vec::from_iter(ranks.map(|&task| tasks_differ.then_some(task)));
     let (greedy, mut proven) = place_greedily(problem, &ranks, tasks_differ);
@@ -219,7 +219,7 @@ fn commit(
     for ((claim, share), &next) in shares.into_iter().zip(&problem.tasks) {
         let task = share.task.unwrap_or(next);
         solution.cpus[task] = problem.units.bound_cpus(context, share.cpus);
-        let Some(inventory) = devices.gpus.filter(|_| !problem.gpus.by_task) else {
+        let Some(inventory) = devices.gpus.filter(|_| !problem.gpus.counts_tasks) else {
             continue;
         };
         for &(source, count) in placement.gpus.parts(claim) {
@@ -239,7 +239,7 @@ fn commit(
 /// For `--explain`: the nodes where memory or GPUs allow fewer tasks than the CPUs would.
 fn limiting_resources(problem: &Problem) -> impl Iterator<Item = Choice> {
     let memory = problem.memory.iter().map(|memory| (None, &memory.supply));
-    let gpus = problem.devices.gpus.filter(|_| !problem.gpus.by_task);
+    let gpus = problem.devices.gpus.filter(|_| !problem.gpus.counts_tasks);
     let gpus = gpus.map(|_| (Some(DeviceClass::Gpu), &problem.gpus.supply));
     memory.chain(gpus).filter_map(|(class, supply)| {
         let sites = problem.tree.sites.iter().enumerate();

@@ -16,7 +16,7 @@ use super::tree::Subtree;
 use super::wrap_around;
 
 /// The search is cut off after this many steps. Counting steps instead of time makes plans repeat.
-pub(super) const MAX_STEPS: u64 = 4_000_000;
+const MAX_STEPS: u64 = 4_000_000;
 /// Past these numbers of footprints or tasks, the search is incomplete.
 const MAX_FOOTPRINTS: usize = 10_000;
 const MAX_TASKS: usize = 256;

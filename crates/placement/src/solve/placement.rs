@@ -105,7 +105,12 @@ impl<'a> Placement<'a> {
     pub(super) fn assign_ranks(&mut self) {
         let gpus = &self.problem.gpus;
         let mut waiting: Vec<_> = gpus.members.iter().map(|tasks| tasks.iter()).collect();
-        for (claim, share) in self.shares.iter_mut().enumerate().filter(|_| gpus.by_task) {
+        for (claim, share) in self
+            .shares
+            .iter_mut()
+            .enumerate()
+            .filter(|_| gpus.counts_tasks)
+        {
             let source = self.gpus.parts(claim).iter().find(|&&(_, taken)| taken > 0);
             share.task = source.and_then(|&(source, _)| waiting[source].next().copied());
         }

@@ -172,7 +172,7 @@ impl<'a> Problem<'a> {
             let both = largest.zip(units_per_gpu(site));
             let ratio = both.map_or(1, |(largest, own)| largest / own.max(1));
             tree.subtrees[site.subtree].fixed_cost.fragmentation +=
-                fragmentation::HALF_THE_CPUS * u64::from(ratio.max(1).ilog2());
+                fragmentation::HALVED_CPUS * u64::from(ratio.max(1).ilog2());
         }
     }
 

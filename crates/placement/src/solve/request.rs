@@ -55,7 +55,7 @@ impl Selection<'_> {
 
     /// The number of tasks on the busiest chosen GPU, counting other jobs, and the average number
     /// on a CPU, rounded up. `(1, 1)` means that nothing is shared.
-    pub(super) fn crowding(&self) -> (usize, usize) {
+    pub(super) fn oversubscription(&self) -> (usize, usize) {
         let Solution { cpus, gpus, .. } = &self.solution;
         let free = self.devices.gpus.iter().flat_map(|gpus| &gpus.free);
         let mut users: Vec<usize> = free.map(|gpu| gpu.users).collect();
@@ -155,7 +155,7 @@ impl<'a> Request<'a> {
         solve: impl Fn(Devices<'a>) -> Result<Selection<'a>, Failure>,
     ) -> Selection<'a> {
         let context = self.context;
-        let least = nearest.solution.cost.terms_3_and_4();
+        let least = nearest.solution.cost.spill_nics_and_l3s();
         let devices = nearest.devices.clone();
         let mut best = nearest;
         for (rating, fixed) in choices {
@@ -164,7 +164,11 @@ impl<'a> Request<'a> {
             // Choices are sorted, so once one cannot win, no later one can.
             let (cost, mut so_far) = (&best.solution.cost, best.links);
             so_far.span = cost.packages_and_nodes();
-            if valid && so_far <= rating && cost.terms_3_and_4() <= least && self.listed.is_none() {
+            if valid
+                && so_far <= rating
+                && cost.spill_nics_and_l3s() <= least
+                && self.listed.is_none()
+            {
                 break;
             }
             let Ok(mut found) = solve(Devices {

@@ -179,13 +179,13 @@ fn reachable_nodes(
 #[derive(Default)]
 pub(super) struct GpuResource {
     pub(super) supply: Supply,
-    /// By source, its GPUs as indexes into the inventory. With `by_task`, its local ranks instead.
+    /// By source, its GPUs as indexes into the inventory. With `counts_tasks`, its local ranks instead.
     pub(super) members: Vec<Vec<usize>>,
     /// By source, the smallest subtree that contains its local CPUs.
     pub(super) subtrees: Vec<usize>,
     /// Whether every task's GPUs are fixed already. A source then counts tasks instead of GPUs:
     /// those whose GPUs are all local to the same CPUs. Taking 1 from it places one of these tasks.
-    pub(super) by_task: bool,
+    pub(super) counts_tasks: bool,
 }
 
 impl GpuResource {
@@ -215,7 +215,7 @@ impl GpuResource {
         tree: &Tree,
         per_task: u64,
         with_cpus: impl Iterator<Item = (usize, CpuSet)>,
-        by_task: bool,
+        counts_tasks: bool,
     ) -> Self {
         let (mut localities, mut members): (Vec<CpuSet>, Vec<Vec<usize>>) = Default::default();
         for (member, cpus) in with_cpus {
@@ -239,7 +239,7 @@ impl GpuResource {
             supply: Supply::new(per_task, capacity, reachable),
             members,
             subtrees: subtrees.collect(),
-            by_task,
+            counts_tasks,
         }
     }
 

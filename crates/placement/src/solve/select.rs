@@ -16,7 +16,7 @@ use super::problem::Problem;
 use super::request::{Region, Request, Selection};
 use super::scope::Scope;
 use super::units::Units;
-use super::{Context, Log, assign_devices, fractional, listed, memory, multi_site_search};
+use super::{Context, Log, assign_devices, fractional, listed, memory};
 use crate::explain::{Choice, TaskCount};
 use crate::{DeviceClass, JobSpec, Note, Reason, Task};
 
@@ -129,10 +129,11 @@ impl<'a> Request<'a> {
         if preferred.is_some() {
             // Drop `prefer_one` if no domain holds the job, or if its tasks would share fewer CPUs
             // or GPUs without it.
-            let crowding = best.as_ref().ok().map(Selection::crowding);
-            if crowding != Some((1, 1)) {
+            let oversubscription = best.as_ref().ok().map(Selection::oversubscription);
+            if oversubscription != Some((1, 1)) {
                 let looser = self.best_in_one_domain(required.as_slice(), with_layout);
-                let shares_less = |looser: &Selection| Some(looser.crowding()) < crowding;
+                let shares_less =
+                    |looser: &Selection| Some(looser.oversubscription()) < oversubscription;
                 if best.is_err() || looser.as_ref().is_ok_and(shares_less) {
                     (best, _) = (looser, met_levels.pop());
                 }
@@ -157,7 +158,9 @@ impl<'a> Request<'a> {
         for region in self.regions(levels) {
             match self.solve_in(Some(&region), with_layout) {
                 Ok(found) => {
-                    let is_better = |best: &Selection| match found.crowding().cmp(&best.crowding())
+                    let is_better = |best: &Selection| match found
+                        .oversubscription()
+                        .cmp(&best.oversubscription())
                     {
                         Ordering::Equal => found.beats(best),
                         order => order.is_lt(),
@@ -192,18 +195,18 @@ impl<'a> Request<'a> {
         let (context, usable, count) = (self.context, &self.scope.usable, self.count);
         let Context { topology, job, .. } = context;
         if failure == Failure::CutOff {
-            let steps = multi_site_search::MAX_STEPS;
-            return Reason::SearchCutOff { steps };
+            return Reason::SearchCutOff;
         }
         if let Some(reason) = fractional::too_few(context, usable, count) {
             return reason;
         }
         if let Some(level) = job.require_one {
-            // `require_one` is the reason only if the job fits without it.
+            // `require_one` is the reason, unless the job is known not to fit without it either.
             let listed = self.listed.clone();
             let mut anywhere = Request { listed, ..*self };
             anywhere.context.any_fit = true;
-            let Err(remaining) = anywhere.solve_in(None, false) else {
+            let remaining = anywhere.solve_in(None, false).err();
+            let Some(remaining) = remaining.filter(|&it| it != Failure::CutOff) else {
                 let domains = topology.domains(level).iter();
                 let free = domains.map(|domain| (&domain.cpus & usable).len());
                 let most_cpus = free.max().unwrap_or(0) as u32;

@@ -115,14 +115,14 @@ impl Tree {
                 || members.len() == 1
                 || (same_domain(first, last, tier) && all_same(tier))
         });
-        let begins = std::array::from_fn(|tier| inside[tier] && !parent_inside[tier]);
+        let starts_domain = std::array::from_fn(|tier| inside[tier] && !parent_inside[tier]);
         let (index, cpu) = (self.subtrees.len(), topology.order()[first.positions.start]);
         let free = members.iter().map(|cell| cell.cpus.len()).sum();
         self.subtrees.push(Subtree {
             parent,
             end: 0,
             sites: self.sites.len()..0,
-            fixed_cost: fixed_cost(context, begins, cpu, free),
+            fixed_cost: fixed_cost(context, starts_domain, cpu, free),
         });
 
         let in_one_node = inside[0] && inside[1];
@@ -155,9 +155,10 @@ impl Tree {
         let topology = context.topology;
         for cell in &mut self.cells[cells.clone()] {
             let cpu = topology.order()[cell.positions.start];
-            let begins = [false, false, !in_one_l3];
+            let starts_domain = [false, false, !in_one_l3];
             cell.site = self.sites.len();
-            cell.fixed_cost = cell.fixed_cost + fixed_cost(context, begins, cpu, cell.cpus.len());
+            cell.fixed_cost =
+                cell.fixed_cost + fixed_cost(context, starts_domain, cpu, cell.cpus.len());
         }
         let cpu = topology.order()[self.cells[cells.start].positions.start];
         let members = &self.cells[cells.clone()];
@@ -201,8 +202,8 @@ impl Tree {
     /// ancestors.
     pub(super) fn span<'r>(&self, subtrees: impl IntoIterator<Item = &'r usize>) -> (u32, u32) {
         let costs = (subtrees.into_iter()).map(|&index| self.subtrees[index].fixed_cost.job_span);
-        costs.fold((0, 0), |(packages, nodes), begins| {
-            (packages + begins[0], nodes + begins[1])
+        costs.fold((0, 0), |(packages, nodes), starts_domain| {
+            (packages + starts_domain[0], nodes + starts_domain[1])
         })
     }
 
@@ -249,10 +250,10 @@ pub(super) fn node_of(topology: &Topology, cpu: CpuId) -> Option<NodeId> {
     topology.domain_of(Level::Numa, cpu)?.os_id.map(NodeId)
 }
 
-fn fixed_cost(context: Context, begins: [bool; 3], cpu: CpuId, free: usize) -> Cost {
+fn fixed_cost(context: Context, starts_domain: [bool; 3], cpu: CpuId, free: usize) -> Cost {
     Cost {
-        job_span: begins.map(u32::from),
-        fragmentation: fragmentation::of_domains(context, begins, cpu, free),
+        job_span: starts_domain.map(u32::from),
+        fragmentation: fragmentation::of_domains(context, starts_domain, cpu, free),
         ..Cost::default()
     }
 }

@@ -200,6 +200,20 @@ fn a_newcomer_that_needs_a_whole_node_gets_the_one_that_can_be_spared() {
 }
 
 #[test]
+fn a_moved_job_keeps_its_policy_and_passes_the_checker() {
+    for policy in ["bind", "interleave"] {
+        let (host, mut ledger) = (machine(HOST), Ledger::default());
+        let fractional = job(&format!("tasks=1; millicpus=200; mem_policy='{policy}'"));
+        ledger.admit(&host, "s", &fractional).unwrap();
+        ledger.admit(&host, "t", &job("tasks=1; cores=2")).unwrap();
+        assert_eq!(ledger.reshare(&host), ["s"]);
+        let plan = &ledger.grant("s").unwrap().plan;
+        assert_eq!(plan.tasks[0].memory.to_string(), format!("{policy}:0-1"));
+        check(&host, &plan.job, plan).unwrap();
+    }
+}
+
+#[test]
 fn a_job_in_one_node_takes_the_roomiest_and_stays_there() {
     let (host, mut ledger) = (machine(HOST), Ledger::default());
     let one = |millicpus| job(&format!("millicpus={millicpus}; require_one='numa'"));

@@ -110,7 +110,7 @@ pub(crate) fn lies_in(machine: &Topology, plan: &Plan, domain: &CpuSet) -> bool 
 
 /// Whether the search was cut off, so that the job may fit after all.
 pub(crate) fn is_cut_off(refusal: &Refusal) -> bool {
-    matches!(*refusal.reason, Reason::SearchCutOff { .. })
+    matches!(*refusal.reason, Reason::SearchCutOff)
 }
 
 /// Whether the solver may miss the best placement: it estimates how many whole cores hold a number
