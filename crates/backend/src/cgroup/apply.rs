@@ -248,6 +248,9 @@ impl ResizePolicy for GrantChange<'_> {
         let allowed = &new & &change.new.nodes;
         if old != new && !allowed.is_empty() {
             share.nodes = Some(allowed);
+        } else if old != new && !new.is_empty() {
+            // The cgroup has none of those nodes. Its pages are then reported as left behind.
+            share.nodes.get_or_insert(new);
         }
         share
     }

@@ -56,13 +56,14 @@ impl Tree {
             )?;
             // The processes may have allocated more pages on the old nodes meanwhile.
             for (process, from, to) in &moves {
-                let _ = self.backend.migrate_pages(*process, &(from - to), to);
+                let _ = self.backend.migrate_pages(*process, from, to);
             }
         }
         Ok(())
     }
 
-    /// The processes whose policy a change remaps, each with the policy's old and new nodes. The
+    /// The processes whose policy a change remaps, each with the nodes that its pages must leave
+    /// and those that they go to. Pages on a node that stays in the policy do not move. The
     /// cgroup must have both its old and its new nodes at this point.
     fn page_moves(&self, change: &Change) -> Vec<(Pid, NodeSet, NodeSet)> {
         let (old, new) = (&change.old.nodes, &change.new.nodes);
@@ -72,22 +73,24 @@ impl Tree {
         let both = old | new;
         let shifted = |&process| {
             let nodes = self.remapped_nodes(process)?;
-            let (from, to) = (remap(&nodes, &both, old), remap(&nodes, &both, new));
-            (from != to).then_some((process, from, to))
+            let (before, after) = (remap(&nodes, &both, old), remap(&nodes, &both, new));
+            let (lost, gained) = (&before - &after, &after - &before);
+            let to = if gained.is_empty() { after } else { gained };
+            (!lost.is_empty()).then_some((process, lost, to))
         };
         change.members.iter().filter_map(shifted).collect()
     }
 
-    /// Moves a process's pages to `nodes`. A failure is no error: the result counts the bytes that
-    /// stayed.
-    pub(super) fn migrate(&self, process: Pid, nodes: NodeSet) -> Migrated {
+    /// Moves a process's pages to `nodes`, if its cgroup has those among its `allowed` nodes. A
+    /// failure is no error: the result counts the bytes that stayed.
+    pub(super) fn migrate(&self, process: Pid, nodes: NodeSet, allowed: &NodeSet) -> Migrated {
         let read_footprint = || self.backend.footprint(process).ok();
         let mut footprint = read_footprint();
         let resident = footprint
             .iter()
             .flat_map(|found| found.bytes.keys().copied());
         let elsewhere = &resident.collect() - &nodes;
-        if !elsewhere.is_empty() {
+        if !elsewhere.is_empty() && nodes.is_subset(allowed) {
             let _ = self.backend.migrate_pages(process, &elsewhere, &nodes);
             footprint = read_footprint();
         }

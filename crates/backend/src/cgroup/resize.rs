@@ -136,13 +136,15 @@ impl Tree {
                 let share = |(process, cpus)| (process, policy.share(change, &cpus));
                 let shares: BTreeMap<_, _> = saved.processes().map(share).collect();
                 repinned.extend(self.rebind_threads(journal, change, saved, &shares)?);
-                let page_move = |(process, share): (Pid, Share)| Some((process, share.nodes?));
+                let page_move = |(process, share): (Pid, Share)| {
+                    Some((process, share.nodes?, &change.new.nodes))
+                };
                 page_moves.extend(shares.into_iter().filter_map(page_move));
             }
             Ok(())
         })?;
         drop(lock);
-        let migrate = |(process, nodes)| self.migrate(process, nodes);
+        let migrate = |(process, nodes, allowed)| self.migrate(process, nodes, allowed);
         let migrated = page_moves.into_iter().map(migrate).collect();
         Ok(Resized { repinned, migrated })
     }

@@ -4,7 +4,7 @@ use pinfold_backend::cgroup::{Ceilings, CgroupError, Job, Limits, Step};
 use pinfold_backend::kernel::{Call, Errno, Paging, Threads};
 use pinfold_backend::{Backend, Pid, Placement};
 use pinfold_os_sim::{Sim, SimFault};
-use pinfold_placement::{Grant, JobSpec, Ledger};
+use pinfold_placement::{Grant, JobSpec, Ledger, MemoryPolicy};
 use pinfold_topo_model::{CpuId, CpuSet, Devices, NodeSet};
 
 use crate::support::{
@@ -261,6 +261,54 @@ fn a_bound_task_ends_up_where_the_ledger_counts_its_memory() {
             let resident = sim.resident_bytes(processes[0]).unwrap();
             let resident = NodeSet::from_iter(resident.into_keys());
             assert_eq!(resident, counted, "{change}, divided: {divided}");
+        }
+    }
+}
+
+#[test]
+fn pages_stay_on_a_node_that_the_remapped_policy_still_has() {
+    for sim in kernels() {
+        let job = hierarchy(&sim)
+            .start_job("ann", "1", &limits("4-11", "1-2"))
+            .unwrap();
+        let step = job.start_step("0", &limits("4-11", "1-2")).unwrap();
+        let bound = Placement::new().memory(MemoryPolicy::Bind, set("1-2"));
+        let process = spawn(&sim, bound.cpus(set("4")).cgroup(&step))
+            .unwrap()
+            .pid();
+        sim.touch(process, MIB).unwrap();
+        job.resize(&limits("0-7", "0-1")).unwrap();
+        assert_eq!(sim.policy_of(process).unwrap().nodes, set("0-1"));
+        let resident = sim.resident_bytes(process).unwrap().into_keys();
+        assert_eq!(NodeSet::from_iter(resident), set("1"));
+    }
+}
+
+#[test]
+fn pages_that_a_step_cannot_take_along_are_reported() {
+    let on = |node, policy| {
+        job(&format!(
+            "tasks=1; cores=2; memory='8M'; within='numa:{node}'; mem_policy='{policy}'"
+        ))
+    };
+    for (sim, divided) in setups() {
+        let mut ledger = Ledger::default();
+        let mut old = ledger
+            .admit(&machine(), "a", &on(1, "bind"))
+            .unwrap()
+            .clone();
+        let (running, _step, processes) = launch(&sim, &old, divided);
+        sim.touch(processes[0], MIB).unwrap();
+        for node in [0, 1, 2] {
+            let new = ledger.migrate(&machine(), "a", &on(node, "first-touch"));
+            let new = new.unwrap().clone();
+            let report = running.apply(&machine(), &old, &new).unwrap();
+            let resident = sim.resident_bytes(processes[0]).unwrap().into_iter();
+            let astray: u64 = resident.filter(|(at, _)| at.0 != node).map(|it| it.1).sum();
+            let reported = report.migrated.iter().flat_map(|moved| moved.stray_bytes);
+            assert_eq!(reported.sum::<u64>(), astray, "node {node}");
+            assert!(astray == 0 || !divided);
+            old = new;
         }
     }
 }
