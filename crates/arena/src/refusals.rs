@@ -32,9 +32,10 @@ impl Refusals {
     }
 
     pub(crate) fn clear(&self) {
-        // Every record reaches the last entry. Checking it spares other threads a cache miss.
+        // Every record reaches the last entry, so checking it spares other threads a cache miss.
+        // It is cleared first, so that a record that arrives meanwhile sets it again.
         if self.0[ALIGNMENTS - 1].load(Relaxed) != NONE {
-            (self.0.iter()).for_each(|smallest| smallest.store(NONE, Relaxed));
+            (self.0.iter().rev()).for_each(|smallest| smallest.store(NONE, Relaxed));
         }
     }
 }
