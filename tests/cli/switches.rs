@@ -108,3 +108,36 @@ fn only_flags_that_move_no_task_go_with_a_launchers() {
         }
     }
 }
+
+#[test]
+fn a_flag_replaces_the_files_nodes_only_if_it_names_nodes_or_takes_none() {
+    let policies = |text: &str, flags: &str| {
+        let words = format!("plan -t fixtures/machines/xeon-2s.txt -n 2 -c 1 --job FILE {flags}");
+        let (mut plan, _file) = with_job(&words, text);
+        let table = plan.succeeds();
+        let rows = table.lines().skip(1).take(2);
+        Vec::from_iter(rows.filter_map(|row| row.split(' ').next_back())).join(" ")
+    };
+    let listed = "mem_policy = 'bind'\nnode_list = ['1', '0']";
+    assert_eq!(policies(listed, "--mem-policy prefer"), "prefer:1 prefer:0");
+    assert_eq!(policies(listed, "--mem-policy bind:1"), "bind:1 bind:1");
+    assert_eq!(policies(listed, "--mem-policy local"), "local local");
+    assert_eq!(
+        policies("mem_policy = 'bind:1'", "--node-list 0/1"),
+        "bind:0 bind:1"
+    );
+}
+
+#[test]
+fn a_slash_that_could_be_a_stride_is_refused() {
+    let plan = |flags| pinfold(format!("plan -t pu:16 --cpu-list {flags}").split(' '));
+    assert!(plan("0-15:2/4").fails(2).contains("one set or two"));
+    assert_eq!(
+        plan("0-6:2/1-7:2").succeeds(),
+        plan("0,2,4,6/1,3,5,7").succeeds()
+    );
+    assert_eq!(
+        plan("0-6:2 --cpu-list 7").succeeds(),
+        plan("0,2,4,6/7").succeeds()
+    );
+}

@@ -5,6 +5,7 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use pinfold::job::JobKey;
 use pinfold::ledger::Replay;
 use pinfold::ledger_file::{JOB_VARIABLE, Lease, Lifetime, Listing, Request};
 use pinfold::{ByteSize, Devices, Grant, Pid, Topology};
@@ -15,7 +16,7 @@ use crate::error::{Error, Result};
 use crate::files::read_text;
 use crate::help::ShortHelp;
 use crate::job::{JobArgs, see_gpus};
-use crate::messages::{list_devices, show_damage, show_notes, show_waiting};
+use crate::messages::{list_devices, note, show_damage, show_notes, show_waiting};
 use crate::output::{Format, Output};
 use crate::settings;
 use crate::source::SourceArgs;
@@ -254,6 +255,18 @@ impl ReplayArgs {
         let asked = self.rules.request()?;
         let topology = self.source.load(asked.devices())?;
         let rules = asked.job(&topology)?;
+        let sizes = [
+            ("tasks", rules.tasks),
+            ("cores", rules.cores),
+            ("cpus", rules.cpus),
+            ("millicpus", rules.millicpus),
+        ];
+        for (key, _) in sizes.into_iter().filter(|(_, size)| size.is_some()) {
+            let key = JobKey::from(key);
+            note(format_args!(
+                "{key} has no effect, since the trace gives each job's size"
+            ));
+        }
         let trace = read_text(&self.trace, MAX_TRACE)?;
         let replay = pinfold::ledger::replay(&topology, &rules, &trace)
             .map_err(|error| Error::file(&self.trace, error))?;

@@ -122,7 +122,7 @@ impl From<pinfold::Error> for Error {
 
 fn with_ledger_advice(error: LedgerFileError) -> Error {
     let advice = match error {
-        LedgerFileError::NoRoom { .. } => "add --wait to queue, or --share to run on top of them",
+        LedgerFileError::NoRoom { .. } => "add --wait to queue, or --share to ignore them",
         LedgerFileError::KeptByOuter { .. } => {
             "give the outer job a size, and this job will get a part of its CPUs"
         }

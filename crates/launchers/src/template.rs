@@ -161,7 +161,13 @@ fn starts_like_a_name(text: &str) -> bool {
 
 /// Splits `rank+1} more` at its brace, if what comes before may be meant as a placeholder.
 fn word_and_brace(text: &str) -> Option<(&str, &str)> {
-    let end = text.find(|letter| !is_name_character(letter) && !"+-* ".contains(letter))?;
+    // `{rank:02}` is meant as a placeholder with a format, and `{a:1}` is not.
+    let has_format = (NAMES.iter()).any(|name| {
+        text.strip_prefix(name)
+            .is_some_and(|rest| rest.starts_with(':'))
+    });
+    let others = if has_format { "+-* :<>" } else { "+-* " };
+    let end = text.find(|letter| !is_name_character(letter) && !others.contains(letter))?;
     let (word, rest) = (&text[..end], text[end..].strip_prefix('}')?);
     word.contains(|letter: char| letter.is_ascii_alphabetic())
         .then_some((word, rest))

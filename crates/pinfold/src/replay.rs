@@ -117,7 +117,7 @@ impl Replayer<'_> {
                     .then_some(())
                     .ok_or_else(|| LedgerError::NoSuchJob(release).to_string())
             }
-            Err(_) => Err(r#"expected {"admit": NAME, "cpus": N} or {"release": NAME}"#.to_owned()),
+            Err(_) => Err(r#"expected {"admit": NAME, "cpus": N} or {"release": NAME}, with no other key and N a whole number without quotes"#.to_owned()),
         }
     }
 

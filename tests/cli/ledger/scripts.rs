@@ -178,3 +178,10 @@ fn a_trace_is_replayed() {
     );
     assert!(replay("table").starts_with("6 admitted, 0 refused\n"));
 }
+
+#[test]
+fn a_replay_says_that_it_ignores_a_size() {
+    let words = "ledger replay -t pu:16 fixtures/traces/small.jsonl -c 4";
+    let said = pinfold(words.split(' ')).outcome().stderr;
+    assert!(said.starts_with("pinfold: --cores has no effect"), "{said}");
+}

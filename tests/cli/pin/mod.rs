@@ -203,3 +203,11 @@ fn a_quota_is_refused_or_said_to_be_dropped() {
         "{outcome:?}"
     );
 }
+
+#[test]
+fn a_fractional_pin_says_that_it_reserves_nothing() {
+    let (ledger, process) = (Ledger::new(), sleeper());
+    let words = format!("pin {} --millicpus 200", process.pid());
+    let outcome = ledger.command(&words).outcome();
+    assert!(outcome.stderr.contains("holds nothing"), "{outcome:?}");
+}

@@ -5,9 +5,9 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use clap::{Arg, ArgAction};
-use pinfold::{ArenaSpec, BankSpec, ByteSize, JobSpec};
+use pinfold::{ArenaSpec, BankSpec, ByteSize, JobSpec, Location, NodeSet};
 
-use super::values::{CpuCount, GpuCount, Pair};
+use super::values::{CpuCount, GpuCount, Pair, PerTask};
 
 /// A heading of `--help`, whether its flags work with a launcher's, and the flags.
 type Section = (&'static str, Launchers, fn() -> Vec<Arg>);
@@ -54,7 +54,7 @@ const SECTIONS: [Section; 8] = [
             .help("Use only these CPUs: a cpulist or a location such as package:1"),
         option("reserve", "SET", |job, set| job.reserve = Some(set))
             .help("Never use these CPUs"),
-        repeated("cpu-list", "SET/...", |job, set| job.cpu_list.push(set)).value_delimiter('/')
+        repeated("cpu-list", "SET/...", |job, PerTask::<Location>(sets)| job.cpu_list.extend(sets))
             .help("Each task's CPUs, by local rank, such as 0-3/8,10/core:7"),
         option("require-one", "LEVEL", |job, level| job.require_one = Some(level))
             .help("Keep the job in one domain of this level, such as numa or l3, or refuse it"),
@@ -71,7 +71,7 @@ const SECTIONS: [Section; 8] = [
         option("mem-policy", "POLICY[:NODES]", |job, how| job.mem_policy = Some(how))
             .help("first-touch (the default), local, bind, prefer, interleave or weighted. NODES \
                    is a list, all, or a kind such as hbm [default: the task's own NUMA nodes]"),
-        repeated("node-list", "NODES/...", |job, set| job.node_list.push(set)).value_delimiter('/')
+        repeated("node-list", "NODES/...", |job, PerTask::<NodeSet>(sets)| job.node_list.extend(sets))
             .help("Each task's NUMA nodes for --mem-policy, by local rank, such as 0/1/2-3"),
     ]),
     ("Devices", Launchers::Conflict, || vec![

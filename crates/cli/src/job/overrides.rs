@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use pinfold::JobSpec;
+use pinfold::job::{MemoryRequest, NodeChoice};
 
 use super::flags::Given;
 use crate::error::{Error, Result};
@@ -15,9 +16,10 @@ pub(super) fn apply(flags: &[Given], mut job: JobSpec) -> Result<JobSpec> {
         (job.cores, job.cpus, job.millicpus) = (None, None, None);
         job.cpu_list.clear();
     }
-    // The file's `node_list` belongs to the file's policy.
-    if any_of(&["mem-policy", "node-list"]) {
+    // The policy's nodes can be given in two ways, and a flag for either replaces the file's.
+    if any_of(&["node-list"]) {
         job.node_list.clear();
+        (job.mem_policy.iter_mut()).for_each(|request| request.nodes = NodeChoice::Own);
     }
     let has_budget = job.arenas.is_some() || any_of(&["arenas"]);
     let mut roles = BTreeSet::new();
@@ -39,6 +41,11 @@ pub(super) fn apply(flags: &[Given], mut job: JobSpec) -> Result<JobSpec> {
             )));
         }
         set(&mut job);
+    }
+    let takes_list = |it: &MemoryRequest| it.policy.takes_nodes() && it.nodes == NodeChoice::Own;
+    if any_of(&["mem-policy"]) && !any_of(&["node-list"]) && !job.mem_policy.iter().all(takes_list)
+    {
+        job.node_list.clear();
     }
     Ok(job)
 }

@@ -20,6 +20,28 @@ impl<K: FromStr<Err: Display>, V: FromStr<Err: Display>> FromStr for Pair<K, V> 
     }
 }
 
+/// A set for each task, with slashes between them.
+#[derive(Clone)]
+pub(super) struct PerTask<T>(pub(super) Vec<T>);
+
+impl<T: FromStr<Err: Display>> FromStr for PerTask<T> {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let pieces = Vec::from_iter(text.split('/'));
+        // A cpulist can have a slash too: `0-15:2/4` is the first 2 of every 4.
+        let mut joined = pieces.windows(2).map(|pair| pair.join("/"));
+        if let Some(both) = joined.find(|both| both.parse::<CpuSet>().is_ok()) {
+            return Err(format!(
+                "{both} could be one set or two; list the numbers of one set, or repeat the flag \
+                 for two"
+            ));
+        }
+        let parse = |piece: &&str| piece.parse().map_err(|error| format!("{error}"));
+        pieces.iter().map(parse).collect::<Result<_, _>>().map(Self)
+    }
+}
+
 /// The value of `--cpus` or `--cores`. Other tools take a cpulist there, so a list gets advice.
 #[derive(Clone)]
 pub(super) struct CpuCount(pub(super) u32);

@@ -185,7 +185,13 @@ fn a_template_fills_in_its_placeholders_and_keeps_other_text() {
     ] {
         assert_eq!(value(text).as_deref(), Ok(expected));
     }
-    for text in ["A={rnak}", "A={cpus+1}", "A={rank*2}", "A={RANK}"] {
+    for text in [
+        "A={rnak}",
+        "A={cpus+1}",
+        "A={rank*2}",
+        "A={RANK}",
+        "A={rank:02}",
+    ] {
         assert!(
             matches!(value(text), Err(TemplateError::Unknown(_))),
             "{text}"

@@ -94,7 +94,7 @@ fn a_bad_annotation_or_a_refusal_names_the_cause_and_holds_nothing() {
         (2000, "/etc/job.toml", "not valid TOML"),
         (2000, "smt = 0", "`smt` must be from 1"),
         (2000, "roles = { 'A=B' = 1 }", "needs another name"),
-        (2000, "roles = { io = 2 }", "the roles need 2"),
+        (2000, "roles = { io = 2 }", "(2 for roles and 1 for main)"),
         (3000, "whole_cores = true", "asks for 3: ask for 4"),
         (6000, "require_one = 'l3'", "none has more than 4 CPUs free"),
         (2000, &long, "past the limit of 4096 bytes"),

@@ -36,7 +36,8 @@ pub enum PinError {
     NotYours(Pid),
     /// The job says how many tasks it has, and there are more or fewer processes.
     #[error(
-        "the job has {tasks} tasks and each needs one process, but the number named is {processes}"
+        "the job has {tasks} task{} and each needs one process, but the number named is {processes}",
+        if *tasks == 1 { "" } else { "s" }
     )]
     TaskCount {
         /// The job's tasks.

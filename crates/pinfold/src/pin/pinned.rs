@@ -11,6 +11,7 @@ use serde::Serialize;
 use super::PinError;
 use super::targets::Targets;
 use crate::ledger_file::Lease;
+use crate::run::holds_cpus;
 use crate::strings;
 
 /// The result of a pin. Dropping it leaves the processes pinned, and their grant in the ledger.
@@ -133,6 +134,13 @@ pub(super) fn notes(
     }
     let job = &plan.job;
     notes.extend(job.max_millicpus.map(|_| PinError::Quota.to_string()));
+    if !holds_cpus(job) && (job.millicpus.is_some() || job.memory.is_some()) {
+        notes.push(format!(
+            "a pin without whole CPUs holds nothing in the ledger, so it reserves neither {} nor {}",
+            JobKey::from("millicpus"),
+            JobKey::from("memory")
+        ));
+    }
     let needing_variables = [
         (JobKey::from("roles"), !job.roles.is_empty()),
         (JobKey::from("arenas"), job.arenas.is_some()),

@@ -45,7 +45,7 @@ pub enum Fault {
     #[error("host {host}: {fault}")]
     Layout { host: u32, fault: LayoutFault },
     /// Tasks are missing or surplus.
-    #[error("the job has {asked} tasks and the plan {planned}")]
+    #[error("the number of tasks is {asked} in the job and {planned} in the plan")]
     TaskCount { asked: usize, planned: usize },
     /// Ranks or local ranks do not count up from 0.
     #[error("task {place} of the plan has rank {rank} and local rank {local_rank}")]

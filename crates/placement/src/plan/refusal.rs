@@ -238,13 +238,12 @@ pub enum Reason {
         device: DeviceId,
     },
     /// The job needs devices, and the topology was read without them.
-    #[error(
-        "the job needs devices, and the machine's description has none or was read without them"
-    )]
+    #[error("the job needs GPUs or NICs, and the topology does not list the machine's devices")]
     DevicesUnknown,
     /// A task's share is too small for its roles.
     #[error(
-        "the roles need {needed} cores or CPUs and one more for main, and task {local_rank} has {available}"
+        "each task needs {} cores or CPUs ({needed} for roles and 1 for main), and task {local_rank} has {available}",
+        needed.saturating_add(1)
     )]
     RolesTooLarge {
         /// The task's rank on its host.
@@ -275,10 +274,11 @@ pub enum Reason {
         usable: NodeSet,
     },
     /// The tasks' memory does not fit on nodes where they can also have CPUs.
-    #[error("the job needs {:#}{} ({} x {each:#}) on nodes that it runs on, and node {nodes} has {available:#} left{}",
+    #[error("the job needs {:#}{} ({} x {each:#}) on nodes that it runs on, and {} {available:#} left{}",
         ByteSize(each.0.saturating_mul((*tasks).into())),
         page_size.map(|size| format!(" in pages of {size}")).unwrap_or_default(), counted((*tasks).into(), "task"),
-        if largest < available { format!(", at most {largest:#} on one; a task needs a CPU in each node of its memory") } else { String::new() })]
+        if nodes.len() == 1 { format!("node {nodes} has") } else { format!("nodes {nodes} have") },
+        if largest < available { format!(", but at most {largest:#} each, and a task can use only nodes where it has a CPU") } else { String::new() })]
     TooLittleMemory {
         /// The number of tasks that can use only these nodes.
         tasks: u32,
