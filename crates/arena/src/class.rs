@@ -74,9 +74,13 @@ impl Class {
     #[inline]
     pub(crate) fn common(layout: Layout) -> Option<Self> {
         let last = last_byte(layout);
-        // A slot is aligned by its size alone.
-        ((last < LARGEST_IN_CHUNK && layout.align() <= ALIGNMENTS[0]) || last < LARGEST_SLOT)
-            .then(|| Self::of_size(last + 1))
+        // A slot is aligned by its size alone. The size is compared only once, since a branch
+        // between slots and larger blocks would often be mispredicted.
+        let limit = match layout.align() <= ALIGNMENTS[0] {
+            true => LARGEST_IN_CHUNK,
+            false => LARGEST_SLOT,
+        };
+        (last < limit).then(|| Self::of_size(last + 1))
     }
 
     pub(crate) fn shape(self) -> Shape {

@@ -45,7 +45,7 @@ pub(crate) enum Malloc {
 // SAFETY: any thread may use a kind of memkind's, and the rest is functions and numbers.
 unsafe impl Sync for Malloc {}
 
-static POOLS: [GlobalPool; 2] = [const { GlobalPool::new() }; 2];
+static POOLS: [GlobalPool; 3] = [const { GlobalPool::new() }; 3];
 
 impl Malloc {
     /// The pool as a global allocator, in the static with this index.

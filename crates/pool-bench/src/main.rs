@@ -9,15 +9,17 @@ mod allocators;
 mod measure;
 mod work;
 
+use std::alloc::Layout;
 use std::process::Command;
 use std::sync::Arc;
 use std::sync::mpsc::channel;
 use std::thread::{self, Scope};
 use std::time::{Duration, Instant};
-use std::{env, fmt, hint};
+use std::{env, fmt, hint, panic};
 
 use anyhow::{Context, Result};
 use pinfold_arena::Pool;
+use pinfold_arena::allocator_api2::alloc::Allocator;
 use pinfold_backend::{Backend, Child, Place, Placement, Signal};
 use pinfold_os_linux::Linux;
 use pinfold_placement::{ArenaScope, ArenaSpec, ByteSize};
@@ -39,13 +41,22 @@ struct Case {
     load: Load,
     /// The threads that allocate.
     threads: usize,
-    /// Whether the pool has an arena for each core, and so asks for the CPU as it does on a machine
-    /// with several nodes.
-    split: bool,
+    arenas: Arenas,
     busy: bool,
 }
 
-fn cases() -> Vec<Case> {
+#[derive(Clone, Copy, PartialEq)]
+enum Arenas {
+    PerNode,
+    /// The pool then asks for the CPU, as it does on a machine with several nodes.
+    PerCore,
+    /// One for each core, of which the first CPU's is full. Every block spills.
+    FirstFull,
+}
+
+fn cases(can_spill: bool) -> Vec<Case> {
+    use Arenas::{FirstFull, PerCore, PerNode};
+
     let loads = [
         Load::Churn(SMALL),
         Load::Relay(SMALL),
@@ -53,19 +64,38 @@ fn cases() -> Vec<Case> {
         Load::Relay(LARGE),
         Load::Json,
     ];
-    let shapes = [(1, false), (2, false), (8, false), (2, true)];
+    let shapes = [(1, PerNode), (2, PerNode), (8, PerNode), (2, PerCore)];
     let mut cases = Vec::new();
     for busy in [false, true] {
         for load in loads {
-            cases.extend(shapes.map(|(threads, split)| Case {
+            cases.extend(shapes.map(|(threads, arenas)| Case {
                 load,
                 threads,
-                split,
+                arenas,
                 busy,
             }));
         }
+        cases.extend(can_spill.then_some(Case {
+            load: Load::Churn(SMALL),
+            threads: 1,
+            arenas: FirstFull,
+            busy,
+        }));
     }
     cases
+}
+
+/// Leaks untouched blocks on `cpu` until one spills. Returns false if the pool has only one arena.
+fn fill_home_arena(pool: &Pool, cpu: CpuId) -> Result<bool> {
+    let fill = || {
+        Linux::new().place_thread(Placement::new().cpus(cpu.into()))?;
+        let page = Layout::from_size_align(4096, 4096)?;
+        let mut blocks = std::iter::from_fn(|| pool.allocate(page).ok());
+        let mut arena_of_next = || pool.arena_of(blocks.next()?.cast::<u8>().as_ptr());
+        let home = arena_of_next();
+        Ok(std::iter::from_fn(arena_of_next).any(|arena| Some(arena) != home))
+    };
+    thread::scope(|scope| scope.spawn(fill).join()).unwrap_or_else(|bug| panic::resume_unwind(bug))
 }
 
 fn main() -> Result<()> {
@@ -85,12 +115,15 @@ fn main() -> Result<()> {
             ArenaSpec::new(ByteSize::gib(1)).per(per),
         )
     };
-    let (whole, split) = (
-        pool(ArenaScope::Node)?,
-        pool(ArenaScope::Group(Level::Core))?,
-    );
+    let per_core = || pool(ArenaScope::Group(Level::Core));
+    let (whole, split, spilling) = (pool(ArenaScope::Node)?, per_core()?, per_core()?);
+    let can_spill = fill_home_arena(&spilling, cpus[0])?;
     let node = whole.nodes().first().context("the pool has no node")?;
-    let ours = [Malloc::pool::<0>(whole)?, Malloc::pool::<1>(split)?];
+    let ours = [
+        Malloc::pool::<0>(whole)?,
+        Malloc::pool::<1>(split)?,
+        Malloc::pool::<2>(spilling)?,
+    ];
     let peers = [
         ("mimalloc", Malloc::mimalloc()?),
         ("jemalloc", Malloc::jemalloc()?),
@@ -100,14 +133,14 @@ fn main() -> Result<()> {
     ];
 
     let mut quiet = Vec::new();
-    for case in cases() {
+    for case in cases(can_spill) {
         let name = case.to_string();
         if !words.iter().all(|word| name.contains(word)) {
             continue;
         }
         // A mapping for each string of a document would take minutes.
         let peers = &peers[..peers.len() - usize::from(matches!(case.load, Load::Json))];
-        let subjects = [&[(OURS, ours[usize::from(case.split)])], peers].concat();
+        let subjects = [&[(OURS, ours[case.arenas as usize])], peers].concat();
         let times = case.time(&subjects, &cpus)?;
         report.record(&name, &times);
         quiet.extend((!case.busy).then_some(times));
@@ -178,7 +211,11 @@ impl fmt::Display for Case {
             "pool {what}, {} thread{}{frees}{}, {}",
             self.threads,
             only_if(self.threads > 1, "s"),
-            only_if(self.split, ", an arena each"),
+            match self.arenas {
+                Arenas::PerNode => "",
+                Arenas::PerCore => ", an arena each",
+                Arenas::FirstFull => ", spilling",
+            },
             if self.busy { "busy" } else { "quiet" },
         )
     }
