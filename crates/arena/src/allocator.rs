@@ -7,10 +7,10 @@ use std::ptr::NonNull;
 
 use allocator_api2::alloc::{AllocError, Allocator};
 
-use crate::Pool;
 use crate::class::{Class, Shape};
 use crate::pool::CpuSource;
 use crate::route::CpuRoute;
+use crate::{Pool, recent};
 
 /// A zeroed block of this size or more gets fresh pages in place of written zeros, so the parts that
 /// the program never uses take no memory. For a smaller one, the page faults would cost too much.
@@ -46,10 +46,40 @@ impl Pool {
 
     #[inline(always)]
     fn allocate_from(&self, first: usize, layout: Layout) -> Result<NonNull<u8>, AllocError> {
-        match Class::common(layout).and_then(|class| self.inner.arenas.get(first)?.pop(class)) {
+        match Class::common(layout).and_then(|class| recent::of_arena(self, first)?.pop(class)) {
+            Some(address) => Ok(self.inner.mapping.pointer(address)),
+            None => self.allocate_from_own_cache(first, layout),
+        }
+    }
+
+    /// Looks up the caller's cache in the arena `first`, and remembers it for the next call.
+    #[inline(never)]
+    fn allocate_from_own_cache(
+        &self,
+        first: usize,
+        layout: Layout,
+    ) -> Result<NonNull<u8>, AllocError> {
+        let cached = || {
+            let (class, arena) = (Class::common(layout)?, self.inner.arenas.get(first)?);
+            let cache = arena.caches.own()?;
+            // SAFETY: it is the caller's cache, which its arena keeps until it is dropped.
+            unsafe { recent::set(self.id, first, arena.heap.addresses(), cache) };
+            cache.pop(class)
+        };
+        match cached() {
             Some(address) => Ok(self.inner.mapping.pointer(address)),
             None => self.allocate_slowly(layout),
         }
+    }
+
+    /// Keeps a block in the cache that the caller last allocated from, if it is of that arena.
+    ///
+    /// # Safety
+    /// If the block is this pool's, as [`Allocator::deallocate`].
+    #[inline(always)]
+    pub(crate) unsafe fn free_quickly(&self, block: usize, layout: Layout) -> Option<()> {
+        // SAFETY: the block lies in this cache's arena, and `layout` is the one that it was made for.
+        unsafe { recent::of_block(self, block)?.push(Class::common(layout)?, block) }
     }
 
     #[inline(never)]
@@ -78,12 +108,19 @@ impl Pool {
     /// # Safety
     /// As [`Allocator::deallocate`].
     #[inline(never)]
-    unsafe fn free_slowly(&self, block: usize, layout: Layout) {
-        if let Some(arena) = self.inner.arena_near(block).filter(|_| layout.size() > 0) {
-            let cpu = self.cpu_route();
-            let own_shard = std::ptr::eq(arena, &self.inner.arenas[cpu.home]).then_some(cpu.shard);
-            // SAFETY: the block lies in this arena, and `layout` is the one that it was made for.
-            unsafe { arena.free(Class::of(layout), Shape::of(layout), block, own_shard) };
+    pub(crate) unsafe fn free_slowly(&self, block: usize, layout: Layout) {
+        let Some(arena) = self.inner.arena_near(block).filter(|_| layout.size() > 0) else {
+            return;
+        };
+        // SAFETY: the block lies in this arena, and `layout` is the one that it was made for.
+        unsafe {
+            let cached = || arena.caches.own()?.push(Class::common(layout)?, block);
+            if cached().is_none() {
+                let cpu = self.cpu_route();
+                let is_home = std::ptr::eq(arena, &self.inner.arenas[cpu.home]);
+                let own_shard = is_home.then_some(cpu.shard);
+                arena.free(Class::of(layout), Shape::of(layout), block, own_shard);
+            }
         }
     }
 
@@ -163,15 +200,12 @@ unsafe impl Allocator for Pool {
     #[inline(always)]
     unsafe fn deallocate(&self, block: NonNull<u8>, layout: Layout) {
         let address = block.addr().get();
-        if let Some(class) = Class::common(layout)
-            && let Some(arena) = self.inner.arena_near(address)
-            // SAFETY: the block lies in this arena, and `layout` is the one that it was made for.
-            && unsafe { arena.push(class, address) }.is_some()
-        {
-            return;
-        }
         // SAFETY: as the caller promises.
-        unsafe { self.free_slowly(address, layout) };
+        unsafe {
+            if self.free_quickly(address, layout).is_none() {
+                self.free_slowly(address, layout);
+            }
+        }
     }
 
     unsafe fn grow(

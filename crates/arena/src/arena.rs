@@ -17,7 +17,7 @@ use crate::refusals::Refusals;
 use crate::{Padded, lock, thread_index};
 
 /// The most blocks, and the most bytes, that a thread caches of one class.
-const CLASS_BLOCKS: usize = 256;
+const CLASS_BLOCKS: usize = 4096;
 const CLASS_BYTES: usize = 512 << 10;
 /// A class of up to a page is also limited to this fraction of a CPU's share of the arena.
 const SMALL_CLASS_FRACTION: usize = 256;
@@ -36,7 +36,7 @@ pub(crate) struct MappedArena {
     pub(crate) spills: Padded<AtomicU64>,
     /// What it has refused since a block was last freed.
     refusals: Padded<Refusals>,
-    caches: Caches,
+    pub(crate) caches: Caches,
     depot: Box<[Padded<Mutex<Stack>>]>,
     cpus: usize,
 }
@@ -59,26 +59,6 @@ impl MappedArena {
     /// Its node, unless it is interleaved.
     pub(crate) fn node(&self) -> Option<NodeId> {
         self.nodes.first().filter(|_| self.nodes.len() == 1)
-    }
-
-    /// A block out of the caller's cache.
-    #[inline]
-    pub(crate) fn pop(&self, class: Class) -> Option<usize> {
-        let mut cache = self.caches.enter_quickly()?;
-        let stack = cache.stack(class)?;
-        let block = stack.pop()?;
-        prefetch(stack.last().copied().unwrap_or(block));
-        Some(block)
-    }
-
-    /// Keeps a block in the caller's cache, if there is room.
-    ///
-    /// # Safety
-    /// As [`free`](Self::free).
-    #[inline]
-    pub(crate) unsafe fn push(&self, class: Class, block: usize) -> Option<()> {
-        let mut cache = self.caches.enter_quickly()?;
-        cache.stack(class)?.push_within_capacity(block).ok()
     }
 
     /// Before it fails, it empties all caches and tries again.
@@ -250,17 +230,5 @@ impl MappedArena {
             unsafe { self.heap.free(shape, &stack[..batch], own_shard) };
         }
         stack.drain(..batch);
-    }
-}
-
-/// Free blocks hold no list pointers, so only this brings the next block into the CPU's cache.
-#[inline]
-#[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
-fn prefetch(block: usize) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: every x86-64 has the instruction, and it takes any address.
-    unsafe {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        _mm_prefetch::<_MM_HINT_T0>(std::ptr::without_provenance(block));
     }
 }

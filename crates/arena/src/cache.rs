@@ -24,13 +24,41 @@ const UNCACHED_CALLS: usize = 4096;
 pub(crate) type Stack = SystemVec<usize>;
 
 #[repr(C, align(128))]
-struct Cache {
+pub(crate) struct Cache {
     gate: Gate,
     stacks: UnsafeCell<[Stack; Class::COUNT]>,
 }
 
 // SAFETY: the gate lets only one thread at the stacks.
 unsafe impl Sync for Cache {}
+
+/// The fast paths, for the thread that owns the cache. They give up if it is closed or needs a fence.
+impl Cache {
+    #[inline]
+    pub(crate) fn pop(&self, class: Class) -> Option<usize> {
+        let mut cache = self.enter(Gate::enter_quickly)?;
+        let stack = cache.stack(class)?;
+        let block = stack.pop()?;
+        prefetch(stack.last().copied().unwrap_or(block));
+        Some(block)
+    }
+
+    /// Keeps a block, if there is room.
+    ///
+    /// # Safety
+    /// The cache's arena must have allocated the block in this class, and nothing may use it any
+    /// more.
+    #[inline]
+    pub(crate) unsafe fn push(&self, class: Class, block: usize) -> Option<()> {
+        let mut cache = self.enter(Gate::enter_quickly)?;
+        cache.stack(class)?.push_within_capacity(block).ok()
+    }
+
+    #[inline]
+    fn enter(&self, pass: impl FnOnce(&Gate) -> bool) -> Option<CacheGuard<'_>> {
+        pass(&self.gate).then(|| CacheGuard(self))
+    }
+}
 
 /// The caches of one arena, by thread index. They belong to the arena, so a thread that ends leaves
 /// its blocks to the next thread, and a full arena can take back those of a sleeping thread.
@@ -63,22 +91,17 @@ impl Caches {
         }
     }
 
-    /// The caller's cache, if it is open and needs no fence.
+    /// The caller's cache, if it has one.
     #[inline]
-    pub(crate) fn enter_quickly(&self) -> Option<CacheGuard<'_>> {
-        self.enter(Gate::enter_quickly)
+    pub(crate) fn own(&self) -> Option<&Cache> {
+        Some(self.by_thread.get(thread_index::current())?.get()?)
     }
 
     /// The caller's cache, if it may hold blocks now.
     #[inline]
     pub(crate) fn open(&self) -> Option<CacheGuard<'_>> {
-        self.enter(Gate::enter).or_else(|| self.reopen())
-    }
-
-    #[inline]
-    fn enter(&self, pass: impl FnOnce(&Gate) -> bool) -> Option<CacheGuard<'_>> {
-        let cache = self.by_thread.get(thread_index::current())?.get()?;
-        pass(&cache.gate).then(|| CacheGuard(cache))
+        let entered = self.own().and_then(|cache| cache.enter(Gate::enter));
+        entered.or_else(|| self.reopen())
     }
 
     #[cold]
@@ -103,7 +126,7 @@ impl Caches {
         };
         cache.get_or_init(new).gate.open(self.asymmetric);
         *opened = (*opened).max(index + 1);
-        self.enter(Gate::enter)
+        self.own()?.enter(Gate::enter)
     }
 
     /// Keeps closed caches closed for a while.
@@ -164,5 +187,17 @@ impl Closed<'_> {
             *self.opened = 0;
         }
         emptied
+    }
+}
+
+/// Free blocks hold no list pointers, so only this brings the next block into the CPU's cache.
+#[inline]
+#[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
+fn prefetch(block: usize) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 has the instruction, and it takes any address.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(std::ptr::without_provenance(block));
     }
 }

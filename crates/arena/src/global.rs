@@ -138,8 +138,13 @@ unsafe impl GlobalAlloc for GlobalPool {
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
         // SAFETY: as the caller promises.
         unsafe {
+            if let Some(pool) = self.0.get()
+                && pool.free_quickly(block.addr(), layout).is_some()
+            {
+                return;
+            }
             match self.pool_of(block) {
-                Some((pool, block)) => pool.deallocate(block, layout),
+                Some((pool, _)) => pool.free_slowly(block.addr(), layout),
                 None => System.dealloc(block, layout),
             }
         }

@@ -52,6 +52,7 @@ mod mapping;
 mod max_tree;
 mod pages;
 mod pool;
+mod recent;
 mod refusals;
 mod replicated;
 mod route;

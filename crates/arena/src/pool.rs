@@ -9,6 +9,7 @@ use pinfold_placement::{ArenaSpec, Binding, JobSpec, Layout, plan};
 use pinfold_topo_model::{Devices, NodeId, NodeSet};
 
 use crate::inner::PoolInner;
+use crate::recent::PoolId;
 use crate::route::Route;
 use crate::{ArenaUsage, PoolError};
 
@@ -22,6 +23,8 @@ use crate::{ArenaUsage, PoolError};
 #[derive(Clone)]
 pub struct Pool {
     pub(crate) inner: Arc<PoolInner>,
+    /// The same in all handles of one pool.
+    pub(crate) id: PoolId,
     /// The one node that this handle allocates on, and its arenas.
     pub(crate) only: Option<(NodeId, Route)>,
     /// The arena that it tries first, if that is the same on every CPU.
@@ -67,6 +70,7 @@ impl Pool {
         let is_everywhere = inner.cpu_routes.iter().all(|cpu| cpu.home == home);
         Self {
             inner: Arc::new(inner),
+            id: PoolId::new(),
             only: None,
             first: is_everywhere.then_some(home),
             cpu_source: CpuSource::Backend,
@@ -98,6 +102,7 @@ impl Pool {
         let &(first, _) = route.first().ok_or(PoolError::NoArena(node))?;
         Ok(Self {
             inner: Arc::clone(&self.inner),
+            id: self.id,
             only: Some((node, route)),
             first: Some(first),
             cpu_source: self.cpu_source,

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::lock;
+use crate::{lock, recent};
 
 /// Threads past this many go without caches.
 pub(crate) const MOST_THREADS: usize = 2048;
@@ -26,6 +26,7 @@ struct ReleaseOnExit;
 
 impl Drop for ReleaseOnExit {
     fn drop(&mut self) {
+        recent::forget();
         let index = INDEX.replace(MOST_THREADS);
         if let Some(word) = lock(&TAKEN).get_mut(index / 64) {
             *word &= !(1 << (index % 64));
