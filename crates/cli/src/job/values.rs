@@ -30,7 +30,10 @@ impl<T: FromStr<Err: Display>> FromStr for PerTask<T> {
     fn from_str(text: &str) -> Result<Self, String> {
         let pieces = Vec::from_iter(text.split('/'));
         // A cpulist can have a slash too: `0-15:2/4` is the first 2 of every 4.
-        let mut joined = pieces.windows(2).map(|pair| pair.join("/"));
+        let mut joined = pieces.windows(2).filter_map(|pair| {
+            let before = pair[0].rsplit([' ', '~', 'x', '^']).next()?;
+            Some(format!("{before}/{}", pair[1].split(' ').next()?))
+        });
         if let Some(both) = joined.find(|both| both.parse::<CpuSet>().is_ok()) {
             return Err(format!(
                 "{both} could be one set or two; list the numbers of one set, or repeat the flag \
