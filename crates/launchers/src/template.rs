@@ -164,7 +164,7 @@ fn word_and_brace(text: &str) -> Option<(&str, &str)> {
     // `{rank:02}` is meant as a placeholder with a format, and `{a:1}` is not.
     let has_format = (NAMES.iter()).any(|name| {
         text.strip_prefix(name)
-            .is_some_and(|rest| rest.starts_with(':'))
+            .is_some_and(|rest| rest.starts_with([':', '+']))
     });
     let others = if has_format { "+-* :<>" } else { "+-* " };
     let end = text.find(|letter| !is_name_character(letter) && !others.contains(letter))?;

@@ -191,6 +191,7 @@ fn a_template_fills_in_its_placeholders_and_keeps_other_text() {
         "A={rank*2}",
         "A={RANK}",
         "A={rank:02}",
+        "A={rank+1:02}",
     ] {
         assert!(
             matches!(value(text), Err(TemplateError::Unknown(_))),
