@@ -72,7 +72,7 @@ impl Pool {
         }
     }
 
-    /// Keeps a block in the cache that the caller last allocated from, if it is of that arena.
+    /// Keeps a block in the cache that the caller remembers, if it is of that cache's arena.
     ///
     /// # Safety
     /// If the block is this pool's, as [`Allocator::deallocate`].

@@ -73,18 +73,18 @@ impl MappedArena {
             .or_else(|| self.heap.allocate(shape, shard))
             .or_else(|| {
                 (shape.size <= self.heap.addresses().len()).then_some(())?;
-                self.reclaim(|| self.search(class, shape, shard))
+                self.reclaim(|| self.search(shape, shard))
             })
     }
 
     /// The last resort, while all caches are empty and closed.
-    fn search(&self, class: Option<Class>, shape: Shape, shard: usize) -> Option<usize> {
+    fn search(&self, shape: Shape, shard: usize) -> Option<usize> {
         if !self.caches.is_paused() {
             // Blocks may have been freed into the caches since the last refusal.
             self.refusals.0.clear();
         }
         // A large request that does not fit a half-empty arena is no reason to stop caching.
-        if class.is_some() || !self.heap.has_spare_pages() {
+        if shape.is_small() || !self.heap.has_spare_pages() {
             self.caches.pause();
         }
         let block = self.heap.allocate_anywhere(shape, shard);

@@ -1,4 +1,4 @@
-//! A shortcut to the cache that a thread last allocated from.
+//! A shortcut to a thread's cache in the arena that its last allocation tried first.
 //!
 //! Finding a cache through its pool, its arena and the thread's index takes five loads, each of
 //! which waits for the one before. Most threads use one arena, and find its cache here with one.
