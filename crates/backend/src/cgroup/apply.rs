@@ -249,7 +249,8 @@ impl ResizePolicy for GrantChange<'_> {
         if old != new && !allowed.is_empty() {
             share.nodes = Some(allowed);
         } else if old != new && !new.is_empty() {
-            // The cgroup has none of those nodes. Its pages are then reported as left behind.
+            // The cgroup has none of those nodes. Unless it has lost a node, whose pages must move
+            // to its other ones, report the pages as left behind.
             share.nodes.get_or_insert(new);
         }
         share
