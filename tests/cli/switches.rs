@@ -131,10 +131,20 @@ fn a_flag_replaces_the_files_nodes_only_if_it_names_nodes_or_takes_none() {
 #[test]
 fn a_slash_that_could_be_a_stride_is_refused() {
     let plan = |flags| pinfold(format!("plan -t pu:16 --cpu-list {flags}").split(' '));
-    for list in ["0-15:2/4", "0-15:2/4 ~1", "all ~0-15:2/4"] {
+    for list in [
+        "0-15:2/4",
+        "0-15:2/4 ~1",
+        "all ~0-15:2/4",
+        "all X0-15:2/4",
+        "all\t0-15:2/4",
+    ] {
         let said = pinfold(["plan", "--cpu-list", list]).fails(2);
         assert!(said.contains("0-15:2/4 could be one set or two"), "{said}");
     }
+    let said = pinfold(["plan", "--node-list", "0-15:2/ 4"]).fails(2);
+    assert!(said.contains("one set or two"), "{said}");
+    let said = plan("os=ib0/os=ib1").fails(2);
+    assert!(said.contains("os=ib0 does not exist"), "{said}");
     assert_eq!(
         plan("0-6:2/1-7:2").succeeds(),
         plan("0,2,4,6/1,3,5,7").succeeds()

@@ -24,20 +24,24 @@ impl<K: FromStr<Err: Display>, V: FromStr<Err: Display>> FromStr for Pair<K, V> 
 #[derive(Clone)]
 pub(super) struct PerTask<T>(pub(super) Vec<T>);
 
-impl<T: FromStr<Err: Display>> FromStr for PerTask<T> {
+impl<T: FromStr<Err: Display> + Display> FromStr for PerTask<T> {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
         let pieces = Vec::from_iter(text.split('/'));
-        // A cpulist can have a slash too: `0-15:2/4` is the first 2 of every 4.
-        let mut joined = pieces.windows(2).filter_map(|pair| {
-            let before = pair[0].rsplit([' ', '~', 'x', '^']).next()?;
-            Some(format!("{before}/{}", pair[1].split(' ').next()?))
-        });
-        if let Some(both) = joined.find(|both| both.parse::<CpuSet>().is_ok()) {
+        // A cpulist can have a slash too: `0-15:2/4` is the first 2 of every 4. A set prints its
+        // strides as plain lists, so a slash that it still prints was read as part of a name.
+        let has_stride = |both: &String| {
+            both.parse::<T>()
+                .is_ok_and(|set| !set.to_string().contains('/'))
+        };
+        let mut joined = pieces.windows(2).map(|pair| pair.join("/"));
+        if let Some(both) = joined.find(has_stride) {
+            let stride = both.split_whitespace().find(|word| word.contains('/'));
             return Err(format!(
-                "{both} could be one set or two; list the numbers of one set, or repeat the flag \
-                 for two"
+                "{} could be one set or two; list the numbers of one set, or repeat the flag for \
+                 two",
+                stride.unwrap_or(&both)
             ));
         }
         let parse = |piece: &&str| piece.parse().map_err(|error| format!("{error}"));
